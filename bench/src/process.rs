@@ -1,0 +1,72 @@
+//! The programs that a benchmark starts, all on loopback, and what Linux says they use.
+
+use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+
+/// The release binary, which `bench/run` builds beside this one.
+pub fn paceline() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("paceline"))
+}
+
+pub fn free_port() -> Result<u16> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+}
+
+/// A command that runs on one core.
+pub fn on_core(core: u8, program: impl AsRef<Path>) -> Command {
+    let mut command = Command::new("taskset");
+    command.args(["-c", &core.to_string()]).arg(program.as_ref());
+    command
+}
+
+/// A server that is killed when this is dropped.
+pub struct Server(Child);
+
+impl Server {
+    pub fn start(command: &mut Command, port: u16) -> Result<Self> {
+        let server = Self(command.stdout(Stdio::null()).spawn().with_context(|| format!("cannot run {command:?}"))?);
+        for _ in 0..3_000 {
+            if TcpStream::connect(("127.0.0.1", port)).is_ok() {
+                return Ok(server);
+            }
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        bail!("{command:?} did not start listening")
+    }
+
+    pub fn id(&self) -> u32 {
+        self.0.id()
+    }
+
+    /// The time that its threads have spent on a processor.
+    pub fn cpu(&self) -> Result<Duration> {
+        let mut nanos = 0;
+        for task in fs::read_dir(format!("/proc/{}/task", self.id()))? {
+            let stats = fs::read_to_string(task?.path().join("schedstat"))?;
+            nanos += stats.split(' ').next().unwrap_or_default().parse::<u64>()?;
+        }
+        Ok(Duration::from_nanos(nanos))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+pub fn resident_bytes(process: u32) -> Result<u64> {
+    status_bytes(process, "VmRSS:")
+}
+
+fn status_bytes(process: u32, field: &str) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).context("the field is missing")?;
+    Ok(line.trim_end_matches("kB").trim().parse::<u64>()? << 10)
+}

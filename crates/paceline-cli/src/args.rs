@@ -1,0 +1,93 @@
+//! Arguments that several commands share.
+
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{BoolishValueParser, PossibleValuesParser};
+use http::Uri;
+use paceline_core::limit::parse_span;
+use paceline_core::policy::{PRESETS, Upstream};
+use paceline_server::{Destination, PolicySource};
+
+use crate::exit::{Failure, Outcome};
+
+#[derive(clap::Args)]
+pub struct PolicyArgs {
+    /// The policy file
+    #[arg(env = "PACELINE_POLICY")]
+    policy: Option<PathBuf>,
+    /// A built-in policy, in place of a file
+    #[arg(long, env = "PACELINE_PRESET", value_name = "NAME", value_parser = presets(), conflicts_with = "policy")]
+    preset: Option<String>,
+}
+
+impl PolicyArgs {
+    pub fn source(&self) -> Option<PolicySource> {
+        self.policy.clone().map(PolicySource::File).or_else(|| self.preset.clone().map(PolicySource::Preset))
+    }
+
+    pub fn required(&self) -> Outcome<PolicySource> {
+        self.source().ok_or_else(|| Failure::usage("name a policy file or a --preset; `paceline init` prints a policy"))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct UpstreamArgs {
+    /// Where requests go, in place of the policy's [upstream] url
+    #[arg(long, env = "PACELINE_UPSTREAM", value_name = "URL", value_parser = UrlParser, hide_env_values = true)]
+    upstream: Option<Uri>,
+    /// Use a built-in stand-in for the messaging API, which sends nothing
+    #[arg(long, env = "PACELINE_SANDBOX", value_parser = BoolishValueParser::new())]
+    sandbox: bool,
+}
+
+impl UpstreamArgs {
+    /// What the flags say, or else `fallback`.
+    pub fn destination(&self, fallback: Option<&Uri>) -> Outcome<Destination> {
+        match (self.sandbox, self.upstream.as_ref()) {
+            (true, Some(_)) => Err(Failure::usage("give --upstream or --sandbox, not both")),
+            (true, None) => Ok(Destination::Sandbox),
+            (false, url) => url.or(fallback).cloned().map(Destination::Url).ok_or_else(|| {
+                Failure::usage("there is no upstream; give --upstream URL, [upstream] url in the policy, or --sandbox")
+            }),
+        }
+    }
+}
+
+/// Unlike clap's own errors, it does not repeat the value, which may hold a password.
+#[derive(Clone)]
+pub struct UrlParser;
+
+impl clap::builder::TypedValueParser for UrlParser {
+    type Value = Uri;
+
+    fn parse_ref(
+        &self,
+        _: &clap::Command,
+        arg: Option<&clap::Arg>,
+        text: &std::ffi::OsStr,
+    ) -> Result<Uri, clap::Error> {
+        text.to_str().and_then(Upstream::parse_url).ok_or_else(|| {
+            let message =
+                format!("--{} must be {}\n", arg.and_then(clap::Arg::get_long).unwrap_or(""), Upstream::URL_FORM);
+            clap::Error::raw(clap::error::ErrorKind::ValueValidation, message)
+        })
+    }
+}
+
+pub fn presets() -> PossibleValuesParser {
+    PRESETS.iter().map(|(name, _)| *name).collect::<Vec<_>>().into()
+}
+
+/// A port alone is on loopback: reaching the network takes saying so.
+pub fn address(text: &str) -> Result<SocketAddr, String> {
+    let port_alone = text.trim_start_matches(':').parse().ok().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
+    let resolved = port_alone.or_else(|| text.to_socket_addrs().ok()?.next());
+    resolved.ok_or_else(|| "expected an address such as 127.0.0.1:8080 or 0.0.0.0:8080".into())
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let span = parse_span(text).or_else(|| parse_span(&format!("{text}s")));
+    span.map(Into::into).ok_or_else(|| "expected a duration such as 5s".into())
+}

@@ -1,0 +1,14 @@
+//! `paceline check`.
+
+use crate::args::PolicyArgs;
+use crate::exit::{Outcome, say};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    policy: PolicyArgs,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    say(args.policy.required()?.load()?)
+}

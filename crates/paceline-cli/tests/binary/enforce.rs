@@ -1,0 +1,81 @@
+use reqwest::Method;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+use tokio::task::JoinSet;
+
+use crate::harness::*;
+
+#[tokio::test]
+async fn counts_are_exact_across_threads_and_a_refusal_never_reaches_the_upstream() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(&hourly(150), &upstream.url).await;
+    let replies = (0..400).map(|_| gateway.get("/")).collect::<JoinSet<_>>().join_all().await;
+    let admitted = replies.iter().filter(|reply| reply.status == 200);
+    let mut remaining: Vec<u32> = admitted.map(|reply| reply.header("ratelimit-remaining").parse().unwrap()).collect();
+    remaining.sort_unstable();
+    assert!(remaining.into_iter().eq(0..150));
+    assert_eq!(upstream.seen().len(), 150);
+
+    let refusal = replies.iter().find(|reply| reply.status == 429).unwrap();
+    assert_eq!(refusal.header("retry-after"), refusal.header("ratelimit-reset"));
+    assert_eq!(refusal.json()["requestId"], refusal.header("x-request-id"));
+}
+
+#[tokio::test]
+async fn a_wrong_request_is_neither_charged_nor_forwarded() {
+    let upstream = Upstream::start().await;
+    let policy =
+        "server.max_body = '1 KiB'\nquotas.whatsapp_direct = { per = ['sender'], limits = [{ rate = '9/h' }] }";
+    let gateway = Paceline::serve(&format!("{PRESET}{policy}"), &upstream.url).await;
+    let post = || gateway.request(Method::POST, DIRECT).body(message(0).to_string());
+    for (request, status, code) in [
+        (post().body("{"), 400, "BAD_REQUEST"),
+        (post().body("{}"), 400, "PARAM_MISSING"),
+        (post().header("x-api-key", "second"), 400, "BAD_REQUEST"),
+        (post().header("connection", "x-api-key"), 401, "UNAUTHORIZED"),
+        (gateway.client.post(format!("{}{DIRECT}", gateway.url)), 401, "UNAUTHORIZED"),
+        (post().body(json!({ "from": SENDER, "text": "x".repeat(3 << 20) }).to_string()), 413, "CONTENT_TOO_LARGE"),
+        (post().header("content-encoding", "gzip"), 415, "BAD_REQUEST"),
+        (gateway.request(Method::GET, "/_paceline/other"), 404, "NOT_FOUND"),
+    ] {
+        let reply = Reply::to(request).await;
+        assert_eq!((reply.status, &reply.json()["error"]["code"]), (status, &code.into()));
+    }
+    let chunks = format!("400\r\n{}\r\n", " ".repeat(0x400)).repeat(2);
+    let request = format!("POST {DIRECT} HTTP/1.1\r\nx-api-key: k\r\ntransfer-encoding: chunked\r\n\r\n{chunks}");
+    assert!(read_until(&mut connect(gateway.address(), &request).await, "\r\n").await.contains("413"));
+
+    assert!(upstream.seen().is_empty());
+    assert_eq!(Reply::to(post()).await.header("ratelimit-remaining"), "8");
+}
+
+#[tokio::test]
+async fn a_refused_client_keeps_its_connection_though_its_body_comes_late() {
+    let gateway = Paceline::serve(&hourly(1), "sandbox").await;
+    let mut stream = connect(gateway.address(), "POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n").await;
+    assert!(read_until(&mut stream, "}").await.contains("401"));
+    stream.write_all(b"{}GET /v2/balance HTTP/1.1\r\nx-api-key: k\r\n\r\n").await.unwrap();
+    assert!(read_until(&mut stream, "}").await.contains("200 OK"));
+}
+
+#[tokio::test]
+async fn routes_match_the_path_that_the_upstream_will_see() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(PRESET, &format!("{}/v2/", upstream.url)).await;
+    assert!(gateway.post("//SMS/;x?a=%20", &json!({})).await.header("ratelimit-policy").ends_with("scope=sms"));
+    assert_eq!(upstream.seen()[0].head.uri, "/v2//SMS/;x?a=%20");
+}
+
+#[tokio::test]
+async fn a_place_in_flight_is_freed_by_an_answer_and_by_a_hang_up() {
+    let upstream = Upstream::start().await;
+    let policy = "quotas.api = { per = [], limits = [{ in_flight = 1 }] }\nroutes.'/*'.enforce = ['api']";
+    let gateway = Paceline::serve(policy, &upstream.url).await;
+    upstream.answers([Answer::ok().after_millis(600_000)]);
+    let stuck = connect(gateway.address(), "GET / HTTP/1.1\r\n\r\n").await;
+    until("it arrives", async || upstream.seen().len() == 1).await;
+    assert_eq!(gateway.get("/").await.status, 429);
+    drop(stuck);
+    until("the place is free", async || gateway.get("/").await.status == 200).await;
+    assert_eq!(gateway.get("/").await.status, 200);
+}

@@ -1,0 +1,63 @@
+mod process;
+mod upstream;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+pub use process::{Paceline, Reply, Setup, command, run};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+pub use upstream::{Answer, Upstream};
+
+pub const KEY: &str = "test-key-5c1d7e90aa";
+pub const PRESET: &str = "preset = 'ycloud'\n";
+pub const SENDER: &str = "+15550100001";
+pub const QUEUED: &str = "/v2/whatsapp/messages";
+pub const DIRECT: &str = "/v2/whatsapp/messages/sendDirectly";
+
+/// One quota for each credential over every path. A sliding window has no boundary for a test to run into.
+pub fn hourly(quantity: u32) -> String {
+    format!(
+        "auth.header = 'X-API-Key'\nroutes.'/*'.enforce = ['api']\nquotas.api.per = ['account']\n\
+         quotas.api.limits = [{{ rate = '{quantity}/h', algorithm = 'sliding_window' }}]\n"
+    )
+}
+
+pub fn message(number: usize) -> Value {
+    let (to, id) = (format!("+1555020{number:04}"), format!("m{number}"));
+    json!({ "from": SENDER, "to": to, "type": "text", "text": { "body": "hello" }, "externalId": id })
+}
+
+/// Fails the test if `condition` does not come true within a generous time.
+pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    for _ in 0..3_000 {
+        if condition().await {
+            return;
+        }
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    panic!("never happened: {what}");
+}
+
+/// Writes bytes to a new connection.
+pub async fn connect(address: SocketAddr, bytes: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(address).await.unwrap();
+    stream.write_all(bytes.as_bytes()).await.unwrap();
+    stream
+}
+
+/// Reads until `end` has arrived or the connection closes.
+pub async fn read_until(stream: &mut TcpStream, end: &str) -> String {
+    let mut text = Vec::new();
+    let read = async {
+        while let Ok(byte) = stream.read_u8().await {
+            text.push(byte);
+            if !end.is_empty() && text.ends_with(end.as_bytes()) {
+                break;
+            }
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(30), read).await.expect("an answer in time");
+    String::from_utf8(text).unwrap()
+}

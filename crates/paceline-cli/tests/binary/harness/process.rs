@@ -1,0 +1,169 @@
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+
+use reqwest::header::HeaderMap;
+use reqwest::{Client, Method, RequestBuilder};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::process::{Child, Command};
+
+use super::KEY;
+
+/// The binary, with nothing from the environment that the tests run in.
+pub fn command(folder: &Path) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_paceline"));
+    command.current_dir(folder).env_clear().kill_on_drop(true).stdin(Stdio::null());
+    command
+}
+
+/// The exit code, and what it printed on both streams.
+pub async fn run(command: &mut Command) -> (i32, String) {
+    let output = command.output().await.unwrap();
+    (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+/// A folder with a policy, and the way to start a gateway in it.
+#[derive(Clone)]
+pub struct Setup {
+    folder: Arc<TempDir>,
+    args: Vec<String>,
+    env: Vec<(String, String)>,
+}
+
+impl Setup {
+    /// `upstream` is a URL on loopback, or `sandbox`.
+    pub fn new(subcommand: &str, policy: &str, upstream: &str) -> Self {
+        let upstream = if upstream == "sandbox" { "--sandbox".into() } else { format!("--upstream={upstream}") };
+        let args = [subcommand, "policy.toml", "--state=state", &upstream].map(String::from).into();
+        let setup = Self { folder: tempfile::tempdir().unwrap().into(), args, env: Vec::new() };
+        setup.write("policy.toml", policy);
+        setup.env("PACELINE_LISTEN", "0").env("PACELINE_ADMIN", "0").env("PACELINE_THREADS", "2")
+    }
+
+    pub fn arg(mut self, arg: &str) -> Self {
+        self.args.push(arg.into());
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        std::fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = command(self.folder.path());
+        command.args(&self.args).envs(self.env.clone());
+        command
+    }
+
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.path("log")).unwrap()
+    }
+
+    pub async fn start(&self) -> Paceline {
+        let log = std::fs::File::options().create(true).append(true).open(self.path("log")).unwrap();
+        let mut child = self.command().stdout(Stdio::piped()).stderr(log).spawn().unwrap();
+        let (mut lines, mut banner) = (BufReader::new(child.stdout.take().unwrap()).lines(), String::new());
+        while !banner.contains("curl") {
+            banner += &(lines.next_line().await.unwrap().unwrap_or_else(|| panic!("it exited: {}", self.log())) + "\n");
+        }
+        let url =
+            |label: &str| banner.lines().find_map(|line| Some(line.trim().strip_prefix(label)?.trim().to_owned()));
+        let (url, admin) = (url("listen").unwrap(), url("admin").unwrap());
+        let client = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).build().unwrap();
+        Paceline { child, url, admin, banner, client, setup: self.clone() }
+    }
+}
+
+/// A running gateway. Dropping it is `kill -9`.
+pub struct Paceline {
+    child: Child,
+    pub url: String,
+    pub admin: String,
+    pub banner: String,
+    pub client: Client,
+    pub setup: Setup,
+}
+
+impl Paceline {
+    pub async fn serve(policy: &str, upstream: &str) -> Self {
+        Setup::new("serve", policy, upstream).start().await
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.url.split_once("//").unwrap().1.parse().unwrap()
+    }
+
+    pub fn request(&self, method: Method, path: &str) -> RequestBuilder {
+        self.request_as(KEY, method, path)
+    }
+
+    pub fn request_as(&self, key: &str, method: Method, path: &str) -> RequestBuilder {
+        self.client.request(method, format!("{}{path}", self.url)).header("x-api-key", key)
+    }
+
+    pub fn get(&self, path: &str) -> impl Future<Output = Reply> + use<> {
+        Reply::to(self.request(Method::GET, path))
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> impl Future<Output = Reply> + use<> {
+        Reply::to(self.request(Method::POST, path).body(body.to_string()))
+    }
+
+    pub async fn admin_get(&self, path: &str) -> Reply {
+        Reply::to(self.client.get(format!("{}{path}", self.admin))).await
+    }
+
+    pub fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id().unwrap());
+        assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    }
+
+    pub async fn exit_code(&mut self) -> Option<i32> {
+        self.child.wait().await.unwrap().code()
+    }
+
+    pub async fn restart(&mut self, signal: &str) {
+        self.signal(signal);
+        assert_eq!(self.exit_code().await, (signal != "KILL").then_some(0));
+        *self = self.setup.start().await;
+    }
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub text: String,
+}
+
+impl Reply {
+    pub async fn to(request: RequestBuilder) -> Self {
+        let response = request.send().await.unwrap();
+        Self {
+            status: response.status().as_u16(),
+            headers: response.headers().clone(),
+            text: response.text().await.unwrap(),
+        }
+    }
+
+    /// Empty if it is absent.
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.text).unwrap_or_else(|_| panic!("not JSON: {self:?}"))
+    }
+}

@@ -1,0 +1,127 @@
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::request::Parts;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use serde_json::{Value, json};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+
+/// A request as it reached the upstream.
+#[derive(Clone)]
+pub struct Seen {
+    pub head: Parts,
+    pub body: Bytes,
+}
+
+impl Seen {
+    pub fn header(&self, name: &str) -> &str {
+        self.head.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+}
+
+/// What the upstream does with a request.
+#[derive(Clone)]
+pub struct Answer {
+    /// `None` closes the connection.
+    response: Option<Response<Bytes>>,
+    delay: Duration,
+}
+
+impl Answer {
+    pub fn json(status: u16, body: &Value) -> Self {
+        let response = Response::builder().status(status).header("content-type", "application/json");
+        Self { response: Some(response.body(body.to_string().into()).unwrap()), delay: Duration::ZERO }
+    }
+
+    pub fn ok() -> Self {
+        Self::json(200, &json!({ "id": format!("up{:016x}", fastrand::u64(..)), "status": "accepted" }))
+    }
+
+    pub fn status(status: u16) -> Self {
+        Self::json(status, &json!({}))
+    }
+
+    pub fn hang_up() -> Self {
+        Self { response: None, delay: Duration::ZERO }
+    }
+
+    pub fn header(mut self, name: &'static str, value: &str) -> Self {
+        self.response.as_mut().unwrap().headers_mut().append(name, value.parse().unwrap());
+        self
+    }
+
+    pub fn after_millis(self, millis: u64) -> Self {
+        Self { delay: Duration::from_millis(millis), ..self }
+    }
+}
+
+type Script = Box<dyn FnMut(&Seen) -> Answer + Send>;
+
+/// A scripted server that speaks HTTP/1.1 and HTTP/2.
+#[derive(Clone)]
+pub struct Upstream {
+    pub url: String,
+    state: Arc<Mutex<(Vec<Seen>, Script)>>,
+}
+
+impl Upstream {
+    pub async fn start() -> Self {
+        Self::on(TcpListener::bind("127.0.0.1:0").await.unwrap(), None)
+    }
+
+    pub fn on(listener: TcpListener, tls: Option<TlsAcceptor>) -> Self {
+        let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr().unwrap());
+        let upstream = Self { url, state: Arc::new(Mutex::new((Vec::new(), Box::new(|_| Answer::ok())))) };
+        let this = upstream.clone();
+        tokio::spawn(async move {
+            while let Ok((stream, _)) = listener.accept().await {
+                stream.set_nodelay(true).unwrap();
+                match &tls {
+                    Some(tls) => _ = tls.accept(stream).await.map(|stream| tokio::spawn(this.clone().serve(stream))),
+                    None => _ = tokio::spawn(this.clone().serve(stream)),
+                }
+            }
+        });
+        upstream
+    }
+
+    async fn serve(self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) {
+        let service = hyper::service::service_fn(|request| self.clone().answer(request));
+        _ = auto::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await;
+    }
+
+    async fn answer(self, request: Request<Incoming>) -> Result<Response<Full<Bytes>>, &'static str> {
+        let (head, body) = request.into_parts();
+        let seen = Seen { head, body: body.collect().await.map_err(|_| "cut short")?.to_bytes() };
+        let answer = {
+            let (all, script) = &mut *self.state.lock().unwrap();
+            all.push(seen.clone());
+            script(&seen)
+        };
+        if !answer.delay.is_zero() {
+            tokio::time::sleep(answer.delay).await;
+        }
+        answer.response.map(|response| response.map(Full::new)).ok_or("hanging up")
+    }
+
+    pub fn script(&self, script: impl FnMut(&Seen) -> Answer + Send + 'static) {
+        self.state.lock().unwrap().1 = Box::new(script);
+    }
+
+    /// These answers in turn, and from then on 200.
+    pub fn answers(&self, answers: impl IntoIterator<Item = Answer>) {
+        let mut answers = Vec::from_iter(answers).into_iter();
+        self.script(move |_| answers.next().unwrap_or_else(Answer::ok));
+    }
+
+    pub fn seen(&self) -> Vec<Seen> {
+        self.state.lock().unwrap().0.clone()
+    }
+}

@@ -1,0 +1,9 @@
+//! The real binary, end to end, against servers on loopback.
+
+mod commands;
+mod enforce;
+mod harness;
+mod lifecycle;
+mod proxy;
+mod sandbox;
+mod tls;

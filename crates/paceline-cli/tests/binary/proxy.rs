@@ -1,0 +1,132 @@
+use reqwest::Method;
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::harness::*;
+
+/// A gateway in front of a bare socket: the client's end, and the upstream's once `request` has reached it.
+async fn bare(policy: &str, request: &str) -> (Paceline, TcpStream, TcpStream) {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let gateway = Paceline::serve(policy, &format!("http://{}", listener.local_addr().unwrap())).await;
+    let client = connect(gateway.address(), request).await;
+    (gateway, client, listener.accept().await.unwrap().0)
+}
+
+async fn write(stream: &mut TcpStream, text: &str) {
+    stream.write_all(text.as_bytes()).await.unwrap();
+}
+
+#[tokio::test]
+async fn hop_by_hop_headers_stop_and_forwarding_headers_are_true() {
+    let upstream = Upstream::start().await;
+    upstream
+        .script(|_| Answer::status(302).header("location", "/b").header("connection", "x-hop").header("x-hop", "1"));
+    let request = "GET http://other.example/a HTTP/1.1\r\nconnection: close, x-private\r\nx-private: 1\r\nx-kept: 1\r\n\
+                   upgrade: h2c\r\nx-forwarded-for: 203.0.113.9\r\nx-forwarded-proto: https\r\nx-request-id: mine\r\n\r\n";
+    for (policy, chain, scheme, is_mine) in [
+        ("", "127.0.0.1", "http", false),
+        ("server.trusted_proxies = ['127.0.0.1']", "203.0.113.9, 127.0.0.1", "https", true),
+    ] {
+        let gateway = Paceline::serve(policy, &upstream.url).await;
+        let response = read_until(&mut connect(gateway.address(), request).await, "").await;
+        let seen = upstream.seen().pop().unwrap();
+        assert_eq!(seen.head.uri, "/a");
+        assert_eq!(["x-private", "upgrade", "connection", "x-kept"].map(|name| seen.header(name)), ["", "", "", "1"]);
+        assert_eq!(
+            ["for", "proto", "host"].map(|f| seen.header(&format!("x-forwarded-{f}"))),
+            [chain, scheme, "other.example"]
+        );
+        assert!(upstream.url.ends_with(seen.header("host")));
+        assert_eq!(seen.header("x-request-id") == "mine", is_mine);
+        assert!(
+            response.contains("302") && response.contains(seen.header("x-request-id")) && !response.contains("x-hop")
+        );
+    }
+}
+
+#[tokio::test]
+async fn bodies_stream_both_ways_past_max_body() {
+    let request = "GET / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n5\r\nfirst\r\n";
+    let (_gateway, mut client, mut upstream) = bare("server.max_body = 2", request).await;
+    assert!(read_until(&mut upstream, "first").await.contains("transfer-encoding: chunked"));
+    write(&mut upstream, "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n5\r\nearly\r\n").await;
+    assert!(read_until(&mut client, "early").await.ends_with("early"));
+    write(&mut client, "6\r\nsecond\r\n0\r\n\r\n").await;
+    assert!(read_until(&mut upstream, "0\r\n\r\n").await.contains("second"));
+    drop(upstream);
+    assert!(!read_until(&mut client, "").await.contains("0\r\n\r\n"), "a body cut short must not look whole");
+}
+
+#[tokio::test]
+async fn a_websocket_carries_bytes_both_ways() {
+    let request = "GET / HTTP/1.1\r\nx-api-key: k\r\nconnection: keep-alive, Upgrade\r\nupgrade: WebSocket\r\n\r\n";
+    let (_gateway, mut client, mut upstream) = bare(&hourly(5), request).await;
+    assert!(read_until(&mut upstream, "\r\n\r\n").await.contains("upgrade: websocket"));
+    write(&mut upstream, "HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\nhello")
+        .await;
+    let answer = read_until(&mut client, "hello").await;
+    assert!(
+        answer.contains(" 101 ") && answer.contains("ratelimit-remaining: 4") && answer.ends_with("hello"),
+        "{answer}"
+    );
+    write(&mut client, "goodbye").await;
+    drop(client);
+    assert_eq!(read_until(&mut upstream, "").await, "goodbye");
+}
+
+#[tokio::test]
+async fn http_2_goes_in_and_out() {
+    let upstream = Upstream::start().await;
+    let client = reqwest::Client::builder().no_proxy().http2_prior_knowledge().build().unwrap();
+    for (policy, version, cookie) in
+        [("", http::Version::HTTP_11, "a=1; b=2"), ("upstream.http2 = true", http::Version::HTTP_2, "a=1")]
+    {
+        let gateway = Paceline::serve(policy, &upstream.url).await;
+        let request = client.post(format!("{}/a?b", gateway.url)).header("cookie", "a=1").header("cookie", "b=2");
+        assert_eq!(Reply::to(request.body("x".repeat(3 << 20))).await.status, 200);
+        let seen = upstream.seen().pop().unwrap();
+        assert_eq!((seen.head.version, seen.header("cookie"), seen.body.len()), (version, cookie, 3 << 20));
+        assert_eq!(seen.head.uri.path_and_query().unwrap(), "/a?b");
+    }
+}
+
+#[tokio::test]
+async fn a_failing_upstream_is_502_or_504_and_nothing_is_sent_twice() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(&format!("{}upstream.timeout = '1s'", hourly(9)), &upstream.url).await;
+    upstream.answers([Answer::ok(), Answer::hang_up(), Answer::ok().after_millis(600_000)]);
+    for expected in [200, 502, 504] {
+        let reply = Reply::to(gateway.request(Method::POST, "/").body("x")).await;
+        assert!(reply.status == expected && !reply.header("ratelimit-remaining").is_empty(), "{reply:?}");
+    }
+    assert_eq!(upstream.seen().len(), 3);
+
+    let closed = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
+    assert_eq!(Paceline::serve("", &format!("http://{closed}")).await.get("/").await.status, 502);
+}
+
+#[tokio::test]
+async fn a_client_that_stalls_is_let_go() {
+    let gateway = Paceline::serve(&format!("{PRESET}server.client_timeout = '1s'"), "sandbox").await;
+    let mut no_head = connect(gateway.address(), "GET / HTTP/1.1\r\nx-slow").await;
+    let mut no_body =
+        connect(gateway.address(), &format!("POST {DIRECT} HTTP/1.1\r\nx-api-key: k\r\ncontent-length: 9\r\n\r\n{{"))
+            .await;
+    assert!(read_until(&mut no_body, "\r\n").await.contains("408"));
+    assert_eq!(read_until(&mut no_head, "").await, "");
+}
+
+#[tokio::test]
+async fn what_could_be_read_in_two_ways_is_not_passed_on() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve("", &upstream.url).await;
+    for request in [
+        "POST / HTTP/1.1\r\ncontent-length: 3\r\ncontent-length: 4\r\n\r\nabcd",
+        "POST / HTTP/1.1\r\ntransfer-encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
+        "GET /a/../b HTTP/1.1\r\n\r\n",
+        "CONNECT 127.0.0.1:1 HTTP/1.1\r\n\r\n",
+    ] {
+        assert!(read_until(&mut connect(gateway.address(), request).await, "\r\n").await.contains("400"), "{request}");
+    }
+    assert!(upstream.seen().is_empty());
+}

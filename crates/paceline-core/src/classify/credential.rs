@@ -1,0 +1,117 @@
+//! Who is calling. Past this module a credential exists only as a digest.
+
+use base64::Engine;
+use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use compact_str::CompactString;
+use http::header::AUTHORIZATION;
+use http::{HeaderMap, HeaderValue};
+use sha2::{Digest, Sha256};
+
+use crate::claim::Owner;
+use crate::policy::{Auth, Route};
+use crate::problem::{Kind, Problem};
+
+/// The account of all requests that need no credential and have none.
+pub const ANONYMOUS: &str = "anonymous";
+/// Begins the name of an account that is known only by its key.
+pub const DIGEST_PREFIX: &str = "key_";
+
+/// Whom a request is from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Account {
+    /// The name in `[accounts]`, or a digest of the key.
+    pub name: CompactString,
+    /// Whom its counters are held against.
+    pub owner: Owner,
+}
+
+impl Account {
+    /// The account called `name`. It is `proven` if its credential is known to be good.
+    pub fn new(name: impl Into<CompactString>, proven: bool) -> Self {
+        let name = name.into();
+        Self { owner: Owner::named(&name, proven), name }
+    }
+
+    /// The account of requests without a credential.
+    pub fn anonymous() -> Self {
+        Self::new(CompactString::const_new(ANONYMOUS), true)
+    }
+
+    /// Whether there was no credential.
+    pub fn is_anonymous(&self) -> bool {
+        self.name == ANONYMOUS
+    }
+}
+
+impl Auth {
+    /// The request's credential; `None` if it has none and needs none.
+    pub fn credential<'r>(
+        &self,
+        route: &Route,
+        headers: &'r HeaderMap,
+    ) -> Result<Option<&'r HeaderValue>, Problem<'static>> {
+        let Some(name) = &self.header else { return Ok(None) };
+        let mut values = headers.get_all(name).iter();
+        match (values.next().filter(|value| !value.is_empty()), values.next()) {
+            (_, Some(_)) => {
+                Err(Problem::new(Kind::BadRequest, format!("The request has more than one {name} header.")))
+            }
+            (None, _) if route.auth => {
+                Err(Problem::new(Kind::Unauthorized, format!("The request needs a credential in the {name} header.")))
+            }
+            (value, _) => Ok(value),
+        }
+    }
+
+    /// The account that a credential belongs to; `None` if `[accounts]` lacks it.
+    pub fn account(&self, credential: &HeaderValue) -> Option<Account> {
+        let digest = digest(credential.as_bytes(), self.header.as_ref() == Some(&AUTHORIZATION));
+        if self.accounts.is_empty() {
+            return Some(Account::new(digest_name(&digest), false));
+        }
+        self.accounts.get(&digest).map(|name| Account::new(name.clone(), true))
+    }
+
+    /// Who sent a request. `find` is [`Auth::account`], or a cache in front of it.
+    pub fn identify(
+        &self,
+        route: &Route,
+        headers: &HeaderMap,
+        find: impl FnOnce(&HeaderValue) -> Option<Account>,
+    ) -> Result<Account, Problem<'static>> {
+        match self.credential(route, headers)?.map(find) {
+            Some(Some(account)) => Ok(account),
+            Some(None) if route.auth => Err(Problem::new(Kind::Unauthorized, "The credential is not known.")),
+            _ => Ok(Account::anonymous()),
+        }
+    }
+}
+
+/// Servers differ in how strictly they decode, and a second spelling of a key must not be a second account.
+const LENIENT_BASE64: GeneralPurpose = GeneralPurpose::new(
+    &base64::alphabet::STANDARD,
+    GeneralPurposeConfig::new()
+        .with_decode_allow_trailing_bits(true)
+        .with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+/// The SHA-256 of the key in a header's value. A key is the same key under `Bearer`, and as half of `Basic`.
+pub(super) fn digest(value: &[u8], has_scheme: bool) -> [u8; 32] {
+    let value = value.trim_ascii();
+    let (scheme, rest) = value.split_at(value.iter().position(u8::is_ascii_whitespace).unwrap_or(0));
+    if has_scheme && scheme.eq_ignore_ascii_case(b"bearer") {
+        return Sha256::digest(rest.trim_ascii()).into();
+    }
+    if has_scheme
+        && scheme.eq_ignore_ascii_case(b"basic")
+        && let Ok(pair) = LENIENT_BASE64.decode(rest.trim_ascii())
+    {
+        return Sha256::digest(pair.strip_suffix(b":").or(pair.strip_prefix(b":")).unwrap_or(&pair)).into();
+    }
+    Sha256::digest(value).into()
+}
+
+/// Half of the digest: nobody can find a second key for 128 bits.
+pub(super) fn digest_name(digest: &[u8; 32]) -> CompactString {
+    CompactString::from(DIGEST_PREFIX) + &hex::encode(&digest[..16])
+}

@@ -1,0 +1,151 @@
+//! From a request to a claim: its route, its account, its keys' values, and the limits of its plans.
+
+mod client_ip;
+mod credential;
+mod json;
+mod path;
+mod router;
+mod values;
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use compact_str::CompactString;
+pub use credential::{ANONYMOUS, Account, DIGEST_PREFIX};
+use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN};
+use http::{HeaderMap, Method};
+pub(crate) use json::{JsonKeys, Pointer};
+pub(crate) use router::{Pattern, Router};
+use smallvec::SmallVec;
+pub use values::{MAX_VALUE, mask_phone, phone, shorten};
+
+use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part};
+use crate::plans::{Plans, Source};
+use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Quota, Route};
+use crate::problem::{Kind, Problem};
+
+/// The parts of a request that keys are read from.
+#[derive(Clone, Copy, Debug)]
+pub struct Facts<'r> {
+    /// The request's head, with the path that the upstream will see.
+    pub head: &'r http::request::Parts,
+    /// The body, if the route [reads it](Route::reads_body).
+    pub body: &'r [u8],
+    /// Who sent it.
+    pub account: &'r Account,
+    /// The other end of the connection.
+    pub peer: Option<IpAddr>,
+}
+
+/// A request, reduced to what the policy cares about.
+#[derive(Clone, Debug)]
+pub struct Classified<'p> {
+    /// The policy that it was read under.
+    pub policy: &'p Policy,
+    /// Its route.
+    pub route: &'p Route,
+    /// Who answers for its counters.
+    pub owner: Owner,
+    /// The values of the route's keys. An absent optional key has none.
+    pub values: SmallVec<[(KeyIndex, CompactString); 3]>,
+}
+
+impl Policy {
+    /// The route of a request.
+    pub fn route(&self, method: &Method, path: &str, headers: &HeaderMap) -> Result<&Route, Problem<'static>> {
+        let found = self.router.find(method, path)?;
+        if method == Method::OPTIONS
+            && headers.contains_key(ORIGIN)
+            && headers.contains_key(ACCESS_CONTROL_REQUEST_METHOD)
+        {
+            return Ok(self.preflight());
+        }
+        Ok(found.map_or(self.unmatched(), |index| &self.routes[index]))
+    }
+
+    /// The queued route whose `status_at` this request asks for.
+    pub fn status_route(&self, method: &Method, path: &str) -> Option<&Route> {
+        self.status_router.find(method, path).ok()?.map(|index| &self.routes[index])
+    }
+
+    /// Reads the values of the route's keys.
+    pub fn classify<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
+        let mut values = SmallVec::new();
+        let in_body = route.json.as_ref().map(|json| json.read(facts.body)).transpose()?;
+        for &index in &route.keys {
+            let key = &self.keys[index];
+            match key.read(self, route, &facts, || in_body.as_ref()?.value(index))? {
+                Some(value) => values.push((index, value)),
+                None if key.optional => {}
+                None => return Err(Problem::new(Kind::KeyMissing, format!("The request needs {}.", key.source))),
+            }
+        }
+        let mut classified = Classified { policy: self, route, owner: facts.account.owner, values };
+        if facts.account.is_anonymous()
+            && let Some(address) = classified.value(CLIENT_IP)
+        {
+            classified.owner = Owner::named(address, true);
+        }
+        Ok(classified)
+    }
+
+    /// The plan of one value of a key, and who gave it: `None` stands for `[assign]`.
+    pub fn plan<'a>(&'a self, key: KeyIndex, value: &str, plans: &'a Plans) -> Option<(&'a str, Option<Source>)> {
+        let key = &self.keys[key];
+        let given = |source| plans.get(source, &key.name, value).map(|plan| (plan, Some(source)));
+        let assigned = || key.assigned.get(value).map(|plan| (plan.as_str(), None));
+        given(Source::Operator).or_else(assigned).or_else(|| given(Source::Upstream))
+    }
+
+    /// The limits of `quota` for the keys' values that `value` gives: the last key whose plan names it wins.
+    pub fn allowance<'q, 'v>(
+        &self,
+        quota: &'q Quota,
+        value: impl Fn(KeyIndex) -> Option<&'v str>,
+        plans: &Plans,
+    ) -> &'q Arc<Allowance> {
+        if quota.plans.is_empty() {
+            return &quota.base;
+        }
+        let under_plan = quota.per.iter().rev().find_map(|&key| {
+            let (plan, _) = self.plan(key, value(key)?, plans)?;
+            quota.plans.iter().find(|(name, _)| name == plan)
+        });
+        under_plan.map_or(&quota.base, |(_, allowance)| allowance)
+    }
+}
+
+impl<'p> Classified<'p> {
+    /// The value of one key.
+    pub fn value(&self, key: KeyIndex) -> Option<&str> {
+        self.values.iter().find(|(index, _)| *index == key).map(|(_, value)| value.as_str())
+    }
+
+    /// The account's name, if the route counts by it.
+    pub fn account(&self) -> Option<&str> {
+        self.value(ACCOUNT)
+    }
+
+    /// The claim on `quotas`: the route's `enforce` or its `pace`.
+    pub fn claim(&self, quotas: &[usize], plans: &Plans) -> Claim<'p> {
+        let mut parts = SmallVec::new();
+        for quota in quotas.iter().map(|&index| &self.policy.quotas[index]) {
+            if let Some(key) = self.counter_key(quota) {
+                parts.push(Part { allowance: self.policy.allowance(quota, |key| self.value(key), plans), key });
+            }
+        }
+        Claim { cost: self.route.cost, owner: self.owner, parts }
+    }
+
+    /// The values of the quota's keys, joined; `None` if an optional one is absent.
+    pub fn counter_key(&self, quota: &Quota) -> Option<CompactString> {
+        let mut joined = CompactString::default();
+        for (position, &key) in quota.per.iter().enumerate() {
+            if position > 0 {
+                joined.push(KEY_SEPARATOR);
+            }
+            joined.push_str(self.value(key)?);
+        }
+        Some(joined)
+    }
+}

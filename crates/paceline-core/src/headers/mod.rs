@@ -1,0 +1,32 @@
+//! The `RateLimit` headers: writing ours, and reading an upstream's.
+
+mod read;
+mod write;
+
+use http::HeaderName;
+pub use read::{Advertised, Budget, Report};
+pub(crate) use write::prepare_policy;
+pub use write::write;
+
+/// The set of headers that tells callers where they stand.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dialect {
+    /// `RateLimit-Limit`, `-Remaining`, `-Reset` and `-Policy`.
+    #[default]
+    Draft06,
+    /// Named policies, and one `RateLimit` field.
+    Draft10,
+    /// `X-RateLimit-Limit`, `-Remaining` and `-Reset`, the last as a delay in seconds.
+    XRateLimit,
+}
+
+const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
+const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+
+/// What follows the prefix in the name of a rate-limit header of any dialect: `-remaining`, or nothing.
+fn field_of(name: &HeaderName) -> Option<&str> {
+    let name = name.as_str();
+    let field = ["ratelimit", "x-ratelimit", "x-rate-limit"].iter().find_map(|prefix| name.strip_prefix(prefix))?;
+    (field.is_empty() || field.starts_with('-')).then_some(field)
+}

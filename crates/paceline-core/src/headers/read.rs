@@ -1,0 +1,194 @@
+//! What an upstream's headers say about its limits, in any dialect. A malformed field is ignored on its own.
+
+use std::time::UNIX_EPOCH;
+
+use compact_str::CompactString;
+use http::header::{AGE, DATE, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use sfv::{BareItem, Dictionary, Item, List, ListEntry, Parameters, Parser};
+
+use super::{POLICY, RATELIMIT, field_of};
+use crate::time::{Span, Wall};
+
+/// Everything that one response says about limits.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// The least time before the next request.
+    pub retry_after: Option<Span>,
+    /// What is left of the upstream's limits.
+    pub budgets: Vec<Budget>,
+    /// The limits that it publishes.
+    pub limits: Vec<Advertised>,
+}
+
+/// What is left of one of the upstream's limits.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Budget {
+    /// The units left.
+    pub remaining: u64,
+    /// The time until there are more.
+    pub reset: Option<Span>,
+    /// The limit's size.
+    pub quantity: Option<u64>,
+    /// The limit's period.
+    pub window: Option<Span>,
+    /// The quota that the limit belongs to.
+    pub scope: Option<CompactString>,
+}
+
+/// A limit that the upstream publishes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Advertised {
+    /// The units in a window, 1 or more.
+    pub quantity: u32,
+    /// The period, or `None` for a limit on requests in flight.
+    pub window: Option<Span>,
+    /// The quota that it belongs to.
+    pub scope: Option<CompactString>,
+    name: Option<CompactString>,
+}
+
+/// More items than any real API sends. It bounds the work that a response can cause.
+const MAX_ITEMS: usize = 16;
+
+/// A `Reset` above this is a date: 2001 in epoch seconds, and 31 years as a delay.
+const EPOCH_FLOOR: Span = Span::secs(1_000_000_000);
+
+impl Report {
+    /// Reads a response's headers. Dates are judged against its `Date`, or else against `now`.
+    pub fn read(headers: &HeaderMap, now: Wall) -> Self {
+        let mut report = Self::default();
+        let has_fields = headers.keys().any(|name| field_of(name).is_some());
+        let is_cached = || headers.get(AGE).and_then(seconds).is_some_and(|age| age > Span::ZERO);
+        if !(has_fields || headers.contains_key(RETRY_AFTER)) || is_cached() {
+            return report;
+        }
+        let sent_at = headers.get(DATE).and_then(date).unwrap_or(now);
+        let delay = |value| seconds(value).or_else(|| Some(date(value)? - sent_at));
+        report.retry_after = headers.get_all(RETRY_AFTER).iter().filter_map(delay).max();
+        if has_fields {
+            report.limits = items(&joined(headers, &POLICY)).iter().filter_map(advertised).collect();
+            report.read_separate_fields(headers, sent_at);
+            report.read_combined_field(&joined(headers, &RATELIMIT));
+        }
+        report
+    }
+
+    /// Draft 06 and the `X-` dialects: a header for each number.
+    fn read_separate_fields(&mut self, headers: &HeaderMap, sent_at: Wall) {
+        let field = |wanted| headers.iter().filter(move |(name, _)| field_of(name) == Some(wanted)).map(|(_, v)| v);
+        let reset = field("-reset-after").find_map(seconds).or_else(|| {
+            field("-reset").find_map(|value| match seconds(value) {
+                Some(millis) if millis.0 / 1_000 > EPOCH_FLOOR.0 => Some(Wall(millis.0 / 1_000) - sent_at),
+                Some(epoch) if epoch > EPOCH_FLOOR => Some(Wall(epoch.0) - sent_at),
+                Some(delay) => Some(delay),
+                None => Some(date(value)? - sent_at),
+            })
+        });
+        if let Some(remaining) = field("-remaining").filter_map(count).min() {
+            self.push_budget(remaining, reset, field("-limit").find_map(count), None);
+        }
+    }
+
+    /// `RateLimit`: a dictionary in draft 07, and a list of named items from draft 08 on.
+    fn read_combined_field(&mut self, field: &[u8]) {
+        for item in items(field) {
+            let number = |names: [&str; 2]| names.iter().find_map(|name| parameter(&item.params, name));
+            if let (Some(name), Some(remaining)) = (text(&item.bare_item), number(["r", "a"])) {
+                self.push_budget(remaining, number(["t", "w"]).map(Span::secs), None, Some(name));
+            }
+        }
+        if let Ok(dictionary) = Parser::new(field).parse::<Dictionary>() {
+            let number = |name: &str| match dictionary.get(name)? {
+                ListEntry::Item(item) => integer(&item.bare_item),
+                ListEntry::InnerList(_) => None,
+            };
+            if let Some(remaining) = number("remaining") {
+                self.push_budget(remaining, number("reset").map(Span::secs), number("limit"), None);
+            }
+        }
+    }
+
+    /// Adds a budget, with what the policy of the same name or number says about it.
+    fn push_budget(&mut self, remaining: u64, reset: Option<Span>, quantity: Option<u64>, name: Option<&str>) {
+        let policy = self.limits.iter().find(|policy| match name {
+            Some(_) => policy.name.as_deref() == name,
+            None => Some(policy.quantity.into()) == quantity,
+        });
+        // Places in flight come back when requests end, not when time passes.
+        let reset = reset.filter(|_| policy.is_none_or(|policy| policy.window.is_some()));
+        self.budgets.push(Budget {
+            remaining,
+            reset,
+            quantity: policy.map(|policy| policy.quantity.into()).or(quantity),
+            window: policy.and_then(|policy| policy.window),
+            scope: policy.and_then(|policy| policy.scope.clone()).or_else(|| name.map(scope_of)),
+        });
+    }
+}
+
+fn advertised(item: &Item) -> Option<Advertised> {
+    let word = |name: &str| item.params.get(name).and_then(text);
+    let name = text(&item.bare_item);
+    let quantity = integer(&item.bare_item).or_else(|| parameter(&item.params, "q"))?;
+    let window = match (word("qu"), word("algorithm")) {
+        (Some("concurrent-requests"), _) | (_, Some("in_flight")) => None,
+        (None | Some("request" | "requests"), _) => Some(Span::secs(parameter(&item.params, "w").filter(|&w| w > 0)?)),
+        _ => return None,
+    };
+    Some(Advertised {
+        quantity: u32::try_from(quantity).ok().filter(|&quantity| quantity > 0)?,
+        window,
+        scope: word("scope").map(Into::into).or_else(|| name.map(scope_of)),
+        name: name.map(Into::into),
+    })
+}
+
+/// The quota in a policy's name, such as `management_api.3600s`.
+fn scope_of(name: &str) -> CompactString {
+    name.split('.').next().unwrap_or(name).into()
+}
+
+/// Every line of a field, as one.
+fn joined(headers: &HeaderMap, name: &HeaderName) -> Vec<u8> {
+    headers.get_all(name).iter().map(HeaderValue::as_bytes).take(MAX_ITEMS).collect::<Vec<_>>().join(&b","[..])
+}
+
+fn items(field: &[u8]) -> Vec<Item> {
+    let list = Parser::new(field).parse::<List>().unwrap_or_default();
+    let item = |entry| if let ListEntry::Item(item) = entry { Some(item) } else { None };
+    list.into_iter().filter_map(item).take(MAX_ITEMS).collect()
+}
+
+fn text(item: &BareItem) -> Option<&str> {
+    item.as_string().map(|string| string.as_str()).or_else(|| item.as_token().map(|token| token.as_str()))
+}
+
+fn integer(item: &BareItem) -> Option<u64> {
+    u64::try_from(i64::from(item.as_integer()?)).ok()
+}
+
+fn parameter(parameters: &Parameters, name: &str) -> Option<u64> {
+    integer(parameters.get(name)?)
+}
+
+/// A whole number, before any parameters or further items.
+fn count(value: &HeaderValue) -> Option<u64> {
+    let first = value.to_str().ok()?.split([',', ';']).next()?;
+    decimal(first).map(|number| number as u64)
+}
+
+fn seconds(value: &HeaderValue) -> Option<Span> {
+    decimal(value.to_str().ok()?).map(|seconds| Span((seconds * 1e6).ceil() as u64))
+}
+
+/// Digits with an optional fraction: no sign, exponent or `inf`. Too many digits saturate in the caller's cast.
+fn decimal(text: &str) -> Option<f64> {
+    let text = text.trim();
+    text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
+}
+
+fn date(value: &HeaderValue) -> Option<Wall> {
+    let time = httpdate::parse_http_date(value.to_str().ok()?).ok()?;
+    Some(Wall(0) + time.duration_since(UNIX_EPOCH).ok()?.into())
+}

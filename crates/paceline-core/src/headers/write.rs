@@ -1,0 +1,141 @@
+//! Telling a caller where it stands.
+
+use std::fmt::Write;
+
+use http::header::RETRY_AFTER;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use smallvec::SmallVec;
+
+use super::{Dialect, POLICY, RATELIMIT, Report, field_of};
+use crate::claim::Allowance;
+use crate::decision::{Decision, Standing};
+use crate::limit::{Algorithm, Limit};
+use crate::time::{Span, Wall};
+
+static DRAFT_06: [HeaderName; 3] = [
+    HeaderName::from_static("ratelimit-limit"),
+    HeaderName::from_static("ratelimit-remaining"),
+    HeaderName::from_static("ratelimit-reset"),
+];
+static X_RATELIMIT: [HeaderName; 3] = [
+    HeaderName::from_static("x-ratelimit-limit"),
+    HeaderName::from_static("x-ratelimit-remaining"),
+    HeaderName::from_static("x-ratelimit-reset"),
+];
+
+/// Adds a decision to a response's headers. If the upstream put its own there, only the tighter set stays.
+pub fn write(
+    headers: &mut HeaderMap,
+    dialect: Dialect,
+    quotas: &[&Allowance],
+    decision: &Decision,
+    now: impl Fn() -> Wall,
+) {
+    let Some(standing) = &decision.standing else { return };
+    if let Some(seconds) = decision.retry_after() {
+        let theirs = headers.contains_key(RETRY_AFTER).then(|| Report::read(headers, now()).retry_after).flatten();
+        if theirs.is_none_or(|theirs| theirs < Span::secs(seconds)) {
+            headers.insert(RETRY_AFTER, seconds.into());
+        }
+    }
+    if headers.keys().any(|name| field_of(name).is_some()) && !displace(headers, standing, now()) {
+        return;
+    }
+
+    if dialect != Dialect::XRateLimit {
+        headers.insert(POLICY, policy(dialect, quotas, standing));
+    }
+    let reset = standing.reset.ceil_secs();
+    if dialect == Dialect::Draft10 {
+        let name = policy_name(standing.allowance, standing.limit());
+        headers.insert(RATELIMIT, value(format!("\"{name}\";r={};t={reset}", standing.remaining)));
+    } else {
+        let [limit, remaining, reset_name] = if dialect == Dialect::Draft06 { &DRAFT_06 } else { &X_RATELIMIT };
+        headers.insert(limit, standing.limit().quantity.into());
+        headers.insert(remaining, standing.remaining.into());
+        headers.insert(reset_name, reset.into());
+    }
+}
+
+/// Removes the upstream's headers, unless they are tighter than ours.
+#[cold]
+fn displace(headers: &mut HeaderMap, ours: &Standing, now: Wall) -> bool {
+    let report = Report::read(headers, now);
+    let tighter = |remaining: u64, reset: Span| (remaining, ours.reset) < (ours.remaining.into(), reset);
+    if report.budgets.iter().any(|theirs| tighter(theirs.remaining, theirs.reset.unwrap_or_default())) {
+        return false;
+    }
+    let theirs: Vec<HeaderName> = headers.keys().filter(|name| field_of(name).is_some()).cloned().collect();
+    for name in theirs {
+        headers.remove(name);
+    }
+    true
+}
+
+/// `RateLimit-Policy` for a claim of one quota, unless two of its limits have the same quantity.
+pub(crate) fn prepare_policy(allowance: &Allowance, dialect: Dialect) -> Option<HeaderValue> {
+    let limits = &allowance.limits;
+    let twins = limits.iter().enumerate().any(|(i, a)| limits[..i].iter().any(|b| a.quantity == b.quantity));
+    (!twins).then(|| render_policy(dialect, limits.iter().map(|limit| (allowance, limit))))
+}
+
+fn policy(dialect: Dialect, quotas: &[&Allowance], standing: &Standing) -> HeaderValue {
+    if let ([_], Some((prepared_for, value))) = (quotas, &standing.allowance.policy_header)
+        && *prepared_for == dialect
+    {
+        return value.clone();
+    }
+    let mut listed: SmallVec<[(&Allowance, &Limit); 8]> = SmallVec::new();
+    for &allowance in quotas.iter().filter(|allowance| !allowance.shadow) {
+        for limit in &allowance.limits {
+            // Draft 06 ties `RateLimit-Limit` to a policy by its number, so the one reported wins among equals.
+            match listed.iter_mut().find(|(_, other)| dialect == Dialect::Draft06 && other.quantity == limit.quantity) {
+                Some(twin) if std::ptr::eq(limit, standing.limit()) => *twin = (allowance, limit),
+                Some(_) => {}
+                None => listed.push((allowance, limit)),
+            }
+        }
+    }
+    render_policy(dialect, listed.into_iter())
+}
+
+fn render_policy<'a>(dialect: Dialect, limits: impl Iterator<Item = (&'a Allowance, &'a Limit)>) -> HeaderValue {
+    let mut text = String::with_capacity(256);
+    for (allowance, limit) in limits {
+        let comma = if text.is_empty() { "" } else { ", " };
+        write_item(&mut text, comma, dialect, allowance, limit).expect("a string takes any text");
+    }
+    value(text)
+}
+
+fn write_item(out: &mut String, comma: &str, dialect: Dialect, quota: &Allowance, limit: &Limit) -> std::fmt::Result {
+    let (quantity, seconds) = (limit.quantity, limit.seconds());
+    if dialect == Dialect::Draft10 {
+        write!(out, "{comma}\"{}\";q={quantity}", policy_name(quota, limit))?;
+        return match limit.algorithm {
+            Algorithm::InFlight => write!(out, ";qu=\"concurrent-requests\""),
+            _ => write!(out, ";w={seconds}"),
+        };
+    }
+    write!(out, "{comma}{quantity};w={seconds}")?;
+    if limit.algorithm == Algorithm::TokenBucket {
+        write!(out, ";burst={}", limit.capacity)?;
+    }
+    write!(out, ";algorithm={};level={};scope={}", limit.algorithm.name(), quota.level, quota.name)
+}
+
+/// The quota's name, with as much after a dot as it takes to tell its limits apart.
+fn policy_name(allowance: &Allowance, limit: &Limit) -> String {
+    let name = &allowance.name;
+    let same_period = allowance.limits.iter().filter(|other| other.period == limit.period).count();
+    match (allowance.limits.len(), limit.algorithm) {
+        (1, _) => name.clone(),
+        (_, Algorithm::InFlight) => format!("{name}.in_flight"),
+        _ if same_period == 1 => format!("{name}.{}s", limit.seconds()),
+        (_, algorithm) => format!("{name}.{}s.{}", limit.seconds(), algorithm.name()),
+    }
+}
+
+fn value(text: String) -> HeaderValue {
+    HeaderValue::try_from(text).expect("names are checked when the policy loads")
+}

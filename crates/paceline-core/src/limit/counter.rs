@@ -1,0 +1,167 @@
+//! The usage of one limit by one key.
+//!
+//! A counter holds what was *used*, never what is left, and does not know the limit's quantity. That is why usage
+//! keeps its meaning when the quantity is edited or a plan changes.
+
+use serde::{Deserialize, Serialize};
+
+use super::log::Log;
+use super::{Algorithm, Limit};
+use crate::time::{Mono, Now, Span};
+
+/// The state of one limit for one key. Call [`Counter::advance`] before asking it anything.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Counter {
+    /// A free slot.
+    #[default]
+    Unused,
+    /// `used` is in units × microseconds of the period, so that a microsecond refills exactly `quantity` of them
+    /// and nothing is ever rounded.
+    Bucket { seconds: u32, used: u64, at: Mono },
+    /// `used` units until `ends`.
+    Window { seconds: u32, used: u64, ends: Mono },
+    /// Each charge of the last period.
+    Sliding { seconds: u32, log: Box<Log> },
+    /// `used` units that have not been released.
+    InFlight { used: u64 },
+}
+
+impl Counter {
+    pub(super) fn fresh(limit: &Limit) -> Self {
+        let seconds = limit.seconds();
+        match limit.algorithm {
+            Algorithm::TokenBucket => Self::Bucket { seconds, used: 0, at: Mono(0) },
+            Algorithm::FixedWindow => Self::Window { seconds, used: 0, ends: Mono(0) },
+            Algorithm::SlidingWindow => Self::Sliding { seconds, log: Box::default() },
+            Algorithm::InFlight => Self::InFlight { used: 0 },
+        }
+    }
+
+    /// The algorithm and period, which tell a key's counters apart.
+    #[inline]
+    pub(super) fn shape(&self) -> Option<(Algorithm, Span)> {
+        let (algorithm, seconds) = match *self {
+            Self::Unused => return None,
+            Self::Bucket { seconds, .. } => (Algorithm::TokenBucket, seconds),
+            Self::Window { seconds, .. } => (Algorithm::FixedWindow, seconds),
+            Self::Sliding { seconds, .. } => (Algorithm::SlidingWindow, seconds),
+            Self::InFlight { .. } => (Algorithm::InFlight, 1),
+        };
+        Some((algorithm, Span::secs(seconds.into())))
+    }
+
+    /// Gives back what time has restored.
+    #[inline]
+    pub fn advance(&mut self, limit: &Limit, now: Now) {
+        match self {
+            Self::Bucket { used, at, .. } => {
+                *used = used.saturating_sub((now.mono - *at).0.saturating_mul(limit.quantity.into()));
+                *at = now.mono.max(*at);
+            }
+            Self::Window { used, ends, .. } if *ends <= now.mono => {
+                *used = 0;
+                *ends = window_end(limit.period, now);
+            }
+            Self::Sliding { log, .. } => log.expire(limit.period, now.mono),
+            Self::Window { .. } | Self::InFlight { .. } | Self::Unused => {}
+        }
+    }
+
+    /// How long until `cost` units fit: zero if they do now.
+    #[inline]
+    pub fn wait(&self, limit: &Limit, cost: u32, now: Mono) -> Span {
+        let Some(room) = limit.capacity.checked_sub(cost).map(u64::from) else { return Span::FOREVER };
+        match self {
+            Self::Bucket { used, .. } if *used > room * limit.period.0 => {
+                Span((used - room * limit.period.0).div_ceil(limit.quantity.into()))
+            }
+            Self::Window { used, ends, .. } if *used > room => *ends - now,
+            Self::Sliding { log, .. } if log.used() > room => {
+                log.time_of(log.used() - room).map_or(Span::ZERO, |at| at + limit.period - now)
+            }
+            Self::InFlight { used } if *used > room => limit.period,
+            _ => Span::ZERO,
+        }
+    }
+
+    /// Uses `cost` units.
+    #[inline]
+    pub fn charge(&mut self, limit: &Limit, cost: u32, now: Mono) {
+        let cost = u64::from(cost);
+        match self {
+            Self::Bucket { used, .. } => *used += cost * limit.period.0,
+            Self::Window { used, .. } | Self::InFlight { used } => *used += cost,
+            Self::Sliding { log, .. } => log.push(now, cost),
+            Self::Unused => {}
+        }
+    }
+
+    /// The whole units that fit now.
+    #[inline]
+    pub fn remaining(&self, limit: &Limit) -> u32 {
+        let used = match self {
+            Self::Bucket { used, .. } => used.div_ceil(limit.period.0),
+            Self::Window { used, .. } | Self::InFlight { used } => *used,
+            Self::Sliding { log, .. } => log.used(),
+            Self::Unused => 0,
+        };
+        u64::from(limit.capacity).saturating_sub(used) as u32
+    }
+
+    /// How long until it is whole again.
+    #[inline]
+    pub fn reset(&self, limit: &Limit, now: Mono) -> Span {
+        match self {
+            Self::Bucket { used, .. } => Span(used.div_ceil(limit.quantity.into())),
+            Self::Window { used: 1.., ends, .. } => *ends - now,
+            Self::Sliding { log, .. } => log.newest().map_or(Span::ZERO, |at| at + limit.period - now),
+            Self::InFlight { used: 1.. } => limit.period,
+            Self::Window { .. } | Self::InFlight { .. } | Self::Unused => Span::ZERO,
+        }
+    }
+
+    /// What a journal must add, if it has everything before `since`. Requests in flight end with the process.
+    pub(super) fn changes_since(&self, since: Mono) -> Option<Self> {
+        match self {
+            Self::Unused | Self::InFlight { .. } => None,
+            Self::Sliding { seconds, log } => Some(Self::Sliding { seconds: *seconds, log: log.since(since).into() }),
+            Self::Bucket { .. } | Self::Window { .. } => Some(self.clone()),
+        }
+    }
+
+    /// Takes over a saved counter of the same shape. `shift` turns a saved time into one of this process.
+    pub(super) fn restore(&mut self, saved: &Self, shift: impl Fn(Mono) -> Mono, now: Now) {
+        match (self, saved) {
+            (Self::Sliding { seconds, log }, Self::Sliding { log: later, .. }) => {
+                log.append(later, shift);
+                log.expire(Span::secs((*seconds).into()), now.mono);
+            }
+            (this, &Self::Sliding { seconds, .. }) => {
+                *this = Self::Sliding { seconds, log: Box::default() };
+                this.restore(saved, shift, now);
+            }
+            (this, &Self::Bucket { seconds, used, at }) => *this = Self::Bucket { seconds, used, at: shift(at) },
+            (this, &Self::Window { seconds, used, ends }) => {
+                // If the clock was set back meanwhile, the window runs on to a boundary, so that no short one follows.
+                let ends = match shift(ends) {
+                    ends if ends > now.mono && seconds > 0 => {
+                        window_end(Span::secs(seconds.into()), now.not_before(ends - CLOCK_NOISE))
+                    }
+                    ends => ends,
+                };
+                *this = Self::Window { seconds, used, ends };
+            }
+            (_, Self::Unused | Self::InFlight { .. }) => {}
+        }
+    }
+}
+
+/// Two processes never agree exactly on how their monotonic clocks relate to the wall clock.
+const CLOCK_NOISE: Span = Span::millis(100);
+
+/// The first boundary of `period` after `now`.
+#[inline]
+fn window_end(period: Span, now: Now) -> Mono {
+    now.mono + Span(period.0 - now.wall.0 % period.0)
+}

@@ -1,0 +1,68 @@
+//! The record of charges that makes a sliding window exact.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::{Mono, Span};
+
+/// Charges in order of time. Each holds a running total, so that "when will N units have left?" is a binary search.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Log {
+    charges: VecDeque<(Mono, u64)>,
+    /// The running total of the charges that have left the window.
+    expired: u64,
+}
+
+impl Log {
+    fn total(&self) -> u64 {
+        self.charges.back().map_or(self.expired, |&(_, total)| total)
+    }
+
+    pub(super) fn used(&self) -> u64 {
+        self.total() - self.expired
+    }
+
+    pub(super) fn newest(&self) -> Option<Mono> {
+        self.charges.back().map(|&(at, _)| at)
+    }
+
+    pub(super) fn push(&mut self, at: Mono, units: u64) {
+        let total = self.total() + units;
+        match self.charges.back_mut() {
+            Some(last) if last.0 >= at => last.1 = total,
+            _ => self.charges.push_back((at, total)),
+        }
+    }
+
+    pub(super) fn expire(&mut self, period: Span, now: Mono) {
+        while let Some((_, total)) = self.charges.pop_front_if(|(at, _)| *at + period <= now) {
+            self.expired = total;
+        }
+    }
+
+    /// When the oldest `units` units were all charged.
+    pub(super) fn time_of(&self, units: u64) -> Option<Mono> {
+        let index = self.charges.partition_point(|&(_, total)| total - self.expired < units);
+        self.charges.get(index).map(|&(at, _)| at)
+    }
+
+    /// The charges from `since` on.
+    pub(super) fn since(&self, since: Mono) -> Self {
+        let first = self.charges.partition_point(|&(at, _)| at < since);
+        let expired = first.checked_sub(1).map_or(self.expired, |before| self.charges[before].1);
+        Self { charges: self.charges.range(first..).copied().collect(), expired }
+    }
+
+    /// Adds what a later part of the same log has beyond this one, moved in time by `shift`.
+    pub(super) fn append(&mut self, later: &Self, shift: impl Fn(Mono) -> Mono) {
+        if later.expired > self.total() {
+            *self = Self { charges: VecDeque::new(), expired: later.expired };
+        }
+        for &(at, total) in &later.charges {
+            if total > self.total() {
+                self.push(shift(at), total - self.total());
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! Limits, and the arithmetic of counting against them.
+
+mod counter;
+mod log;
+mod parse;
+mod usage;
+
+use std::fmt;
+use std::time::Duration;
+
+pub use counter::Counter;
+pub use parse::parse_span;
+pub use usage::Usage;
+
+use crate::time::Span;
+
+/// How a limit counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Holds a burst, and refills steadily.
+    TokenBucket,
+    /// Counts afresh in each period, aligned to UTC.
+    FixedWindow,
+    /// Never more than the quantity in any stretch of one period.
+    SlidingWindow,
+    /// Counts what has begun and not yet ended.
+    InFlight,
+}
+
+impl Algorithm {
+    /// The name in policies and headers.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::TokenBucket => "token_bucket",
+            Self::FixedWindow => "fixed_window",
+            Self::SlidingWindow => "sliding_window",
+            Self::InFlight => "in_flight",
+        }
+    }
+}
+
+/// So many units in a period, or at once.
+///
+/// ```
+/// # use paceline_core::limit::Limit;
+/// # use std::time::Duration;
+/// assert_eq!("200/s".parse(), Ok(Limit::token_bucket(200, Duration::from_secs(1))));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limit {
+    pub(crate) algorithm: Algorithm,
+    pub(crate) quantity: u32,
+    pub(crate) capacity: u32,
+    pub(crate) period: Span,
+}
+
+/// Why a limit cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidLimit(pub(crate) String);
+
+/// A leap year: the longest period that anyone publishes.
+const MAX_PERIOD: Span = Span::secs(366 * 86_400);
+
+impl Limit {
+    fn new(algorithm: Algorithm, quantity: u32, period: Duration) -> Self {
+        Self { algorithm, quantity, capacity: quantity, period: period.into() }
+    }
+
+    /// A bucket of `quantity` units that refills once in each `period`.
+    pub fn token_bucket(quantity: u32, period: Duration) -> Self {
+        Self::new(Algorithm::TokenBucket, quantity, period)
+    }
+
+    /// `quantity` units in each `period`, aligned to UTC.
+    pub fn fixed_window(quantity: u32, period: Duration) -> Self {
+        Self::new(Algorithm::FixedWindow, quantity, period)
+    }
+
+    /// Never more than `quantity` units in any `period`. It keeps 16 bytes for each request in the window.
+    pub fn sliding_window(quantity: u32, period: Duration) -> Self {
+        Self::new(Algorithm::SlidingWindow, quantity, period)
+    }
+
+    /// At most `quantity` units at once.
+    pub fn in_flight(quantity: u32) -> Self {
+        // Nobody knows when a place will free, so callers are told to come back after this "period".
+        Self::new(Algorithm::InFlight, quantity, Duration::from_secs(1))
+    }
+
+    /// Sets the size of a token bucket.
+    #[must_use]
+    pub fn with_burst(self, burst: u32) -> Self {
+        Self { capacity: burst, ..self }
+    }
+
+    pub(crate) fn with_algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm, ..self }
+    }
+
+    /// How it counts.
+    pub fn algorithm(&self) -> Algorithm {
+        self.algorithm
+    }
+
+    /// The units in one period.
+    pub fn quantity(&self) -> u32 {
+        self.quantity
+    }
+
+    /// The most units that it admits at once.
+    pub fn burst(&self) -> u32 {
+        self.capacity
+    }
+
+    /// The period.
+    pub fn period(&self) -> Duration {
+        self.period.into()
+    }
+
+    /// Whether two limits would count on one counter.
+    pub(crate) fn shares_counter_with(&self, other: &Self) -> bool {
+        (self.algorithm, self.period) == (other.algorithm, other.period)
+    }
+
+    #[inline]
+    pub(crate) fn seconds(&self) -> u32 {
+        (self.period.0 / Span::SECOND.0) as u32
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), InvalidLimit> {
+        let is_bucket = self.algorithm == Algorithm::TokenBucket;
+        let fault = if self.quantity == 0 || self.capacity == 0 {
+            "a limit of zero would refuse everything; use 1 or more"
+        } else if self.period == Span::ZERO || !self.period.0.is_multiple_of(Span::SECOND.0) {
+            "a period is a whole number of seconds; for 5 every 100ms, use 50/s with a burst of 5"
+        } else if self.period > MAX_PERIOD {
+            "a period is at most 366 days"
+        } else if !is_bucket && self.capacity != self.quantity {
+            "only a token bucket has a burst"
+        } else if is_bucket && self.period.0.checked_mul(2 * u64::from(self.capacity)).is_none() {
+            "this is too large for a token bucket; lower the burst, or use a fixed window"
+        } else {
+            return Ok(());
+        };
+        Err(InvalidLimit(fault.into()))
+    }
+}
+
+/// In plain words: `200 a second (token bucket)`.
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.algorithm == Algorithm::InFlight {
+            return write!(f, "{} at once", self.quantity);
+        }
+        match self.seconds() {
+            1 => write!(f, "{} a second", self.quantity),
+            60 => write!(f, "{} a minute", self.quantity),
+            3_600 => write!(f, "{} an hour", self.quantity),
+            86_400 => write!(f, "{} a day", self.quantity),
+            _ => write!(f, "{} every {}", self.quantity, self.period),
+        }?;
+        write!(f, " ({}", self.algorithm.name().replace('_', " "))?;
+        if self.capacity != self.quantity {
+            write!(f, ", burst {}", self.capacity)?;
+        }
+        f.write_str(")")
+    }
+}

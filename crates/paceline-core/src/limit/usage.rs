@@ -1,0 +1,115 @@
+//! All the counters of one key under one quota, kept together so that a decision costs one look-up.
+
+use super::{Counter, Limit};
+use crate::time::{Mono, Now};
+
+/// One key's counters. Those of limits that no longer apply stay behind the others, in case the plan comes back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Usage(Slots);
+
+/// A `SmallVec` would spend eight more bytes a key on its length.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Slots {
+    Inline([Counter; 2]),
+    Spilled(Vec<Counter>),
+}
+
+impl Default for Usage {
+    fn default() -> Self {
+        Self(Slots::Inline(Default::default()))
+    }
+}
+
+impl Usage {
+    /// The counters. After [`Usage::advance`], they begin with those of its limits, in order.
+    #[inline]
+    pub fn counters(&self) -> &[Counter] {
+        match &self.0 {
+            Slots::Inline(counters) => counters,
+            Slots::Spilled(counters) => counters,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn counters_mut(&mut self) -> &mut [Counter] {
+        match &mut self.0 {
+            Slots::Inline(counters) => counters,
+            Slots::Spilled(counters) => counters,
+        }
+    }
+
+    /// Lines the counters up with `limits`, and brings them up to `now`.
+    #[inline]
+    pub fn advance(&mut self, limits: &[Limit], now: Now) {
+        for (index, limit) in limits.iter().enumerate() {
+            let shape = Some((limit.algorithm, limit.period));
+            if self.counters().get(index).is_none_or(|counter| counter.shape() != shape) {
+                self.move_to(index, limit);
+            }
+            self.counters_mut()[index].advance(limit, now);
+        }
+    }
+
+    #[cold]
+    fn move_to(&mut self, index: usize, limit: &Limit) {
+        let fresh = Counter::fresh(limit);
+        let slot = self.slot_for(&fresh);
+        let counters = self.counters_mut();
+        if counters[slot] == Counter::Unused {
+            counters[slot] = fresh;
+        }
+        counters.swap(index, slot);
+    }
+
+    /// The slot of the counter that has the shape of `like`, or else a free one.
+    fn slot_for(&mut self, like: &Counter) -> usize {
+        let find = |shape| self.counters().iter().position(|counter| counter.shape() == shape);
+        if let Some(slot) = find(like.shape()).or_else(|| find(None)) {
+            return slot;
+        }
+        let mut counters: Vec<Counter> = self.counters_mut().iter_mut().map(std::mem::take).collect();
+        counters.push(Counter::Unused);
+        self.0 = Slots::Spilled(counters);
+        self.counters().len() - 1
+    }
+
+    /// Gives back `cost` units that were in flight.
+    pub fn release(&mut self, cost: u32) {
+        for counter in self.counters_mut() {
+            if let Counter::InFlight { used } = counter {
+                *used = used.saturating_sub(cost.into());
+            }
+        }
+    }
+
+    /// Whether any unit is in flight.
+    pub fn is_busy(&self) -> bool {
+        self.counters().iter().any(|counter| matches!(counter, Counter::InFlight { used: 1.. }))
+    }
+
+    /// When the last of its fixed windows ends.
+    pub fn last_window_end(&self) -> Mono {
+        let end = |counter: &Counter| if let Counter::Window { ends, .. } = *counter { ends } else { Mono(0) };
+        self.counters().iter().map(end).max().unwrap_or_default()
+    }
+
+    /// Forgets all that was used, except what is still in flight.
+    pub fn clear(&mut self) {
+        for counter in self.counters_mut() {
+            if !matches!(counter, Counter::InFlight { .. }) {
+                *counter = Counter::Unused;
+            }
+        }
+    }
+
+    /// What a journal must add, if it has everything before `since`.
+    pub fn changes_since(&self, since: Mono) -> impl Iterator<Item = Counter> {
+        self.counters().iter().filter_map(move |counter| counter.changes_since(since))
+    }
+
+    /// Replays a change from a journal. `shift` turns a saved time into one of this process.
+    pub fn restore(&mut self, saved: &Counter, shift: impl Fn(Mono) -> Mono, now: Now) {
+        let slot = self.slot_for(saved);
+        self.counters_mut()[slot].restore(saved, shift, now);
+    }
+}

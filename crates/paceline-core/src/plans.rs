@@ -1,0 +1,47 @@
+//! Plans given out while running, beside those that the policy assigns.
+
+use ahash::HashMap;
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize};
+
+/// Where a plan came from. An operator's word beats the policy's `[assign]`, which beats the upstream's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    /// The admin API.
+    Operator,
+    /// A response from the upstream, or from the account look-up.
+    Upstream,
+}
+
+/// Plan names by key name and value. Names, not indexes, so that they outlive a reload.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Plans {
+    operator: ByKey,
+    upstream: ByKey,
+}
+
+type ByKey = HashMap<CompactString, HashMap<CompactString, CompactString>>;
+
+/// Far more than anyone has customers on a plan, and little enough to keep in memory.
+const MAX_FOR_A_KEY: usize = 1_000_000;
+
+impl Plans {
+    /// The plan that `source` gave to `value` of `key`.
+    pub fn get(&self, source: Source, key: &str, value: &str) -> Option<&str> {
+        let given = if source == Source::Operator { &self.operator } else { &self.upstream };
+        given.get(key)?.get(value).map(CompactString::as_str)
+    }
+
+    /// Gives a plan out, or with `None` takes it back. Returns false if too many are given out already.
+    pub fn set(&mut self, source: Source, key: &str, value: &str, plan: Option<&str>) -> bool {
+        let given = if source == Source::Operator { &mut self.operator } else { &mut self.upstream };
+        let values = given.entry(key.into()).or_default();
+        match plan {
+            Some(_) if values.len() >= MAX_FOR_A_KEY && !values.contains_key(value) => return false,
+            Some(plan) => values.insert(value.into(), plan.into()),
+            None => values.remove(value),
+        };
+        true
+    }
+}

@@ -1,0 +1,226 @@
+//! A TOML document that remembers where each value came from.
+//!
+//! Deserialising into structs would stop at the first fault. Reading through [`Field`] records a fault and carries
+//! on, so that one run shows them all.
+
+use std::ops::RangeInclusive;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::faults::{Faults, Place, suggest};
+use crate::claim::{NAME_FORM, is_name};
+use crate::limit::parse_span;
+use crate::time::Span;
+
+pub(super) struct Node {
+    name: String,
+    name_place: Place,
+    place: Place,
+    value: Value,
+}
+
+enum Value {
+    Text(String),
+    Integer(Option<u64>),
+    Boolean(bool),
+    List(Vec<Node>),
+    Table(Vec<Node>),
+    Other,
+}
+
+impl Node {
+    pub fn parse(text: &str, in_preset: bool, faults: &Faults) -> Self {
+        let (table, errors) = DeTable::parse_recoverable(text);
+        let place = Place { in_preset, ..Place::default() };
+        for error in errors {
+            faults.add(&Place { bytes: error.span().unwrap_or_default(), ..place.clone() }, error.message());
+        }
+        Self::convert(String::new(), place, Spanned::new(0..0, DeValue::Table(table.into_inner())))
+    }
+
+    fn convert(name: String, name_place: Place, value: Spanned<DeValue>) -> Self {
+        let private = name_place.private || name == "accounts";
+        let at = |bytes| Place { in_preset: name_place.in_preset, bytes, private };
+        let place = at(value.span());
+        let value = match value.into_inner() {
+            DeValue::String(text) => Value::Text(text.into_owned()),
+            DeValue::Integer(number) => Value::Integer(u64::from_str_radix(number.as_str(), number.radix()).ok()),
+            DeValue::Boolean(flag) => Value::Boolean(flag),
+            DeValue::Array(items) => {
+                Value::List(items.into_iter().map(|item| Self::convert(name.clone(), at(item.span()), item)).collect())
+            }
+            DeValue::Table(table) => {
+                let entry = |(key, value): (Spanned<_>, _)| Self::convert(format!("{key}"), at(key.span()), value);
+                let mut entries: Vec<Node> = table.into_iter().map(entry).collect();
+                entries.sort_by_key(|entry| entry.name_place.bytes.start);
+                Value::Table(entries)
+            }
+            DeValue::Float(_) | DeValue::Datetime(_) => Value::Other,
+        };
+        Self { name, name_place, place, value }
+    }
+
+    /// Lays `over` on this table. Below `depth` levels of tables, an entry replaces its namesake whole.
+    pub fn overlay(&mut self, over: Node, depth: usize) {
+        match (&mut self.value, over.value) {
+            (Value::Table(entries), Value::Table(new_entries)) if depth > 0 => {
+                let inherited = entries.len();
+                for new in new_entries {
+                    match entries[..inherited].iter_mut().find(|old| old.name == new.name) {
+                        Some(old) => old.overlay(new, depth - 1),
+                        None => entries.push(new),
+                    }
+                }
+            }
+            (_, value) => *self = Node { value, ..over },
+        }
+    }
+
+    pub fn read<'d>(&'d self, faults: &'d Faults) -> Field<'d> {
+        Field { node: self, faults }
+    }
+}
+
+/// A value being read. A method that returns `None` has recorded why.
+#[derive(Clone, Copy)]
+pub(super) struct Field<'d> {
+    node: &'d Node,
+    faults: &'d Faults,
+}
+
+impl<'d> Field<'d> {
+    pub fn name(self) -> &'d str {
+        &self.node.name
+    }
+
+    /// Records a fault at the value.
+    pub fn fail<T>(self, message: impl Into<String>) -> Option<T> {
+        self.faults.add(&self.node.place, message);
+        None
+    }
+
+    /// Records a fault at the name.
+    pub fn fail_name<T>(self, message: impl Into<String>) -> Option<T> {
+        self.faults.add(&self.node.name_place, message);
+        None
+    }
+
+    pub fn expected<T>(self, what: &str) -> Option<T> {
+        self.fail(format!("`{}` must be {what}", self.name()))
+    }
+
+    /// The entries of a table whose names are the user's.
+    pub fn entries(self) -> impl Iterator<Item = Self> {
+        let entries = match &self.node.value {
+            Value::Table(entries) => entries,
+            _ => self.expected("a table").unwrap_or(&[][..]),
+        };
+        entries.iter().map(|node| node.read(self.faults))
+    }
+
+    /// Checks that this is a table with no fields but the `known`.
+    pub fn only(self, known: &[&str]) -> Self {
+        for unknown in self.entries().filter(|entry| !known.contains(&entry.name())) {
+            let fix = suggest(unknown.name(), known.iter().copied());
+            unknown.fail_name::<()>(format!("unknown field `{}`; {fix}", unknown.name()));
+        }
+        self
+    }
+
+    pub fn get(self, name: &str) -> Option<Self> {
+        let Value::Table(entries) = &self.node.value else { return None };
+        entries.iter().find(|entry| entry.name == name).map(|node| node.read(self.faults))
+    }
+
+    /// A field that must be there. `example` is a value for it.
+    pub fn require(self, name: &str, example: &str) -> Option<Self> {
+        let is_table = matches!(self.node.value, Value::Table(_));
+        self.get(name).or_else(|| is_table.then(|| self.fail_name(format!("this needs `{name} = {example}`")))?)
+    }
+
+    /// The items of a list. A lone value counts as a list of one.
+    pub fn items(self) -> impl Iterator<Item = Self> {
+        let items = if let Value::List(items) = &self.node.value { items } else { std::slice::from_ref(self.node) };
+        items.iter().map(|node| node.read(self.faults))
+    }
+
+    pub fn text(self) -> Option<&'d str> {
+        if let Value::Text(text) = &self.node.value { Some(text) } else { self.expected("a string, in quotes") }
+    }
+
+    /// A string or a number, as text.
+    pub fn code(self) -> Option<String> {
+        if let Value::Integer(Some(n)) = self.node.value { Some(n.to_string()) } else { self.text().map(Into::into) }
+    }
+
+    /// A string that `parse` accepts. `what` describes one.
+    pub fn parsed<T>(self, what: &str, parse: impl FnOnce(&'d str) -> Option<T>) -> Option<T> {
+        let parsed = if let Value::Text(text) = &self.node.value { parse(text) } else { None };
+        parsed.or_else(|| self.expected(what))
+    }
+
+    pub fn boolean(self) -> Option<bool> {
+        if let Value::Boolean(flag) = self.node.value { Some(flag) } else { self.expected("true or false") }
+    }
+
+    pub fn number(self, range: RangeInclusive<u32>) -> Option<u32> {
+        let number = if let Value::Integer(Some(number)) = self.node.value { number.try_into().ok() } else { None };
+        (number.filter(|number| range.contains(number)))
+            .or_else(|| self.expected(&format!("a whole number from {} to {}", range.start(), range.end())))
+    }
+
+    pub fn count(self) -> Option<u32> {
+        self.number(1..=u32::MAX)
+    }
+
+    pub fn span(self) -> Option<Span> {
+        let plausible = |span: &Span| (Span::millis(1)..=Span::secs(100 * 366 * 86_400)).contains(span);
+        self.parsed("a duration such as \"30s\", \"24h\" or \"7 days\"", |text| parse_span(text).filter(plausible))
+    }
+
+    pub fn size(self) -> Option<usize> {
+        if let Value::Integer(_) = self.node.value {
+            return self.count().map(|bytes| bytes as usize);
+        }
+        self.parsed("a number of bytes, or a size such as \"1 MiB\"", |text| {
+            let (number, unit) = text.trim().split_at(text.trim().find(|c: char| !c.is_ascii_digit())?);
+            let unit: usize = match unit.trim().to_ascii_lowercase().as_str() {
+                "b" => 1,
+                "kb" => 1_000,
+                "mb" => 1_000_000,
+                "gb" => 1_000_000_000,
+                "kib" => 1 << 10,
+                "mib" => 1 << 20,
+                "gib" => 1 << 30,
+                _ => return None,
+            };
+            unit.checked_mul(number.parse().ok()?).filter(|&bytes| bytes > 0)
+        })
+    }
+
+    pub fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Option<T> {
+        let index = self.one_of(self.name(), choices.iter().map(|(name, _)| *name))?;
+        Some(choices[index].1)
+    }
+
+    /// The place of this string among `names`, which are of the `kind`.
+    pub fn one_of<'n>(self, kind: &str, names: impl Iterator<Item = &'n str> + Clone) -> Option<usize> {
+        find(kind, self.text()?, names).map_or_else(|message| self.fail(message), Some)
+    }
+
+    /// The place of this entry's name among `names`, which are of the `kind`.
+    pub fn name_among<'n>(self, kind: &str, names: impl Iterator<Item = &'n str> + Clone) -> Option<usize> {
+        find(kind, self.name(), names).map_or_else(|message| self.fail_name(message), Some)
+    }
+
+    /// The entry's name, or a stand-in if it is not a valid one.
+    pub fn identifier(self) -> &'d str {
+        if is_name(self.name()) { self.name() } else { self.fail_name(NAME_FORM).unwrap_or("invalid") }
+    }
+}
+
+fn find<'n>(kind: &str, name: &str, names: impl Iterator<Item = &'n str> + Clone) -> Result<usize, String> {
+    let place = names.clone().position(|known| known == name);
+    place.ok_or_else(|| format!("unknown {kind} `{name}`; {}", suggest(name, names)))
+}

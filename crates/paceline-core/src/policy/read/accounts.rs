@@ -1,0 +1,61 @@
+//! Reads `[auth]` and `[accounts]`.
+
+use sha2::{Digest, Sha256};
+
+use super::settings::header_name;
+use super::{Field, entries, section};
+use crate::classify::{ANONYMOUS, MAX_VALUE};
+use crate::policy::Auth;
+
+pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
+    let get = section(root, "auth", &["header", "verify"]);
+    let verify = get("verify").and_then(|field| {
+        field.parsed("a harmless call, such as \"GET /v2/balance\"", |text| {
+            let (method, path) = text.trim().split_once(' ').filter(|(_, path)| path.trim().starts_with('/'))?;
+            Some((method.to_ascii_uppercase().parse().ok()?, path.trim().parse().ok()?))
+        })
+    });
+    let mut auth = Auth { header: get("header").and_then(header_name), verify, ..Auth::default() };
+    if let Some(needs_header) = root.get("accounts").or(get("verify")).filter(|_| get("header").is_none()) {
+        needs_header.fail_name::<()>("this needs a credential to read; add `[auth] header = \"X-API-Key\"`");
+    }
+
+    for account in entries(root, "accounts") {
+        let name = account.name();
+        if name.is_empty() || name.len() > MAX_VALUE || name.contains(char::is_control) || name == ANONYMOUS {
+            account
+                .fail_name::<()>(format!("an account's name is 1 to {MAX_VALUE} bytes of text, and not `{ANONYMOUS}`"));
+        }
+        let keys = account.only(&["keys"]).require("keys", "[{ env = \"ACME_KEY\" }]");
+        for key in keys.into_iter().flat_map(Field::items) {
+            let earlier = digest(key, env).and_then(|digest| auth.accounts.insert(digest, name.into()));
+            if let Some(other) = earlier.filter(|other| other != name) {
+                key.fail::<()>(format!("`{other}` and `{name}` have the same key; give each account its own"));
+            }
+        }
+    }
+    // Otherwise revoking the last key would let every key in.
+    if let Some(accounts) = root.get("accounts").filter(|_| auth.accounts.is_empty()) {
+        accounts.fail_name::<()>("`[accounts]` has no usable key; add one, or remove the table");
+    }
+    auth
+}
+
+fn digest(key: Field, env: &dyn Fn(&str) -> Option<String>) -> Option<[u8; 32]> {
+    match (key.get("env"), key.get("sha256")) {
+        (Some(variable), None) => {
+            key.only(&["env"]);
+            let name = variable.text()?;
+            let value = env(name).filter(|value| !value.trim().is_empty());
+            let value = value.or_else(|| variable.fail(format!("the variable {name} is not set, or is empty")))?;
+            Some(Sha256::digest(value.trim()).into())
+        }
+        (None, Some(digest)) => {
+            key.only(&["sha256"]);
+            digest.parsed("64 hex digits: `printf %s KEY | sha256sum`", |text| hex::FromHex::from_hex(text.trim()).ok())
+        }
+        _ => {
+            key.fail("a key is `{ env = \"VARIABLE\" }` or `{ sha256 = \"HEX\" }`, so that the policy holds no secret")
+        }
+    }
+}

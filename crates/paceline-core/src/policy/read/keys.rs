@@ -1,0 +1,60 @@
+//! Reads `[keys]`.
+
+use super::settings::header_name;
+use super::{Field, entries};
+use crate::classify::Pointer;
+use crate::policy::{Auth, Key, KeyFormat, KeySource};
+
+const SOURCES: [&str; 4] = ["header", "query", "path", "json"];
+
+pub(super) fn keys(root: Field, auth: &Auth) -> Vec<Key> {
+    let mut keys = vec![plain("account", KeySource::Account), plain("client_ip", KeySource::ClientIp)];
+    for table in entries(root, "keys") {
+        let name = table.only(&["header", "query", "path", "json", "format", "optional"]).identifier();
+        if keys[..2].iter().any(|built_in| built_in.name == name) {
+            table.fail_name::<()>(format!("`{name}` is built in; choose another name"));
+        }
+        let source = source(table).unwrap_or(KeySource::ClientIp);
+        let formats = [("text", KeyFormat::Text), ("phone", KeyFormat::Phone), ("secret", KeyFormat::Secret)];
+        let format = table.get("format").and_then(|field| field.choice(&formats));
+        let (is_credential, looks_secret) = match &source {
+            KeySource::Header(header) => (auth.header.as_ref() == Some(header), names_a_secret(header.as_str())),
+            KeySource::Query(parameter) => (false, names_a_secret(parameter)),
+            _ => (false, false),
+        };
+        let default = if looks_secret { KeyFormat::Secret } else { KeyFormat::Text };
+        keys.push(Key {
+            format: if is_credential { KeyFormat::Secret } else { format.unwrap_or(default) },
+            optional: table.get("optional").and_then(Field::boolean).unwrap_or(false),
+            ..plain(name, source)
+        });
+    }
+    keys
+}
+
+fn plain(name: &str, source: KeySource) -> Key {
+    Key { name: name.into(), source, format: KeyFormat::Text, optional: false, assigned: Default::default() }
+}
+
+fn names_a_secret(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    ["auth", "key", "token", "secret", "cookie", "session", "password"].iter().any(|word| name.contains(word))
+}
+
+fn source(table: Field) -> Option<KeySource> {
+    let mut given = SOURCES.iter().filter_map(|name| table.get(name));
+    let (Some(field), None) = (given.next(), given.next()) else {
+        return table.fail_name("a key has exactly one of `header`, `query`, `path` and `json`");
+    };
+    Some(match field.name() {
+        "header" => KeySource::Header(header_name(field)?),
+        "query" => KeySource::Query(field.text()?.into()),
+        "path" => KeySource::Path(field.text()?.trim_matches(['{', '}']).into()),
+        _ if field.items().next().is_none() => return field.expected("at least one JSON pointer"),
+        _ => KeySource::Json(field.items().filter_map(pointer).collect()),
+    })
+}
+
+pub(super) fn pointer(field: Field) -> Option<Pointer> {
+    field.parsed("a JSON pointer such as \"/from\" or \"/message/to\"", Pointer::parse)
+}

@@ -1,0 +1,84 @@
+//! Turns a document into a [`Policy`]. Each reader records its faults and returns the best that it can, so that the
+//! readers after it still run; a policy with any fault is never handed out.
+
+mod accounts;
+mod keys;
+mod quotas;
+mod routes;
+mod settings;
+
+use super::document::{Field, Node};
+use super::faults::{Faults, Text};
+use super::{PRESETS, Policy, PolicyError};
+
+const TABLES: &[&str] = &[
+    "preset",
+    "server",
+    "tls",
+    "upstream",
+    "auth",
+    "accounts",
+    "responses",
+    "queue",
+    "keys",
+    "quotas",
+    "plans",
+    "assign",
+    "routes",
+];
+
+pub(super) fn policy(name: &str, text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Policy, PolicyError> {
+    let (own, faults) = (Text { name, text }, Faults::default());
+    let mut document = Node::parse(text, false, &faults);
+    let chosen = document.read(&faults).get("preset").and_then(|f| f.one_of("preset", PRESETS.iter().map(|p| p.0)));
+    // What follows a syntax error or a missing preset would only be their echoes.
+    if !faults.is_empty() {
+        return Err(faults.into_error(own, own));
+    }
+    let (preset_name, preset_text) = chosen.map_or(("", ""), |index| PRESETS[index]);
+    if chosen.is_some() {
+        let over = std::mem::replace(&mut document, Node::parse(preset_text, true, &faults));
+        document.overlay(over, 2);
+    }
+
+    let policy = read(document.read(&faults).only(TABLES), env);
+    if faults.is_empty() {
+        return Ok(policy);
+    }
+    Err(faults.into_error(own, Text { name: &format!("preset {preset_name}"), text: preset_text }))
+}
+
+fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
+    let responses = settings::responses(root);
+    let auth = accounts::auth(root, env);
+    let mut keys = keys::keys(root, &auth);
+    let mut quotas = quotas::quotas(root, &keys, &auth, responses.headers);
+    let plans = quotas::plans(root, &mut quotas, &keys, responses.headers);
+    quotas::assign(root, &mut keys, &quotas, &plans, &auth);
+    let (routes, router, status_router) = routes::routes(root, &keys, &quotas);
+    Policy {
+        server: settings::server(root),
+        tls: settings::tls(root),
+        upstream: settings::upstream(root),
+        queue: settings::queue(root),
+        auth,
+        responses,
+        keys,
+        quotas,
+        plans,
+        routes,
+        router,
+        status_router,
+    }
+}
+
+/// The entries of a top-level table that may be absent.
+fn entries<'d>(root: Field<'d>, table: &str) -> impl Iterator<Item = Field<'d>> + use<'d> {
+    root.get(table).into_iter().flat_map(Field::entries)
+}
+
+/// Checks a top-level table of settings that may be absent, and returns a way to get its fields.
+fn section<'d>(root: Field<'d>, table: &str, known: &[&str]) -> impl Fn(&str) -> Option<Field<'d>> + use<'d> {
+    let table = root.get(table).map(|table| table.only(known));
+    move |name| table?.get(name)
+}

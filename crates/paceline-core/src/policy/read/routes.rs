@@ -1,0 +1,107 @@
+//! Reads `[routes]`.
+
+use super::{Field, entries};
+use crate::classify::{JsonKeys, Pattern, Router};
+use crate::policy::{Key, KeySource, Queueing, Quota, Route};
+
+/// `enforce` and `pace` together must fit the bits of `Decision::shadowed`.
+const MAX_QUOTAS: usize = 16;
+
+pub(super) fn routes(root: Field, keys: &[Key], quotas: &[Quota]) -> (Vec<Route>, Router, Router) {
+    let (mut routes, mut router, mut status_router) = (Vec::<Route>::new(), Router::default(), Router::default());
+    for table in entries(root, "routes") {
+        let mut route = route(table, routes.len(), keys, quotas);
+        match Pattern::parse(table.name()) {
+            Ok(pattern) => {
+                route.parameters = pattern.parameters();
+                find_keys(table, &mut route, keys, quotas);
+                if let Some(other) = router.insert(&pattern, route.index) {
+                    let other = &routes[other].pattern;
+                    table.fail_name::<()>(format!("this matches the same requests as `{other}`; merge the two"));
+                }
+            }
+            Err(message) => table.fail_name(message).unwrap_or(()),
+        }
+        if let Some(path) = route.queue.as_ref().and_then(|queue| queue.status_at.as_deref()) {
+            status_router.insert(&status_pattern(path).expect("checked when it was read"), route.index);
+        }
+        routes.push(route);
+    }
+    routes.push(Route::uncounted(routes.len(), "unmatched", true));
+    routes.push(Route::uncounted(routes.len(), "preflight", false));
+    (routes, router, status_router)
+}
+
+fn route(table: Field, index: usize, keys: &[Key], quotas: &[Quota]) -> Route {
+    table.only(&["enforce", "pace", "queue", "cost", "auth", "idempotent", "retry_throttled"]);
+    let flag = |name| table.get(name).and_then(Field::boolean);
+    let route = Route {
+        enforce: quota_list(table.get("enforce"), quotas),
+        pace: quota_list(table.get("pace"), quotas),
+        queue: table.get("queue").map(|queue| queueing(queue, keys)),
+        cost: table.get("cost").and_then(Field::count).unwrap_or(1),
+        idempotent: flag("idempotent"),
+        retry_throttled: flag("retry_throttled").unwrap_or(true),
+        ..Route::uncounted(index, table.name(), flag("auth").unwrap_or(true))
+    };
+    for quota in route.enforce.iter().chain(&route.pace).map(|&quota| &quotas[quota]) {
+        let plans = quota.plans.iter().map(|(plan, allowance)| (format!(" under the plan `{plan}`"), allowance));
+        for (under, allowance) in [(String::new(), &quota.base)].into_iter().chain(plans) {
+            if let Some((cost, limit)) = table.get("cost").zip(allowance.limits.iter().find(|l| l.burst() < route.cost))
+            {
+                let name = &allowance.name;
+                cost.fail::<()>(format!(
+                    "this can never fit `{name}`{under}: {limit}; lower the cost or raise the limit"
+                ));
+            }
+        }
+    }
+    route
+}
+
+fn quota_list(list: Option<Field>, quotas: &[Quota]) -> Vec<usize> {
+    let mut listed = Vec::new();
+    for item in list.into_iter().flat_map(Field::items) {
+        match item.one_of("quota", quotas.iter().map(|quota| quota.base.name.as_str())) {
+            Some(quota) if listed.contains(&quota) => {
+                item.fail("this quota is listed twice; `cost = 2` charges double")
+            }
+            Some(_) if listed.len() == MAX_QUOTAS => item.fail(format!("a list has at most {MAX_QUOTAS} quotas")),
+            quota => quota.map(|quota| listed.push(quota)),
+        };
+    }
+    listed
+}
+
+fn queueing(table: Field, keys: &[Key]) -> Queueing {
+    table.only(&["reply", "status_at", "ordered_by"]);
+    let replies = [("accepted", false), ("ycloud", true)];
+    let path = |text: &str| status_pattern(text).map(|_| text.trim().to_owned());
+    Queueing {
+        ycloud_reply: table.get("reply").and_then(|field| field.choice(&replies)).unwrap_or(false),
+        status_at: table.get("status_at").and_then(|field| field.parsed("a path such as \"/messages/{id}\"", path)),
+        ordered_by: table.get("ordered_by").and_then(|field| field.one_of("key", keys.iter().map(|k| k.name.as_str()))),
+    }
+}
+
+fn status_pattern(path: &str) -> Option<Pattern> {
+    let pattern = Pattern::parse(&format!("GET {path}")).ok()?;
+    (pattern.parameters().iter().flatten().eq(["id"]) && !path.contains('*')).then_some(pattern)
+}
+
+/// Works out which keys a request on `route` must give.
+fn find_keys(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota]) {
+    let of_quotas = route.enforce.iter().chain(&route.pace).flat_map(|&quota| quotas[quota].per.iter().copied());
+    route.keys = of_quotas.chain(route.queue.as_ref().and_then(|queue| queue.ordered_by)).collect();
+    route.keys.sort_unstable();
+    route.keys.dedup();
+    for (&index, key) in route.keys.iter().map(|index| (index, &keys[*index])) {
+        match &key.source {
+            KeySource::Path(name) if !key.optional && !route.parameters.iter().flatten().any(|p| p == name) => {
+                table.fail_name::<()>(format!("the key `{}` needs `{{{name}}}` in this route's path", key.name));
+            }
+            KeySource::Json(pointers) => route.json.get_or_insert_with(JsonKeys::default).add(index, pointers),
+            _ => {}
+        }
+    }
+}

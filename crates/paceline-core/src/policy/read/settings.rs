@@ -1,0 +1,93 @@
+//! Reads the tables of plain settings, and holds their defaults.
+
+use std::net::IpAddr;
+
+use http::HeaderName;
+use ipnet::IpNet;
+
+use super::keys::pointer;
+use super::{Field, section};
+use crate::headers::Dialect;
+use crate::policy::{BodyMatch, QueueSettings, Responses, Server, Tls, Upstream};
+use crate::problem::ErrorStyle;
+use crate::time::Span;
+
+pub(super) fn server(root: Field) -> Server {
+    let known = ["max_body", "max_keys", "max_connections", "client_timeout", "shutdown_timeout", "trusted_proxies"];
+    let get = section(root, "server", &known);
+    let network = |text: &str| text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    Server {
+        max_body: get("max_body").and_then(Field::size).unwrap_or(1 << 20),
+        max_keys: get("max_keys").and_then(Field::count).unwrap_or(5_000_000) as usize,
+        max_connections: get("max_connections").and_then(Field::count).unwrap_or(50_000) as usize,
+        // Longer than the 60 s for which load balancers keep idle connections, so that they close first.
+        client_timeout: get("client_timeout").and_then(Field::span).unwrap_or(Span::secs(75)),
+        // Shorter than the 30 s after which Kubernetes kills a pod.
+        shutdown_timeout: get("shutdown_timeout").and_then(Field::span).unwrap_or(Span::secs(25)),
+        trusted_proxies: (get("trusted_proxies").into_iter().flat_map(Field::items))
+            .filter_map(|item| item.parsed("addresses or networks such as \"10.0.0.0/8\"", network))
+            .collect(),
+    }
+}
+
+pub(super) fn tls(root: Field) -> Option<Tls> {
+    let table = root.get("tls")?.only(&["cert", "key"]);
+    let [cert, key] = ["cert", "key"].map(|name| table.require(name, &format!("\"{name}.pem\""))?.text());
+    Some(Tls { cert: cert?.into(), key: key?.into() })
+}
+
+pub(super) fn upstream(root: Field) -> Upstream {
+    #[rustfmt::skip]
+    let get = section(root, "upstream", &[
+        "url", "provider_url", "ca_file", "http2", "timeout", "connect_timeout", "idle_timeout",
+        "max_in_flight", "max_held", "max_held_bytes", "max_wait", "max_attempts", "halt_on",
+    ]);
+    let url = |field: Field| field.parsed(Upstream::URL_FORM, Upstream::parse_url);
+    Upstream {
+        url: get("url").and_then(url),
+        provider_url: get("provider_url").and_then(url),
+        ca_file: get("ca_file").and_then(Field::text).map(Into::into),
+        http2: get("http2").and_then(Field::boolean).unwrap_or(false),
+        timeout: get("timeout").and_then(Field::span).unwrap_or(Span::secs(60)),
+        connect_timeout: get("connect_timeout").and_then(Field::span).unwrap_or(Span::secs(5)),
+        // Under the 5 s of Node and Apache: a request written just as the upstream closes has an unknown outcome.
+        idle_timeout: get("idle_timeout").and_then(Field::span).unwrap_or(Span::secs(4)),
+        max_in_flight: get("max_in_flight").and_then(Field::count).unwrap_or(4_096),
+        max_held: get("max_held").and_then(Field::count).unwrap_or(10_000) as usize,
+        max_held_bytes: get("max_held_bytes").and_then(Field::size).unwrap_or(256 << 20),
+        max_wait: get("max_wait").and_then(Field::span),
+        max_attempts: get("max_attempts").and_then(|field| field.number(1..=100)).unwrap_or(5),
+        halt_on: get("halt_on").and_then(|field| body_match(field.only(&["json", "values"]))),
+    }
+}
+
+pub(super) fn responses(root: Field) -> Responses {
+    let (get, default) = (section(root, "responses", &["headers", "errors", "request_id"]), Responses::default());
+    let dialects =
+        [("draft-06", Dialect::Draft06), ("draft-10", Dialect::Draft10), ("x-ratelimit", Dialect::XRateLimit)];
+    let styles = [("problem", ErrorStyle::Problem), ("ycloud", ErrorStyle::YCloud)];
+    Responses {
+        headers: get("headers").and_then(|field| field.choice(&dialects)).unwrap_or(default.headers),
+        errors: get("errors").and_then(|field| field.choice(&styles)).unwrap_or(default.errors),
+        request_id: get("request_id").and_then(header_name).unwrap_or(default.request_id),
+    }
+}
+
+pub(super) fn queue(root: Field) -> QueueSettings {
+    let get = section(root, "queue", &["ttl", "retention", "max_waiting"]);
+    QueueSettings {
+        ttl: get("ttl").and_then(Field::span).unwrap_or(Span::secs(86_400)),
+        retention: get("retention").and_then(Field::span).unwrap_or(Span::secs(7 * 86_400)),
+        max_waiting: get("max_waiting").and_then(Field::count).unwrap_or(1_000_000).into(),
+    }
+}
+
+pub(super) fn header_name(field: Field) -> Option<HeaderName> {
+    field.parsed("a header's name, such as \"X-API-Key\"", |text| text.parse().ok())
+}
+
+pub(super) fn body_match(table: Field) -> Option<BodyMatch> {
+    let (json, values) = (table.require("json", "\"/error/code\""), table.require("values", "[\"CODE\"]"));
+    let pointers = json?.items().filter_map(pointer).map(|pointer| pointer.to_string()).collect();
+    Some(BodyMatch { pointers, values: values?.items().filter_map(Field::code).collect() })
+}

@@ -1,0 +1,143 @@
+//! The policy's tables of plain settings.
+
+use ahash::HashMap;
+use compact_str::CompactString;
+use http::{HeaderName, Method, Uri};
+use ipnet::IpNet;
+use serde_json::Value;
+
+use crate::headers::Dialect;
+use crate::problem::ErrorStyle;
+use crate::time::Span;
+
+/// `[server]`.
+#[derive(Clone, Debug)]
+pub struct Server {
+    /// The largest body that is read into memory.
+    pub max_body: usize,
+    /// The most keys that are counted at once.
+    pub max_keys: usize,
+    /// The most client connections.
+    pub max_connections: usize,
+    /// How long a client may keep a connection without making progress.
+    pub client_timeout: Span,
+    /// How long a shutdown waits for requests in flight.
+    pub shutdown_timeout: Span,
+    /// The peers whose forwarding headers are believed.
+    pub trusted_proxies: Vec<IpNet>,
+}
+
+/// `[tls]`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tls {
+    /// The PEM file of the certificate chain.
+    pub cert: String,
+    /// The PEM file of the private key.
+    pub key: String,
+}
+
+/// `[upstream]`.
+#[derive(Clone, Debug)]
+pub struct Upstream {
+    /// Where requests go.
+    pub url: Option<Uri>,
+    /// The provider's own address, which only callers fall back to.
+    pub provider_url: Option<Uri>,
+    /// A PEM file of further certificate authorities.
+    pub ca_file: Option<String>,
+    /// Whether an `http://` upstream speaks HTTP/2.
+    pub http2: bool,
+    /// How long to wait for an answer.
+    pub timeout: Span,
+    /// How long to wait for a connection.
+    pub connect_timeout: Span,
+    /// How long an unused connection is kept.
+    pub idle_timeout: Span,
+    /// The most paced requests at the upstream.
+    pub max_in_flight: u32,
+    /// The most requests waiting for a turn.
+    pub max_held: usize,
+    /// The most bytes that they hold.
+    pub max_held_bytes: usize,
+    /// How long a request waits for a turn, if the policy says.
+    pub max_wait: Option<Span>,
+    /// The most attempts for one request.
+    pub max_attempts: u32,
+    /// The error bodies that halt an account's queue.
+    pub halt_on: Option<BodyMatch>,
+}
+
+impl Upstream {
+    /// What [`Upstream::parse_url`] accepts, for error messages.
+    pub const URL_FORM: &str =
+        "an http:// or https:// URL with no user name or query, such as \"http://127.0.0.1:3000\"";
+
+    /// Reads an upstream's address.
+    pub fn parse_url(text: &str) -> Option<Uri> {
+        let url: Uri = text.trim().parse().ok()?;
+        let authority = url.authority()?;
+        // This leaves out a user name, and a port that is no number.
+        let is_plain =
+            authority.port().is_some() && !authority.as_str().contains('@') || *authority == authority.host();
+        let is_http = matches!(url.scheme_str(), Some("http" | "https"));
+        (is_http && is_plain && !authority.host().is_empty() && url.query().is_none()).then_some(url)
+    }
+}
+
+/// `[auth]` and `[accounts]`.
+#[derive(Clone, Debug, Default)]
+pub struct Auth {
+    /// The header that carries the credential.
+    pub header: Option<HeaderName>,
+    /// A harmless call that proves a credential.
+    pub verify: Option<(Method, Uri)>,
+    /// Account names by the SHA-256 of their keys.
+    pub accounts: HashMap<[u8; 32], CompactString>,
+}
+
+/// `[responses]`.
+#[derive(Clone, Debug)]
+pub struct Responses {
+    /// The rate-limit headers.
+    pub headers: Dialect,
+    /// The error bodies.
+    pub errors: ErrorStyle,
+    /// The header that carries the request id.
+    pub request_id: HeaderName,
+}
+
+impl Default for Responses {
+    fn default() -> Self {
+        let request_id = HeaderName::from_static("x-request-id");
+        Self { headers: Dialect::default(), errors: ErrorStyle::default(), request_id }
+    }
+}
+
+/// `[queue]`.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueSettings {
+    /// How long a message may wait.
+    pub ttl: Span,
+    /// How long a finished message is kept.
+    pub retention: Span,
+    /// The most messages that one account may have waiting.
+    pub max_waiting: u64,
+}
+
+/// Recognises an error by a code in its JSON body.
+#[derive(Clone, Debug)]
+pub struct BodyMatch {
+    pub(crate) pointers: Vec<String>,
+    pub(crate) values: Vec<String>,
+}
+
+impl BodyMatch {
+    /// Whether any of the pointers holds one of the values, as a string or as a number.
+    pub fn matches(&self, body: &Value) -> bool {
+        self.pointers.iter().filter_map(|pointer| body.pointer(pointer)).any(|found| match found {
+            Value::String(text) => self.values.contains(text),
+            Value::Number(number) => self.values.contains(&number.to_string()),
+            _ => false,
+        })
+    }
+}

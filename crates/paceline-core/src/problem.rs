@@ -1,0 +1,179 @@
+//! The one place where paceline's own refusals and failures become responses.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use serde::Serialize;
+
+use crate::decision::Standing;
+use crate::time::Span;
+
+/// The shape of error bodies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ErrorStyle {
+    /// RFC 9457 problem details.
+    #[default]
+    Problem,
+    /// YCloud's `{"error": {…}}`.
+    YCloud,
+}
+
+/// What went wrong, in the terms that decide the status and the code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "each is named after its status or code")]
+pub enum Kind {
+    BadRequest,
+    KeyMissing,
+    KeyInvalid,
+    Unauthorized,
+    Forbidden,
+    NotFound,
+    RequestTimeout,
+    Conflict,
+    TooLarge,
+    UnsupportedEncoding,
+    Unprocessable,
+    AccountLimited,
+    SenderLimited,
+    TooManyRequests,
+    BadGateway,
+    Unavailable,
+    GatewayTimeout,
+}
+
+impl Kind {
+    /// The status, and YCloud's code.
+    fn wire(self) -> (StatusCode, &'static str) {
+        match self {
+            Self::BadRequest => (StatusCode::BAD_REQUEST, "BAD_REQUEST"),
+            Self::KeyMissing => (StatusCode::BAD_REQUEST, "PARAM_MISSING"),
+            Self::KeyInvalid => (StatusCode::BAD_REQUEST, "PARAM_INVALID"),
+            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "UNAUTHORIZED"),
+            Self::Forbidden => (StatusCode::FORBIDDEN, "FORBIDDEN"),
+            Self::NotFound => (StatusCode::NOT_FOUND, "NOT_FOUND"),
+            Self::RequestTimeout => (StatusCode::REQUEST_TIMEOUT, "BAD_REQUEST"),
+            Self::Conflict => (StatusCode::CONFLICT, "ALREADY_EXISTS"),
+            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "CONTENT_TOO_LARGE"),
+            Self::UnsupportedEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "BAD_REQUEST"),
+            Self::Unprocessable => (StatusCode::UNPROCESSABLE_ENTITY, "PARAM_INVALID"),
+            Self::AccountLimited => (StatusCode::TOO_MANY_REQUESTS, "ACCOUNT_RATE_LIMITED"),
+            Self::SenderLimited => (StatusCode::TOO_MANY_REQUESTS, "SENDER_RATE_LIMITED"),
+            Self::TooManyRequests => (StatusCode::TOO_MANY_REQUESTS, "TOO_MANY_REQUESTS"),
+            Self::BadGateway => (StatusCode::BAD_GATEWAY, "SERVICE_UNAVAILABLE"),
+            Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "SERVICE_UNAVAILABLE"),
+            Self::GatewayTimeout => (StatusCode::GATEWAY_TIMEOUT, "SERVICE_UNAVAILABLE"),
+        }
+    }
+
+    /// The kind of 429 for a quota whose last key is `level`.
+    pub fn limited_at(level: &str) -> Self {
+        match level {
+            "account" => Self::AccountLimited,
+            "sender" => Self::SenderLimited,
+            _ => Self::TooManyRequests,
+        }
+    }
+}
+
+/// Why paceline answers a request itself. The message never quotes a credential or a key's value.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem<'p> {
+    /// What went wrong.
+    pub kind: Kind,
+    /// The cause, for a person.
+    pub message: Cow<'p, str>,
+    /// The quota that is used up.
+    pub quota: Option<&'p str>,
+    /// When to come back.
+    pub retry_after: Option<Span>,
+}
+
+impl<'p> Problem<'p> {
+    /// A problem of `kind`.
+    pub fn new(kind: Kind, message: impl Into<Cow<'p, str>>) -> Self {
+        Self { kind, message: message.into(), quota: None, retry_after: None }
+    }
+
+    /// The 429 for a limit that is used up.
+    pub fn refusal(standing: &Standing<'p>) -> Self {
+        let Standing { allowance, index, .. } = *standing;
+        let problem = Self::new(Kind::limited_at(&allowance.level), &allowance.refusals[index as usize]);
+        Self { quota: Some(&allowance.name), ..problem }
+    }
+
+    /// Adds `Retry-After`.
+    #[must_use]
+    pub fn retry_after(self, wait: Span) -> Self {
+        Self { retry_after: Some(wait), ..self }
+    }
+
+    /// The HTTP status.
+    pub fn status(&self) -> StatusCode {
+        self.kind.wire().0
+    }
+
+    /// The whole response.
+    pub fn response(&self, style: ErrorStyle, request_id: &str) -> Response<Bytes> {
+        let (status, code) = self.kind.wire();
+        let message = &*self.message;
+        let mut body = Vec::with_capacity(256);
+        let (written, content_type) = match style {
+            ErrorStyle::YCloud => {
+                let error = YCloudError { status: status.as_u16(), code, message, request_id };
+                (serde_json::to_writer(&mut body, &YCloudBody { error }), "application/json")
+            }
+            ErrorStyle::Problem => {
+                let details = Details {
+                    r#type: if self.quota.is_some() { QUOTA_EXCEEDED } else { "about:blank" },
+                    title: status.canonical_reason().unwrap_or_default(),
+                    status: status.as_u16(),
+                    detail: message,
+                    violated_policies: self.quota.map(|quota| [quota]),
+                    request_id,
+                };
+                (serde_json::to_writer(&mut body, &details), "application/problem+json")
+            }
+        };
+        written.expect("strings and numbers always serialise");
+
+        let mut headers = HeaderMap::with_capacity(8);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        if let Some(wait) = self.retry_after {
+            headers.insert(RETRY_AFTER, wait.ceil_secs().max(1).into());
+        }
+        let mut response = Response::new(Bytes::from(body));
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+}
+
+const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+
+#[derive(Serialize)]
+struct Details<'a> {
+    r#type: &'a str,
+    title: &'a str,
+    status: u16,
+    detail: &'a str,
+    #[serde(rename = "violated-policies", skip_serializing_if = "Option::is_none")]
+    violated_policies: Option<[&'a str; 1]>,
+    #[serde(rename = "requestId")]
+    request_id: &'a str,
+}
+
+#[derive(Serialize)]
+struct YCloudBody<'a> {
+    error: YCloudError<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct YCloudError<'a> {
+    status: u16,
+    code: &'a str,
+    message: &'a str,
+    request_id: &'a str,
+}

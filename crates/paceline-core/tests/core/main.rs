@@ -1,0 +1,15 @@
+//! The core's behaviour, from policy text and requests to values.
+
+mod classify;
+mod headers;
+mod policy;
+
+use paceline_core::policy::Policy;
+
+fn env(name: &str) -> Option<String> {
+    (name == "ACME_KEY").then(|| "acme-secret\n".into())
+}
+
+fn load(text: &str) -> Policy {
+    Policy::parse("policy.toml", text, &env).unwrap_or_else(|error| panic!("{error}"))
+}

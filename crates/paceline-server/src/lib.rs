@@ -1,0 +1,17 @@
+//! The gateway: listeners, the pipeline that each request travels, the upstream's connections, and the state folder.
+//!
+//! This crate serves the `paceline` command, and its API changes with it.
+
+mod admin;
+mod listener;
+mod node;
+mod options;
+mod pipeline;
+mod run;
+mod sandbox;
+mod state;
+mod tls;
+mod upstream;
+
+pub use options::{Destination, Options, PolicySource};
+pub use run::{Gateway, Started};

@@ -1,0 +1,162 @@
+//! What a client's connection and the requests on it know about each other.
+
+use std::cell::{Cell, RefCell};
+use std::net::IpAddr;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue};
+use http_body::{Body, Frame, SizeHint};
+use hyper::body::Incoming;
+use paceline::Policy;
+use paceline::engine::KnownCaller;
+use paceline_core::classify::Account;
+use paceline_core::policy::Route;
+use paceline_core::problem::Problem;
+
+use super::Worker;
+
+/// What the thread wants of a connection.
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    /// Answer what has been asked, then close.
+    Finish,
+    Close,
+}
+
+pub(crate) struct Link {
+    pub worker: Rc<Worker>,
+    pub peer: IpAddr,
+    pub peer_header: HeaderValue,
+    known: RefCell<(Weak<Policy>, KnownCaller)>,
+    /// Seconds without progress.
+    stalled_for: Cell<u64>,
+    /// Requests being worked on. They have time-outs of their own.
+    busy: Cell<u32>,
+    order: Cell<Option<Order>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl Link {
+    pub(super) fn new(worker: Rc<Worker>, peer: IpAddr) -> Rc<Self> {
+        worker.node.connections.fetch_add(1, Relaxed);
+        let peer = peer.to_canonical();
+        Rc::new(Self {
+            worker,
+            peer,
+            peer_header: peer.to_string().try_into().expect("an address is valid in a header"),
+            known: RefCell::default(),
+            stalled_for: 0.into(),
+            busy: 0.into(),
+            order: None.into(),
+            waker: None.into(),
+        })
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.worker.tls.is_some()
+    }
+
+    /// Who sent a request on this connection.
+    pub fn identify(
+        &self,
+        policy: &Arc<Policy>,
+        route: &Route,
+        headers: &HeaderMap,
+    ) -> Result<Account, Problem<'static>> {
+        let (under, known) = &mut *self.known.borrow_mut();
+        if under.as_ptr() != Arc::as_ptr(policy) {
+            (*under, *known) = (Arc::downgrade(policy), KnownCaller::default());
+        }
+        self.worker.node.enforcer.identify(policy, route, headers, known)
+    }
+
+    /// Keeps the connection open for as long as the guard lives.
+    pub fn busy(&self) -> Busy<'_> {
+        self.busy.update(|busy| busy + 1);
+        Busy(self)
+    }
+
+    pub(super) fn tick(&self, patience: u64) {
+        self.stalled_for.update(|seconds| if self.busy.get() > 0 { 0 } else { seconds + 1 });
+        if self.stalled_for.get() > patience {
+            self.give(Order::Close);
+        }
+    }
+
+    pub(super) fn finish(&self) {
+        self.give(Order::Finish);
+    }
+
+    fn give(&self, order: Order) {
+        self.order.set(Some(order));
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    /// Always polled from the connection's one task, so its waker is stored once.
+    pub(super) fn poll_order(&self, cx: &Context<'_>) -> Poll<Order> {
+        self.waker.set(self.waker.take().or_else(|| Some(cx.waker().clone())));
+        self.order.take().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.worker.node.connections.fetch_sub(1, Relaxed);
+    }
+}
+
+pub(crate) struct Busy<'l>(&'l Link);
+
+impl Drop for Busy<'_> {
+    fn drop(&mut self) {
+        self.0.busy.update(|busy| busy - 1);
+        self.0.stalled_for.set(0);
+    }
+}
+
+/// A body whose movement counts as progress on a client's connection.
+pub(crate) struct Watched {
+    body: Incoming,
+    link: Rc<Link>,
+    /// How many frames have passed, for an upload whose time-out they put off.
+    frames: Option<Rc<Cell<u64>>>,
+}
+
+impl Watched {
+    pub fn new(body: Incoming, link: &Rc<Link>) -> Self {
+        Self { body, link: link.clone(), frames: None }
+    }
+
+    pub fn count_frames(&mut self) -> Rc<Cell<u64>> {
+        self.frames.get_or_insert_default().clone()
+    }
+}
+
+impl Body for Watched {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let frame = std::task::ready!(Pin::new(&mut self.body).poll_frame(cx));
+        self.link.stalled_for.set(0);
+        if let Some(frames) = &self.frames {
+            frames.update(|frames| frames + 1);
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

@@ -1,0 +1,114 @@
+//! One serving thread.
+
+use std::cell::RefCell;
+use std::net::SocketAddr;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use paceline::Policy;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::mpsc;
+use tokio::task::spawn_local;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
+
+use super::connection::{self, Http};
+use super::link::Link;
+use crate::node::Node;
+use crate::upstream::{Pool, Target};
+
+type Accepted = (std::net::TcpStream, SocketAddr);
+
+/// Where a thread's connections come from.
+pub(super) enum Intake {
+    Accept(std::net::TcpListener, Vec<mpsc::Sender<Accepted>>),
+    Receive(mpsc::Receiver<Accepted>),
+}
+
+pub(crate) struct Worker {
+    pub node: Arc<Node>,
+    pub pool: Rc<Pool>,
+    pub(super) tls: Option<TlsAcceptor>,
+    pub(super) http: Http,
+    /// Requests count references to this, and not to the `Arc` that every thread would write to.
+    policy: RefCell<Rc<Arc<Policy>>>,
+    links: RefCell<Vec<Weak<Link>>>,
+}
+
+impl Worker {
+    pub(super) fn new(node: Arc<Node>, target: Arc<Target>, tls: Option<TlsAcceptor>) -> Rc<Self> {
+        let policy = Rc::new(node.policy.load_full()).into();
+        Rc::new(Self {
+            node,
+            pool: Pool::new(target),
+            tls,
+            http: connection::http(),
+            policy,
+            links: RefCell::default(),
+        })
+    }
+
+    /// The policy in force.
+    pub fn policy(&self) -> Rc<Arc<Policy>> {
+        let (current, mut known) = (self.node.policy.load(), self.policy.borrow_mut());
+        if !Arc::ptr_eq(&current, &known) {
+            *known = Rc::new(current.clone());
+        }
+        known.clone()
+    }
+
+    /// Serves until `draining`, and then until the last connection has finished.
+    pub(super) async fn serve(self: &Rc<Self>, intake: Intake, draining: CancellationToken) {
+        spawn_local(self.clone().close_stalled_connections());
+        match intake {
+            Intake::Accept(listener, others) => _ = draining.run_until_cancelled(self.accept(listener, others)).await,
+            Intake::Receive(mut inbox) => {
+                while let Some((stream, peer)) = inbox.recv().await {
+                    _ = TcpStream::from_std(stream).map(|stream| self.adopt(stream, peer));
+                }
+            }
+        }
+        self.links.borrow().iter().filter_map(Weak::upgrade).for_each(|link| link.finish());
+        while self.links.borrow().iter().any(|link| link.strong_count() > 0) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    async fn accept(self: &Rc<Self>, listener: std::net::TcpListener, others: Vec<mpsc::Sender<Accepted>>) {
+        let listener = TcpListener::from_std(listener).expect("it was a tokio listener before");
+        let mut turns = others.iter().map(Some).chain([None]).cycle();
+        loop {
+            match listener.accept().await {
+                Ok(_) if self.node.connections.load(Relaxed) >= self.policy().server.max_connections => {}
+                Ok((stream, peer)) => match turns.next().flatten().and_then(|other| other.try_reserve().ok()) {
+                    Some(place) => _ = stream.into_std().map(|stream| place.send((stream, peer))),
+                    None => self.adopt(stream, peer),
+                },
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    // Usually out of descriptors: trying again at once would only spin.
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(250)).await;
+                }
+            }
+        }
+    }
+
+    fn adopt(self: &Rc<Self>, stream: TcpStream, peer: SocketAddr) {
+        _ = stream.set_nodelay(true);
+        let link = Link::new(self.clone(), peer.ip());
+        self.links.borrow_mut().push(Rc::downgrade(&link));
+        spawn_local(connection::serve(stream, link));
+    }
+
+    /// One timer for all connections, in place of one for each request.
+    async fn close_stalled_connections(self: Rc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            let patience = self.policy().server.client_timeout.ceil_secs();
+            self.links.borrow_mut().retain(|link| link.upgrade().map(|link| link.tick(patience)).is_some());
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! What the command line decides.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use http::Uri;
+use paceline::{LoadError, Policy};
+
+/// How to run a gateway.
+#[derive(Debug)]
+pub struct Options {
+    /// Where requests go.
+    pub destination: Destination,
+    /// The main listener's address.
+    pub listen: SocketAddr,
+    /// The admin listener's address.
+    pub admin: SocketAddr,
+    /// The state folder.
+    pub state: PathBuf,
+    /// How many threads serve requests.
+    pub threads: usize,
+    /// How long to keep serving after `/readyz` begins to fail.
+    pub drain_delay: Duration,
+}
+
+/// Where requests go.
+#[derive(Clone, Debug)]
+pub enum Destination {
+    /// A real server.
+    Url(Uri),
+    /// The built-in stand-in.
+    Sandbox,
+}
+
+/// Where a policy comes from.
+#[derive(Clone, Debug)]
+pub enum PolicySource {
+    /// A file.
+    File(PathBuf),
+    /// A preset, unchanged.
+    Preset(String),
+}
+
+impl PolicySource {
+    /// Reads the policy as it is now.
+    pub fn load(&self) -> Result<Policy, LoadError> {
+        match self {
+            Self::File(path) => paceline::load_policy(path),
+            Self::Preset(name) => Ok(paceline::parse_policy(&format!("preset = {name:?}"))?),
+        }
+    }
+}

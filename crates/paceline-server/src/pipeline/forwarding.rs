@@ -1,0 +1,135 @@
+//! What a proxy changes in a message that it passes on (RFC 9110, section 7.6).
+
+use std::rc::Rc;
+
+use http::header::{self, CONNECTION, CONTENT_LENGTH, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Version};
+use hyper::body::Incoming;
+use paceline_core::problem::{Kind, Problem};
+use smallvec::SmallVec;
+
+use super::Exchange;
+use crate::listener::{Link, Watched};
+use crate::upstream::Body;
+
+static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
+
+impl Exchange<'_> {
+    /// Makes the head what the upstream will see, so that keys are read from nothing that is dropped later.
+    pub(super) fn receive(&mut self) -> Result<(), Problem<'static>> {
+        let bad = |message| Problem::new(Kind::BadRequest, message);
+        let (head, is_trusted) = (&mut self.head, self.is_trusted);
+        let headers = &mut head.headers;
+        if let Some(host) = head.uri.authority().and_then(|authority| authority.as_str().try_into().ok()) {
+            headers.insert(HOST, host);
+        }
+        let located = self.link.worker.pool.target.locate(std::mem::take(&mut head.uri));
+        head.uri = located.filter(|_| head.method != Method::CONNECT).ok_or_else(|| bad("The request has no path."))?;
+
+        let is_spoofable = |name: &HeaderName| {
+            let text = name.as_str();
+            name == FORWARDED
+                || text.starts_with("x-forwarded-")
+                || ["x-real-ip", "paceline-message-id"].contains(&text)
+        };
+        let unwanted = hop_by_hop(headers, |name| !is_trusted && is_spoofable(name));
+        if unwanted.is_empty() {
+            return Ok(());
+        }
+        let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
+        if let Some(coding) = codings.next()
+            && (!is(coding, "chunked") || codings.next().is_some() || headers.contains_key(CONTENT_LENGTH))
+        {
+            return Err(bad("The length of the request's body is ambiguous."));
+        }
+        // No other upgrade goes through: after `h2c`, a caller could send any number of requests uncounted.
+        let is_websocket = head.version == Version::HTTP_11
+            && head.method == Method::GET
+            && headers.get(UPGRADE).is_some_and(|protocol| is(protocol, "websocket"));
+        let wants_trailers =
+            headers.get_all(TE).iter().flat_map(tokens).any(|token| token.eq_ignore_ascii_case(b"trailers"));
+        unwanted.iter().for_each(|name| _ = headers.remove(name));
+        if is_websocket {
+            headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
+            headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
+        } else if wants_trailers {
+            headers.insert(TE, HeaderValue::from_static("trailers"));
+        }
+        Ok(())
+    }
+
+    /// The request for the upstream. It leaves the exchange without headers or body.
+    pub(super) fn outgoing(&mut self) -> Request<Body> {
+        let mut headers = std::mem::take(&mut self.head.headers);
+        headers.remove(EXPECT);
+        headers.insert(&self.policy.responses.request_id, self.id.clone().into());
+        self.say_who_asked(&mut headers);
+        let mut request = Request::new(std::mem::take(&mut self.body));
+        *request.method_mut() = self.head.method.clone();
+        *request.uri_mut() = std::mem::take(&mut self.head.uri);
+        *request.version_mut() = self.head.version;
+        *request.headers_mut() = headers;
+        request
+    }
+
+    /// Any of these headers that is still there came from a trusted proxy.
+    fn say_who_asked(&self, headers: &mut HeaderMap) {
+        let peer = &self.link.peer_header;
+        let chain = if self.is_trusted {
+            let hops: Vec<&[u8]> = headers.get_all(&FORWARDED_FOR).iter().chain([peer]).map(|v| v.as_bytes()).collect();
+            hops.join(&b", "[..]).try_into().expect("each piece was valid")
+        } else {
+            peer.clone()
+        };
+        headers.insert(&FORWARDED_FOR, chain);
+        let scheme = HeaderValue::from_static(if self.link.is_tls() { "https" } else { "http" });
+        headers.entry(&FORWARDED_PROTO).or_insert(scheme);
+        if let Some(host) = headers.get(HOST).cloned() {
+            headers.entry(&FORWARDED_HOST).or_insert(host);
+        }
+    }
+}
+
+/// The upstream's response, for the client.
+pub(super) fn returning(response: Response<Incoming>, link: &Rc<Link>) -> Response<Body> {
+    let mut response = response.map(|body| Body::streaming(Watched::new(body, link)));
+    *response.version_mut() = Version::HTTP_11;
+    let headers = response.headers_mut();
+    let unwanted = hop_by_hop(headers, |name| name == header::ALT_SVC);
+    if unwanted.contains(&TRANSFER_ENCODING) {
+        headers.remove(CONTENT_LENGTH);
+    }
+    unwanted.iter().for_each(|name| _ = headers.remove(name));
+    response
+}
+
+/// The names that concern one connection only, and those that `also` picks. One pass costs less than a look-up for each.
+fn hop_by_hop(headers: &HeaderMap, also: impl Fn(&HeaderName) -> bool) -> SmallVec<[HeaderName; 4]> {
+    let mut names = SmallVec::new();
+    for (name, value) in headers {
+        let is_hop = match name.as_str() {
+            "connection" => {
+                let named = tokens(value).filter(|token| !token.eq_ignore_ascii_case(b"keep-alive"));
+                names.extend(named.filter_map(|token| HeaderName::from_bytes(token).ok()));
+                true
+            }
+            "keep-alive" | "proxy-connection" | "proxy-authenticate" | "proxy-authorization" => true,
+            "te" | "transfer-encoding" | "upgrade" => true,
+            _ => also(name),
+        };
+        if is_hop {
+            names.push(name.clone());
+        }
+    }
+    names
+}
+
+fn tokens(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    value.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii)
+}
+
+fn is(value: &HeaderValue, word: &str) -> bool {
+    value.as_bytes().eq_ignore_ascii_case(word.as_bytes())
+}

@@ -1,0 +1,113 @@
+//! A stand-in for the messaging API. It accepts any key, and sends nothing.
+
+mod numbers;
+mod replies;
+
+use std::collections::{HashMap, VecDeque};
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use axum::extract::{Path, State};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
+use bytes::Bytes;
+use http::{HeaderMap, HeaderValue, StatusCode, Uri};
+use numbers::Numbers;
+use parking_lot::Mutex;
+use replies::{Channel, Refusal};
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+
+use crate::node::Node;
+
+/// How many bytes of recent WhatsApp messages can be looked up.
+const REMEMBERED: usize = 8 << 20;
+
+struct Sandbox {
+    numbers: Numbers,
+    messages: Mutex<Messages>,
+}
+
+/// Replies by the key that sent them and their id.
+#[derive(Default)]
+struct Messages {
+    replies: HashMap<(Option<HeaderValue>, String), Bytes>,
+    oldest_first: VecDeque<(Option<HeaderValue>, String)>,
+    bytes: usize,
+}
+
+/// Serves on a free loopback port, and returns its URL.
+pub(crate) async fn start(node: Arc<Node>) -> Result<Uri> {
+    let sends = |channel| post(move |state, headers, body| send(channel, state, headers, body));
+    let router = Router::new()
+        .route("/v2/emails", sends(Channel::Email))
+        .route("/v2/sms", sends(Channel::Sms))
+        .route("/v2/voices", sends(Channel::Voice))
+        .route("/v2/whatsapp/messages", sends(Channel::WhatsApp))
+        .route("/v2/whatsapp/messages/sendDirectly", sends(Channel::WhatsApp))
+        .route("/v2/whatsapp/messages/{id}", get(look_up))
+        .route("/v2/balance", get(Json(json!({ "amount": 100.0, "currency": "USD" }))))
+        .fallback(async || Refusal::not_found("The sandbox has the five sends, the message look-up and /v2/balance."))
+        .layer(axum::middleware::map_response(disclaim))
+        .with_state(Arc::new(Sandbox { numbers: Numbers::new(node), messages: Mutex::default() }));
+
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot start the sandbox")?;
+    let url = format!("http://{}", listener.local_addr()?).parse()?;
+    tokio::spawn(axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router).into_future());
+    Ok(url)
+}
+
+async fn disclaim(mut response: Response) -> Response {
+    response.headers_mut().insert("paceline-sandbox", HeaderValue::from_static("nothing is really sent"));
+    response
+}
+
+async fn send(
+    channel: Channel,
+    sandbox: State<Arc<Sandbox>>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Result<Response, Refusal> {
+    let id = format!("{:024x}", fastrand::u128(..) >> 32);
+    let reply = channel.reply(&body, &id)?;
+    if channel != Channel::WhatsApp {
+        return Ok(Json(reply).into_response());
+    }
+    if !sandbox.numbers.admits(reply["from"].as_str().unwrap_or_default()) {
+        return Err(Refusal::over_the_ceiling());
+    }
+    sandbox.messages.lock().remember((key_of(&headers), id), reply.to_string().into());
+    Ok((StatusCode::OK, Json(reply)).into_response())
+}
+
+async fn look_up(
+    sandbox: State<Arc<Sandbox>>,
+    headers: HeaderMap,
+    Path(id): Path<String>,
+) -> Result<Json<Value>, Refusal> {
+    let reply = sandbox.messages.lock().replies.get(&(key_of(&headers), id)).cloned();
+    let mut message: Value = reply
+        .and_then(|reply| serde_json::from_slice(&reply).ok())
+        .ok_or_else(|| Refusal::not_found("The sandbox remembers no such message."))?;
+    message["status"] = "sent".into();
+    Ok(Json(message))
+}
+
+/// A copy, because the value itself would keep its connection's whole buffer alive.
+fn key_of(headers: &HeaderMap) -> Option<HeaderValue> {
+    HeaderValue::from_bytes(headers.get("x-api-key")?.as_bytes()).ok()
+}
+
+impl Messages {
+    fn remember(&mut self, name: (Option<HeaderValue>, String), reply: Bytes) {
+        self.bytes += reply.len();
+        self.bytes -= self.replies.insert(name.clone(), reply).map_or(0, |earlier| earlier.len());
+        self.oldest_first.push_back(name);
+        while let Some(oldest) = self.oldest_first.pop_front_if(|_| self.bytes > REMEMBERED) {
+            self.bytes -= self.replies.remove(&oldest).map_or(0, |reply| reply.len());
+        }
+    }
+}

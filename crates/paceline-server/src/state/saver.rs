@@ -1,0 +1,145 @@
+//! Keeps the counters on disk: each second, the keys that changed are added to a journal.
+//!
+//! When the journal has outgrown its keys, a new one is built beside it, a few shards a second. Both get the changes
+//! meanwhile, so saving never pauses for it.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+use paceline::engine::{Counters, SHARDS, Saved};
+use paceline_core::time::Now;
+
+use super::Folder;
+use super::journal::{Reader, Writer};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+/// How many keys are copied to a new journal in one round.
+const COPY_BUDGET: usize = 500_000;
+/// A journal below this size is not worth rebuilding.
+const SLACK: u64 = 8 << 20;
+
+/// The thread that saves.
+pub(crate) struct Saver {
+    stop: mpsc::SyncSender<()>,
+    thread: JoinHandle<io::Result<()>>,
+}
+
+impl Saver {
+    /// Loads what was saved into `counters`, and begins to save them.
+    pub fn start(folder: &Folder, counters: Counters) -> Result<Self> {
+        let mut store = Store::open(folder.file("counters"), counters)?;
+        let (stop, stopped) = mpsc::sync_channel(1);
+        let thread = std::thread::Builder::new().name("paceline-save".into()).spawn(move || {
+            let mut failing = false;
+            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                let saved = store.save(COPY_BUDGET);
+                match (&saved, failing) {
+                    (Err(error), false) => {
+                        tracing::error!(%error, "cannot save the counters; limits are still enforced")
+                    }
+                    (Ok(()), true) => tracing::info!("the counters are being saved again"),
+                    _ => {}
+                }
+                failing = saved.is_err();
+            }
+            store.save(usize::MAX)
+        })?;
+        Ok(Self { stop, thread })
+    }
+
+    /// Saves one last time.
+    pub fn finish(self) -> Result<()> {
+        drop(self.stop);
+        self.thread.join().map_err(|_| anyhow!("the saving thread failed"))?.context("cannot save the counters")
+    }
+}
+
+struct Store {
+    path: PathBuf,
+    counters: Counters,
+    /// `None` after a failed write: it may lack changes, so only a new journal can follow.
+    journal: Option<Writer>,
+    rebuild_at: u64,
+    /// The new journal, and how many shards it has.
+    next: Option<(Writer, usize)>,
+}
+
+impl Store {
+    fn open(path: PathBuf, counters: Counters) -> Result<Self> {
+        let name = path.display().to_string();
+        match File::open(&path) {
+            Ok(file) => load(file, &counters).map_err(|fault| {
+                anyhow!("the state file {name} {fault}. It is untouched; move it away to start with no usage counted")
+            })?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(error).with_context(|| format!("cannot read the state file {name}")),
+        }
+        let mut store = Self { path, counters, journal: None, rebuild_at: 0, next: None };
+        store.save(usize::MAX).with_context(|| format!("cannot write the state file {name}"))?;
+        Ok(store)
+    }
+
+    fn save(&mut self, mut budget: usize) -> io::Result<()> {
+        let (mut journal, mut next) = (self.journal.take(), self.next.take());
+        let new_path = self.path.with_extension("new");
+        if next.is_none() && journal.as_ref().is_none_or(|journal| journal.length() > self.rebuild_at) {
+            next = Some((Writer::create(&new_path)?, 0));
+        }
+        let mut changed = false;
+        for shard in 0..SHARDS {
+            let copies = budget > 0 && next.as_ref().is_some_and(|(_, copied)| *copied == shard);
+            let (changes, everything) = self.counters.save(shard, copies);
+            changed |= !changes.is_empty();
+            journal.as_mut().map(|journal| self.append(journal, &changes)).transpose()?;
+            match &mut next {
+                Some((next, copied)) if copies => {
+                    self.append(next, &everything)?;
+                    (*copied, budget) = (shard + 1, budget.saturating_sub(everything.len()));
+                }
+                Some((next, copied)) if shard < *copied => self.append(next, &changes)?,
+                _ => {}
+            }
+        }
+
+        let now = self.counters.clock().now().wall;
+        if let Some((mut complete, _)) = next.take_if(|(_, copied)| *copied == SHARDS) {
+            complete.commit(now)?;
+            rename_durably(&new_path, &self.path)?;
+            self.rebuild_at = 3 * complete.length() + SLACK;
+            journal = Some(complete);
+        } else if let Some(journal) = journal.as_mut().filter(|_| changed) {
+            journal.commit(now)?;
+        }
+        (self.journal, self.next) = (journal, next);
+        Ok(())
+    }
+
+    fn append(&self, journal: &mut Writer, keys: &[Saved]) -> io::Result<()> {
+        for keys in keys.chunks(4_096) {
+            journal.append(&postcard::to_stdvec(&(self.counters.clock().now(), keys)).map_err(io::Error::other)?)?;
+        }
+        Ok(())
+    }
+}
+
+fn load(file: File, counters: &Counters) -> Result<()> {
+    let (mut journal, now) = (Reader::open(file)?, counters.clock().now());
+    while let Some(frame) = journal.next()? {
+        let (then, keys): (Now, Vec<Saved>) = postcard::from_bytes(&frame).map_err(|e| anyhow!("is damaged: {e}"))?;
+        keys.into_iter().for_each(|key| counters.restore(key, then, journal.committed_at - now.wall, now));
+    }
+    Ok(())
+}
+
+fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
+    fs::rename(from, to)?;
+    File::open(to.with_file_name("."))?.sync_all()
+}
+
+#[cfg(test)]
+mod tests;

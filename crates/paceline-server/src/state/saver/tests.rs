@@ -1,0 +1,85 @@
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use paceline::{Clock, Dialect, Limit};
+use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::time::Span;
+
+use super::*;
+
+const HOUR: Duration = Duration::from_secs(3_600);
+const NOON: u64 = 20_000 * 86_400 + 12 * 3_600;
+
+fn open_at(path: &Path, seconds: u64) -> Result<Store> {
+    Store::open(path.into(), Counters::new(1_000_000, Clock::manual(UNIX_EPOCH + Duration::from_secs(seconds))))
+}
+
+/// Whether one unit was admitted, what is left, and the wait.
+fn take(store: &Store, limit: Limit, key: &str) -> (bool, u32, Span) {
+    let allowance = &Arc::new(Allowance::new("api", &["key"], vec![limit], Dialect::Draft06).unwrap());
+    let parts = [Part { allowance, key: key.into() }].into_iter().collect();
+    let (decision, _) = store.counters.take(&Claim { cost: 1, owner: Owner::named(key, true), parts });
+    (!decision.refused, decision.standing.unwrap().remaining, decision.wait)
+}
+
+#[test]
+fn a_restart_changes_no_decision() {
+    let limits = [Limit::token_bucket(9, HOUR), Limit::fixed_window(9, HOUR), Limit::sliding_window(9, HOUR)];
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut random, mut seconds) = (folder.path().join("counters"), fastrand::Rng::with_seed(1), NOON);
+    let (mut restarted, steady) = (open_at(&path, NOON).unwrap(), open_at(&folder.path().join("other"), NOON).unwrap());
+    for _ in 0..3_000 {
+        let (limit, key) = (limits[random.usize(..3)], format!("k{}", random.u8(..4)));
+        assert_eq!(take(&restarted, limit, &key), take(&steady, limit, &key));
+        let step = random.u64(..40);
+        seconds += step;
+        [&restarted, &steady].iter().for_each(|store| store.counters.clock().advance(Duration::from_secs(step)));
+        match random.u8(..100) {
+            0 => restarted.rebuild_at = 0,
+            // A budget of one key spreads a rebuild over several rounds.
+            1..10 => restarted.save(1).unwrap(),
+            10..12 => {
+                restarted.save(1).unwrap();
+                restarted = open_at(&path, seconds).unwrap();
+            }
+            _ => restarted.counters.sweep(),
+        }
+    }
+}
+
+#[test]
+fn setting_the_clock_back_while_stopped_grants_nothing() {
+    let (folder, hourly) = (tempfile::tempdir().unwrap(), Limit::fixed_window(1, HOUR));
+    let path = folder.path().join("counters");
+    let mut store = open_at(&path, NOON + 3_000).unwrap();
+    assert!(take(&store, hourly, "k").0);
+    store.save(1).unwrap();
+
+    let store = open_at(&path, NOON - 365 * 86_400 + 1_800).unwrap();
+    store.counters.clock().advance(Duration::from_secs(1_000));
+    store.counters.sweep();
+    assert_eq!(take(&store, hourly, "k"), (false, 0, Span::secs(800)));
+}
+
+#[test]
+fn any_damage_is_refused_and_left_as_it_is_but_a_torn_tail_is_no_damage() {
+    let (folder, hourly) = (tempfile::tempdir().unwrap(), Limit::fixed_window(5, HOUR));
+    let path = folder.path().join("counters");
+    let mut store = open_at(&path, NOON).unwrap();
+    take(&store, hourly, "k");
+    store.save(1).unwrap();
+    let good = fs::read(&path).unwrap();
+
+    for place in 0..good.len() {
+        let mut flipped = good.clone();
+        flipped[place] ^= 0x10;
+        for bad in [&flipped[..], &good[..place]] {
+            fs::write(&path, bad).unwrap();
+            let error = open_at(&path, NOON).err().expect("it is refused").to_string();
+            assert!(error.contains("is damaged") || error.contains("newer paceline"), "{error}");
+            assert_eq!(fs::read(&path).unwrap(), bad);
+        }
+    }
+    fs::write(&path, [&good[..], b"half a frame"].concat()).unwrap();
+    assert_eq!(take(&open_at(&path, NOON).unwrap(), hourly, "k").1, 3);
+}

@@ -1,0 +1,54 @@
+//! Sending a request to the upstream, and knowing how far it got.
+
+mod pool;
+mod target;
+
+use std::error::Error;
+
+pub(crate) use pool::Pool;
+pub(crate) use target::Target;
+
+use crate::listener::Watched;
+
+/// A body in either direction.
+pub(crate) type Body = paceline::Body<Watched>;
+
+/// Why there is no answer.
+#[derive(Debug)]
+pub(crate) struct Failure {
+    /// False only when it is certain that the upstream did not act on the request.
+    pub maybe_sent: bool,
+    pub timed_out: bool,
+    pub cause: String,
+}
+
+impl Failure {
+    fn not_sent(cause: &(dyn Error + 'static)) -> Self {
+        let chain: Vec<String> = std::iter::successors(Some(cause), |&e| e.source()).map(ToString::to_string).collect();
+        Self { maybe_sent: false, timed_out: false, cause: chain.join(": ") }
+    }
+
+    fn in_flight(error: &hyper::Error) -> Self {
+        // RFC 9113, section 8.7: a refused stream, or one past the last that a GOAWAY names, was not processed.
+        let unprocessed = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>()).is_some_and(|error| {
+            let reason = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
+            error.is_remote() && error.reason() == Some(reason)
+        });
+        Self { maybe_sent: !unprocessed, ..Self::not_sent(error) }
+    }
+
+    fn timed_out(maybe_sent: bool) -> Self {
+        let cause = if maybe_sent { "no answer in time" } else { "no connection in time" };
+        Self { maybe_sent, timed_out: true, cause: cause.into() }
+    }
+}
+
+/// Runs hyper's tasks on the thread that asks.
+#[derive(Clone, Copy)]
+pub(crate) struct OnThisThread;
+
+impl<F: Future + 'static> hyper::rt::Executor<F> for OnThisThread {
+    fn execute(&self, task: F) {
+        tokio::task::spawn_local(task);
+    }
+}

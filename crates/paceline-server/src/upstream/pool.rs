@@ -1,0 +1,173 @@
+//! One thread's connections to the upstream.
+//!
+//! hyper-util's pooled client would do, but it locks, hashes and clones for each request, and resends on its own.
+
+use std::cell::{Cell, RefCell};
+use std::pin::pin;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::header::UPGRADE;
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper::client::conn::{http1, http2};
+use paceline::Clock;
+use paceline_core::policy::Upstream;
+use paceline_core::time::{Mono, Span};
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::target::Sender;
+use super::{Body, Failure, Target};
+use crate::listener::Watched;
+
+/// Under the 100 that RFC 9113 asks servers to allow. More would queue inside the connection, out of the pacer's sight.
+const MAX_STREAMS: usize = 90;
+
+pub(crate) struct Pool {
+    pub target: Arc<Target>,
+    /// Each with the time to retire it; the most recently used is last.
+    idle: RefCell<Vec<(http1::SendRequest<Body>, Mono)>>,
+    /// Each request on one holds a reference to it.
+    shared: RefCell<Vec<Rc<Shared>>>,
+    clock: Clock,
+}
+
+struct Shared {
+    sender: http2::SendRequest<Body>,
+    retire_at: Cell<Mono>,
+}
+
+/// A connection that is ready for one request.
+pub(crate) struct Connection {
+    sender: Sender,
+    shared: Option<Rc<Shared>>,
+    is_new: bool,
+}
+
+impl Pool {
+    pub fn new(target: Arc<Target>) -> Rc<Self> {
+        let pool =
+            Rc::new(Self { target, idle: RefCell::default(), shared: RefCell::default(), clock: Clock::default() });
+        spawn_local(retire_idle(Rc::downgrade(&pool)));
+        pool
+    }
+
+    /// Sends a request once. It moves to another connection only if none of it was written to the first.
+    pub async fn send(
+        self: &Rc<Self>,
+        mut request: Request<Body>,
+        settings: &Upstream,
+    ) -> Result<Response<Incoming>, Failure> {
+        let is_upgrade = request.headers().contains_key(UPGRADE);
+        let upload = request.body_mut().rest().map(Watched::count_frames);
+        loop {
+            let Connection { mut sender, shared, is_new } = match self.reuse(is_upgrade, settings.idle_timeout) {
+                Some(connection) => connection,
+                None => Box::pin(self.connect(is_upgrade, settings)).await?,
+            };
+            self.target.address(&mut request, &sender);
+            let answer = match &mut sender {
+                Sender::Http1(sender) => {
+                    patiently(sender.try_send_request(request), settings.timeout, upload.as_deref()).await
+                }
+                Sender::Http2(sender) => {
+                    patiently(sender.try_send_request(request), settings.timeout, upload.as_deref()).await
+                }
+            };
+            let mut error = match answer {
+                Some(Ok(response)) => {
+                    if let Sender::Http1(sender) = sender {
+                        self.give_back(sender, settings.idle_timeout);
+                    }
+                    return Ok(response);
+                }
+                Some(Err(error)) => Some(error),
+                None => None,
+            };
+            // An HTTP/2 connection that failed or went silent gets no more requests.
+            self.shared.borrow_mut().retain(|other| shared.as_ref().is_none_or(|failed| !Rc::ptr_eq(other, failed)));
+            match (error.as_mut().and_then(|error| error.take_message()), error) {
+                (Some(unwritten), _) if !is_new => request = unwritten,
+                (Some(_), Some(error)) => return Err(Failure::not_sent(&error.into_error())),
+                (None, Some(error)) => return Err(Failure::in_flight(&error.into_error())),
+                (_, None) => return Err(Failure::timed_out(true)),
+            }
+        }
+    }
+
+    fn reuse(&self, is_upgrade: bool, keep_for: Span) -> Option<Connection> {
+        let now = self.clock.now().mono;
+        while let Some((sender, retire_at)) = self.idle.borrow_mut().pop() {
+            if now < retire_at && sender.is_ready() {
+                return Some(Connection { sender: Sender::Http1(sender), shared: None, is_new: false });
+            }
+        }
+        let shared = self.shared.borrow();
+        let has_room = |shared: &&Rc<Shared>| shared.is_usable(now) && Rc::strong_count(shared) <= MAX_STREAMS;
+        let shared = shared.iter().find(has_room).filter(|_| !is_upgrade)?;
+        shared.retire_at.set(now + keep_for);
+        Some(Connection { sender: Sender::Http2(shared.sender.clone()), shared: Some(shared.clone()), is_new: false })
+    }
+
+    async fn connect(&self, is_upgrade: bool, settings: &Upstream) -> Result<Connection, Failure> {
+        let connecting = timeout(settings.connect_timeout.into(), self.target.connect(is_upgrade));
+        let sender = connecting.await.map_err(|_| Failure::timed_out(false))?.map_err(|e| Failure::not_sent(&*e))?;
+        let retire_at = Cell::new(self.clock.now().mono + settings.idle_timeout);
+        let shared = match &sender {
+            Sender::Http1(_) => None,
+            Sender::Http2(sender) => Some(Rc::new(Shared { sender: sender.clone(), retire_at })),
+        };
+        self.shared.borrow_mut().extend(shared.clone());
+        Ok(Connection { sender, shared, is_new: true })
+    }
+
+    /// A small response has been read whole by the time its head is seen. A larger one takes a task to wait for.
+    fn give_back(self: &Rc<Self>, mut sender: http1::SendRequest<Body>, keep_for: Span) {
+        if sender.is_ready() {
+            return self.idle.borrow_mut().push((sender, self.clock.now().mono + keep_for));
+        }
+        let pool = self.clone();
+        spawn_local(async move {
+            if sender.ready().await.is_ok() {
+                pool.idle.borrow_mut().push((sender, pool.clock.now().mono + keep_for));
+            }
+        });
+    }
+}
+
+impl Shared {
+    fn is_usable(&self, now: Mono) -> bool {
+        now < self.retire_at.get() && !self.sender.is_closed()
+    }
+}
+
+async fn retire_idle(pool: Weak<Pool>) {
+    loop {
+        sleep(Duration::from_secs(1)).await;
+        let Some(pool) = pool.upgrade() else { return };
+        let now = pool.clock.now().mono;
+        pool.idle.borrow_mut().retain(|(sender, retire_at)| now < *retire_at && !sender.is_closed());
+        pool.shared.borrow_mut().retain(|shared| shared.is_usable(now));
+    }
+}
+
+/// Waits for `answer`, for longer than `patience` only while the request's body keeps moving.
+async fn patiently<T>(answer: impl Future<Output = T>, patience: Span, upload: Option<&Cell<u64>>) -> Option<T> {
+    // An upload is looked at several times in one `patience`, so that the wait after its last byte is about right.
+    let steps = if upload.is_some() { 8 } else { 1 };
+    let step = Duration::from(patience) / steps;
+    let (mut answer, mut timer) = (pin!(answer), pin!(sleep(step)));
+    let (mut frames, mut still_for) = (0, 0);
+    while still_for < steps {
+        tokio::select! {
+            biased;
+            answer = &mut answer => return Some(answer),
+            () = &mut timer => timer.as_mut().reset(Instant::now() + step),
+        }
+        let moved = upload.is_some_and(|upload| std::mem::replace(&mut frames, upload.get()) != frames);
+        still_for = if moved { 0 } else { still_for + 1 };
+    }
+    None
+}

@@ -1,0 +1,143 @@
+//! The one server that requests go to, and how to reach it.
+
+use std::error::Error;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use http::header::{COOKIE, HOST, TRANSFER_ENCODING};
+use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{HeaderValue, Request, Uri, Version};
+use http_body::Body as _;
+use hyper::client::conn::{http1, http2};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use paceline_core::policy::Upstream;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::task::spawn_local;
+use tokio_rustls::TlsConnector;
+
+use super::{Body, OnThisThread};
+use crate::tls;
+
+pub(crate) struct Target {
+    scheme: Scheme,
+    authority: Authority,
+    host_header: HeaderValue,
+    address: (String, u16),
+    /// Without a closing slash.
+    base_path: String,
+    tls: Option<Secure>,
+    plain_http2: bool,
+}
+
+struct Secure {
+    name: ServerName<'static>,
+    any_version: TlsConnector,
+    /// For upgrades, which only HTTP/1.1 has.
+    http1_only: TlsConnector,
+}
+
+pub(super) enum Sender {
+    Http1(http1::SendRequest<Body>),
+    Http2(http2::SendRequest<Body>),
+}
+
+impl Target {
+    pub fn new(url: &Uri, settings: &Upstream) -> Result<Self> {
+        let (scheme, authority) = url.scheme().zip(url.authority()).context("the upstream's URL has no host")?;
+        let (host, is_tls) = (authority.host().trim_matches(['[', ']']).to_owned(), *scheme == Scheme::HTTPS);
+        let secure = || -> Result<Secure> {
+            let config = tls::client(settings.ca_file.as_deref())?;
+            let offering = |protocols: &[&[u8]]| {
+                let mut config = config.clone();
+                config.alpn_protocols = protocols.iter().map(|protocol| protocol.to_vec()).collect();
+                TlsConnector::from(Arc::new(config))
+            };
+            let name = host.clone().try_into().with_context(|| format!("{host} is not a host's name"))?;
+            Ok(Secure {
+                name,
+                any_version: offering(&[tls::HTTP_2, tls::HTTP_1]),
+                http1_only: offering(&[tls::HTTP_1]),
+            })
+        };
+        Ok(Self {
+            scheme: scheme.clone(),
+            authority: authority.clone(),
+            host_header: authority.as_str().try_into()?,
+            base_path: url.path().trim_end_matches('/').into(),
+            tls: is_tls.then(secure).transpose()?,
+            address: (host, authority.port_u16().unwrap_or(if is_tls { 443 } else { 80 })),
+            plain_http2: settings.http2,
+        })
+    }
+
+    /// The path and query that the upstream will see. Whatever host the request named is dropped.
+    pub fn locate(&self, uri: Uri) -> Option<Uri> {
+        if !uri.path().starts_with('/') {
+            return None;
+        }
+        if self.base_path.is_empty() && uri.authority().is_none() {
+            return Some(uri);
+        }
+        let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+        PathAndQuery::try_from(format!("{}{}{query}", self.base_path, uri.path())).ok().map(Uri::from)
+    }
+
+    /// Addresses a request in the way of the connection's version.
+    pub(super) fn address(&self, request: &mut Request<Body>, sender: &Sender) {
+        let is_http2 = matches!(sender, Sender::Http2(_));
+        if is_http2 || request.uri().authority().is_some() {
+            let mut parts = std::mem::take(request.uri_mut()).into_parts();
+            (parts.scheme, parts.authority) = is_http2.then(|| (self.scheme.clone(), self.authority.clone())).unzip();
+            *request.uri_mut() = Uri::from_parts(parts).expect("it has a path, and a scheme only with a host");
+        }
+        let came_as =
+            std::mem::replace(request.version_mut(), if is_http2 { Version::HTTP_2 } else { Version::HTTP_11 });
+        let has_no_length = !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
+        let headers = request.headers_mut();
+        if is_http2 {
+            headers.remove(HOST);
+            return;
+        }
+        headers.insert(HOST, self.host_header.clone());
+        if has_no_length {
+            // hyper would take a GET without this for one with no body.
+            headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        }
+        if came_as == Version::HTTP_2 && headers.get_all(COOKIE).iter().nth(1).is_some() {
+            // RFC 9113, section 8.2.3.
+            let cookies =
+                headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
+            headers.insert(COOKIE, cookies.try_into().expect("each piece was valid"));
+        }
+    }
+
+    pub(super) async fn connect(&self, http1_only: bool) -> Result<Sender, Box<dyn Error>> {
+        let stream = TcpStream::connect((self.address.0.as_str(), self.address.1)).await?;
+        stream.set_nodelay(true)?;
+        let Some(secure) = &self.tls else { return Ok(handshake(stream, self.plain_http2 && !http1_only).await?) };
+        let connector = if http1_only { &secure.http1_only } else { &secure.any_version };
+        let stream = connector.connect(secure.name.clone(), stream).await?;
+        let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::HTTP_2);
+        Ok(handshake(stream, is_http2).await?)
+    }
+}
+
+async fn handshake(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    is_http2: bool,
+) -> hyper::Result<Sender> {
+    let stream = TokioIo::new(stream);
+    if is_http2 {
+        let mut builder = http2::Builder::new(OnThisThread);
+        // Without pings, a connection that died silently would swallow every request given to it.
+        builder.timer(TokioTimer::new()).keep_alive_interval(std::time::Duration::from_secs(300));
+        let (sender, connection) = builder.handshake(stream).await?;
+        spawn_local(connection);
+        return Ok(Sender::Http2(sender));
+    }
+    let (sender, connection) = http1::Builder::new().writev(false).handshake(stream).await?;
+    spawn_local(connection.with_upgrades());
+    Ok(Sender::Http1(sender))
+}

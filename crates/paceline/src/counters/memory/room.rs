@@ -1,0 +1,57 @@
+//! Who may add a key when the table is full.
+//!
+//! A live counter is never evicted, so at the bound somebody must be refused. It is whoever holds most: past
+//! `max_keys` a reserve of a tenth opens, to owners that hold fewer keys than it has left.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+use paceline_core::claim::Owner;
+
+/// Owners that share a slot share its fate, which at this size is rare.
+const SLOTS: usize = 1 << 14;
+
+/// Counts the keys of proven owners. The others are bounded by eviction, in each shard.
+pub(super) struct Room {
+    max: AtomicUsize,
+    total: AtomicUsize,
+    held: Box<[AtomicU32]>,
+}
+
+impl Room {
+    pub fn new(max: usize) -> Self {
+        Self { max: max.into(), total: 0.into(), held: (0..SLOTS).map(|_| 0.into()).collect() }
+    }
+
+    pub fn set_max(&self, max: usize) {
+        self.max.store(max, Relaxed);
+    }
+
+    fn held_by(&self, owner: Owner) -> &AtomicU32 {
+        &self.held[usize::from(owner.slot) % SLOTS]
+    }
+
+    pub fn take(&self, owner: Owner, keys: usize) -> bool {
+        let (max, total) = (self.max.load(Relaxed), self.total.load(Relaxed));
+        let reserve_left = max.saturating_add(max.div_ceil(10)).saturating_sub(total);
+        let fits = total + keys <= max || self.held_by(owner).load(Relaxed) as usize + keys <= reserve_left;
+        if fits {
+            self.add(owner, keys);
+        }
+        fits || !owner.proven
+    }
+
+    pub fn add(&self, owner: Owner, keys: usize) {
+        if owner.proven {
+            self.total.fetch_add(keys, Relaxed);
+            self.held_by(owner).fetch_add(keys as u32, Relaxed);
+        }
+    }
+
+    pub fn give_back(&self, owner: Owner) {
+        if owner.proven {
+            self.total.fetch_sub(1, Relaxed);
+            self.held_by(owner).fetch_sub(1, Relaxed);
+        }
+    }
+}

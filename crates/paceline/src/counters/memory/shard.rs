@@ -1,0 +1,145 @@
+//! One lock's worth of keys.
+//!
+//! Entries lie side by side, and the hash table holds only their places. Its empty buckets then cost four bytes each
+//! instead of a whole entry, and sweeping reads memory in order.
+
+use compact_str::CompactString;
+use hashbrown::HashTable;
+use paceline_core::claim::{Owner, QuotaId};
+use paceline_core::limit::Usage;
+use paceline_core::time::{Mono, Span};
+
+use super::{KeyHasher, Room};
+
+/// The keys of unproven credentials in one shard: about 130,000 in all, or 20 MB.
+const MAX_UNPROVEN: usize = 512;
+
+pub(super) struct Entry {
+    pub key: CompactString,
+    pub usage: Usage,
+    pub quota: QuotaId,
+    /// The second by which all its counters are whole again.
+    whole_at: u32,
+    pub owner: Owner,
+    pub unsaved: bool,
+    /// Whether what was saved before no longer counts.
+    pub starts_afresh: bool,
+}
+
+const _: () = assert!(size_of::<Entry>() <= 88);
+
+impl Entry {
+    pub fn new(quota: QuotaId, key: CompactString, owner: Owner) -> Self {
+        Self { key, usage: Usage::default(), quota, whole_at: 0, owner, unsaved: false, starts_afresh: false }
+    }
+
+    pub fn whole_at(&self) -> Mono {
+        Mono(0) + Span::secs(self.whole_at.into())
+    }
+
+    #[inline]
+    pub fn keep_until(&mut self, time: Mono) {
+        self.whole_at = self.whole_at.max((time - Mono(0)).ceil_secs().try_into().unwrap_or(u32::MAX));
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Shard {
+    index: HashTable<u32>,
+    pub entries: Vec<Entry>,
+    /// No decision here is made at an earlier time.
+    pub latest: Mono,
+    /// The places of the entries that changed since `saved_at`, if anyone saves them. Some may be stale.
+    pub unsaved: Option<Vec<u32>>,
+    pub saved_at: Mono,
+    unproven: usize,
+    next_victim: usize,
+}
+
+impl Shard {
+    #[inline]
+    pub fn find(&self, hash: u64, quota: QuotaId, key: &str) -> Option<usize> {
+        let is_it = |entry: &Entry| entry.quota == quota && entry.key.as_str() == key;
+        self.index.find(hash, |&place| is_it(&self.entries[place as usize])).map(|&place| place as usize)
+    }
+
+    #[inline]
+    pub fn changed(&mut self, place: usize, whole_at: Mono) {
+        let entry = &mut self.entries[place];
+        entry.keep_until(whole_at);
+        if let Some(unsaved) = &mut self.unsaved
+            && !std::mem::replace(&mut entry.unsaved, true)
+        {
+            unsaved.push(place as u32);
+        }
+    }
+
+    /// Hands an unproven entry to a proven owner, if there is room.
+    #[inline]
+    pub fn adopt(&mut self, place: usize, owner: Owner, room: &Room) {
+        if owner.proven && !self.entries[place].owner.proven && room.take(owner, 1) {
+            self.entries[place].owner = owner;
+            self.unproven -= 1;
+            self.changed(place, Mono(0));
+        }
+    }
+
+    pub fn insert(&mut self, hash: u64, mut entry: Entry, hasher: &KeyHasher) -> usize {
+        entry.starts_afresh = self.unsaved.is_some();
+        if !entry.owner.proven {
+            if self.unproven >= MAX_UNPROVEN {
+                self.evict_unproven(hasher);
+            }
+            self.unproven += 1;
+        }
+        let place = self.entries.len();
+        self.entries.push(entry);
+        self.index.insert_unique(hash, place as u32, |&place| hash_at(&self.entries, place, hasher));
+        place
+    }
+
+    fn evict_unproven(&mut self, hasher: &KeyHasher) {
+        let count = self.entries.len();
+        let mut places = (0..count).map(|step| (self.next_victim + step) % count);
+        let can_go = |entry: &Entry| !entry.owner.proven && !entry.usage.is_busy();
+        if let Some(victim) = places.find(|&place| can_go(&self.entries[place])) {
+            self.next_victim = victim + 1;
+            self.remove(victim, hasher);
+        }
+    }
+
+    fn remove(&mut self, place: usize, hasher: &KeyHasher) -> Entry {
+        let (place, last) = (place as u32, self.entries.len() as u32 - 1);
+        if let Ok(found) = self.index.find_entry(hash_at(&self.entries, place, hasher), |&other| other == place) {
+            found.remove();
+        }
+        if let Some(moved) = self.index.find_mut(hash_at(&self.entries, last, hasher), |&other| other == last) {
+            *moved = place;
+            if let Some(unsaved) = self.unsaved.as_mut().filter(|_| self.entries[last as usize].unsaved) {
+                unsaved.push(place);
+            }
+        }
+        let entry = self.entries.swap_remove(place as usize);
+        self.unproven -= usize::from(!entry.owner.proven);
+        entry
+    }
+
+    pub fn sweep(&mut self, now: Mono, hasher: &KeyHasher, room: &Room) {
+        self.latest = self.latest.max(now);
+        for place in (0..self.entries.len()).rev() {
+            let entry = &self.entries[place];
+            if entry.whole_at() <= now && !entry.starts_afresh && !entry.usage.is_busy() {
+                room.give_back(self.remove(place, hasher).owner);
+            }
+        }
+        if self.entries.capacity() > 4 * self.entries.len() + 16 {
+            self.entries.shrink_to(2 * self.entries.len());
+            self.index.shrink_to(self.entries.capacity(), |&place| hash_at(&self.entries, place, hasher));
+        }
+    }
+}
+
+fn hash_at(entries: &[Entry], place: u32, hasher: &KeyHasher) -> u64 {
+    let entry = &entries[place as usize];
+    hasher.hash(entry.quota, &entry.key)
+}

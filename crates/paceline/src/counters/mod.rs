@@ -1,0 +1,67 @@
+//! Counters take a claim, all or nothing, or say which limit blocks it and for how long.
+
+mod janitor;
+mod memory;
+
+use std::sync::Arc;
+
+use compact_str::CompactString;
+use memory::Memory;
+pub use memory::{SHARDS, Saved};
+use paceline_core::claim::{Claim, QuotaId};
+use paceline_core::decision::Decision;
+
+use crate::Clock;
+
+/// A handle on a set of counters. Clones share them.
+#[derive(Clone)]
+pub struct Counters(Arc<Memory>);
+
+impl Counters {
+    /// Counters in memory, for about `max_keys` keys at most.
+    pub fn new(max_keys: usize, clock: Clock) -> Self {
+        let memory = Arc::new(Memory::new(max_keys, clock));
+        janitor::watch(&memory);
+        Self(memory)
+    }
+
+    /// Takes a claim. The permit holds its units in flight, if any limit counts those.
+    #[inline]
+    pub fn take<'p>(&self, claim: &Claim<'p>) -> (Decision<'p>, Option<Permit>) {
+        let decision = self.0.take(claim);
+        let in_flight = !decision.refused && claim.parts.iter().any(|part| part.allowance.limits_concurrency);
+        (decision, in_flight.then(|| self.permit(claim, &decision)))
+    }
+
+    fn permit(&self, claim: &Claim, decision: &Decision) -> Permit {
+        let held =
+            claim.parts.iter().enumerate().filter(|(i, p)| p.allowance.limits_concurrency && decision.charges(*i));
+        let keys = held.map(|(_, part)| (part.allowance.id, part.key.clone())).collect();
+        Permit(Box::new(Held { counters: self.clone(), cost: claim.cost, keys }))
+    }
+}
+
+impl std::ops::Deref for Counters {
+    type Target = Memory;
+
+    fn deref(&self) -> &Memory {
+        &self.0
+    }
+}
+
+/// Units in flight. Dropping it gives them back.
+pub struct Permit(Box<Held>);
+
+struct Held {
+    counters: Counters,
+    cost: u32,
+    keys: Vec<(QuotaId, CompactString)>,
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        for (quota, key) in &self.0.keys {
+            self.0.counters.release(*quota, key, self.0.cost);
+        }
+    }
+}

@@ -1,0 +1,138 @@
+//! The first two steps of a request's way under a policy, shared by the gateway and the tower layer: classify it,
+//! then enforce its route's quotas.
+
+use std::net::IpAddr;
+
+use bytes::Bytes;
+use http::header::CONTENT_ENCODING;
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue};
+use paceline_core::claim::Claim;
+use paceline_core::classify::{Account, Classified, Facts};
+use paceline_core::decision::Decision;
+use paceline_core::headers;
+use paceline_core::plans::Plans;
+use paceline_core::policy::{Policy, Route};
+use paceline_core::problem::{Kind, Problem};
+use parking_lot::RwLock;
+use smallvec::SmallVec;
+
+use crate::Body;
+use crate::counters::{Counters, Permit};
+use crate::proven::Proven;
+
+/// The state that outlives any one policy.
+pub struct Enforcer {
+    /// The usage.
+    pub counters: Counters,
+    /// The plans given out while running.
+    pub plans: RwLock<Plans>,
+    proven: Proven,
+}
+
+/// The last credential on a connection and its account, which saves a digest for each request.
+#[derive(Default)]
+pub struct KnownCaller(Option<(Box<[u8]>, Account)>);
+
+/// A request's claim, and what became of it.
+pub struct Enforced<'p> {
+    /// The claim on the route's `enforce` quotas.
+    pub claim: Claim<'p>,
+    /// The counters' answer.
+    pub decision: Decision<'p>,
+    /// Its units in flight.
+    pub permit: Option<Permit>,
+}
+
+impl Enforcer {
+    /// An enforcer on `counters`.
+    pub fn new(counters: Counters) -> Self {
+        Self { counters, plans: RwLock::default(), proven: Proven::default() }
+    }
+
+    /// Who sent a request. `known` must not outlive the policy.
+    pub fn identify(
+        &self,
+        policy: &Policy,
+        route: &Route,
+        headers: &HeaderMap,
+        known: &mut KnownCaller,
+    ) -> Result<Account, Problem<'static>> {
+        policy.auth.identify(route, headers, |credential: &HeaderValue| {
+            let account = match &mut known.0 {
+                Some((last, account)) if same_secret(last, credential.as_bytes()) => account,
+                slot => &mut slot.insert((credential.as_bytes().into(), policy.auth.account(credential)?)).1,
+            };
+            account.owner.proven = account.owner.proven || self.proven.contains(&account.name);
+            Some(account.clone())
+        })
+    }
+
+    /// Reads the route's keys, and the body first if one is in it.
+    pub async fn classify<'p, B: http_body::Body<Data = Bytes> + Unpin>(
+        policy: &'p Policy,
+        route: &'p Route,
+        head: &Parts,
+        body: &mut Body<B>,
+        account: &Account,
+        peer: Option<IpAddr>,
+    ) -> Result<Classified<'p>, Problem<'static>> {
+        let body = if route.reads_body() { Self::read_body(policy, head, body).await? } else { &[][..] };
+        policy.classify(route, Facts { head, body, account, peer })
+    }
+
+    /// Reads a body that must be understood, not just passed on.
+    pub async fn read_body<'b, B: http_body::Body<Data = Bytes> + Unpin>(
+        policy: &Policy,
+        head: &Parts,
+        body: &'b mut Body<B>,
+    ) -> Result<&'b [u8], Problem<'static>> {
+        if head.headers.get_all(CONTENT_ENCODING).iter().any(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity"))
+        {
+            return Err(Problem::new(Kind::UnsupportedEncoding, "This route cannot take a compressed body."));
+        }
+        let limit = policy.server.max_body;
+        if body.read_up_to(limit).await.is_err() {
+            return Err(Problem::new(Kind::BadRequest, "The body ended before it was complete."));
+        }
+        let too_large = || Problem::new(Kind::TooLarge, format!("This route takes a body of at most {limit} bytes."));
+        body.whole().map(|bytes| &bytes[..]).ok_or_else(too_large)
+    }
+
+    /// The claim on some of the route's quotas, under the plans in force.
+    pub fn claim<'p>(&self, request: &Classified<'p>, quotas: &[usize]) -> Claim<'p> {
+        request.claim(quotas, &self.plans.read())
+    }
+
+    /// Takes the request's claim on its route's `enforce` quotas.
+    pub fn enforce<'p>(&self, request: &Classified<'p>) -> Enforced<'p> {
+        let claim = self.claim(request, &request.route.enforce);
+        let (decision, permit) = self.counters.take(&claim);
+        Enforced { claim, decision, permit }
+    }
+
+    /// Notes that the upstream accepted the credential of the account that made `claim`.
+    pub fn vouch(&self, account: &Account, claim: &Claim) {
+        if !account.owner.proven {
+            self.proven.insert(&account.name);
+            self.counters.vouch(claim);
+        }
+    }
+
+    /// Notes that the upstream answered an account's credential with 401.
+    pub fn revoke(&self, account: &str) {
+        self.proven.remove(account);
+    }
+
+    /// Adds the rate-limit headers to a response's.
+    pub fn write_headers(&self, policy: &Policy, enforced: &Enforced, headers: &mut HeaderMap) {
+        let quotas: SmallVec<[_; 4]> = enforced.claim.parts.iter().map(|part| &**part.allowance).collect();
+        let now = || self.counters.clock().now().wall;
+        headers::write(headers, policy.responses.headers, &quotas, &enforced.decision, now);
+    }
+}
+
+/// In constant time, because a load balancer sends many customers' keys down one connection.
+fn same_secret(a: &[u8], b: &[u8]) -> bool {
+    constant_time_eq::constant_time_eq(a, b)
+}

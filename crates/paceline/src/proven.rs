@@ -1,0 +1,29 @@
+//! The accounts whose credential the upstream has accepted.
+
+use ahash::HashSet;
+use compact_str::CompactString;
+use parking_lot::RwLock;
+
+/// When the newer generation reaches this, the older is forgotten. Its accounts are proved again by their next 2xx.
+const GENERATION: usize = 250_000;
+
+#[derive(Default)]
+pub(crate) struct Proven(RwLock<[HashSet<CompactString>; 2]>);
+
+impl Proven {
+    pub fn contains(&self, account: &str) -> bool {
+        self.0.read().iter().any(|generation| generation.contains(account))
+    }
+
+    pub fn insert(&self, account: &str) {
+        let [newer, older] = &mut *self.0.write();
+        if newer.len() >= GENERATION {
+            *older = std::mem::take(newer);
+        }
+        newer.insert(account.into());
+    }
+
+    pub fn remove(&self, account: &str) {
+        self.0.write().iter_mut().for_each(|generation| _ = generation.remove(account));
+    }
+}
