@@ -3,14 +3,18 @@
 //! `paceline-bench [NAME…]` runs the named benchmarks, or all. `bench/run` builds what they need first.
 
 mod gateway;
+mod http;
 mod limiter;
+mod pacing;
 mod process;
+mod turns;
 
 use anyhow::{Result, bail};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: &[Benchmark] = &[("limiter", limiter::run), ("gateway", gateway::run)];
+const BENCHMARKS: &[Benchmark] =
+    &[("limiter", limiter::run), ("gateway", gateway::run), ("pacing", pacing::run), ("turns", turns::run)];
 
 fn main() -> Result<()> {
     let names: Vec<String> = std::env::args().skip(1).collect();

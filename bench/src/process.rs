@@ -29,7 +29,13 @@ pub struct Server(Child);
 
 impl Server {
     pub fn start(command: &mut Command, port: u16) -> Result<Self> {
-        let server = Self(command.stdout(Stdio::null()).spawn().with_context(|| format!("cannot run {command:?}"))?);
+        let server = Self(
+            command
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .with_context(|| format!("cannot run {command:?}"))?,
+        );
         for _ in 0..3_000 {
             if TcpStream::connect(("127.0.0.1", port)).is_ok() {
                 return Ok(server);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, PossibleValuesParser};
 use http::Uri;
 use paceline_core::limit::parse_span;
-use paceline_core::policy::{PRESETS, Upstream};
+use paceline_core::policy::{PRESETS, Policy, Side, Upstream};
 use paceline_server::{Destination, PolicySource};
 
 use crate::exit::{Failure, Outcome};
@@ -43,8 +43,10 @@ pub struct UpstreamArgs {
 }
 
 impl UpstreamArgs {
-    /// What the flags say, or else `fallback`.
-    pub fn destination(&self, fallback: Option<&Uri>) -> Outcome<Destination> {
+    /// What the flags say, or else the policy. Only a caller falls back to the provider itself.
+    pub fn destination(&self, policy: &Policy) -> Outcome<Destination> {
+        let provider = policy.upstream.provider_url.as_ref().filter(|_| policy.side == Side::Caller);
+        let fallback = policy.upstream.url.as_ref().or(provider);
         match (self.sandbox, self.upstream.as_ref()) {
             (true, Some(_)) => Err(Failure::usage("give --upstream or --sandbox, not both")),
             (true, None) => Ok(Destination::Sandbox),

@@ -3,14 +3,15 @@
 mod args;
 mod check;
 mod exit;
+mod gateway;
 mod init;
-mod serve;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+use paceline_core::policy::Side;
 
-/// The system's allocator takes a tenth of the gateway's own time.
+/// A request makes a dozen small allocations, which this serves from the thread's own pages.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -19,7 +20,9 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[command(name = "paceline", version, after_help = "Try it: paceline serve --preset ycloud --sandbox")]
 enum Command {
     /// Enforce a policy in front of your API
-    Serve(serve::Args),
+    Serve(gateway::Args),
+    /// Pace your own calls inside a provider's limits
+    Pace(gateway::Args),
     /// Validate a policy, and print each route with its limits
     Check(check::Args),
     /// Print a commented policy to start from
@@ -29,7 +32,8 @@ enum Command {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Serve(args) => serve::run(args).await,
+        Command::Serve(args) => gateway::run(args, Side::Owner).await,
+        Command::Pace(args) => gateway::run(args, Side::Caller).await,
         Command::Check(args) => check::run(&args),
         Command::Init(args) => init::run(&args),
     };

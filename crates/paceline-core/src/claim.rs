@@ -9,6 +9,8 @@ use smallvec::SmallVec;
 
 use crate::headers::{self, Dialect};
 use crate::limit::{Algorithm, InvalidLimit, Limit};
+use crate::policy::BodyMatch;
+use crate::time::Span;
 
 /// A cost, and the counters that it touches. It is taken all or not at all.
 #[derive(Clone, Debug)]
@@ -23,11 +25,11 @@ pub struct Claim<'p> {
 
 /// One quota's share of a claim.
 #[derive(Clone, Debug)]
-pub struct Part<'p> {
+pub struct Part<'p, K = CompactString> {
     /// The quota's limits, under the plan in force.
     pub allowance: &'p Arc<Allowance>,
     /// The values of the quota's keys, joined by [`KEY_SEPARATOR`].
-    pub key: CompactString,
+    pub key: K,
 }
 
 /// Stands between the values in [`Part::key`]. No value contains it.
@@ -78,6 +80,8 @@ pub struct Allowance {
     pub limits: Vec<Limit>,
     /// Whether any limit is on requests in flight.
     pub limits_concurrency: bool,
+    /// The error bodies by which the upstream says that it is used up, and the least wait after one.
+    pub throttled_by: Option<(BodyMatch, Span)>,
     /// For each limit, what a refused caller is told.
     pub(crate) refusals: Vec<String>,
     /// `RateLimit-Policy` for a claim of this quota alone, unless that depends on the decision.
@@ -102,6 +106,7 @@ impl Allowance {
             name: name.into(),
             level: per.last().copied().unwrap_or("global").into(),
             shadow: false,
+            throttled_by: None,
             limits_concurrency: limits.iter().any(|limit| limit.algorithm == Algorithm::InFlight),
             refusals: limits.iter().map(|limit| format!("The {name} limit of {limit} is used up.")).collect(),
             limits,

@@ -41,16 +41,20 @@ impl<'p> Standing<'p> {
     }
 
     /// Settles a dead heat, so that the order of limits in a policy never shows.
-    #[cold]
-    fn tie_break(&self) -> impl Ord + use<'p> {
-        let limit = self.limit();
-        (limit.period, Reverse(limit.quantity), limit.algorithm as u8, self.allowance.name.as_str())
+    #[inline(always)]
+    fn wins_tie(self, other: Self) -> bool {
+        #[cold]
+        fn rank(allowance: &Allowance, index: u32) -> impl Ord {
+            let limit = &allowance.limits[index as usize];
+            (limit.period, Reverse(limit.quantity), limit.algorithm as u8, allowance.name.as_str())
+        }
+        rank(self.allowance, self.index) > rank(other.allowance, other.index)
     }
 }
 
 impl<'p> Decision<'p> {
     /// The first step, for each part of the claim: finds out whether `cost` fits.
-    #[inline]
+    #[inline(always)]
     pub fn check(&mut self, part: usize, allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Now) {
         usage.advance(&allowance.limits, now);
         for (index, (limit, counter)) in allowance.limits.iter().zip(usage.counters()).enumerate() {
@@ -63,7 +67,7 @@ impl<'p> Decision<'p> {
                 continue;
             }
             let new = Standing { allowance, index: index as u32, remaining: counter.remaining(limit), reset: wait };
-            let beats = |old: Standing<'_>| wait > old.reset || wait == old.reset && new.tie_break() > old.tie_break();
+            let beats = |old: Standing<'p>| wait > old.reset || wait == old.reset && new.wins_tie(old);
             if self.standing.is_none_or(beats) {
                 (self.refused, self.standing, self.wait) = (true, Some(new), wait);
             }
@@ -77,7 +81,7 @@ impl<'p> Decision<'p> {
     }
 
     /// The second step, for each part that it [`charges`](Self::charges). Returns when the part is whole again.
-    #[inline]
+    #[inline(always)]
     pub fn charge(&mut self, allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Mono) -> Mono {
         let mut whole_in = Span::ZERO;
         for (index, (limit, counter)) in allowance.limits.iter().zip(usage.counters_mut()).enumerate() {
@@ -91,8 +95,8 @@ impl<'p> Decision<'p> {
                 self.wait = self.wait.max(counter.wait(limit, cost, now));
             }
             let new = Standing { allowance, index: index as u32, remaining, reset };
-            let beats = |old: Standing<'_>| match (old.remaining, reset).cmp(&(remaining, old.reset)) {
-                std::cmp::Ordering::Equal => new.tie_break() > old.tie_break(),
+            let beats = |old: Standing<'p>| match (old.remaining, reset).cmp(&(remaining, old.reset)) {
+                std::cmp::Ordering::Equal => new.wins_tie(old),
                 order => order.is_gt(),
             };
             if self.standing.is_none_or(beats) {

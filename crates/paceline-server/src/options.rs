@@ -40,6 +40,8 @@ pub enum PolicySource {
     File(PathBuf),
     /// A preset, unchanged.
     Preset(String),
+    /// None: the limits are learned from the responses.
+    Learned,
 }
 
 impl PolicySource {
@@ -47,6 +49,7 @@ impl PolicySource {
     pub fn load(&self) -> Result<Policy, LoadError> {
         match self {
             Self::File(path) => paceline::load_policy(path),
+            Self::Learned => Ok(Policy::learning()),
             Self::Preset(name) => Ok(paceline::parse_policy(&format!("preset = {name:?}"))?),
         }
     }

@@ -7,27 +7,39 @@ use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
 
-use crate::counters::Permit;
-
 /// A request or response body on its way through paceline: the bytes in hand, then the rest as it streams.
-pub struct Body<B> {
+pub struct Body<B: http_body::Body> {
     read: Bytes,
     rest: Option<B>,
-    /// A request is in flight until the last byte of its response.
-    permit: Option<Permit>,
+    extra: Option<Box<Extra<B::Error>>>,
 }
 
-impl<B> Body<B> {
+/// What few bodies have.
+struct Extra<E> {
+    /// A request is in flight until the last byte of its response.
+    held: Vec<Box<dyn Send + Sync>>,
+    /// What ended the reading early, so that a body cut short never looks whole.
+    fault: Option<E>,
+}
+
+impl<B: http_body::Body> Body<B> {
     #[doc(hidden)]
     pub fn streaming(body: B) -> Self {
-        Self { read: Bytes::new(), rest: Some(body), permit: None }
+        Self { read: Bytes::new(), rest: Some(body), extra: None }
     }
 
+    /// Keeps a permit or a turn for as long as the body lives.
     #[doc(hidden)]
     #[must_use]
-    pub fn holding(mut self, permit: Option<Permit>) -> Self {
-        self.permit = permit;
+    pub fn holding(mut self, held: Option<impl Send + Sync + 'static>) -> Self {
+        if let Some(held) = held {
+            self.extra().held.push(Box::new(held));
+        }
         self
+    }
+
+    fn extra(&mut self) -> &mut Extra<B::Error> {
+        self.extra.get_or_insert_with(|| Box::new(Extra { held: Vec::new(), fault: None }))
     }
 
     /// The part that is still to be read.
@@ -66,15 +78,24 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> Body<B> {
         }
         Ok(())
     }
-}
 
-impl<B> From<Bytes> for Body<B> {
-    fn from(read: Bytes) -> Self {
-        Self { read, rest: None, permit: None }
+    /// The beginning of a body that is still to be passed on as it is, with any fault that it has.
+    #[doc(hidden)]
+    pub async fn peek(&mut self, limit: usize) -> Bytes {
+        if let Err(fault) = self.read_up_to(limit).await {
+            self.extra().fault = Some(fault);
+        }
+        self.read.clone()
     }
 }
 
-impl<B> Default for Body<B> {
+impl<B: http_body::Body> From<Bytes> for Body<B> {
+    fn from(read: Bytes) -> Self {
+        Self { read, rest: None, extra: None }
+    }
+}
+
+impl<B: http_body::Body> Default for Body<B> {
     fn default() -> Self {
         Bytes::new().into()
     }
@@ -88,11 +109,15 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> http_body::Body for Body<B> {
         if !self.read.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.read)))));
         }
+        if let Some(fault) = self.extra.as_mut().and_then(|extra| extra.fault.take()) {
+            return Poll::Ready(Some(Err(fault)));
+        }
         self.rest.as_mut().map_or(Poll::Ready(None), |rest| Pin::new(rest).poll_frame(cx))
     }
 
     fn is_end_stream(&self) -> bool {
-        self.read.is_empty() && self.rest.as_ref().is_none_or(B::is_end_stream)
+        let has_fault = self.extra.as_ref().is_some_and(|extra| extra.fault.is_some());
+        self.read.is_empty() && !has_fault && self.rest.as_ref().is_none_or(B::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {

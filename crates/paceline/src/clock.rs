@@ -52,9 +52,14 @@ impl Clock {
     pub fn now(&self) -> Now {
         match &self.0 {
             None => SYSTEM.now(),
-            Some(manual) => *manual.lock(),
+            Some(manual) => read(manual),
         }
     }
+}
+
+#[cold]
+fn read(manual: &Mutex<Now>) -> Now {
+    *manual.lock()
 }
 
 fn wall(time: SystemTime) -> Wall {

@@ -21,6 +21,7 @@
 //! |---|---|
 //! | decide for a key | [`Limiter`] |
 //! | protect an axum, hyper or tonic service | [`tower::LimitLayer`], or [`tower::PolicyLayer`] with a policy file |
+//! | stay inside another's limit | [`Pacer`] for any async call, or [`reqwest::Pace`] with the feature `reqwest` |
 //! | test without sleeping | [`Clock::manual`] |
 
 mod body;
@@ -28,9 +29,13 @@ mod clock;
 mod counters;
 mod enforcer;
 mod limiter;
+mod limits;
+mod pacing;
 mod policy_file;
 mod proven;
 mod request_id;
+#[cfg(feature = "reqwest")]
+pub mod reqwest;
 #[cfg(feature = "tower")]
 pub mod tower;
 
@@ -38,8 +43,10 @@ pub use body::Body;
 pub use clock::Clock;
 pub use limiter::{Limiter, LimiterBuilder, Verdict};
 pub use paceline_core::headers::Dialect;
+pub use paceline_core::judge::Outcome;
 pub use paceline_core::limit::{Algorithm, InvalidLimit, Limit};
 pub use paceline_core::policy::{Policy, PolicyError};
+pub use pacing::{Call, NoTurn, Pacer, PacerBuilder, Tried, Turn};
 pub use policy_file::{LoadError, load_policy, parse_policy};
 
 /// What the gateway is assembled from. It changes with the gateway, without notice.
@@ -47,5 +54,6 @@ pub use policy_file::{LoadError, load_policy, parse_policy};
 pub mod engine {
     pub use crate::counters::{Counters, Permit, SHARDS, Saved};
     pub use crate::enforcer::{Enforced, Enforcer, KnownCaller};
+    pub use crate::pacing::{Course, MAX_ERROR_BODY, Turns, terms, wants_plain_errors};
     pub use crate::request_id::RequestId;
 }

@@ -4,17 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
-use paceline_core::classify::{MAX_VALUE, shorten};
+use paceline_core::claim::{Allowance, Owner, Part};
+use paceline_core::classify::MAX_VALUE;
 use paceline_core::decision::Decision;
 use paceline_core::headers::{self, Dialect};
 use paceline_core::limit::{InvalidLimit, Limit};
-use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
-use smallvec::SmallVec;
 
 use crate::Clock;
-use crate::counters::{Counters, Permit};
+use crate::counters::{ClaimRef, Counters, Permit};
+use crate::limits::Limits;
 
 /// Counts each key against the same limits, all or nothing. Clones share the counts.
 ///
@@ -26,11 +25,6 @@ struct Shared {
     counters: Counters,
     dialect: Dialect,
     limits: Limits,
-}
-
-enum Limits {
-    Fixed(Arc<Allowance>),
-    OfQuota(Box<Policy>, usize),
 }
 
 /// All keys have one owner, so at `max_keys` every new one is refused.
@@ -52,9 +46,8 @@ impl Limiter {
     /// A limiter for one quota of a policy, if it has that quota. A key is a value of the last key in the quota's
     /// `per`: its `format` and `[assign]` apply.
     pub fn from_policy(policy: Policy, quota: &str) -> Option<Self> {
-        let quota = policy.quotas.iter().position(|known| known.base.name == quota)?;
         let (counters, dialect) = (Counters::new(policy.server.max_keys, Clock::default()), policy.responses.headers);
-        Some(Self(Arc::new(Shared { counters, dialect, limits: Limits::OfQuota(policy.into(), quota) })))
+        Some(Self(Arc::new(Shared { counters, dialect, limits: Limits::of_quota(policy, quota)? })))
     }
 
     /// Takes one unit for `key`.
@@ -66,17 +59,16 @@ impl Limiter {
     /// Takes `cost` units for `key`. A cost that can never fit is refused with a wait of thousands of years.
     #[inline]
     pub fn check_cost(&self, key: &str, cost: u32) -> Verdict<'_> {
-        let mut part = match &self.0.limits {
-            Limits::Fixed(allowance) => Part { allowance, key: key.into() },
-            Limits::OfQuota(policy, quota) => part_under_policy(policy, *quota, key),
+        let prepared;
+        let (allowance, key) = match &self.0.limits {
+            Limits::Fixed(allowance) if key.len() <= MAX_VALUE => (allowance, key),
+            limits => {
+                prepared = limits.part(key);
+                (prepared.allowance, prepared.key.as_str())
+            }
         };
-        if part.key.len() > MAX_VALUE {
-            part.key = shorten(&part.key);
-        }
-        let allowance = part.allowance;
-        let mut parts = SmallVec::new();
-        parts.push(part);
-        let (decision, permit) = self.0.counters.take(&Claim { cost, owner: OWNER, parts });
+        let (decision, permit) =
+            self.0.counters.take_ref(ClaimRef { cost, owner: OWNER, parts: &[Part { allowance, key }] });
         Verdict { limiter: &self.0, allowance, decision, permit }
     }
 
@@ -84,14 +76,6 @@ impl Limiter {
     pub fn keys(&self) -> usize {
         self.0.counters.keys()
     }
-}
-
-#[inline(never)]
-fn part_under_policy<'p>(policy: &'p Policy, quota: usize, key: &str) -> Part<'p> {
-    let quota = &policy.quotas[quota];
-    let Some(&last) = quota.per.last() else { return Part { allowance: &quota.base, key: "".into() } };
-    let key = policy.keys[last].canonical(key);
-    Part { allowance: policy.allowance(quota, |index| (index == last).then_some(&key), &Plans::default()), key }
 }
 
 /// Sets up a [`Limiter`].

@@ -123,6 +123,7 @@ where
     F: Fn(&Parts) -> Option<K>,
     K: AsRef<str> + Send + 'static,
     In: Send + 'static,
+    Out: http_body::Body,
 {
     type Response = Response<Body<Out>>;
     type Error = S::Error;
@@ -154,7 +155,8 @@ where
 impl<S, In, Out> Service<Request<In>> for Enforce<S, PolicyLayer>
 where
     S: Service<Request<Body<In>>, Response = Response<Out>, Future: Send> + Clone + Send + 'static,
-    In: http_body::Body<Data = Bytes> + Unpin + Send + 'static,
+    In: http_body::Body<Data = Bytes, Error: Send> + Unpin + Send + 'static,
+    Out: http_body::Body,
 {
     type Response = Response<Body<Out>>;
     type Error = S::Error;
@@ -192,7 +194,7 @@ where
 }
 
 /// Uses the request id of a layer further out, if there is one.
-fn refuse<B>(problem: &Problem, style: &Responses, head: &Parts) -> Response<Body<B>> {
+fn refuse<B: http_body::Body>(problem: &Problem, style: &Responses, head: &Parts) -> Response<Body<B>> {
     let id = head.headers.get(&style.request_id).and_then(RequestId::given).unwrap_or_else(RequestId::random);
     let mut response = problem.response(style.errors, id.as_str()).map(Body::from);
     response.headers_mut().insert(&style.request_id, id.into());

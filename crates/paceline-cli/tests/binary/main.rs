@@ -4,6 +4,7 @@ mod commands;
 mod enforce;
 mod harness;
 mod lifecycle;
+mod pace;
 mod proxy;
 mod sandbox;
 mod tls;

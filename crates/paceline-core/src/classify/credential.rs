@@ -16,6 +16,17 @@ pub const ANONYMOUS: &str = "anonymous";
 /// Begins the name of an account that is known only by its key.
 pub const DIGEST_PREFIX: &str = "key_";
 
+const USUAL_HEADERS: [&str; 8] = [
+    "authorization",
+    "x-api-key",
+    "api-key",
+    "apikey",
+    "x-auth-token",
+    "x-access-token",
+    "private-token",
+    "x-goog-api-key",
+];
+
 /// Whom a request is from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Account {
@@ -50,6 +61,9 @@ impl Auth {
         route: &Route,
         headers: &'r HeaderMap,
     ) -> Result<Option<&'r HeaderValue>, Problem<'static>> {
+        if self.guessed {
+            return Ok(USUAL_HEADERS.iter().find_map(|name| headers.get(*name)));
+        }
         let Some(name) = &self.header else { return Ok(None) };
         let mut values = headers.get_all(name).iter();
         match (values.next().filter(|value| !value.is_empty()), values.next()) {

@@ -20,6 +20,7 @@ use smallvec::SmallVec;
 pub use values::{MAX_VALUE, mask_phone, phone, shorten};
 
 use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part};
+use crate::headers::Advertised;
 use crate::plans::{Plans, Source};
 use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Quota, Route};
 use crate::problem::{Kind, Problem};
@@ -135,6 +136,26 @@ impl<'p> Classified<'p> {
             }
         }
         Claim { cost: self.route.cost, owner: self.owner, parts }
+    }
+
+    /// The change of plan that an advertised limit implies: the key, and the plan or `None` for the base limits.
+    pub fn plan_advertised(&self, claim: &Claim, advertised: &Advertised) -> Option<(KeyIndex, Option<&'p str>)> {
+        let has_it = |allowance: &Allowance| {
+            allowance.limits.iter().any(|l| l.quantity == advertised.quantity && Some(l.period) == advertised.window)
+        };
+        let is_named = |part: &&Part| Some(part.allowance.name.as_str()) == advertised.scope.as_deref();
+        let meant =
+            || claim.parts.iter().filter(|part| is_named(part) || !claim.parts.iter().any(|part| is_named(&part)));
+        if meant().any(|part| has_it(part.allowance)) {
+            return None;
+        }
+        meant().find_map(|part| {
+            let quota =
+                self.route.pace.iter().map(|&q| &self.policy.quotas[q]).find(|q| q.base.id == part.allowance.id)?;
+            let plans = quota.plans.iter().map(|(name, allowance)| (Some(name.as_str()), allowance));
+            let (plan, _) = [(None, &quota.base)].into_iter().chain(plans).find(|(_, allowance)| has_it(allowance))?;
+            Some((*quota.per.last()?, plan))
+        })
     }
 
     /// The values of the quota's keys, joined; `None` if an optional one is absent.

@@ -1,9 +1,11 @@
 //! The `RateLimit` headers: writing ours, and reading an upstream's.
 
+mod prefer;
 mod read;
 mod write;
 
 use http::HeaderName;
+pub use prefer::Wishes;
 pub use read::{Advertised, Budget, Report};
 pub(crate) use write::prepare_policy;
 pub use write::write;

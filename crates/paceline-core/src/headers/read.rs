@@ -8,6 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use sfv::{BareItem, Dictionary, Item, List, ListEntry, Parameters, Parser};
 
 use super::{POLICY, RATELIMIT, field_of};
+use crate::limit::Algorithm;
 use crate::time::{Span, Wall};
 
 /// Everything that one response says about limits.
@@ -45,6 +46,8 @@ pub struct Advertised {
     pub window: Option<Span>,
     /// The quota that it belongs to.
     pub scope: Option<CompactString>,
+    pub(crate) algorithm: Option<Algorithm>,
+    pub(crate) burst: Option<u32>,
     name: Option<CompactString>,
 }
 
@@ -140,6 +143,10 @@ fn advertised(item: &Item) -> Option<Advertised> {
         quantity: u32::try_from(quantity).ok().filter(|&quantity| quantity > 0)?,
         window,
         scope: word("scope").map(Into::into).or_else(|| name.map(scope_of)),
+        algorithm: [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::SlidingWindow]
+            .into_iter()
+            .find(|algorithm| word("algorithm") == Some(algorithm.name())),
+        burst: parameter(&item.params, "burst").and_then(|burst| burst.try_into().ok()),
         name: name.map(Into::into),
     })
 }

@@ -28,7 +28,7 @@ pub enum Counter {
 }
 
 impl Counter {
-    pub(super) fn fresh(limit: &Limit) -> Self {
+    pub(crate) fn fresh(limit: &Limit) -> Self {
         let seconds = limit.seconds();
         match limit.algorithm {
             Algorithm::TokenBucket => Self::Bucket { seconds, used: 0, at: Mono(0) },
@@ -51,8 +51,13 @@ impl Counter {
         Some((algorithm, Span::secs(seconds.into())))
     }
 
-    /// Gives back what time has restored.
     #[inline]
+    pub(super) fn counts(&self, limit: &Limit) -> bool {
+        self.shape() == Some((limit.algorithm, limit.period))
+    }
+
+    /// Gives back what time has restored.
+    #[inline(always)]
     pub fn advance(&mut self, limit: &Limit, now: Now) {
         match self {
             Self::Bucket { used, at, .. } => {
@@ -69,7 +74,7 @@ impl Counter {
     }
 
     /// How long until `cost` units fit: zero if they do now.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, limit: &Limit, cost: u32, now: Mono) -> Span {
         let Some(room) = limit.capacity.checked_sub(cost).map(u64::from) else { return Span::FOREVER };
         match self {
@@ -86,7 +91,7 @@ impl Counter {
     }
 
     /// Uses `cost` units.
-    #[inline]
+    #[inline(always)]
     pub fn charge(&mut self, limit: &Limit, cost: u32, now: Mono) {
         let cost = u64::from(cost);
         match self {
@@ -98,7 +103,7 @@ impl Counter {
     }
 
     /// The whole units that fit now.
-    #[inline]
+    #[inline(always)]
     pub fn remaining(&self, limit: &Limit) -> u32 {
         let used = match self {
             Self::Bucket { used, .. } => used.div_ceil(limit.period.0),
@@ -110,7 +115,7 @@ impl Counter {
     }
 
     /// How long until it is whole again.
-    #[inline]
+    #[inline(always)]
     pub fn reset(&self, limit: &Limit, now: Mono) -> Span {
         match self {
             Self::Bucket { used, .. } => Span(used.div_ceil(limit.quantity.into())),

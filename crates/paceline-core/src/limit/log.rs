@@ -27,6 +27,7 @@ impl Log {
         self.charges.back().map(|&(at, _)| at)
     }
 
+    #[inline(never)]
     pub(super) fn push(&mut self, at: Mono, units: u64) {
         let total = self.total() + units;
         match self.charges.back_mut() {
@@ -35,6 +36,7 @@ impl Log {
         }
     }
 
+    #[inline(never)]
     pub(super) fn expire(&mut self, period: Span, now: Mono) {
         while let Some((_, total)) = self.charges.pop_front_if(|(at, _)| *at + period <= now) {
             self.expired = total;
@@ -42,6 +44,7 @@ impl Log {
     }
 
     /// When the oldest `units` units were all charged.
+    #[inline(never)]
     pub(super) fn time_of(&self, units: u64) -> Option<Mono> {
         let index = self.charges.partition_point(|&(_, total)| total - self.expired < units);
         self.charges.get(index).map(|&(at, _)| at)

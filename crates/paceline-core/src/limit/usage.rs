@@ -39,26 +39,25 @@ impl Usage {
     }
 
     /// Lines the counters up with `limits`, and brings them up to `now`.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, limits: &[Limit], now: Now) {
-        for (index, limit) in limits.iter().enumerate() {
-            let shape = Some((limit.algorithm, limit.period));
-            if self.counters().get(index).is_none_or(|counter| counter.shape() != shape) {
-                self.move_to(index, limit);
-            }
-            self.counters_mut()[index].advance(limit, now);
+        let lined_up = self.counters().iter().zip(limits).take_while(|(counter, limit)| counter.counts(limit)).count();
+        if lined_up < limits.len() {
+            self.line_up(limits);
         }
+        self.counters_mut().iter_mut().zip(limits).for_each(|(counter, limit)| counter.advance(limit, now));
     }
 
     #[cold]
-    fn move_to(&mut self, index: usize, limit: &Limit) {
-        let fresh = Counter::fresh(limit);
-        let slot = self.slot_for(&fresh);
-        let counters = self.counters_mut();
-        if counters[slot] == Counter::Unused {
-            counters[slot] = fresh;
+    fn line_up(&mut self, limits: &[Limit]) {
+        for (index, fresh) in limits.iter().map(Counter::fresh).enumerate() {
+            let slot = self.slot_for(&fresh);
+            let counters = self.counters_mut();
+            if counters[slot] == Counter::Unused {
+                counters[slot] = fresh;
+            }
+            counters.swap(index, slot);
         }
-        counters.swap(index, slot);
     }
 
     /// The slot of the counter that has the shape of `like`, or else a free one.

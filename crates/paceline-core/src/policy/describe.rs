@@ -57,7 +57,7 @@ impl Policy {
         let keys: Vec<&str> = quota.per.iter().map(|&key| self.keys[key].name.as_str()).collect();
         let whom = if keys.is_empty() { "everyone together".into() } else { format!("each {}", keys.join(" + ")) };
         let name = &quota.base.name;
-        match (quota.base.limits.is_empty(), &quota.throttled_by) {
+        match (quota.base.limits.is_empty(), &quota.base.throttled_by) {
             (true, Some(_)) => writeln!(f, "  pauses when the upstream says so, for {whom} [{name}]")?,
             (true, None) => writeln!(f, "  sets no limit for {whom} [{name}]")?,
             (false, _) => writeln!(f, "  {verb} {}, for {whom} [{name}]", limits(&quota.base))?,

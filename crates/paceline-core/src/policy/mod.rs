@@ -1,5 +1,6 @@
 //! The policy: an API's keys, quotas, plans and routes, checked and ready to use.
 
+mod caller;
 mod describe;
 mod document;
 mod faults;
@@ -10,15 +11,15 @@ mod settings;
 use std::sync::Arc;
 
 use ahash::HashMap;
+pub use caller::Side;
 use compact_str::CompactString;
 pub use faults::PolicyError;
-use http::HeaderName;
+use http::{HeaderName, Method};
 pub use presets::{PRESETS, preset};
 pub use settings::{Auth, BodyMatch, QueueSettings, Responses, Server, Tls, Upstream};
 
 use crate::claim::Allowance;
 use crate::classify::{JsonKeys, Pointer, Router};
-use crate::time::Span;
 
 /// A checked policy.
 #[derive(Debug)]
@@ -43,6 +44,8 @@ pub struct Policy {
     pub plans: Vec<String>,
     /// `[routes]`, then the two routes that count nothing: for unmatched requests, and for CORS preflights.
     pub routes: Vec<Route>,
+    /// Whose side it is read from.
+    pub side: Side,
     pub(crate) router: Router,
     /// Finds the queued route whose `status_at` a path is.
     pub(crate) status_router: Router,
@@ -98,10 +101,6 @@ pub struct Quota {
     pub base: Arc<Allowance>,
     /// The limits under each plan that names this quota.
     pub plans: Vec<(CompactString, Arc<Allowance>)>,
-    /// The error bodies by which the upstream says that this quota is used up.
-    pub throttled_by: Option<BodyMatch>,
-    /// The least wait after such an error.
-    pub pause: Span,
 }
 
 /// What happens to the requests that match a pattern.
@@ -122,7 +121,7 @@ pub struct Route {
     /// Whether a credential is needed, where the policy has any.
     pub auth: bool,
     /// Whether sending a request twice is harmless, if the method is not to decide.
-    pub idempotent: Option<bool>,
+    pub(crate) idempotent: Option<bool>,
     /// Whether a request that the upstream throttled certainly had no effect.
     pub retry_throttled: bool,
     /// The keys that its quotas use.
@@ -148,6 +147,11 @@ impl Route {
             parameters: Vec::new(),
             json: None,
         }
+    }
+
+    /// Whether sending a request twice is harmless.
+    pub fn is_idempotent(&self, method: &Method) -> bool {
+        self.idempotent.unwrap_or(crate::judge::is_idempotent(method))
     }
 
     /// Whether a key is in the body, so that it must be read before the request is decided.

@@ -89,6 +89,8 @@ impl Upstream {
 pub struct Auth {
     /// The header that carries the credential.
     pub header: Option<HeaderName>,
+    /// Whether any of the usual headers may carry it instead, or none: for a caller without a policy.
+    pub(crate) guessed: bool,
     /// A harmless call that proves a credential.
     pub verify: Option<(Method, Uri)>,
     /// Account names by the SHA-256 of their keys.

@@ -124,14 +124,14 @@ impl Drop for Busy<'_> {
 /// A body whose movement counts as progress on a client's connection.
 pub(crate) struct Watched {
     body: Incoming,
-    link: Rc<Link>,
+    link: Option<Rc<Link>>,
     /// How many frames have passed, for an upload whose time-out they put off.
     frames: Option<Rc<Cell<u64>>>,
 }
 
 impl Watched {
-    pub fn new(body: Incoming, link: &Rc<Link>) -> Self {
-        Self { body, link: link.clone(), frames: None }
+    pub fn new(body: Incoming, link: Option<&Rc<Link>>) -> Self {
+        Self { body, link: link.cloned(), frames: None }
     }
 
     pub fn count_frames(&mut self) -> Rc<Cell<u64>> {
@@ -145,7 +145,7 @@ impl Body for Watched {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let frame = std::task::ready!(Pin::new(&mut self.body).poll_frame(cx));
-        self.link.stalled_for.set(0);
+        self.link.iter().for_each(|link| link.stalled_for.set(0));
         if let Some(frames) = &self.frames {
             frames.update(|frames| frames + 1);
         }

@@ -1,15 +1,12 @@
 //! What a proxy changes in a message that it passes on (RFC 9110, section 7.6).
 
-use std::rc::Rc;
-
 use http::header::{self, CONNECTION, CONTENT_LENGTH, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Version};
-use hyper::body::Incoming;
+use paceline_core::policy::Side;
 use paceline_core::problem::{Kind, Problem};
 use smallvec::SmallVec;
 
 use super::Exchange;
-use crate::listener::{Link, Watched};
 use crate::upstream::Body;
 
 static FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
@@ -20,7 +17,7 @@ impl Exchange<'_> {
     /// Makes the head what the upstream will see, so that keys are read from nothing that is dropped later.
     pub(super) fn receive(&mut self) -> Result<(), Problem<'static>> {
         let bad = |message| Problem::new(Kind::BadRequest, message);
-        let (head, is_trusted) = (&mut self.head, self.is_trusted);
+        let (head, is_trusted) = (&mut self.head, self.is_trusted || self.policy.side == Side::Caller);
         let headers = &mut head.headers;
         if let Some(host) = head.uri.authority().and_then(|authority| authority.as_str().try_into().ok()) {
             headers.insert(HOST, host);
@@ -64,8 +61,11 @@ impl Exchange<'_> {
     pub(super) fn outgoing(&mut self) -> Request<Body> {
         let mut headers = std::mem::take(&mut self.head.headers);
         headers.remove(EXPECT);
-        headers.insert(&self.policy.responses.request_id, self.id.clone().into());
-        self.say_who_asked(&mut headers);
+        // A caller's requests reach the provider as the caller made them.
+        if self.policy.side == Side::Owner {
+            headers.insert(&self.policy.responses.request_id, self.id.clone().into());
+            self.say_who_asked(&mut headers);
+        }
         let mut request = Request::new(std::mem::take(&mut self.body));
         *request.method_mut() = self.head.method.clone();
         *request.uri_mut() = std::mem::take(&mut self.head.uri);
@@ -93,8 +93,7 @@ impl Exchange<'_> {
 }
 
 /// The upstream's response, for the client.
-pub(super) fn returning(response: Response<Incoming>, link: &Rc<Link>) -> Response<Body> {
-    let mut response = response.map(|body| Body::streaming(Watched::new(body, link)));
+pub(super) fn returning(mut response: Response<Body>) -> Response<Body> {
     *response.version_mut() = Version::HTTP_11;
     let headers = response.headers_mut();
     let unwanted = hop_by_hop(headers, |name| name == header::ALT_SVC);

@@ -50,6 +50,8 @@ pub(crate) async fn start(node: Arc<Node>) -> Result<Uri> {
         .route("/v2/whatsapp/messages/sendDirectly", sends(Channel::WhatsApp))
         .route("/v2/whatsapp/messages/{id}", get(look_up))
         .route("/v2/balance", get(Json(json!({ "amount": 100.0, "currency": "USD" }))))
+        .route("/{version}/{number}/messages", post(send_through_meta))
+        .route("/me", get(Json(json!({ "id": "sandbox" }))))
         .fallback(async || Refusal::not_found("The sandbox has the five sends, the message look-up and /v2/balance."))
         .layer(axum::middleware::map_response(disclaim))
         .with_state(Arc::new(Sandbox { numbers: Numbers::new(node), messages: Mutex::default() }));
@@ -81,6 +83,18 @@ async fn send(
     }
     sandbox.messages.lock().remember((key_of(&headers), id), reply.to_string().into());
     Ok((StatusCode::OK, Json(reply)).into_response())
+}
+
+/// Meta's own API, which tells a throttle by its code alone.
+async fn send_through_meta(
+    sandbox: State<Arc<Sandbox>>,
+    Path((_, number)): Path<(String, String)>,
+) -> (StatusCode, Json<Value>) {
+    if !sandbox.numbers.admits(&number) {
+        return (StatusCode::BAD_REQUEST, Json(json!({ "error": { "code": 130429, "message": "Rate limit hit" } })));
+    }
+    let id = format!("wamid.{:032x}", fastrand::u128(..));
+    (StatusCode::OK, Json(json!({ "messaging_product": "whatsapp", "messages": [{ "id": id }] })))
 }
 
 async fn look_up(

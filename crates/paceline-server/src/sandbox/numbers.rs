@@ -23,8 +23,7 @@ impl Numbers {
     }
 
     pub fn admits(&self, sender: &str) -> bool {
-        let sender = phone(sender).unwrap_or_else(|| sender.into());
-        let ceiling = self.ceiling(&sender);
+        let (ceiling, sender) = (self.ceiling(sender), phone(sender).unwrap_or_else(|| sender.into()));
         let limiter = || Limiter::builder().limit(Limit::token_bucket(ceiling, Duration::from_secs(1))).build();
         let mut limiters = self.by_ceiling.lock();
         limiters.entry(ceiling).or_insert_with(|| limiter().expect("a valid limit")).check(&sender).is_admitted()
@@ -33,7 +32,7 @@ impl Numbers {
     /// A sender's plan is taken at its word, as if Meta had given it.
     fn ceiling(&self, sender: &str) -> u32 {
         let (policy, plans) = (self.node.policy.load(), self.node.enforcer.plans.read());
-        match policy.key("sender").and_then(|key| policy.plan(key, sender, &plans)) {
+        match policy.key("sender").and_then(|key| policy.plan(key, &policy.keys[key].canonical(sender), &plans)) {
             Some(("high_throughput", _)) => 1_000,
             Some(("coexistence", _)) => 20,
             _ => USUAL_CEILING,

@@ -1,11 +1,13 @@
 //! Sending a request to the upstream, and knowing how far it got.
 
 mod pool;
+mod sent;
 mod target;
 
 use std::error::Error;
 
 pub(crate) use pool::Pool;
+pub(crate) use sent::Sent;
 pub(crate) use target::Target;
 
 use crate::listener::Watched;

@@ -10,7 +10,6 @@ use std::time::Duration;
 
 use http::header::UPGRADE;
 use http::{Request, Response};
-use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use paceline::Clock;
 use paceline_core::policy::Upstream;
@@ -20,7 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::target::Sender;
 use super::{Body, Failure, Target};
-use crate::listener::Watched;
+use crate::listener::{Link, Watched};
 
 /// Under the 100 that RFC 9113 asks servers to allow. More would queue inside the connection, out of the pacer's sight.
 const MAX_STREAMS: usize = 90;
@@ -59,7 +58,9 @@ impl Pool {
         self: &Rc<Self>,
         mut request: Request<Body>,
         settings: &Upstream,
-    ) -> Result<Response<Incoming>, Failure> {
+        link: Option<&Rc<Link>>,
+        mut before_writing: impl FnMut(),
+    ) -> Result<Response<Body>, Failure> {
         let is_upgrade = request.headers().contains_key(UPGRADE);
         let upload = request.body_mut().rest().map(Watched::count_frames);
         loop {
@@ -68,6 +69,7 @@ impl Pool {
                 None => Box::pin(self.connect(is_upgrade, settings)).await?,
             };
             self.target.address(&mut request, &sender);
+            before_writing();
             let answer = match &mut sender {
                 Sender::Http1(sender) => {
                     patiently(sender.try_send_request(request), settings.timeout, upload.as_deref()).await
@@ -81,7 +83,7 @@ impl Pool {
                     if let Sender::Http1(sender) = sender {
                         self.give_back(sender, settings.idle_timeout);
                     }
-                    return Ok(response);
+                    return Ok(response.map(|body| Body::streaming(Watched::new(body, link))));
                 }
                 Some(Err(error)) => Some(error),
                 None => None,

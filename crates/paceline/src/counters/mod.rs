@@ -6,6 +6,7 @@ mod memory;
 use std::sync::Arc;
 
 use compact_str::CompactString;
+pub(crate) use memory::ClaimRef;
 use memory::Memory;
 pub use memory::{SHARDS, Saved};
 use paceline_core::claim::{Claim, QuotaId};
@@ -26,17 +27,22 @@ impl Counters {
     }
 
     /// Takes a claim. The permit holds its units in flight, if any limit counts those.
-    #[inline]
     pub fn take<'p>(&self, claim: &Claim<'p>) -> (Decision<'p>, Option<Permit>) {
-        let decision = self.0.take(claim);
-        let in_flight = !decision.refused && claim.parts.iter().any(|part| part.allowance.limits_concurrency);
-        (decision, in_flight.then(|| self.permit(claim, &decision)))
+        self.take_ref(ClaimRef { cost: claim.cost, owner: claim.owner, parts: &claim.parts })
     }
 
-    fn permit(&self, claim: &Claim, decision: &Decision) -> Permit {
+    #[inline(always)]
+    pub(crate) fn take_ref<'p>(&self, claim: ClaimRef<'_, 'p, impl AsRef<str>>) -> (Decision<'p>, Option<Permit>) {
+        let decision = self.0.take(ClaimRef { ..claim });
+        let in_flight = !decision.refused && claim.parts.iter().any(|part| part.allowance.limits_concurrency);
+        (decision, in_flight.then(|| self.permit(claim, decision.shadowed)))
+    }
+
+    #[inline(never)]
+    fn permit(&self, claim: ClaimRef<impl AsRef<str>>, shadowed: u32) -> Permit {
         let held =
-            claim.parts.iter().enumerate().filter(|(i, p)| p.allowance.limits_concurrency && decision.charges(*i));
-        let keys = held.map(|(_, part)| (part.allowance.id, part.key.clone())).collect();
+            claim.parts.iter().enumerate().filter(|(i, p)| p.allowance.limits_concurrency && shadowed & 1 << i == 0);
+        let keys = held.map(|(_, part)| (part.allowance.id, part.key.as_ref().into())).collect();
         Permit(Box::new(Held { counters: self.clone(), cost: claim.cost, keys }))
     }
 }

@@ -4,6 +4,7 @@ mod bounds;
 mod enforcing;
 mod layers;
 mod model;
+mod pacing;
 
 use std::time::{Duration, UNIX_EPOCH};
 

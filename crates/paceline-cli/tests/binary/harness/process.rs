@@ -48,6 +48,11 @@ impl Setup {
         self
     }
 
+    pub fn without_policy(mut self) -> Self {
+        self.args.remove(1);
+        self
+    }
+
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.into(), value.into()));
         self

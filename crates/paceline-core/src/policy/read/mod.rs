@@ -9,7 +9,7 @@ mod settings;
 
 use super::document::{Field, Node};
 use super::faults::{Faults, Text};
-use super::{PRESETS, Policy, PolicyError};
+use super::{PRESETS, Policy, PolicyError, Side};
 
 const TABLES: &[&str] = &[
     "preset",
@@ -67,6 +67,7 @@ fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
         quotas,
         plans,
         routes,
+        side: Side::Owner,
         router,
         status_router,
     }

@@ -1,7 +1,5 @@
 //! Reads `[quotas]`, `[plans]` and `[assign]`.
 
-use std::sync::Arc;
-
 use ahash::HashSet;
 
 use super::settings::body_match;
@@ -27,34 +25,27 @@ pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth, dialect: Dialect) -
                 key => key.map(|key| per.push(key)),
             };
         }
-        let shadow = table.get("shadow").and_then(Field::boolean).unwrap_or(false);
-        let base = allowance(table.require("limits", "[{ rate = \"100/min\" }]"), name, &per, shadow, keys, dialect);
+        let mut base = allowance(table.require("limits", "[{ rate = \"100/min\" }]"), name, &per, keys, dialect);
         if !ids.insert(base.id) && name == table.name() {
             table.fail_name::<()>("this name has the same digest as another quota's; rename it");
         }
-        let throttled_by = table.get("throttled_by").map(|field| field.only(&["json", "values", "pause"]));
-        let pause = throttled_by.and_then(|field| field.get("pause")?.span()).unwrap_or_default();
-        Quota { per, base, plans: Vec::new(), throttled_by: throttled_by.and_then(body_match), pause }
+        base.shadow = table.get("shadow").and_then(Field::boolean).unwrap_or(false);
+        base.throttled_by = table.get("throttled_by").and_then(|field| {
+            let pause = field.only(&["json", "values", "pause"]).get("pause").and_then(Field::span);
+            Some((body_match(field)?, pause.unwrap_or_default()))
+        });
+        Quota { per, base: base.into(), plans: Vec::new() }
     };
     entries(root, "quotas").map(quota).collect()
 }
 
-fn allowance(
-    list: Option<Field>,
-    name: &str,
-    per: &[KeyIndex],
-    shadow: bool,
-    keys: &[Key],
-    dialect: Dialect,
-) -> Arc<Allowance> {
+fn allowance(list: Option<Field>, name: &str, per: &[KeyIndex], keys: &[Key], dialect: Dialect) -> Allowance {
     let per: Vec<&str> = per.iter().map(|&key| keys[key].name.as_str()).collect();
     let limits = list.into_iter().flat_map(Field::items).filter_map(limit).collect();
-    let mut allowance = Allowance::new(name, &per, limits, dialect).unwrap_or_else(|fault| {
+    Allowance::new(name, &per, limits, dialect).unwrap_or_else(|fault| {
         list.and_then(|list| list.fail::<()>(fault.to_string()));
         Allowance::new(name, &per, Vec::new(), dialect).expect("there are no limits to be wrong")
-    });
-    allowance.shadow = shadow;
-    allowance.into()
+    })
 }
 
 fn limit(table: Field) -> Option<Limit> {
@@ -81,7 +72,11 @@ pub(super) fn plans(root: Field, quotas: &mut [Quota], keys: &[Key], dialect: Di
         for list in table.entries() {
             let Some(index) = list.name_among("quota", quotas.iter().map(|q| q.base.name.as_str())) else { continue };
             let Quota { per, base, plans, .. } = &mut quotas[index];
-            plans.push((name.into(), allowance(Some(list), &base.name, per, base.shadow, keys, dialect)));
+            let limits = allowance(Some(list), &base.name, per, keys, dialect);
+            plans.push((
+                name.into(),
+                Allowance { shadow: base.shadow, throttled_by: base.throttled_by.clone(), ..limits }.into(),
+            ));
         }
         name.into()
     };

@@ -7,9 +7,8 @@ mod shard;
 use std::hash::{BuildHasher, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use paceline_core::claim::{Claim, Owner, QuotaId};
-use paceline_core::decision::Decision;
-use paceline_core::limit::Usage;
+use paceline_core::claim::{Claim, Owner, Part, QuotaId};
+use paceline_core::decision::{Decision, Standing};
 use paceline_core::time::Now;
 use parking_lot::{Mutex, MutexGuard};
 use room::Room;
@@ -59,13 +58,11 @@ fn shard_of(hash: u64) -> usize {
     (hash >> 40) as usize % SHARDS
 }
 
-/// Where one part of a claim is counted.
-#[derive(Default)]
-struct Lookup {
-    hash: u64,
-    /// Its shard's place among those that are locked.
-    lock: usize,
-    entry: Option<usize>,
+/// A claim whose keys may be borrowed, which saves the keyed limiter a copy.
+pub(crate) struct ClaimRef<'c, 'p, K> {
+    pub cost: u32,
+    pub owner: Owner,
+    pub parts: &'c [Part<'p, K>],
 }
 
 impl Memory {
@@ -94,99 +91,101 @@ impl Memory {
         self.shards[shard_of(hash)].0.lock()
     }
 
-    #[inline]
-    pub(super) fn take<'p>(&self, claim: &Claim<'p>) -> Decision<'p> {
-        let [part] = &*claim.parts else { return self.take_several(claim) };
-        let hash = self.hasher.hash(part.allowance.id, &part.key);
-        let now = self.clock.now();
-        self.decide(claim, &mut [Lookup { hash, ..Lookup::default() }], &mut [self.lock(hash)], now)
+    /// Nearly every claim has one part, on a key that is known. That case needs no lists, and runs in registers.
+    #[inline(always)]
+    pub(super) fn take<'p, K: AsRef<str>>(&self, claim: ClaimRef<'_, 'p, K>) -> Decision<'p> {
+        if let [Part { allowance, key }] = claim.parts {
+            let hash = self.hasher.hash(allowance.id, key.as_ref());
+            let shard = &mut *self.lock(hash);
+            if let Some(place) = shard.find(hash, allowance.id, key.as_ref()) {
+                let (now, mut decision) = (self.clock.now().not_before(shard.latest), Decision::default());
+                shard.latest = now.mono;
+                decision.check(0, allowance, &mut shard.entries[place].usage, claim.cost, now);
+                self.settle(&mut decision, &claim, 0, shard, place, now);
+                return decision;
+            }
+        }
+        // Field by field: returned whole, it would put the decision above in memory too, at a fifth of its time.
+        let Decision { refused, standing, wait, shadowed } = self.take_any(claim);
+        let standing = standing.map(|Standing { allowance, index, remaining, reset }| Standing {
+            allowance,
+            index,
+            remaining,
+            reset,
+        });
+        Decision { refused, standing, wait, shadowed }
     }
 
-    fn take_several<'p>(&self, claim: &Claim<'p>) -> Decision<'p> {
-        let hashes: SmallVec<[u64; 4]> = claim.parts.iter().map(|p| self.hasher.hash(p.allowance.id, &p.key)).collect();
+    #[inline(never)]
+    fn take_any<'p, K: AsRef<str>>(&self, claim: ClaimRef<'_, 'p, K>) -> Decision<'p> {
+        let hash = |part: &Part<K>| self.hasher.hash(part.allowance.id, part.key.as_ref());
+        let hashes: SmallVec<[u64; 4]> = claim.parts.iter().map(hash).collect();
         let mut shards: SmallVec<[usize; 4]> = hashes.iter().copied().map(shard_of).collect();
         // Always in one order, so that two claims cannot deadlock.
         shards.sort_unstable();
         shards.dedup();
-        let lookup = |&hash: &u64| Lookup { hash, lock: shards.partition_point(|&s| s < shard_of(hash)), entry: None };
-        let mut lookups: SmallVec<[Lookup; 4]> = hashes.iter().map(lookup).collect();
-        let now = self.clock.now();
+        let lock_of = |index: usize| shards.partition_point(|&shard| shard < shard_of(hashes[index]));
         let mut locks: SmallVec<[_; 4]> = shards.iter().map(|&shard| self.shards[shard].0.lock()).collect();
-        self.decide(claim, &mut lookups, &mut locks, now)
-    }
+        let now = locks.iter().fold(self.clock.now(), |now, shard| now.not_before(shard.latest));
 
-    /// Inlined, so that for the usual claim of one part the loops compile away.
-    #[inline(always)]
-    fn decide<'p>(
-        &self,
-        claim: &Claim<'p>,
-        lookups: &mut [Lookup],
-        locks: &mut [MutexGuard<Shard>],
-        now: Now,
-    ) -> Decision<'p> {
-        let now = locks.iter().fold(now, |now, shard| now.not_before(shard.latest));
-        let (mut decision, mut new_keys) = (Decision::default(), 0);
-        for (index, (lookup, part)) in lookups.iter_mut().zip(&claim.parts).enumerate() {
-            let shard = &mut *locks[lookup.lock];
+        let (mut decision, mut known, mut new) =
+            (Decision::default(), SmallVec::<[_; 4]>::new(), SmallVec::<[_; 2]>::new());
+        for (index, Part { allowance, key }) in claim.parts.iter().enumerate() {
+            let shard = &mut *locks[lock_of(index)];
             shard.latest = now.mono;
-            lookup.entry = shard.find(lookup.hash, part.allowance.id, &part.key);
-            match lookup.entry {
-                Some(entry) => decision.check(index, part.allowance, &mut shard.entries[entry].usage, claim.cost, now),
-                None if part.allowance.limits.is_empty() => {}
-                None => {
-                    new_keys += 1;
-                    check_unused(&mut decision, index, claim, now);
-                }
+            if let Some(place) = shard.find(hashes[index], allowance.id, key.as_ref()) {
+                decision.check(index, allowance, &mut shard.entries[place].usage, claim.cost, now);
+                known.push((index, place));
+            } else if !allowance.limits.is_empty() {
+                let mut entry = Entry::new(allowance.id, key.as_ref().into(), claim.owner);
+                decision.check(index, allowance, &mut entry.usage, claim.cost, now);
+                new.push((index, entry));
             }
+        }
+        if decision.refused {
+            new.clear();
+        } else if !new.is_empty() && !self.room.take(claim.owner, new.len()) {
+            if new.iter().any(|(index, _)| !claim.parts[*index].allowance.shadow) {
+                return Decision::no_room();
+            }
+            new.clear();
         }
 
-        for (index, (lookup, part)) in lookups.iter().zip(&claim.parts).enumerate() {
-            match lookup.entry {
-                // After a limit is lowered, the wait outlasts the time at which the key was to be whole.
-                Some(entry) if decision.refused => {
-                    locks[lookup.lock].entries[entry].keep_until(now.mono + decision.wait)
-                }
-                _ if decision.refused => {}
-                _ if index == 0 && new_keys > 0 && !self.room.take(claim.owner, new_keys) => {
-                    return Decision::no_room();
-                }
-                Some(entry) if decision.charges(index) => {
-                    let shard = &mut *locks[lookup.lock];
-                    let whole_at =
-                        decision.charge(part.allowance, &mut shard.entries[entry].usage, claim.cost, now.mono);
-                    shard.changed(entry, whole_at);
-                    shard.adopt(entry, claim.owner, &self.room);
-                }
-                _ => {}
-            }
+        for (index, place) in known {
+            self.settle(&mut decision, &claim, index, &mut locks[lock_of(index)], place, now);
         }
-        if new_keys > 0 && !decision.refused {
-            self.add_keys(&mut decision, claim, lookups, locks, now);
+        // Last, because adding an entry may evict another and move a third.
+        for (index, entry) in new {
+            let shard = &mut *locks[lock_of(index)];
+            let place = shard.insert(hashes[index], entry, &self.hasher);
+            shard.changed(place, now.mono);
+            self.settle(&mut decision, &claim, index, shard, place, now);
         }
         decision
     }
 
-    /// Comes last, because adding an entry may evict one that a lookup points at.
-    #[inline(never)]
-    fn add_keys<'p>(
+    /// Applies the decision to the entry of the claim's part `index`.
+    #[inline(always)]
+    fn settle<'p, K>(
         &self,
         decision: &mut Decision<'p>,
-        claim: &Claim<'p>,
-        lookups: &[Lookup],
-        locks: &mut [MutexGuard<Shard>],
+        claim: &ClaimRef<'_, 'p, K>,
+        index: usize,
+        shard: &mut Shard,
+        place: usize,
         now: Now,
     ) {
-        for (index, (lookup, part)) in lookups.iter().zip(&claim.parts).enumerate() {
-            if lookup.entry.is_some() || part.allowance.limits.is_empty() {
-                continue;
+        let entry = &mut shard.entries[place];
+        if decision.charges(index) {
+            let whole_at = decision.charge(claim.parts[index].allowance, &mut entry.usage, claim.cost, now.mono);
+            let is_unproven = !entry.owner.proven;
+            shard.changed(place, whole_at);
+            if is_unproven {
+                shard.adopt(place, claim.owner, &self.room);
             }
-            let mut entry = Entry::new(part.allowance.id, part.key.clone(), claim.owner);
-            entry.usage.advance(&part.allowance.limits, now);
-            let cost = if decision.charges(index) { claim.cost } else { 0 };
-            let whole_at = decision.charge(part.allowance, &mut entry.usage, cost, now.mono);
-            let shard = &mut *locks[lookup.lock];
-            let entry = shard.insert(lookup.hash, entry, &self.hasher);
-            shard.changed(entry, whole_at);
+        } else {
+            // After a limit is lowered, the wait outlasts the time at which the key was to be whole.
+            entry.keep_until(now.mono + decision.wait);
         }
     }
 
@@ -221,14 +220,5 @@ impl Memory {
                 break;
             }
         }
-    }
-}
-
-/// A key with no entry refuses only a cost that can never fit.
-#[inline(never)]
-fn check_unused<'p>(decision: &mut Decision<'p>, index: usize, claim: &Claim<'p>, now: Now) {
-    let allowance = claim.parts[index].allowance;
-    if allowance.limits.iter().any(|limit| limit.burst() < claim.cost) {
-        decision.check(index, allowance, &mut Usage::default(), claim.cost, now);
     }
 }

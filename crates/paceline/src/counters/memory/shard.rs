@@ -57,13 +57,13 @@ pub(super) struct Shard {
 }
 
 impl Shard {
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, hash: u64, quota: QuotaId, key: &str) -> Option<usize> {
-        let is_it = |entry: &Entry| entry.quota == quota && entry.key.as_str() == key;
+        let is_it = |entry: &Entry| entry.quota == quota && same_key(entry.key.as_bytes(), key.as_bytes());
         self.index.find(hash, |&place| is_it(&self.entries[place as usize])).map(|&place| place as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn changed(&mut self, place: usize, whole_at: Mono) {
         let entry = &mut self.entries[place];
         entry.keep_until(whole_at);
@@ -75,7 +75,6 @@ impl Shard {
     }
 
     /// Hands an unproven entry to a proven owner, if there is room.
-    #[inline]
     pub fn adopt(&mut self, place: usize, owner: Owner, room: &Room) {
         if owner.proven && !self.entries[place].owner.proven && room.take(owner, 1) {
             self.entries[place].owner = owner;
@@ -142,4 +141,11 @@ impl Shard {
 fn hash_at(entries: &[Entry], place: u32, hasher: &KeyHasher) -> u64 {
     let entry = &entries[place as usize];
     hasher.hash(entry.quota, &entry.key)
+}
+
+/// Most keys are 8 to 16 bytes long. Two overlapping words compare those sooner than a call to `memcmp` returns.
+#[inline(always)]
+fn same_key(a: &[u8], b: &[u8]) -> bool {
+    let ends = |key: &[u8]| key.first_chunk::<8>().copied().zip(key.last_chunk::<8>().copied());
+    a.len() == b.len() && if (8..=16).contains(&a.len()) { ends(a) == ends(b) } else { a == b }
 }

@@ -1,0 +1,83 @@
+//! What a turn costs the scheduler as its lines grow, and what an idle pacer costs.
+
+use std::process::Command;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use paceline::{Dialect, Limit, Policy};
+use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::schedule::{Arrival, Bounds, Scheduler, Ticket};
+use paceline_core::time::{Mono, Now};
+
+use crate::process::{self, Server, free_port};
+use crate::table_head;
+
+const TURNS: u64 = 500_000;
+
+pub fn run() -> Result<()> {
+    table_head(&["Waiters", "Keys", "ns a turn"]);
+    for (waiters, keys) in [(10, 10), (100, 100), (1_000, 1_000), (10_000, 10_000), (10_000, 1)] {
+        println!("| {waiters} | {keys} | {:.0} |", nanos_a_turn(waiters, keys)?);
+    }
+
+    let (folder, port) = (tempfile::tempdir()?, free_port()?);
+    let mut command = Command::new(process::paceline()?);
+    command.current_dir(&folder).args([
+        "pace",
+        "--preset",
+        "ycloud",
+        "--sandbox",
+        "--admin",
+        "0",
+        "--listen",
+        &port.to_string(),
+    ]);
+    let idle = Server::start(&mut command, port)?;
+    std::thread::sleep(Duration::from_secs(1));
+    let before = idle.cpu()?;
+    std::thread::sleep(Duration::from_secs(5));
+    println!("\nAn idle `paceline pace` uses {:.3}% of a core.", (idle.cpu()? - before).as_secs_f64() * 20.0);
+    Ok(())
+}
+
+/// On a virtual clock: each waiter that is served asks again, so the lines keep their length.
+fn nanos_a_turn(waiters: u64, keys: u64) -> Result<f64> {
+    let limits = vec![Limit::sliding_window(80, Duration::from_secs(1))];
+    let allowance = &Arc::new(Allowance::new("api", &["key"], limits, Dialect::default())?);
+    let claim = |key: u64| Claim {
+        cost: 1,
+        owner: Owner::named("", true),
+        parts: [Part { allowance, key: key.to_string().into() }].into_iter().collect(),
+    };
+    let claims: Vec<Claim> = (0..keys).map(claim).collect();
+    let mut scheduler = Scheduler::new(Bounds { max_in_flight: u32::MAX, ..Bounds::of(&Policy::learning()) });
+    let (mut now, mut asked, mut to_ask) =
+        (Now::at(1 << 50), 0, Vec::from_iter((0..waiters).map(|n| (n % keys) as usize)));
+
+    let began = Instant::now();
+    while asked < TURNS {
+        let mut granted = Vec::new();
+        for key in to_ask.drain(..) {
+            asked += 1;
+            let arrival = Arrival {
+                ticket: Ticket::new(3, asked),
+                not_before: Mono(0),
+                deadline: Mono(1 << 60),
+                bytes: Some(500),
+            };
+            granted.extend(scheduler.arrive(&claims[key], arrival, || key, now).map(|answer| (key, answer)));
+        }
+        if granted.is_empty() {
+            now = now.not_before(scheduler.next_deadline().expect("somebody waits"));
+            scheduler.advance(now);
+        }
+        for (key, answer) in granted.into_iter().chain(scheduler.answers()) {
+            let mut grant = answer.expect("nobody is refused");
+            scheduler.depart(&mut grant, now);
+            scheduler.release(grant, now);
+            to_ask.push(key);
+        }
+    }
+    Ok(began.elapsed().as_nanos() as f64 / asked as f64)
+}

@@ -1,0 +1,94 @@
+//! `paceline serve` and `paceline pace`: one gateway, with the policy read from either side.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use paceline::Policy;
+use paceline_core::policy::Side;
+use paceline_server::{Destination, Gateway, Options, PolicySource, Started};
+
+use crate::args::{PolicyArgs, UpstreamArgs, address, duration};
+use crate::exit::{Outcome, say};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    policy: PolicyArgs,
+    #[command(flatten)]
+    upstream: UpstreamArgs,
+    /// The address for requests [default: 127.0.0.1:8080 for serve, 127.0.0.1:8090 for pace]
+    #[arg(long, env = "PACELINE_LISTEN", value_name = "ADDR", value_parser = address)]
+    listen: Option<SocketAddr>,
+    /// The address for health checks and the admin API [default: 127.0.0.1:8081 for serve, 127.0.0.1:8091 for pace]
+    #[arg(long, env = "PACELINE_ADMIN", value_name = "ADDR", value_parser = address)]
+    admin: Option<SocketAddr>,
+    /// The folder that keeps usage and messages [default: paceline-data/serve or paceline-data/pace]
+    #[arg(long, env = "PACELINE_STATE", value_name = "DIR")]
+    state: Option<PathBuf>,
+    /// How many threads serve requests [default: one for each core]
+    #[arg(long, env = "PACELINE_THREADS", value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// After SIGTERM, how long to keep serving while /readyz fails
+    #[arg(long, env = "PACELINE_DRAIN_DELAY", value_name = "TIME", value_parser = duration, default_value = "0s")]
+    drain_delay: Duration,
+}
+
+pub async fn run(args: Args, side: Side) -> Outcome {
+    let (policy, name, port) = match side {
+        Side::Owner => (args.policy.required()?.load()?, "serve", 8080),
+        Side::Caller => (args.policy.source().unwrap_or(PolicySource::Learned).load()?.for_caller(), "pace", 8090),
+    };
+    let destination = args.upstream.destination(&policy)?;
+    let is_sandbox = matches!(destination, Destination::Sandbox);
+    let (flags, path) = request_to_try(&policy, is_sandbox);
+    let (version, state) =
+        (version_prefix(&policy), args.state.unwrap_or_else(|| format!("paceline-data/{name}").into()));
+    let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
+    let options = Options {
+        destination,
+        listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, port).into()),
+        admin: args.admin.unwrap_or((Ipv4Addr::LOCALHOST, port + 1).into()),
+        state: state.clone(),
+        threads: args.threads.map_or_else(cores, Into::into),
+        drain_delay: args.drain_delay,
+    };
+
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let gateway = Gateway::start(policy, options).await?;
+    let Started { url, admin, upstream } = &gateway.started;
+    // What the upstream's URL has already is not part of a request to us.
+    let base = upstream.path().trim_end_matches('/');
+    let [version, path] = [&version, &path].map(|path| path.strip_prefix(base).unwrap_or(path));
+    let upstream = if is_sandbox { "the sandbox: nothing is really sent".into() } else { upstream.to_string() };
+    let mut banner = vec![
+        format!("paceline is {}", if side == Side::Owner { "enforcing" } else { "pacing" }),
+        format!("  listen    {url}"),
+        format!("  admin     http://{admin}"),
+        format!("  upstream  {upstream}"),
+        format!("  state     {}", state.display()),
+        "  limits    local to this node".into(),
+    ];
+    banner.extend((side == Side::Caller).then(|| format!("Give your SDK the base URL {url}{version}")));
+    say(format_args!("{}\nTry it:\n  curl -i {flags}{url}{path}", banner.join("\n")))?;
+    Ok(gateway.run().await?)
+}
+
+/// The `/v2` that an API's paths begin with, and that its SDKs therefore expect in their base URL.
+fn version_prefix(policy: &Policy) -> String {
+    let first = policy.auth.verify.as_ref().and_then(|(_, uri)| uri.path().split('/').nth(1));
+    let is_version = |segment: &&str| segment.strip_prefix('v').is_some_and(|number| number.parse::<u32>().is_ok());
+    first.filter(is_version).map(|segment| format!("/{segment}")).unwrap_or_default()
+}
+
+/// curl's flags, and a path that changes nothing.
+fn request_to_try(policy: &Policy, is_sandbox: bool) -> (String, String) {
+    let key = if is_sandbox && policy.auth.accounts.is_empty() { "demo" } else { "YOUR_KEY" };
+    let flags = policy.auth.header.as_ref().map(|header| {
+        let scheme = if header == http::header::AUTHORIZATION { "Bearer " } else { "" };
+        format!("-H '{header}: {scheme}{key}' ")
+    });
+    let path = policy.auth.verify.as_ref().map_or(if is_sandbox { "/v2/balance" } else { "/" }, |(_, uri)| uri.path());
+    (flags.unwrap_or_default(), path.into())
+}

@@ -1,0 +1,86 @@
+//! One request's attempts: the retry loop without its waiting.
+
+use super::{Arrival, Ticket};
+use crate::judge::{Judgement, Outcome, Retries};
+use crate::time::{Mono, Span};
+
+/// What a request may do to get through.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    /// From 0, the most urgent, to 7.
+    pub urgency: u8,
+    /// Which outcomes allow another attempt.
+    pub retries: Retries,
+    /// The most attempts.
+    pub max_attempts: u32,
+    /// The most time that it waits in all. The attempts themselves do not count.
+    pub max_wait: Span,
+    /// The memory that it holds while it waits; `None` if the asker bounds its own waiters.
+    pub bytes: Option<usize>,
+}
+
+/// What follows an attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Nothing: it succeeded, or must not be tried again.
+    Done,
+    /// Another attempt, after this long.
+    Retry(Span),
+    /// Another attempt would be safe after this long, but the terms do not allow one.
+    GiveUp(Span),
+}
+
+/// Where a request stands.
+#[derive(Clone, Copy, Debug)]
+pub struct Attempts {
+    terms: Terms,
+    ticket: Ticket,
+    /// How many have been made.
+    pub made: u32,
+    /// What has become of the request so far. Once unknown, only a success changes it.
+    pub outcome: Outcome,
+    asked_at: Mono,
+    not_before: Mono,
+}
+
+impl Attempts {
+    /// The `arrival`th request, before its first attempt.
+    pub fn new(terms: Terms, arrival: u64) -> Self {
+        let ticket = Ticket::new(terms.urgency, arrival);
+        Self { terms, ticket, made: 0, outcome: Outcome::NotSent, asked_at: Mono(0), not_before: Mono(0) }
+    }
+
+    /// Its request for the next turn.
+    pub fn ask(&mut self, now: Mono) -> Arrival {
+        self.asked_at = now;
+        Arrival {
+            ticket: self.ticket,
+            not_before: self.not_before,
+            deadline: now + self.terms.max_wait,
+            bytes: self.terms.bytes,
+        }
+    }
+
+    /// Notes that the turn has come.
+    pub fn granted(&mut self, now: Mono) {
+        self.terms.max_wait = self.terms.max_wait - (now - self.asked_at);
+    }
+
+    /// Notes how an attempt went. `random` spreads the retries of requests that failed together.
+    pub fn settle(&mut self, judgement: &Judgement, random: u64, now: Mono) -> Step {
+        self.made += 1;
+        if self.outcome != Outcome::Unknown || judgement.outcome == Outcome::Succeeded {
+            self.outcome = judgement.outcome;
+        }
+        if !judgement.allows_retry(self.terms.retries) {
+            return Step::Done;
+        }
+        let wait = judgement.backoff(self.made, random);
+        self.not_before = now + wait;
+        if self.made < self.terms.max_attempts && wait <= self.terms.max_wait {
+            Step::Retry(wait)
+        } else {
+            Step::GiveUp(wait)
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! Applying what an answer said to the scopes that it is about, and to no others.
+
+use smallvec::SmallVec;
+
+use super::scope::Scope;
+use super::{Grant, Scheduler, ScopeId};
+use crate::claim::Claim;
+use crate::headers::{Advertised, Budget};
+use crate::judge::{Judgement, Outcome};
+use crate::limit::{Algorithm, Limit};
+use crate::time::{Mono, Now, Span};
+
+/// More limits than any API has for one caller.
+const MAX_ADVERTISED: usize = 8;
+
+impl<T> Scheduler<T> {
+    /// Learns from the answer to a request. Call it before the grant is released.
+    pub fn learn(&mut self, grant: &Grant, judgement: &Judgement, now: Now) {
+        let (report, own) = (&judgement.report, &grant.scopes[1..]);
+        for limit in &report.limits {
+            if let Some(id) = self.meant(own, limit.scope.as_deref(), Some(limit.quantity.into()), limit.window) {
+                self.scopes[id].advertise(limit, now);
+            }
+        }
+        for budget in &report.budgets {
+            if let Some(id) = self.meant(own, budget.scope.as_deref(), budget.quantity, budget.window) {
+                // With nothing left, `Retry-After` beats `Reset`.
+                let reset = report.retry_after.filter(|_| budget.remaining < grant.cost.into());
+                self.scopes[id].note_budget(budget, reset, grant, now);
+            }
+        }
+
+        let throttle = judgement.throttle;
+        if throttle.is_some() || report.retry_after.is_some() {
+            for id in self.spent(grant, judgement) {
+                let scope = &mut self.scopes[id];
+                let backoff = throttle.map(|throttle| {
+                    scope.slowdown.throttled(grant.cost, grant.at, scope.gates.rate(), now.mono).max(throttle.pause)
+                });
+                scope.paused_until =
+                    scope.paused_until.max(now.mono + backoff.max(report.retry_after).unwrap_or_default());
+            }
+        }
+        for &id in own {
+            let scope = &mut self.scopes[id];
+            if throttle.is_none() && matches!(judgement.outcome, Outcome::Succeeded | Outcome::Refused) {
+                let limit = scope.slowdown.is_active().then(|| scope.gates.rate()).flatten();
+                scope.slowdown.succeeded(grant.cost, grant.at, limit, now.mono);
+            }
+            self.wake(id);
+        }
+        self.advance(now);
+    }
+
+    /// Gives the scopes of a claim the limits that it has now, after a change of plan.
+    pub fn relimit(&mut self, claim: &Claim, now: Now) {
+        self.with_scopes(claim, |_, _| {}, now);
+    }
+
+    /// Pauses some parts of a claim, as a throttle did before a restart.
+    pub fn pause(&mut self, claim: &Claim, until: impl Fn(usize) -> Mono, now: Now) {
+        self.with_scopes(claim, |part, scope| scope.paused_until = scope.paused_until.max(until(part)), now);
+    }
+
+    fn with_scopes(&mut self, claim: &Claim, change: impl Fn(usize, &mut Scope), now: Now) {
+        for (part, &id) in self.pin_scopes(claim, now).iter().flatten().skip(1).enumerate() {
+            change(part, &mut self.scopes[id]);
+            self.wake(id);
+            self.unpin(id, now);
+        }
+        self.advance(now);
+    }
+
+    /// For each part of a granted claim, when the upstream has said that it may go on.
+    pub fn pauses<'s>(&'s self, grant: &'s Grant) -> impl Iterator<Item = Mono> + 's {
+        grant.scopes[1..]
+            .iter()
+            .map(|&id| self.scopes[id].paused_until.max(self.scopes[id].budgets.spent_until(self.scopes[id].granted)))
+    }
+
+    /// The scope that a header speaks of: by name, else by window and number, else by window, else the route's first.
+    fn meant(
+        &self,
+        own: &[ScopeId],
+        name: Option<&str>,
+        quantity: Option<u64>,
+        window: Option<Span>,
+    ) -> Option<ScopeId> {
+        let likeness = |&id: &ScopeId| {
+            let scope = &self.scopes[id];
+            let in_window =
+                || scope.configured().iter().filter(|limit| window.is_none_or(|window| limit.period == window));
+            (
+                scope.is_named(name),
+                in_window().any(|limit| Some(limit.quantity.into()) == quantity),
+                in_window().count() > 0,
+                scope.generality(),
+            )
+        };
+        own.iter().rev().copied().max_by_key(likeness)
+    }
+
+    /// The scopes that a throttle or a `Retry-After` is about.
+    fn spent(&self, grant: &Grant, judgement: &Judgement) -> SmallVec<[ScopeId; 4]> {
+        let own = || grant.scopes[1..].iter().copied();
+        let by_code = judgement.throttle.and_then(|throttle| own().nth(throttle.part?));
+        let exhausted = || judgement.report.budgets.iter().filter(|budget| budget.remaining < grant.cost.into());
+        let by_name = || own().find(|&id| exhausted().any(|budget| self.scopes[id].is_named(budget.scope.as_deref())));
+        if let Some(id) = by_code.or_else(by_name) {
+            return SmallVec::from_elem(id, 1);
+        }
+        let most = own().map(|id| self.scopes[id].generality()).max();
+        own().filter(|&id| Some(self.scopes[id].generality()) == most).collect()
+    }
+}
+
+impl Scope {
+    fn is_named(&self, name: Option<&str>) -> bool {
+        self.allowance.as_ref().is_some_and(|allowance| Some(allowance.name.as_str()) == name)
+    }
+
+    /// How fit it is to take what names no quota. One that has only a `throttled_by` is there for that error alone.
+    fn generality(&self) -> u8 {
+        match &self.allowance {
+            Some(allowance) if !allowance.limits.is_empty() => 2,
+            Some(allowance) if allowance.throttled_by.is_none() => 1,
+            _ => 0,
+        }
+    }
+
+    /// It can only add to the configured limits, so no header raises a rate.
+    fn advertise(&mut self, advertised: &Advertised, now: Now) {
+        let limit = match advertised.window {
+            None => Limit::in_flight(advertised.quantity),
+            Some(window) => {
+                let like = self
+                    .configured()
+                    .iter()
+                    .find(|limit| limit.period == window && limit.algorithm != Algorithm::InFlight);
+                // A sliding window fits inside any algorithm, but would spread an hour's calls over the hour.
+                let guess = if window <= Span::SECOND { Algorithm::SlidingWindow } else { Algorithm::FixedWindow };
+                let algorithm = advertised.algorithm.or(like.map(Limit::algorithm)).unwrap_or(guess);
+                let limit = Limit::token_bucket(advertised.quantity, window.into()).with_algorithm(algorithm);
+                advertised
+                    .burst
+                    .filter(|_| algorithm == Algorithm::TokenBucket)
+                    .map_or(limit, |burst| limit.with_burst(burst))
+            }
+        };
+        let is_news = limit.validate().is_ok() && !self.configured().contains(&limit);
+        match self.advertised.iter().position(|known| known.shares_counter_with(&limit)) {
+            Some(known) if self.advertised[known] == limit => return,
+            Some(known) => _ = self.advertised.remove(known),
+            None if is_news && self.advertised.len() < MAX_ADVERTISED => {}
+            None => return,
+        }
+        self.advertised.extend(is_news.then_some(limit));
+        self.rebuild_gates(now);
+    }
+
+    fn note_budget(&mut self, budget: &Budget, retry_after: Option<Span>, grant: &Grant, now: Now) {
+        let Some(reset) = retry_after.or(budget.reset) else { return };
+        // Requests that are still in flight may not have been counted, even if they left earlier.
+        let uncounted = self.in_flight - u64::from(grant.cost);
+        let same_size = self.configured().iter().find(|limit| Some(limit.quantity.into()) == budget.quantity);
+        let window = budget.window.or(same_size.map(|limit| limit.period)).unwrap_or(reset.max(Span::SECOND));
+        if let Some(own) = self.gates.own_remaining(window)
+            && (window <= Span::SECOND || budget.remaining >= own.into())
+        {
+            // It tells nothing new, and a steadily refilling limit has room again long before its `Reset`.
+            return;
+        }
+        if let Some(reset) = budget.reset {
+            let used =
+                budget.quantity.map(|quantity| quantity.saturating_sub(budget.remaining).saturating_add(uncounted));
+            self.gates.align(window, reset, used, now);
+        }
+        self.budgets.note(budget, reset, self.granted - uncounted, grant.at, now.mono);
+    }
+}

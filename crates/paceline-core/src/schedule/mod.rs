@@ -1,0 +1,309 @@
+//! When a request may go: a take with a waiting line. Events go in; grants, refusals and the next deadline come out.
+//!
+//! It reserves no future slots, because priorities, pauses and hang-ups would all void them. Nor do waiters check,
+//! sleep and check again, which loses their order. Each is parked on the scope that blocked it, each scope has one
+//! timer, and only the head of its line tries.
+
+mod attempts;
+mod budget;
+mod gates;
+mod held;
+mod learn;
+mod lines;
+mod scope;
+mod serve;
+mod slowdown;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ahash::HashMap;
+pub use attempts::{Attempts, Step, Terms};
+use compact_str::CompactString;
+use held::Held;
+use lines::{Lines, Place};
+use scope::Scope;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use crate::claim::{Allowance, Claim, QuotaId};
+use crate::policy::Policy;
+use crate::problem::{Kind, Problem};
+use crate::time::{Mono, Now, Span};
+
+/// How much of the timers' lateness is made up for. Without it, 1,000 a second would be 500.
+const CATCH_UP: Span = Span::millis(20);
+
+/// The bounds on a scheduler.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// The most requests at the upstream.
+    pub max_in_flight: u32,
+    /// The most requests waiting.
+    pub max_held: usize,
+    /// The most bytes that they hold.
+    pub max_held_bytes: usize,
+    /// The most scopes remembered.
+    pub max_scopes: usize,
+}
+
+impl Bounds {
+    /// The bounds that a policy sets.
+    pub fn of(Policy { upstream, server, .. }: &Policy) -> Self {
+        Self {
+            max_in_flight: upstream.max_in_flight,
+            max_held: upstream.max_held,
+            max_held_bytes: upstream.max_held_bytes,
+            // A scope is several times the size of a counter.
+            max_scopes: server.max_keys.min(1_000_000),
+        }
+    }
+}
+
+/// A place in line: by urgency, then by arrival. A request keeps its ticket through its retries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket(u64);
+
+impl Ticket {
+    /// The ticket of the `arrival`th request, whose urgency is 0 to 7.
+    pub fn new(urgency: u8, arrival: u64) -> Self {
+        Self(u64::from(urgency.min(7)) << 61 | arrival & u64::MAX >> 3)
+    }
+
+    fn urgency(self) -> usize {
+        (self.0 >> 61) as usize
+    }
+}
+
+/// A request for a turn.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// Its place in line. No other waiter has the same.
+    pub ticket: Ticket,
+    /// The earliest that it may go, for a retry.
+    pub not_before: Mono,
+    /// The latest.
+    pub deadline: Mono,
+    /// The memory that it holds while it waits; `None` if the asker bounds its own waiters.
+    pub bytes: Option<usize>,
+}
+
+/// Leave to send one request. It must be handed back with [`Scheduler::release`].
+#[derive(Debug)]
+#[must_use]
+pub struct Grant {
+    /// The global scope, then one for each part of the claim.
+    scopes: Scopes,
+    cost: u32,
+    at: Mono,
+    departed: bool,
+}
+
+/// Why a request gets no turn.
+#[derive(Clone, Debug)]
+pub struct Refusal {
+    /// The quota that it could not pass in time; `None` if a bound was reached.
+    pub quota: Option<Arc<Allowance>>,
+    /// When it may be worth asking again.
+    pub retry_after: Span,
+}
+
+impl Refusal {
+    const FULL: Self = Self { quota: None, retry_after: Span::SECOND };
+
+    /// The 429.
+    pub fn problem(&self) -> Problem<'_> {
+        let problem = match &self.quota {
+            Some(quota) => {
+                let message =
+                    format!("The {} quota has no room for this request in time. It was not sent.", quota.name);
+                Problem { quota: Some(&quota.name), ..Problem::new(Kind::limited_at(&quota.level), message) }
+            }
+            None => Problem::new(Kind::TooManyRequests, "Too many requests are waiting. This one was not sent."),
+        };
+        problem.retry_after(self.retry_after)
+    }
+}
+
+type ScopeId = usize;
+type Scopes = SmallVec<[ScopeId; 6]>;
+
+/// Every request has this scope, which keeps `max_in_flight`.
+const GLOBAL: ScopeId = 0;
+
+/// The global scope counts requests, not units.
+fn units(scope: ScopeId, cost: u32) -> u32 {
+    if scope == GLOBAL { 1 } else { cost }
+}
+
+struct Waiter<T> {
+    token: T,
+    scopes: Scopes,
+    cost: u32,
+    deadline: Mono,
+    /// `None` until its `not_before`.
+    place: Option<Place>,
+    /// Whether half its time is gone, after which only hard limits may delay it.
+    hurried: bool,
+    timer: Mono,
+    held: Option<(u16, usize)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Line(ScopeId),
+    Waiter(Ticket),
+    Forget(ScopeId),
+}
+
+/// The state machine. `T` is how its driver reaches a waiter.
+pub struct Scheduler<T> {
+    bounds: Bounds,
+    /// A scope is one quota for one set of key values.
+    scopes: Slab<Scope>,
+    by_key: HashMap<(QuotaId, CompactString), ScopeId>,
+    waiters: HashMap<Ticket, Waiter<T>>,
+    lines: Lines,
+    held: Held,
+    timers: BTreeSet<(Mono, Timer)>,
+    /// The scopes whose line should try now.
+    due: Vec<ScopeId>,
+    answers: Vec<(T, Result<Grant, Refusal>)>,
+}
+
+impl<T> Scheduler<T> {
+    /// An empty scheduler.
+    pub fn new(bounds: Bounds) -> Self {
+        let mut scopes = Slab::new();
+        scopes.insert(Scope::global(bounds.max_in_flight));
+        let (by_key, waiters, lines, held, timers, due, answers) = Default::default();
+        Self { bounds, scopes, by_key, waiters, lines, held, timers, due, answers }
+    }
+
+    /// Changes the bounds. Those who wait already keep their places.
+    pub fn set_bounds(&mut self, bounds: Bounds, now: Now) {
+        self.bounds = bounds;
+        self.scopes[GLOBAL].gates.concurrency = bounds.max_in_flight;
+        self.due.push(GLOBAL);
+        self.advance(now);
+    }
+
+    /// Asks for a turn. `None` means that it waits, and that `token()` will come out of [`answers`](Self::answers).
+    pub fn arrive(
+        &mut self,
+        claim: &Claim,
+        arrival: Arrival,
+        token: impl FnOnce() -> T,
+        now: Now,
+    ) -> Option<Result<Grant, Refusal>> {
+        self.advance(now);
+        let Some(scopes) = self.pin_scopes(claim, now) else { return Some(Err(Refusal::FULL)) };
+        let Arrival { ticket, not_before, deadline, bytes } = arrival;
+        let hurried = deadline <= now.mono;
+        if not_before <= now.mono && self.obstacle(&scopes, ticket, claim.cost, hurried, now).is_none() {
+            return Some(Ok(self.grant(&scopes, claim.cost, false, now)));
+        }
+        let (quota, least_wait) = self.least_wait(&scopes, ticket, claim.cost, now);
+        if not_before.max(now.mono + least_wait) > deadline {
+            scopes.iter().for_each(|&scope| self.unpin(scope, now));
+            return Some(Err(Refusal { quota, retry_after: least_wait.max(not_before - now.mono) }));
+        }
+
+        let held = bytes.map(|bytes| (claim.owner.slot, bytes));
+        held.inspect(|&(owner, bytes)| self.held.add(owner, ticket, bytes, &self.bounds));
+        let timer = not_before.max(now.mono);
+        self.timers.insert((timer, Timer::Waiter(ticket)));
+        let waiter =
+            Waiter { token: token(), scopes, cost: claim.cost, deadline, place: None, hurried: false, timer, held };
+        self.waiters.insert(ticket, waiter);
+        while let Some(surplus) = self.held.surplus(&self.bounds) {
+            self.refuse(surplus, Refusal::FULL, now);
+        }
+        self.advance(now);
+        None
+    }
+
+    /// Takes a waiter out of line. It was never charged.
+    pub fn cancel(&mut self, ticket: Ticket, now: Now) {
+        if let Some(waiter) = self.remove(ticket) {
+            waiter.scopes.iter().for_each(|&scope| self.unpin(scope, now));
+            self.advance(now);
+        }
+    }
+
+    /// Says that a request is being written now. Windows count it from here, however long it took to connect.
+    pub fn depart(&mut self, grant: &mut Grant, now: Now) {
+        if !std::mem::replace(&mut grant.departed, true) {
+            grant.at = now.mono;
+            grant.scopes.iter().for_each(|&scope| self.scopes[scope].gates.depart(units(scope, grant.cost), now));
+        }
+    }
+
+    /// Ends a turn.
+    pub fn release(&mut self, grant: Grant, now: Now) {
+        for id in grant.scopes {
+            self.scopes[id].release(units(id, grant.cost), grant.departed);
+            self.wake(id);
+            self.unpin(id, now);
+        }
+        self.advance(now);
+    }
+
+    /// The answers for waiters since the last call.
+    pub fn answers(&mut self) -> Vec<(T, Result<Grant, Refusal>)> {
+        std::mem::take(&mut self.answers)
+    }
+
+    /// When to call [`advance`](Self::advance), unless something else happens first.
+    pub fn next_deadline(&self) -> Option<Mono> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    /// How many requests wait, how many are in flight, and how many scopes are remembered.
+    pub fn load(&self) -> (usize, u64, usize) {
+        (self.waiters.len(), self.scopes[GLOBAL].in_flight, self.by_key.len())
+    }
+
+    /// Finds or makes a claim's scopes, and keeps them from being forgotten.
+    fn pin_scopes(&mut self, claim: &Claim, now: Now) -> Option<Scopes> {
+        let keys = claim.parts.iter().map(|part| (part.allowance.id, part.key.clone()));
+        if self.by_key.len() >= self.bounds.max_scopes && keys.clone().any(|key| !self.by_key.contains_key(&key)) {
+            return None;
+        }
+        let mut ids = SmallVec::from_elem(GLOBAL, 1);
+        for (key, part) in keys.zip(&claim.parts) {
+            let id = *self.by_key.entry(key).or_insert_with(|| self.scopes.insert(Scope::new(part.key.clone())));
+            if self.scopes[id].set_allowance(part.allowance, now) {
+                self.wake(id);
+            }
+            self.scopes[id].pins += 1;
+            ids.push(id);
+        }
+        Some(ids)
+    }
+
+    fn unpin(&mut self, id: ScopeId, now: Now) {
+        if id != GLOBAL {
+            self.scopes[id].pins -= 1;
+            self.forget_when_idle(id, now);
+        }
+    }
+
+    fn forget_when_idle(&mut self, id: ScopeId, now: Now) {
+        let scope = &mut self.scopes[id];
+        if scope.pins > 0 || scope.awaits_forgetting {
+            return;
+        }
+        match scope.remembers_until() {
+            until if until > now.mono => {
+                scope.awaits_forgetting = true;
+                self.timers.insert((until, Timer::Forget(id)));
+            }
+            _ => {
+                self.set_timer(id, None);
+                let scope = self.scopes.remove(id);
+                self.by_key.remove(&(scope.allowance.expect("only the global scope has none").id, scope.key));
+            }
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! One quota for one set of key values: its limits, and all that has been learned about it.
+
+use std::sync::Arc;
+
+use compact_str::CompactString;
+
+use super::Ticket;
+use super::budget::Budgets;
+use super::gates::Gates;
+use super::slowdown::Slowdown;
+use crate::claim::Allowance;
+use crate::limit::Limit;
+use crate::time::{Mono, Now, Span};
+
+/// How long what was learned outlives a scope's last request.
+const MEMORY: Span = Span::secs(600);
+
+/// Why a request cannot go, from the weakest reason to the strongest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Wait {
+    None,
+    /// Others are ahead of it.
+    Line,
+    /// A request in flight must end first.
+    Place,
+    For(Span),
+}
+
+#[derive(Default)]
+pub(super) struct Scope {
+    pub key: CompactString,
+    pub allowance: Option<Arc<Allowance>>,
+    /// The upstream's own limits, where they are lower or further.
+    pub advertised: Vec<Limit>,
+    pub gates: Gates,
+    pub budgets: Budgets,
+    pub slowdown: Slowdown,
+    pub paused_until: Mono,
+    /// Units granted, ever.
+    pub granted: u64,
+    pub in_flight: u64,
+    last_granted: Mono,
+
+    /// The waiters and turns that use it.
+    pub pins: u32,
+    /// How many of those waiters are past half their time.
+    pub hurried: u32,
+    /// It is kept for this waiter until then.
+    pub hold: Option<(Ticket, Mono)>,
+    pub timer: Option<Mono>,
+    /// Its line has been cleared of those whose deadline comes before this.
+    pub waiters_outlast: Mono,
+    pub awaits_forgetting: bool,
+}
+
+impl Scope {
+    pub fn new(key: CompactString) -> Self {
+        Self { key, ..Self::default() }
+    }
+
+    pub fn global(max_in_flight: u32) -> Self {
+        let mut scope = Self::default();
+        scope.gates.concurrency = max_in_flight;
+        scope
+    }
+
+    /// Returns whether the limits have changed, as they do with a new plan or policy.
+    pub fn set_allowance(&mut self, allowance: &Arc<Allowance>, now: Now) -> bool {
+        let changed = self.allowance.as_ref().is_none_or(|own| !Arc::ptr_eq(own, allowance));
+        if changed {
+            if self.allowance.replace(allowance.clone()).is_some_and(|old| old.limits != allowance.limits) {
+                // It was learned under the old plan.
+                (self.advertised, self.slowdown) = Default::default();
+            }
+            self.rebuild_gates(now);
+        }
+        changed
+    }
+
+    pub fn configured(&self) -> &[Limit] {
+        self.allowance.as_ref().map_or(&[], |allowance| &allowance.limits)
+    }
+
+    pub fn rebuild_gates(&mut self, now: Now) {
+        let configured = self.allowance.as_ref().map_or(&[][..], |allowance| &allowance.limits);
+        self.gates.set_limits(configured.iter().chain(&self.advertised), now);
+    }
+
+    /// The part of the wait that nothing but time shortens.
+    pub fn firm_wait(&mut self, cost: u32, now: Now) -> Span {
+        let budget = self.budgets.wait(self.granted, cost, now.mono);
+        self.gates.wait(cost, now).max(budget).max(self.paused_until - now.mono)
+    }
+
+    pub fn wait(&mut self, ticket: Ticket, cost: u32, hurried: bool, now: Now) -> Wait {
+        let mut until = self.slowdown.next_at();
+        if self.hurried == 0 && !hurried {
+            until = until.max(self.budgets.eked_out(self.granted, self.last_granted));
+        }
+        if let Some((_, kept_until)) = self.hold.filter(|&(holder, _)| holder < ticket) {
+            until = until.max(kept_until);
+        }
+        let places = u64::from(self.gates.concurrency).min(self.slowdown.concurrency());
+        match self.firm_wait(cost, now).max(until - now.mono) {
+            Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > places => Wait::Place,
+            Span::ZERO => Wait::None,
+            wait => Wait::For(wait),
+        }
+    }
+
+    pub fn charge(&mut self, cost: u32, waited: bool, now: Now) {
+        self.gates.charge(cost, waited, now);
+        self.slowdown.charge(cost, waited, now.mono);
+        self.in_flight += u64::from(cost);
+        self.granted += u64::from(cost);
+        self.last_granted = now.mono;
+    }
+
+    pub fn release(&mut self, cost: u32, departed: bool) {
+        self.in_flight -= u64::from(cost);
+        if !departed {
+            self.gates.stay(cost);
+        }
+    }
+
+    /// When a new scope would behave just as this one does.
+    pub fn remembers_until(&self) -> Mono {
+        let has_learned = !self.advertised.is_empty() || self.slowdown.is_active() || !self.budgets.is_empty();
+        let learned = if has_learned { self.last_granted + MEMORY } else { Mono(0) };
+        self.gates.whole_at.max(self.paused_until).max(self.budgets.last_reset()).max(learned)
+    }
+}
