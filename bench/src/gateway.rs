@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::process::{self, Server, free_port, on_core};
+use crate::process::{self, Server, free_port, on_cores};
 use crate::{median, table_head};
 
 const ROUNDS: usize = 5;
@@ -17,7 +17,7 @@ const GATEWAYS: [&str; 3] = ["paceline", "haproxy", "nginx"];
 
 pub fn run() -> Result<()> {
     let (folder, upstream) = (tempfile::tempdir()?, free_port()?);
-    let _upstream = start("upstream", 1, folder.path(), upstream, 0, 0)?;
+    let _upstream = start("upstream", "1", folder.path(), upstream, 0, 0)?;
     table_head(&["Job", "Gateway", "CPU, µs a request", "Requests a second", "p99, ms", "Its CPU over paceline's"]);
     for (job, hourly) in [("proxied", 1_000_000), ("refused", 1)] {
         let mut rounds = Vec::new();
@@ -31,13 +31,13 @@ pub fn run() -> Result<()> {
             println!("| {job} | {name} | {cpu:.1} | {rate:.0} | {p99:.2} | {:.2} |", cpu / figure(0, 0));
         }
     }
-    let idle = start("paceline", 0, folder.path(), free_port()?, upstream, 1)?;
+    let idle = start("paceline", "0", folder.path(), free_port()?, upstream, 1)?;
     std::thread::sleep(Duration::from_secs(2));
     println!("\nIdle, paceline is {:.1} MB resident.", process::resident_bytes(idle.id())? as f64 / 1e6);
     Ok(())
 }
 
-fn start(name: &str, core: u8, folder: &Path, port: u16, upstream: u16, hourly: u32) -> Result<Server> {
+pub fn start(name: &str, cores: &str, folder: &Path, port: u16, upstream: u16, hourly: u32) -> Result<Server> {
     let template = match name {
         "paceline" => include_str!("../peers/paceline.toml"),
         "haproxy" => include_str!("../peers/haproxy.cfg"),
@@ -51,16 +51,16 @@ fn start(name: &str, core: u8, folder: &Path, port: u16, upstream: u16, hourly: 
     let mut command;
     match name {
         "paceline" => {
-            command = on_core(core, process::paceline()?);
+            command = on_cores(cores, process::paceline()?);
             command.arg("serve").arg(config).arg("--state").arg(folder.join("state"));
             command.args(["--threads", "1", "--admin", "0", "--listen", &port.to_string()])
         }
         "haproxy" => {
-            command = on_core(core, "haproxy");
+            command = on_cores(cores, "haproxy");
             command.args(["-db", "-f"]).arg(config)
         }
         _ => {
-            command = on_core(core, "nginx");
+            command = on_cores(cores, "nginx");
             command.args(["-e", "stderr", "-p"]).arg(folder).arg("-c").arg(config)
         }
     };
@@ -74,7 +74,7 @@ fn measure(name: &str, upstream: u16, hourly: u32) -> Result<[f64; 3]> {
         std::thread::sleep(Duration::from_secs(left_of_the_hour));
     }
     let (folder, port) = (tempfile::tempdir()?, free_port()?);
-    let gateway = start(name, 0, folder.path(), port, upstream, hourly)?;
+    let gateway = start(name, "0", folder.path(), port, upstream, hourly)?;
     load(folder.path(), port, 1)?;
     let before = gateway.cpu()?;
     let [requests, refused, broken, p99] = load(folder.path(), port, 3)?;
@@ -87,7 +87,7 @@ fn measure(name: &str, upstream: u16, hourly: u32) -> Result<[f64; 3]> {
 fn load(folder: &Path, port: u16, seconds: u32) -> Result<[f64; 4]> {
     let script = folder.join("load.lua");
     fs::write(&script, include_str!("../peers/load.lua"))?;
-    let mut wrk = on_core(1, "wrk");
+    let mut wrk = on_cores("1", "wrk");
     wrk.args(["-t1", "-c64", &format!("-d{seconds}s"), "-s"]).arg(script).arg(format!("http://127.0.0.1:{port}"));
     let output = String::from_utf8(wrk.output()?.stdout)?;
     let figures = output.lines().last().unwrap_or_default().split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>();

@@ -7,14 +7,20 @@ mod http;
 mod limiter;
 mod pacing;
 mod process;
+mod queue;
 mod turns;
 
 use anyhow::{Result, bail};
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
-const BENCHMARKS: &[Benchmark] =
-    &[("limiter", limiter::run), ("gateway", gateway::run), ("pacing", pacing::run), ("turns", turns::run)];
+const BENCHMARKS: &[Benchmark] = &[
+    ("limiter", limiter::run),
+    ("gateway", gateway::run),
+    ("pacing", pacing::run),
+    ("turns", turns::run),
+    ("queue", queue::run),
+];
 
 fn main() -> Result<()> {
     let names: Vec<String> = std::env::args().skip(1).collect();

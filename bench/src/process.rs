@@ -17,10 +17,10 @@ pub fn free_port() -> Result<u16> {
     Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
-/// A command that runs on one core.
-pub fn on_core(core: u8, program: impl AsRef<Path>) -> Command {
+/// A command that runs on the listed cores.
+pub fn on_cores(cores: &str, program: impl AsRef<Path>) -> Command {
     let mut command = Command::new("taskset");
-    command.args(["-c", &core.to_string()]).arg(program.as_ref());
+    command.args(["-c", cores]).arg(program.as_ref());
     command
 }
 
@@ -69,6 +69,10 @@ impl Drop for Server {
 
 pub fn resident_bytes(process: u32) -> Result<u64> {
     status_bytes(process, "VmRSS:")
+}
+
+pub fn peak_bytes(process: u32) -> Result<u64> {
+    status_bytes(process, "VmHWM:")
 }
 
 fn status_bytes(process: u32, field: &str) -> Result<u64> {

@@ -93,3 +93,9 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     let span = parse_span(text).or_else(|| parse_span(&format!("{text}s")));
     span.map(Into::into).ok_or_else(|| "expected a duration such as 5s".into())
 }
+
+/// For talking to another paceline: no proxy from the environment sees the credential, and nothing is sent twice.
+pub fn local_client() -> anyhow::Result<reqwest::Client> {
+    let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    Ok(builder.retry(reqwest::retry::never()).timeout(Duration::from_secs(120)).build()?)
+}

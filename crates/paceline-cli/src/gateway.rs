@@ -10,7 +10,9 @@ use paceline_core::policy::Side;
 use paceline_server::{Destination, Gateway, Options, PolicySource, Started};
 
 use crate::args::{PolicyArgs, UpstreamArgs, address, duration};
-use crate::exit::{Outcome, say};
+use crate::exit::{Failure, Outcome, say};
+use crate::secrets;
+use crate::signals::StopSignals;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,18 +47,30 @@ pub async fn run(args: Args, side: Side) -> Outcome {
     let (flags, path) = request_to_try(&policy, is_sandbox);
     let (version, state) =
         (version_prefix(&policy), args.state.unwrap_or_else(|| format!("paceline-data/{name}").into()));
+    let (admin, admin_token) =
+        (args.admin.unwrap_or((Ipv4Addr::LOCALHOST, port + 1).into()), secrets::variable("PACELINE_ADMIN_TOKEN"));
+    if !admin.ip().to_canonical().is_loopback() && admin_token.is_none() {
+        return Err(Failure::usage(format!(
+            "the admin listener {admin} is not on loopback, so it needs PACELINE_ADMIN_TOKEN"
+        )));
+    }
     let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
     let options = Options {
         destination,
         listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, port).into()),
-        admin: args.admin.unwrap_or((Ipv4Addr::LOCALHOST, port + 1).into()),
+        admin: Some(admin),
+        admin_token,
+        secret: secrets::queue_secret()?,
+        webhook_secret: secrets::variable("PACELINE_WEBHOOK_SECRET"),
         state: state.clone(),
         threads: args.threads.map_or_else(cores, Into::into),
         drain_delay: args.drain_delay,
     };
 
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
-    let gateway = Gateway::start(policy, options).await?;
+    let mut signals = StopSignals::catch()?;
+    let mut gateway = Gateway::start(policy, options).await?;
+    gateway.start_draining()?;
     let Started { url, admin, upstream } = &gateway.started;
     // What the upstream's URL has already is not part of a request to us.
     let base = upstream.path().trim_end_matches('/');
@@ -65,14 +79,16 @@ pub async fn run(args: Args, side: Side) -> Outcome {
     let mut banner = vec![
         format!("paceline is {}", if side == Side::Owner { "enforcing" } else { "pacing" }),
         format!("  listen    {url}"),
-        format!("  admin     http://{admin}"),
+        format!("  admin     http://{}", admin.expect("it was asked for")),
         format!("  upstream  {upstream}"),
         format!("  state     {}", state.display()),
         "  limits    local to this node".into(),
     ];
     banner.extend((side == Side::Caller).then(|| format!("Give your SDK the base URL {url}{version}")));
     say(format_args!("{}\nTry it:\n  curl -i {flags}{url}{path}", banner.join("\n")))?;
-    Ok(gateway.run().await?)
+    signals.next().await;
+    tracing::info!("stopping: finishing what is in flight");
+    Ok(gateway.shut_down(signals.next()).await?)
 }
 
 /// The `/v2` that an API's paths begin with, and that its SDKs therefore expect in their base URL.

@@ -5,6 +5,10 @@ mod check;
 mod exit;
 mod gateway;
 mod init;
+mod queue;
+mod secrets;
+mod signals;
+mod table;
 
 use std::process::ExitCode;
 
@@ -27,6 +31,8 @@ enum Command {
     Check(check::Args),
     /// Print a commented policy to start from
     Init(init::Args),
+    /// Look at and steer the queue of a running paceline
+    Queue(queue::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -36,6 +42,7 @@ async fn main() -> ExitCode {
         Command::Pace(args) => gateway::run(args, Side::Caller).await,
         Command::Check(args) => check::run(&args),
         Command::Init(args) => init::run(&args),
+        Command::Queue(args) => queue::run(args).await,
     };
     outcome.map_or_else(exit::Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -3,6 +3,7 @@
 //! This crate serves the `paceline` command, and its API changes with it.
 
 mod admin;
+mod courier;
 mod listener;
 mod node;
 mod options;
@@ -10,8 +11,10 @@ mod pipeline;
 mod run;
 mod sandbox;
 mod state;
+mod threads;
 mod tls;
 mod upstream;
 
 pub use options::{Destination, Options, PolicySource};
+pub use paceline_queue::Secret;
 pub use run::{Gateway, Started};

@@ -6,16 +6,22 @@ use std::time::Duration;
 
 use http::Uri;
 use paceline::{LoadError, Policy};
+use paceline_queue::Secret;
 
 /// How to run a gateway.
-#[derive(Debug)]
 pub struct Options {
     /// Where requests go.
     pub destination: Destination,
     /// The main listener's address.
     pub listen: SocketAddr,
     /// The admin listener's address.
-    pub admin: SocketAddr,
+    pub admin: Option<SocketAddr>,
+    /// What the admin listener asks for.
+    pub admin_token: Option<String>,
+    /// What seals the queue, in place of a secret in the state folder.
+    pub secret: Option<Secret>,
+    /// What the provider signs its webhooks with.
+    pub webhook_secret: Option<String>,
     /// The state folder.
     pub state: PathBuf,
     /// How many threads serve requests.

@@ -1,6 +1,6 @@
 //! Starting and stopping.
 //!
-//! The thread that calls this runs the admin listener, the sandbox and the signals. Requests have threads of their own.
+//! The thread that calls this runs the admin listener and the sandbox. Requests and the drain have threads of their own.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -11,23 +11,22 @@ use anyhow::{Context, Result};
 use http::Uri;
 use paceline::Policy;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::listener::Workers;
 use crate::node::Node;
 use crate::options::{Destination, Options};
 use crate::state::{Folder, Saver};
+use crate::threads::Threads;
 use crate::upstream::Target;
-use crate::{admin, sandbox, tls};
+use crate::{admin, courier, listener, sandbox, tls};
 
 /// A running gateway.
 pub struct Gateway {
     /// Where it can be reached.
     pub started: Started,
     node: Arc<Node>,
-    workers: Workers,
+    target: Arc<Target>,
+    threads: Threads,
     saver: Saver,
-    signals: [Signal; 2],
     drain_delay: Duration,
     /// Held, and so locked, to the end.
     _folder: Folder,
@@ -39,63 +38,61 @@ pub struct Started {
     /// The main listener's URL.
     pub url: String,
     /// The admin listener's address.
-    pub admin: SocketAddr,
+    pub admin: Option<SocketAddr>,
     /// The upstream's URL.
     pub upstream: Uri,
 }
 
 impl Gateway {
-    /// Opens the state folder and the ports, and begins to serve.
+    /// Opens the state folder and the ports, and begins to serve. The queue accepts, but does not drain yet.
     pub async fn start(policy: Policy, options: Options) -> Result<Self> {
         // Each proxied request holds two descriptors, and the usual soft limit is 1,024.
         _ = rlimit::increase_nofile_limit(u64::MAX);
-        let signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         let acceptor = policy.tls.as_ref().map(tls::acceptor).transpose()?;
         let folder = Folder::lock(&options.state)?;
-        let (main, admin) = (bind(options.listen, "--listen")?, bind(options.admin, "--admin")?);
+        let main = bind(options.listen, "--listen")?;
+        let admin = options.admin.map(|address| bind(address, "--admin")).transpose()?;
 
-        let node = Node::new(policy);
+        let node = Node::new(policy, folder.open_queue(options.secret).await?, options.webhook_secret);
         let saver = Saver::start(&folder, node.enforcer.counters.clone())?;
+        paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.turns, &node.enforcer).await?;
         let upstream = match options.destination {
             Destination::Url(url) => url,
             Destination::Sandbox => sandbox::start(node.clone()).await?,
         };
         let target = Arc::new(Target::new(&upstream, &node.policy.load().upstream)?);
-        let scheme = if acceptor.is_some() { "https" } else { "http" };
-        let started =
-            Started { url: format!("{scheme}://{}", main.local_addr()?), admin: admin.local_addr()?, upstream };
+        let url = format!("{}://{}", if acceptor.is_some() { "https" } else { "http" }, main.local_addr()?);
+        let started = Started { url, admin: admin.as_ref().map(TcpListener::local_addr).transpose()?, upstream };
 
-        let workers = Workers::start(&node, &target, main.into_std()?, acceptor, options.threads)?;
-        tokio::spawn(admin::serve(admin, node.clone()));
+        let mut threads = Threads::default();
+        listener::start(&mut threads, &node, &target, main.into_std()?, acceptor, options.threads)?;
+        admin.map(|listener| tokio::spawn(admin::serve(listener, node.clone(), options.admin_token)));
         node.ready.store(true, Relaxed);
-        Ok(Self { started, node, workers, saver, signals, drain_delay: options.drain_delay, _folder: folder })
+        Ok(Self { started, node, target, threads, saver, drain_delay: options.drain_delay, _folder: folder })
     }
 
-    /// Serves until SIGTERM or SIGINT, then finishes what is in flight and saves. A second signal skips the waiting.
-    pub async fn run(mut self) -> Result<()> {
-        stop_signal(&mut self.signals).await;
-        tracing::info!("stopping: finishing the requests in flight");
+    /// Begins to deliver the queue's messages.
+    pub fn start_draining(&mut self) -> Result<()> {
+        let (node, target) = (self.node.clone(), self.target.clone());
+        self.threads.spawn("paceline-drain", |finishing| courier::drain(node, target, finishing))
+    }
+
+    /// Finishes what is in flight, unless `hurry` comes first, and saves.
+    pub async fn shut_down(self, hurry: impl Future) -> Result<()> {
         self.node.ready.store(false, Relaxed);
-        let drain = async {
+        let finish = async {
             tokio::time::sleep(self.drain_delay).await;
             let deadline = self.node.policy.load().server.shutdown_timeout.into();
-            if tokio::time::timeout(deadline, self.workers.drain()).await.is_err() {
+            if tokio::time::timeout(deadline, self.threads.finish()).await.is_err() {
                 tracing::warn!("some requests outlasted [server] shutdown_timeout, and are cut off");
             }
         };
         tokio::select! {
-            () = drain => {}
-            () = stop_signal(&mut self.signals) => {}
+            () = finish => {}
+            _ = hurry => {}
         }
-        self.workers.stop();
+        self.threads.stop();
         self.saver.finish()
-    }
-}
-
-async fn stop_signal([terminate, interrupt]: &mut [Signal; 2]) {
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
     }
 }
 

@@ -77,7 +77,7 @@ impl Enforcer {
         account: &Account,
         peer: Option<IpAddr>,
     ) -> Result<Classified<'p>, Problem<'static>> {
-        let body = if route.reads_body() { Self::read_body(policy, head, body).await? } else { &[][..] };
+        let body = if route.reads_body() { &Self::read_body(policy, head, body).await?[..] } else { &[][..] };
         policy.classify(route, Facts { head, body, account, peer })
     }
 
@@ -86,7 +86,7 @@ impl Enforcer {
         policy: &Policy,
         head: &Parts,
         body: &'b mut Body<B>,
-    ) -> Result<&'b [u8], Problem<'static>> {
+    ) -> Result<&'b Bytes, Problem<'static>> {
         if head.headers.get_all(CONTENT_ENCODING).iter().any(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity"))
         {
             return Err(Problem::new(Kind::UnsupportedEncoding, "This route cannot take a compressed body."));
@@ -96,7 +96,7 @@ impl Enforcer {
             return Err(Problem::new(Kind::BadRequest, "The body ended before it was complete."));
         }
         let too_large = || Problem::new(Kind::TooLarge, format!("This route takes a body of at most {limit} bytes."));
-        body.whole().map(|bytes| &bytes[..]).ok_or_else(too_large)
+        body.whole().ok_or_else(too_large)
     }
 
     /// The claim on some of the route's quotas, under the plans in force.
@@ -117,6 +117,16 @@ impl Enforcer {
             self.proven.insert(&account.name);
             self.counters.vouch(claim);
         }
+    }
+
+    /// Notes that the upstream accepted an account's credential.
+    pub fn prove(&self, account: &str) {
+        self.proven.insert(account);
+    }
+
+    /// Whether the upstream has accepted an account's credential, and not refused it since.
+    pub fn is_proven(&self, account: &str) -> bool {
+        self.proven.contains(account)
     }
 
     /// Notes that the upstream answered an account's credential with 401.

@@ -2,9 +2,12 @@
 
 mod commands;
 mod enforce;
+mod faults;
 mod harness;
+mod idempotency;
 mod lifecycle;
 mod pace;
 mod proxy;
+mod queue;
 mod sandbox;
 mod tls;

@@ -2,9 +2,10 @@
 
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
+use bytes::Bytes;
 use compact_str::CompactString;
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Request};
 use sha2::{Digest, Sha256};
 
 use crate::claim::Owner;
@@ -84,6 +85,17 @@ impl Auth {
             return Some(Account::new(digest_name(&digest), false));
         }
         self.accounts.get(&digest).map(|name| Account::new(name.clone(), true))
+    }
+
+    /// Whether a credential is known to be good as soon as it has an account.
+    pub fn names_accounts(&self) -> bool {
+        !self.accounts.is_empty()
+    }
+
+    /// The `auth.verify` call for the credential in `headers`.
+    pub fn verification(&self, headers: &HeaderMap) -> Option<Request<Bytes>> {
+        let ((method, uri), name) = self.verify.as_ref().zip(self.header.as_ref())?;
+        Request::builder().method(method).uri(uri).header(name, headers.get(name)?).body(Bytes::new()).ok()
     }
 
     /// Who sent a request. `find` is [`Auth::account`], or a cache in front of it.

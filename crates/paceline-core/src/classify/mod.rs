@@ -22,7 +22,7 @@ pub use values::{MAX_VALUE, mask_phone, phone, shorten};
 use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part};
 use crate::headers::Advertised;
 use crate::plans::{Plans, Source};
-use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Quota, Route};
+use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route};
 use crate::problem::{Kind, Problem};
 
 /// The parts of a request that keys are read from.
@@ -64,9 +64,40 @@ impl Policy {
         Ok(found.map_or(self.unmatched(), |index| &self.routes[index]))
     }
 
-    /// The queued route whose `status_at` this request asks for.
-    pub fn status_route(&self, method: &Method, path: &str) -> Option<&Route> {
-        self.status_router.find(method, path).ok()?.map(|index| &self.routes[index])
+    /// The `queue` whose `status_at` this request asks for, and the id in the path.
+    pub fn status_route(&self, method: &Method, path: &str) -> Option<(&Queueing, CompactString)> {
+        let index = Some(&self.status_router).filter(|_| method == Method::GET)?.find(method, path).ok()??;
+        let queueing = self.routes[index].queue.as_ref()?;
+        let position =
+            queueing.status_at.as_ref()?.split('/').filter(|text| !text.is_empty()).position(|text| text == "{id}")?;
+        Some((queueing, CompactString::from_utf8_lossy(path::Segments::of(path).ok()?.get(position)?)))
+    }
+
+    /// A stored request under today's policy. If that has gained a key, all stored requests share one value of it.
+    pub fn reclassify(
+        &self,
+        method: &Method,
+        path: &str,
+        account: &str,
+        keys: &[(CompactString, CompactString)],
+    ) -> Classified<'_> {
+        let route = self.router.find(method, path).ok().flatten().map_or(self.unmatched(), |index| &self.routes[index]);
+        let value = |&index: &KeyIndex| match keys.iter().find(|(name, _)| *name == self.keys[index].name) {
+            _ if index == ACCOUNT => Some((index, account.into())),
+            Some((_, value)) => Some((index, value.clone())),
+            None => (!self.keys[index].optional).then(|| (index, CompactString::default())),
+        };
+        Classified {
+            policy: self,
+            route,
+            owner: Owner::named(account, true),
+            values: route.keys.iter().filter_map(value).collect(),
+        }
+    }
+
+    /// The quota that sets a route's pace: the first of its `pace` that has limits.
+    pub fn rate_quota(&self, route: &Route) -> Option<&Quota> {
+        route.pace.iter().map(|&quota| &self.quotas[quota]).find(|quota| !quota.base.limits.is_empty())
     }
 
     /// Reads the values of the route's keys.

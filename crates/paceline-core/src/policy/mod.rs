@@ -191,7 +191,8 @@ impl Policy {
         &self.routes[self.routes.len() - 2]
     }
 
-    pub(crate) fn preflight(&self) -> &Route {
+    /// The route that needs no credential and counts nothing.
+    pub fn preflight(&self) -> &Route {
         &self.routes[self.routes.len() - 1]
     }
 }

@@ -54,17 +54,13 @@ impl<T> Scheduler<T> {
 
     /// Gives the scopes of a claim the limits that it has now, after a change of plan.
     pub fn relimit(&mut self, claim: &Claim, now: Now) {
-        self.with_scopes(claim, |_, _| {}, now);
+        self.pause(claim, Mono(0), now);
     }
 
-    /// Pauses some parts of a claim, as a throttle did before a restart.
-    pub fn pause(&mut self, claim: &Claim, until: impl Fn(usize) -> Mono, now: Now) {
-        self.with_scopes(claim, |part, scope| scope.paused_until = scope.paused_until.max(until(part)), now);
-    }
-
-    fn with_scopes(&mut self, claim: &Claim, change: impl Fn(usize, &mut Scope), now: Now) {
-        for (part, &id) in self.pin_scopes(claim, now).iter().flatten().skip(1).enumerate() {
-            change(part, &mut self.scopes[id]);
+    /// Pauses the scopes of a claim, as a throttle did before a restart.
+    pub fn pause(&mut self, claim: &Claim, until: Mono, now: Now) {
+        for &id in self.pin_scopes(claim, now).iter().flatten().skip(1) {
+            self.scopes[id].paused_until = self.scopes[id].paused_until.max(until);
             self.wake(id);
             self.unpin(id, now);
         }

@@ -102,14 +102,20 @@ pub struct Grant {
 /// Why a request gets no turn.
 #[derive(Clone, Debug)]
 pub struct Refusal {
-    /// The quota that it could not pass in time; `None` if a bound was reached.
+    /// Whether too many were waiting.
+    pub is_full: bool,
+    /// Otherwise the quota that it could not pass in time; `None` stands for `max_in_flight`.
     pub quota: Option<Arc<Allowance>>,
     /// When it may be worth asking again.
     pub retry_after: Span,
 }
 
 impl Refusal {
-    const FULL: Self = Self { quota: None, retry_after: Span::SECOND };
+    const FULL: Self = Self { is_full: true, quota: None, retry_after: Span::SECOND };
+
+    fn too_late(quota: Option<Arc<Allowance>>, retry_after: Span) -> Self {
+        Self { is_full: false, quota, retry_after }
+    }
 
     /// The 429.
     pub fn problem(&self) -> Problem<'_> {
@@ -119,7 +125,10 @@ impl Refusal {
                     format!("The {} quota has no room for this request in time. It was not sent.", quota.name);
                 Problem { quota: Some(&quota.name), ..Problem::new(Kind::limited_at(&quota.level), message) }
             }
-            None => Problem::new(Kind::TooManyRequests, "Too many requests are waiting. This one was not sent."),
+            None if self.is_full => {
+                Problem::new(Kind::TooManyRequests, "Too many requests are waiting. This one was not sent.")
+            }
+            None => Problem::new(Kind::TooManyRequests, "Too many requests are in flight. This one was not sent."),
         };
         problem.retry_after(self.retry_after)
     }
@@ -206,7 +215,7 @@ impl<T> Scheduler<T> {
         let (quota, least_wait) = self.least_wait(&scopes, ticket, claim.cost, now);
         if not_before.max(now.mono + least_wait) > deadline {
             scopes.iter().for_each(|&scope| self.unpin(scope, now));
-            return Some(Err(Refusal { quota, retry_after: least_wait.max(not_before - now.mono) }));
+            return Some(Err(Refusal::too_late(quota, least_wait.max(not_before - now.mono))));
         }
 
         let held = bytes.map(|bytes| (claim.owner.slot, bytes));

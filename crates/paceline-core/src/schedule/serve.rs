@@ -51,7 +51,7 @@ impl<T> Scheduler<T> {
         let (scopes, cost) = (waiter.scopes.clone(), waiter.cost);
         if waiter.hurried {
             let (quota, wait) = self.least_wait(&scopes, ticket, cost, now);
-            return self.refuse(ticket, Refusal { quota, retry_after: wait.max(Span::SECOND) }, now);
+            return self.refuse(ticket, Refusal::too_late(quota, wait.max(Span::SECOND)), now);
         }
         waiter.hurried = waiter.place.is_some();
         waiter.timer =
@@ -159,7 +159,7 @@ impl<T> Scheduler<T> {
         let hopeless: Vec<Ticket> =
             self.lines.parked_on(id).filter(|ticket| self.waiters[ticket].deadline < opens).collect();
         for ticket in hopeless {
-            self.refuse(ticket, Refusal { quota: quota.clone(), retry_after }, now);
+            self.refuse(ticket, Refusal::too_late(quota.clone(), retry_after), now);
         }
     }
 

@@ -1,21 +1,69 @@
 //! The admin listener.
 
+mod guard;
+mod queue;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use axum::Router;
 use axum::extract::State;
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use axum::serve::ListenerExt;
+use axum::{Json, Router};
 use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use paceline_queue::store::StoreError;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
 use crate::node::Node;
 
-pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>) {
-    let router = Router::new().route("/healthz", get("ok\n")).route("/readyz", get(ready)).with_state(node);
-    axum::serve(listener, router).await.expect("axum retries a failed accept");
+pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>, token: Option<String>) {
+    let router = Router::new()
+        .merge(queue::routes())
+        .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "The admin listener has nothing at this path."))
+        .layer(axum::middleware::from_fn_with_state(token.map(Into::into), guard::check))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+        .with_state(node);
+    axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router)
+        .await
+        .expect("axum retries a failed accept");
 }
 
 async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, &'static str) {
     if node.ready.load(Relaxed) { (StatusCode::OK, "ready\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "stopping\n") }
+}
+
+type Answer = Result<Json<Value>, Refusal>;
+
+/// An RFC 9457 problem.
+struct Refusal(StatusCode, String);
+
+impl Refusal {
+    fn new(status: StatusCode, detail: impl Into<String>) -> Self {
+        Self(status, detail.into())
+    }
+}
+
+impl From<StoreError> for Refusal {
+    fn from(error: StoreError) -> Self {
+        Self(StatusCode::SERVICE_UNAVAILABLE, format!("The queue cannot be used just now: {error}."))
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let problem = json!({ "title": self.0.canonical_reason(), "status": self.0.as_u16(), "detail": self.1 });
+        (self.0, [(CONTENT_TYPE, "application/problem+json")], problem.to_string()).into_response()
+    }
+}
+
+/// JSON whatever the `Content-Type`, as `curl -d` sends it. No body is `{}`.
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
+    serde_json::from_slice(if body.is_empty() { b"{}" } else { body }).map_err(|error| {
+        Refusal::new(StatusCode::BAD_REQUEST, format!("The body is not what this call takes: {error}."))
+    })
 }

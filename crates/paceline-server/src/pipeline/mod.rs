@@ -1,16 +1,21 @@
-//! The way of every request: classify, enforce, pace, forward, learn.
+//! The way of every request: classify, enforce, queue, pace, forward, learn.
 
 mod forwarding;
+mod idempotency;
 mod leftover;
+mod own;
 mod pacing;
+mod proof;
+mod queueing;
 mod websocket;
 
-use std::convert::Infallible;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use http::{Request, Response, StatusCode};
+use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -18,16 +23,26 @@ use paceline::Policy;
 use paceline::engine::{Enforcer, RequestId};
 use paceline_core::classify::{Account, Classified};
 use paceline_core::judge::{OUTCOME_HEADER, Outcome};
-use paceline_core::policy::Side;
+use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
+pub(crate) use proof::Flights;
+use tokio::task::{JoinError, spawn_local};
+use tokio_util::sync::CancellationToken;
 
 use crate::listener::{Link, Watched};
 use crate::upstream::{Body, Failure};
 
-/// Paths below this are paceline's own, and never forwarded.
-const OWN_PATHS: &str = "/_paceline/";
+pub(crate) async fn handle(request: Request<Incoming>, link: Rc<Link>) -> Result<Response<Body>, JoinError> {
+    if !request.headers().contains_key(&idempotency::KEY) {
+        return Ok(exchange(request, link, None).await);
+    }
+    // Its caller may give up and ask again, so once it is sent its answer must be kept even if nobody is listening.
+    let hung_up = CancellationToken::new();
+    let _when_dropped = hung_up.clone().drop_guard();
+    spawn_local(exchange(request, link, Some(hung_up))).await
+}
 
-pub(crate) async fn handle(request: Request<Incoming>, link: Rc<Link>) -> Result<Response<Body>, Infallible> {
+async fn exchange(request: Request<Incoming>, link: Rc<Link>, hung_up: Option<CancellationToken>) -> Response<Body> {
     let _busy = link.busy();
     let policy = link.worker.policy();
     let (head, body) = request.into_parts();
@@ -36,8 +51,18 @@ pub(crate) async fn handle(request: Request<Incoming>, link: Rc<Link>) -> Result
     let given_id = is_trusted.then(|| RequestId::given(head.headers.get(&policy.responses.request_id)?)).flatten();
     let id = given_id.unwrap_or_else(RequestId::random);
 
-    let mut exchange = Exchange { link: &link, policy: &policy, head, body, id, is_trusted, upgrade: None };
-    let mut response = exchange.answer().await;
+    let mut exchange = Exchange {
+        link: &link,
+        policy: &policy,
+        head,
+        body,
+        id,
+        is_trusted,
+        upgrade: None,
+        hung_up,
+        upstream_said: None,
+    };
+    let mut response = exchange.answer().await.unwrap_or_else(|problem| exchange.turn_away(&problem));
     leftover::discard(exchange.body, &exchange.head, &mut response);
     if let Some(client) = exchange.upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
         websocket::join(client, &mut response, link.clone());
@@ -46,10 +71,11 @@ pub(crate) async fn handle(request: Request<Incoming>, link: Rc<Link>) -> Result
     if policy.side == Side::Owner || !response.headers().contains_key(&policy.responses.request_id) {
         response.headers_mut().insert(&policy.responses.request_id, exchange.id.into());
     }
-    Ok(response)
+    response
 }
 
-/// One request, and what is needed to answer it.
+/// One request, and what is needed to answer it. The rarer steps are boxed, so that the usual request does not carry
+/// the room for them.
 struct Exchange<'x> {
     link: &'x Rc<Link>,
     policy: &'x Arc<Policy>,
@@ -60,37 +86,35 @@ struct Exchange<'x> {
     is_trusted: bool,
     /// The client's side of a WebSocket.
     upgrade: Option<OnUpgrade>,
+    /// For an exchange that is not simply dropped when its caller hangs up.
+    hung_up: Option<CancellationToken>,
+    /// The status that the upstream answered with, if it did.
+    upstream_said: Option<StatusCode>,
 }
 
 impl<'x> Exchange<'x> {
-    async fn answer(&mut self) -> Response<Body> {
-        let (request, account) = match self.classify().await {
-            Ok(classified) => classified,
-            Err(problem) if self.policy.side == Side::Caller => {
-                return with_outcome(self.refuse(&problem), Outcome::NotSent);
-            }
-            Err(problem) => return self.refuse(&problem),
-        };
+    async fn answer(&mut self) -> Result<Response<Body>, Problem<'static>> {
+        if self.head.uri.path().starts_with(own::OWN_PATHS) {
+            return Box::pin(self.answer_own()).await;
+        }
+        let (request, account) = self.classify().await?;
         let enforcer = &self.link.worker.node.enforcer;
         let enforced = enforcer.enforce(&request);
         let mut response = match enforced.decision.problem() {
             Some(problem) => self.refuse(&problem),
-            None => self.forward(&request).await,
+            None => self.serve(&request, &account).await.unwrap_or_else(|problem| self.turn_away(&problem)),
         };
         // A route that needs no credential may well accept a bad one.
-        match response.status() {
-            status if status.is_success() && request.route.auth => enforcer.vouch(&account, &enforced.claim),
-            StatusCode::UNAUTHORIZED => enforcer.revoke(&account.name),
+        match self.upstream_said {
+            Some(status) if status.is_success() && request.route.auth => enforcer.vouch(&account, &enforced.claim),
+            Some(StatusCode::UNAUTHORIZED) => enforcer.revoke(&account.name),
             _ => {}
         }
         enforcer.write_headers(self.policy, &enforced, response.headers_mut());
-        response.map(|body| body.holding(enforced.permit))
+        Ok(response.map(|body| body.holding(enforced.permit)))
     }
 
     async fn classify(&mut self) -> Result<(Classified<'x>, Account), Problem<'static>> {
-        if self.head.uri.path().starts_with(OWN_PATHS) {
-            return Err(Problem::new(Kind::NotFound, "paceline has nothing at this path."));
-        }
         self.receive()?;
         if websocket::is_requested(&self.head) {
             self.upgrade = self.head.extensions.remove();
@@ -101,28 +125,43 @@ impl<'x> Exchange<'x> {
         let classify = Enforcer::classify(policy, route, head, &mut self.body, &account, Some(self.link.peer));
         let request =
             leftover::within(policy.server.client_timeout, classify).await.ok_or_else(leftover::incomplete_body)??;
+        if self.hung_up.is_some() && (self.is_paced(route) || route.queue.is_some()) {
+            idempotency::key(&self.head.headers)?;
+        }
+        if self.is_for_the_queue(route) {
+            Box::pin(self.check_for_the_queue(route)).await?;
+        }
         Ok((request, account))
     }
 
-    async fn forward(&mut self, request: &Classified<'_>) -> Response<Body> {
-        if !request.route.pace.is_empty() || self.policy.side == Side::Caller {
-            // Boxed, so that unpaced requests do not carry the room for it.
-            let (response, outcome) = Box::pin(self.forward_paced(request)).await;
-            return with_outcome(response, outcome);
-        }
-        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), || {}).await;
-        self.pass_on(answer, request)
+    fn is_paced(&self, route: &Route) -> bool {
+        !route.pace.is_empty() || self.policy.side == Side::Caller
     }
 
-    fn pass_on(&self, answer: Result<Response<Body>, Failure>, request: &Classified) -> Response<Body> {
+    /// What happens to a request that its quotas admit.
+    async fn serve(&mut self, request: &Classified<'_>, account: &Account) -> Result<Response<Body>, Problem<'static>> {
+        if self.is_for_the_queue(request.route) {
+            return Box::pin(self.enqueue(request, account)).await;
+        }
+        if let Some(response) = self.status(account).await? {
+            return Ok(response);
+        }
+        if self.is_paced(request.route) {
+            return Box::pin(self.forward_paced(request, account)).await;
+        }
+        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), || {}).await;
+        Ok(self.pass_on(answer, request))
+    }
+
+    fn pass_on(&mut self, answer: Result<Response<Body>, Failure>, request: &Classified) -> Response<Body> {
+        self.upstream_said = answer.as_ref().ok().map(Response::status);
         match answer {
             Ok(response) if response.status() != StatusCode::SWITCHING_PROTOCOLS => forwarding::returning(response),
             Ok(response) if self.upgrade.is_some() => response,
             Ok(_) => self.refuse(&Problem::new(Kind::BadGateway, "The upstream switched protocols unasked.")),
             Err(failure) => {
                 tracing::warn!(route = request.route.pattern, id = self.id.as_str(), "upstream: {}", failure.cause);
-                let outcome = if failure.maybe_sent { Outcome::Unknown } else { Outcome::NotSent };
-                with_outcome(self.refuse(&gateway_problem(&failure)), outcome)
+                with_outcome(self.refuse(&gateway_problem(&failure)), failure.outcome())
             }
         }
     }
@@ -130,6 +169,19 @@ impl<'x> Exchange<'x> {
     fn refuse(&self, problem: &Problem) -> Response<Body> {
         problem.response(self.policy.responses.errors, self.id.as_str()).map(Body::from)
     }
+
+    /// Refuses a request that has gone nowhere, and says so to whoever might otherwise wonder.
+    fn turn_away(&self, problem: &Problem) -> Response<Body> {
+        let leaves_doubt = self.policy.side == Side::Caller || problem.status().is_server_error();
+        if leaves_doubt { with_outcome(self.refuse(problem), Outcome::NotSent) } else { self.refuse(problem) }
+    }
+}
+
+fn json_response(status: StatusCode, body: impl Into<Bytes>) -> Response<Body> {
+    let mut response = Response::new(Body::from(body.into()));
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
 }
 
 fn with_outcome(mut response: Response<Body>, outcome: Outcome) -> Response<Body> {

@@ -1,48 +1,90 @@
 //! Forwarding in turn, with retries.
 
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use paceline::engine::{Course, terms, wants_plain_errors};
-use paceline_core::classify::Classified;
+use paceline_core::classify::{Account, Classified};
 use paceline_core::judge::Outcome;
+use paceline_core::problem::{Kind, Problem};
 use paceline_core::schedule::Step;
 
-use super::{Exchange, leftover};
+use super::{Exchange, leftover, with_outcome};
 use crate::upstream::{Body, Sent};
 
 impl Exchange<'_> {
-    /// Returns the last answer, and what became of the request.
-    pub(super) async fn forward_paced(&mut self, request: &Classified<'_>) -> (Response<Body>, Outcome) {
+    /// Returns the last answer. An error means that nothing was sent.
+    pub(super) async fn forward_paced(
+        &mut self,
+        request: &Classified<'_>,
+        account: &Account,
+    ) -> Result<Response<Body>, Problem<'static>> {
         let (policy, link) = (self.policy, self.link);
         // Read first, so that it can be sent again, and so that a slow client wastes no turn.
-        match leftover::within(policy.server.client_timeout, self.body.read_up_to(policy.server.max_body)).await {
-            Some(Ok(())) => {}
-            _ => return (self.refuse(&leftover::incomplete_body()), Outcome::NotSent),
+        let read = leftover::within(policy.server.client_timeout, self.body.read_up_to(policy.server.max_body)).await;
+        read.and_then(Result::ok).ok_or_else(leftover::incomplete_body)?;
+        let idempotency = self.idempotency(account, self.body.whole())?;
+        if let Some(idempotency) = idempotency
+            && let Some(first) = self.recall(account, idempotency, false).await
+        {
+            return Ok(first);
         }
+
         let node = &link.worker.node;
         let terms = terms(request, &self.head.method, &self.head.headers, self.body.whole().map(|bytes| bytes.len()));
         let mut course =
             Course::under_policy(&node.turns, request, &node.enforcer.plans, self.head.method.clone(), terms);
         wants_plain_errors(&course.claim, &mut self.head.headers);
         let (head, mut body) = self.outgoing().into_parts();
-
-        let mut last = None;
+        let (mut last, mut recorded) = (None, None);
         let (sent, turn) = loop {
-            let mut turn = match (course.turn().await, last.take()) {
-                (Ok(turn), _) => turn,
-                (Err(_), Some(sent)) => break (sent, None),
-                (Err(refusal), None) => {
+            let turn = match &self.hung_up {
+                Some(hung_up) => hung_up.run_until_cancelled(course.turn()).await,
+                None => Some(course.turn().await),
+            };
+            let mut turn = match (turn, last.take()) {
+                (Some(Ok(turn)), _) => turn,
+                (_, Some(sent)) => break (sent, None),
+                (None, None) => return Err(Problem::new(Kind::RequestTimeout, "The caller has hung up.")),
+                (Some(Err(refusal)), None) => {
                     self.body = body;
-                    return (self.refuse(&refusal.problem()), Outcome::NotSent);
+                    return Ok(with_outcome(self.refuse(&refusal.problem()), Outcome::NotSent));
                 }
             };
+            // Only now, so that a crash while it waits leaves the key free.
+            if let Some(idempotency) = idempotency.filter(|_| recorded.is_none()) {
+                if let Some(first) = self.recall(account, idempotency, true).await {
+                    return Ok(first);
+                }
+                recorded = Some(idempotency);
+            }
+
             let body = body.whole().cloned().map_or_else(|| std::mem::take(&mut body), Body::from);
-            let request = Request::from_parts(head.clone(), body);
-            let sent = Sent::in_turn(&link.worker.pool, request, &mut turn, &policy.upstream, Some(link)).await;
-            match course.settle(&mut turn, sent.attempt()).0 {
+            let sent = Sent::in_turn(
+                &link.worker.pool,
+                Request::from_parts(head.clone(), body),
+                &mut turn,
+                &policy.upstream,
+                link,
+            )
+            .await;
+            let (step, judgement) = course.settle(&mut turn, sent.attempt());
+            let had_no_effect = match course.attempts.outcome {
+                Outcome::NotSent => true,
+                Outcome::Refused if judgement.throttle.is_some() => request.route.retry_throttled,
+                outcome => outcome == Outcome::Refused && judgement.status == Some(StatusCode::UNAUTHORIZED),
+            };
+            if let Some(idempotency) = recorded.take_if(|_| had_no_effect) {
+                self.conclude(account, idempotency, None).await;
+            }
+            match step {
                 Step::Retry(_) => last = Some(sent),
                 Step::Done | Step::GiveUp(_) => break (sent, Some(turn)),
             }
         };
-        (self.pass_on(sent.answer, request).map(|body| body.holding(turn)), course.attempts.outcome)
+
+        let mut response = with_outcome(self.pass_on(sent.answer, request), course.attempts.outcome);
+        if let Some(idempotency) = recorded {
+            self.conclude(account, idempotency, Some(&mut response)).await;
+        }
+        Ok(response.map(|body| body.holding(turn)))
     }
 }

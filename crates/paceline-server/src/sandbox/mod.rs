@@ -73,7 +73,8 @@ async fn send(
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, Refusal> {
-    let id = format!("{:024x}", fastrand::u128(..) >> 32);
+    let queued_as = headers.get("paceline-message-id").and_then(|id| id.to_str().ok());
+    let id = queued_as.map_or_else(|| format!("{:024x}", fastrand::u128(..) >> 32), String::from);
     let reply = channel.reply(&body, &id)?;
     if channel != Channel::WhatsApp {
         return Ok(Json(reply).into_response());

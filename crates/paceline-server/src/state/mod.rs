@@ -1,6 +1,7 @@
-//! The state folder, and the counters that are kept in it.
+//! The state folder, and what is kept in it.
 
 mod journal;
+mod queue;
 mod saver;
 
 use std::fs::{DirBuilder, File, TryLockError};
@@ -35,4 +36,9 @@ impl Folder {
     pub fn file(&self, name: &str) -> PathBuf {
         self.path.join(name)
     }
+}
+
+fn rename_durably(from: &Path, to: &Path) -> std::io::Result<()> {
+    std::fs::rename(from, to)?;
+    File::open(to.with_file_name("."))?.sync_all()
 }

@@ -3,9 +3,9 @@
 //! When the journal has outgrown its keys, a new one is built beside it, a few shards a second. Both get the changes
 //! meanwhile, so saving never pauses for it.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -14,8 +14,8 @@ use anyhow::{Context, Result, anyhow};
 use paceline::engine::{Counters, SHARDS, Saved};
 use paceline_core::time::Now;
 
-use super::Folder;
 use super::journal::{Reader, Writer};
+use super::{Folder, rename_durably};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How many keys are copied to a new journal in one round.
@@ -134,11 +134,6 @@ fn load(file: File, counters: &Counters) -> Result<()> {
         keys.into_iter().for_each(|key| counters.restore(key, then, journal.committed_at - now.wall, now));
     }
     Ok(())
-}
-
-fn rename_durably(from: &Path, to: &Path) -> io::Result<()> {
-    fs::rename(from, to)?;
-    File::open(to.with_file_name("."))?.sync_all()
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@ mod target;
 
 use std::error::Error;
 
+use paceline_core::judge::Outcome;
 pub(crate) use pool::Pool;
 pub(crate) use sent::Sent;
 pub(crate) use target::Target;
@@ -25,6 +26,10 @@ pub(crate) struct Failure {
 }
 
 impl Failure {
+    pub fn outcome(&self) -> Outcome {
+        if self.maybe_sent { Outcome::Unknown } else { Outcome::NotSent }
+    }
+
     fn not_sent(cause: &(dyn Error + 'static)) -> Self {
         let chain: Vec<String> = std::iter::successors(Some(cause), |&e| e.source()).map(ToString::to_string).collect();
         Self { maybe_sent: false, timed_out: false, cause: chain.join(": ") }

@@ -23,14 +23,11 @@ impl Sent {
         request: Request<Body>,
         turn: &mut Turn,
         settings: &Upstream,
-        link: Option<&Rc<Link>>,
+        link: &Rc<Link>,
     ) -> Self {
-        let mut answer = pool.send(request, settings, link, || turn.depart()).await;
+        let mut answer = pool.send(request, settings, Some(link), || turn.depart()).await;
         let error_body = match &mut answer {
-            Ok(response) if response.status().as_u16() >= 400 => {
-                let beginning = response.body_mut().peek(MAX_ERROR_BODY);
-                tokio::time::timeout(settings.timeout.into(), beginning).await.unwrap_or_default()
-            }
+            Ok(response) if response.status().as_u16() >= 400 => beginning(response, settings).await,
             _ => Bytes::new(),
         };
         Self { answer, error_body }
@@ -45,4 +42,23 @@ impl Sent {
             Err(_) => Attempt::NotSent,
         }
     }
+}
+
+impl Pool {
+    /// Sends a request of paceline's own, and reads the beginning of the answer.
+    pub async fn fetch(
+        self: &Rc<Self>,
+        request: Request<Bytes>,
+        settings: &Upstream,
+        before_writing: impl FnMut(),
+    ) -> Result<Response<Bytes>, Failure> {
+        let mut response = self.send(request.map(Body::from), settings, None, before_writing).await?;
+        let body = beginning(&mut response, settings).await;
+        // A copy, because the bytes themselves would keep the connection's buffer alive.
+        Ok(response.map(|_| Bytes::copy_from_slice(&body[..body.len().min(MAX_ERROR_BODY)])))
+    }
+}
+
+async fn beginning(response: &mut Response<Body>, settings: &Upstream) -> Bytes {
+    tokio::time::timeout(settings.timeout.into(), response.body_mut().peek(MAX_ERROR_BODY)).await.unwrap_or_default()
 }

@@ -84,6 +84,11 @@ impl Target {
         PathAndQuery::try_from(format!("{}{}{query}", self.base_path, uri.path())).ok().map(Uri::from)
     }
 
+    /// The path that a client asks for, for the upstream to see `path`.
+    pub fn as_asked<'p>(&self, path: &'p str) -> &'p str {
+        path.strip_prefix(&self.base_path).unwrap_or(path)
+    }
+
     /// Addresses a request in the way of the connection's version.
     pub(super) fn address(&self, request: &mut Request<Body>, sender: &Sender) {
         let is_http2 = matches!(sender, Sender::Http2(_));

@@ -8,7 +8,7 @@ pub use process::{Paceline, Reply, Setup, command, run};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-pub use upstream::{Answer, Upstream};
+pub use upstream::{Answer, Seen, Upstream};
 
 pub const KEY: &str = "test-key-5c1d7e90aa";
 pub const PRESET: &str = "preset = 'ycloud'\n";

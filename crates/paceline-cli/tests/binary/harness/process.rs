@@ -130,8 +130,33 @@ impl Paceline {
         Reply::to(self.client.get(format!("{}{path}", self.admin))).await
     }
 
+    /// What `paceline queue` prints.
+    pub async fn queue(&self, args: &[&str]) -> String {
+        run(command(&self.setup.path("")).args(["queue", "--admin", &self.admin]).args(args)).await.1
+    }
+
+    pub async fn count(&self, state: &str) -> usize {
+        self.admin_get("/api/queue").await.json()[state].as_u64().unwrap() as usize
+    }
+
+    pub async fn drained(&self) {
+        super::until("the queue is drained", async || {
+            let counts = self.admin_get("/api/queue").await.json();
+            counts["waiting"] == 0 && counts["sending"] == 0
+        })
+        .await;
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id().unwrap()
+    }
+
+    pub async fn kill(mut self) {
+        self.child.kill().await.unwrap();
+    }
+
     pub fn signal(&self, name: &str) {
-        let kill = format!("kill -{name} {}", self.child.id().unwrap());
+        let kill = format!("kill -{name} {}", self.id());
         assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 

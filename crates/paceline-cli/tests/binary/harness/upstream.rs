@@ -21,6 +21,10 @@ pub struct Seen {
 }
 
 impl Seen {
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap()
+    }
+
     pub fn header(&self, name: &str) -> &str {
         self.head.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }
@@ -119,6 +123,15 @@ impl Upstream {
     pub fn answers(&self, answers: impl IntoIterator<Item = Answer>) {
         let mut answers = Vec::from_iter(answers).into_iter();
         self.script(move |_| answers.next().unwrap_or_else(Answer::ok));
+    }
+
+    pub fn posts(&self) -> Vec<Seen> {
+        self.seen().into_iter().filter(|seen| seen.head.method == "POST").collect()
+    }
+
+    /// Of every POST, in order.
+    pub fn external_ids(&self) -> Vec<String> {
+        self.posts().iter().map(|seen| seen.json()["externalId"].as_str().unwrap().into()).collect()
     }
 
     pub fn seen(&self) -> Vec<Seen> {

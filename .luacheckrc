@@ -1,0 +1,3 @@
+std = "luajit"
+globals = { "done", "init", "request" }
+read_globals = { "wrk" }

@@ -1,0 +1,123 @@
+//! The queue under crashes and a failing disk.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use reqwest::Method;
+use tokio::task::JoinSet;
+
+use crate::harness::*;
+
+/// `PACELINE_CRASH_ROUNDS=200 cargo test crashes` runs it for longer.
+#[tokio::test(flavor = "multi_thread")]
+async fn crashes_lose_nothing_and_repeat_nothing() {
+    let rounds = std::env::var("PACELINE_CRASH_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
+    let (upstream, mut random) = (Upstream::start().await, fastrand::Rng::with_seed(rounds));
+    let mut latencies = random.fork();
+    upstream.script(move |_| Answer::ok().after_millis(latencies.u64(..30)));
+    let (setup, mut accepted) = (Setup::new("serve", PRESET, &upstream.url), HashSet::new());
+    for round in 0..rounds {
+        let gateway = setup.start().await;
+        let producer = |sender| {
+            let request = gateway.request(Method::POST, QUEUED);
+            async move {
+                let mut accepted = Vec::new();
+                for number in 0..60 {
+                    let (mut body, name) = (message(number % 7), format!("{round}/{sender}/{number}"));
+                    (body["from"], body["externalId"]) = (format!("+1555010{sender:04}").into(), name.as_str().into());
+                    let Ok(response) = request.try_clone().unwrap().body(body.to_string()).send().await else { break };
+                    accepted.extend((response.status() == 200).then_some(name));
+                    tokio::time::sleep(Duration::from_millis(10)).await;
+                }
+                accepted
+            }
+        };
+        let producers: JoinSet<_> = (0..16).map(producer).collect();
+        tokio::time::sleep(Duration::from_millis(random.u64(..900))).await;
+        gateway.kill().await;
+        accepted.extend(producers.join_all().await.concat());
+    }
+
+    let gateway = setup.start().await;
+    gateway.drained().await;
+    let (mut unknown, mut before) = (HashSet::new(), String::new());
+    loop {
+        let page = gateway.admin_get(&format!("/api/queue/messages?state=unknown&limit=1000{before}")).await.json();
+        unknown.extend(
+            page["messages"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|message| message["externalId"].as_str().unwrap().to_owned()),
+        );
+        let Some(next) = page["next"].as_str() else { break };
+        before = format!("&before={next}");
+    }
+    let ledger = upstream.external_ids();
+    let delivered: HashSet<&String> = ledger.iter().collect();
+    println!("{} accepted, {} delivered, {} unknown", accepted.len(), delivered.len(), unknown.len());
+    assert!(!accepted.is_empty() && !unknown.is_empty(), "the crashes came too early to prove anything");
+    assert_eq!(delivered.len(), ledger.len(), "a message was sent twice");
+    assert!(accepted.iter().all(|name| delivered.contains(name) || unknown.contains(name)), "a message was lost");
+}
+
+#[tokio::test]
+async fn sigterm_leaves_nothing_unknown() {
+    let upstream = Upstream::start().await;
+    upstream.script(|_| Answer::ok().after_millis(200));
+    let mut gateway = Paceline::serve(PRESET, &upstream.url).await;
+    (0..100).map(|n| gateway.post(QUEUED, &message(n))).collect::<JoinSet<_>>().join_all().await;
+    gateway.restart("TERM").await;
+    gateway.drained().await;
+    assert_eq!((gateway.count("sent").await, upstream.posts().len()), (100, 100));
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_full_disk_is_503_and_the_queue_recovers_with_the_space() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    let limit_files = |bytes| {
+        rlimit::prlimit(gateway.id() as i32, rlimit::Resource::FSIZE, Some((bytes, rlimit::INFINITY)), None).unwrap()
+    };
+    limit_files(600_000);
+    let (mut accepted, mut refused) = (Vec::new(), 0);
+    for number in 0..100 {
+        let reply = gateway.post(QUEUED, &message(number)).await;
+        match reply.status {
+            200 => accepted.push(format!("m{number}")),
+            _ => refused += usize::from((reply.status, reply.header("paceline-outcome")) == (503, "not-sent")),
+        }
+    }
+    assert!(refused > 0 && refused + accepted.len() == 100);
+
+    limit_files(rlimit::INFINITY);
+    assert_eq!(gateway.post(QUEUED, &message(100)).await.status, 200);
+    gateway.drained().await;
+    let mut delivered = upstream.external_ids();
+    accepted.push("m100".into());
+    [&mut delivered, &mut accepted].into_iter().for_each(|names| names.sort());
+    assert_eq!(delivered, accepted);
+}
+
+#[tokio::test]
+async fn a_wrong_secret_or_a_newer_format_stops_the_start_and_touches_nothing() {
+    let plain = Setup::new("serve", PRESET, "sandbox");
+    let sealed = plain.clone().env("PACELINE_SECRET", &"a".repeat(32));
+    let gateway = sealed.start().await;
+    gateway.post(QUEUED, &message(0)).await;
+    gateway.kill().await;
+    let stops = async |setup: &Setup, code, expected: &str| {
+        let files = || {
+            ["queue.db", "queue.db-wal", "counters", "secret"]
+                .map(|name| std::fs::read(setup.path("state").join(name)).unwrap_or_default())
+        };
+        let (before, (exit, said)) = (files(), run(&mut setup.command()).await);
+        assert!(exit == code && said.contains(expected) && files() == before, "{said}");
+    };
+    stops(&plain.clone().env("PACELINE_SECRET", &"b".repeat(32)), 1, "another secret").await;
+    stops(&plain.clone().env("PACELINE_SECRET", "short"), 2, "32 characters").await;
+    stops(&plain, 1, "sealed with a PACELINE_SECRET").await;
+    rusqlite::Connection::open(plain.path("state/queue.db")).unwrap().pragma_update(None, "user_version", 2).unwrap();
+    stops(&sealed, 1, "format version 2").await;
+}

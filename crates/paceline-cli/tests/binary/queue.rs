@@ -1,0 +1,270 @@
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use reqwest::Method;
+use ring::hmac;
+use serde_json::{Value, json};
+use tokio::task::JoinSet;
+
+use crate::harness::*;
+
+async fn enqueue(gateway: &Paceline, numbers: std::ops::Range<usize>) -> Vec<String> {
+    let mut ids = Vec::new();
+    for number in numbers {
+        let reply = gateway.post(QUEUED, &message(number)).await.json();
+        assert_eq!(reply["status"], "accepted", "{reply}");
+        ids.push(reply["id"].as_str().unwrap().into());
+    }
+    ids
+}
+
+fn posts(answer: impl Fn(&Seen) -> Answer + Send + 'static) -> impl FnMut(&Seen) -> Answer + Send {
+    move |seen| if seen.head.method == "POST" { answer(seen) } else { Answer::ok() }
+}
+
+#[tokio::test]
+async fn a_message_is_delivered_as_it_came_and_then_looked_up_under_the_upstreams_id() {
+    let upstream = Upstream::start().await;
+    upstream.script(|_| Answer::json(200, &json!({ "id": "their/id" })));
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    gateway.queue(&["pause"]).await;
+    let request = gateway
+        .request(Method::POST, &format!("{QUEUED}?a=b"))
+        .header("x-custom", "kept")
+        .header("paceline-message-id", "forged");
+    let reply = Reply::to(request.body(message(0).to_string())).await.json();
+    let path = format!("{QUEUED}/{}", reply["id"].as_str().unwrap());
+    assert!(reply["to"] == message(0)["to"] && reply["createTime"].is_string());
+    let waiting = gateway.get(&path).await;
+    assert_eq!((waiting.header("paceline-state"), waiting.json()), ("waiting", reply.clone()));
+    assert_eq!(Reply::to(gateway.request_as("another", Method::GET, &path)).await.status, 404);
+
+    gateway.queue(&["resume"]).await;
+    gateway.drained().await;
+    let seen = upstream.posts().remove(0);
+    assert_eq!(
+        (seen.head.uri.query(), seen.header("x-custom"), seen.header("x-api-key"), seen.json()),
+        (Some("a=b"), "kept", KEY, message(0))
+    );
+    assert_eq!(seen.header("paceline-message-id"), reply["id"]);
+    gateway.get(&path).await;
+    assert_eq!(upstream.seen().pop().unwrap().head.uri, "/v2/whatsapp/messages/their%2Fid");
+}
+
+#[tokio::test]
+async fn nothing_is_stored_for_a_credential_that_is_not_known_to_be_good() {
+    let upstream = Upstream::start().await;
+    upstream.answers([Answer::status(401), Answer::status(500), Answer::ok().after_millis(300)]);
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    assert_eq!(
+        [gateway.post(QUEUED, &message(0)).await.status, gateway.post(QUEUED, &message(0)).await.status],
+        [401, 503]
+    );
+    gateway.queue(&["pause"]).await;
+    (0..20).map(|n| gateway.post(QUEUED, &message(n))).collect::<JoinSet<_>>().join_all().await;
+    assert_eq!((gateway.count("waiting").await, upstream.seen().len()), (20, 3));
+    for file in std::fs::read_dir(gateway.setup.path("state")).unwrap() {
+        assert!(!String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap()).contains(KEY));
+    }
+}
+
+#[tokio::test]
+async fn one_recipients_messages_keep_their_order_through_throttles_and_hold_up_nobody() {
+    let upstream = Upstream::start().await;
+    let mut throttles = 1;
+    upstream.script(move |seen| {
+        let throttles_it = seen.head.method == "POST" && std::mem::take(&mut throttles) > 0;
+        if throttles_it {
+            Answer::json(429, &json!({ "error": { "whatsappApiError": { "code": "131056" } } }))
+        } else {
+            Answer::ok()
+        }
+    });
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    for (number, to) in [0, 0, 0, 1, 2].into_iter().enumerate() {
+        let mut body = message(number);
+        body["to"] = message(to)["to"].take();
+        gateway.post(QUEUED, &body).await;
+    }
+    gateway.drained().await;
+    assert_eq!(upstream.external_ids(), ["m0", "m3", "m4", "m0", "m1", "m2"]);
+}
+
+#[tokio::test]
+async fn an_urgent_message_takes_the_next_turn() {
+    let upstream = Upstream::start().await;
+    let slow = "quotas.whatsapp_drain = { per = ['sender'], limits = [{ rate = '1/s' }] }\nquotas.whatsapp_queued = { per = [], limits = [] }";
+    let gateway = Paceline::serve(&format!("{PRESET}{slow}"), &upstream.url).await;
+    for hundred in 0..50 {
+        (0..100).map(|n| gateway.post(QUEUED, &message(hundred * 100 + n))).collect::<JoinSet<_>>().join_all().await;
+    }
+    Reply::to(gateway.request(Method::POST, QUEUED).header("priority", "u=0").body(message(9_999).to_string())).await;
+    let before = upstream.posts().len();
+    until("two more have gone", async || upstream.posts().len() >= before + 2).await;
+    assert!(upstream.external_ids().contains(&"m9999".into()));
+}
+
+#[tokio::test]
+async fn a_full_account_gets_429_and_nothing_accepted_is_lost() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(&format!("{PRESET}queue.max_waiting = 20"), &upstream.url).await;
+    let replies = (0..150).map(|n| gateway.post(QUEUED, &message(n))).collect::<JoinSet<_>>().join_all().await;
+    let (accepted, refused): (Vec<_>, Vec<_>) = replies.iter().partition(|reply| reply.status == 200);
+    assert!(
+        !refused.is_empty() && refused.iter().all(|reply| (reply.status, reply.header("retry-after")) == (429, "1"))
+    );
+    gateway.drained().await;
+    assert_eq!(upstream.posts().len(), accepted.len());
+}
+
+#[tokio::test]
+async fn a_long_retry_after_outlasts_a_restart_and_a_short_ttl_expires_meanwhile() {
+    let upstream = Upstream::start().await;
+    upstream.script(posts(|_| Answer::status(429).header("retry-after", "1800")));
+    let mut gateway = Paceline::serve(PRESET, &upstream.url).await;
+    let id = enqueue(&gateway, 0..1).await.remove(0);
+    until("it is throttled", async || gateway.queue(&["show", &id]).await.contains("HTTP 429")).await;
+    gateway.restart("KILL").await;
+    upstream.answers([]);
+    let with_ttl =
+        |ttl| Reply::to(gateway.request(Method::POST, QUEUED).header("paceline-ttl", ttl).body(message(1).to_string()));
+    assert_eq!([with_ttl("soon").await.status, with_ttl("1").await.status], [400, 200]);
+    until("it expires", async || gateway.count("expired").await == 1).await;
+    assert_eq!(
+        (gateway.post(DIRECT, &message(2)).await.status, upstream.posts().len(), gateway.count("waiting").await),
+        (429, 1, 1)
+    );
+}
+
+#[tokio::test]
+async fn an_outage_costs_a_few_messages_whether_the_upstream_fails_or_hangs() {
+    for (fault, most) in [(Answer::status(503), 8), (Answer::ok().after_millis(600_000), 16), (Answer::status(301), 12)]
+    {
+        let upstream = Upstream::start().await;
+        let gateway = Paceline::serve(&format!("{PRESET}upstream.timeout = '1s'"), &upstream.url).await;
+        gateway.get("/v2/balance").await;
+        upstream.script(move |_| fault.clone());
+        enqueue(&gateway, 0..100).await;
+        until("it has probed", async || upstream.seen().iter().filter(|seen| seen.head.method == "GET").count() >= 3)
+            .await;
+        assert!(gateway.queue(&[]).await.contains("stopped"));
+        upstream.answers([]);
+        gateway.drained().await;
+        let unknown = gateway.count("unknown").await;
+        assert!((3..=most).contains(&unknown), "{unknown} are unknown");
+        assert_eq!((gateway.count("sent").await, upstream.posts().len()), (100 - unknown, 100));
+    }
+}
+
+#[tokio::test]
+async fn an_empty_balance_or_a_revoked_key_halts_the_account_and_burns_nothing() {
+    let empty = Answer::json(403, &json!({ "error": { "code": "BALANCE_INSUFFICIENT" } }));
+    for (refusal, reason) in [(empty, "BALANCE_INSUFFICIENT"), (Answer::status(401), "HTTP 401")] {
+        let upstream = Upstream::start().await;
+        let gateway = Paceline::serve(PRESET, &upstream.url).await;
+        gateway.queue(&["pause"]).await;
+        enqueue(&gateway, 0..50).await;
+        upstream.script(posts(move |_| refusal.clone()));
+        gateway.queue(&["resume"]).await;
+        until("it has probed twice", async || {
+            upstream.seen().iter().filter(|seen| seen.head.method == "GET").count() >= 3
+        })
+        .await;
+        assert!(gateway.queue(&[]).await.contains(reason) && upstream.posts().len() < 15);
+        upstream.answers([]);
+        gateway.drained().await;
+        assert_eq!(gateway.count("sent").await, 50);
+    }
+}
+
+#[tokio::test]
+async fn an_operator_lists_retries_cancels_and_resolves() {
+    let upstream = Upstream::start().await;
+    upstream.answers([
+        Answer::ok(),
+        Answer::json(400, &json!({ "error": { "code": "PARAM_INVALID" } })),
+        Answer::status(400),
+        Answer::hang_up(),
+    ]);
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    let ids = enqueue(&gateway, 0..4).await;
+    gateway.drained().await;
+    assert_eq!(gateway.get(&format!("{QUEUED}/{}", ids[0])).await.json()["errorCode"], "PARAM_INVALID");
+    let page = gateway.queue(&["list", "--state", "failed", "--sender", "1 555 010 0001", "--limit", "1"]).await;
+    assert!(page.starts_with("ID ") && page.ends_with(&format!("--before {}\n", ids[1])), "{page}");
+    let found: Value = serde_json::from_str(&gateway.queue(&["list", "--external-id", "m2", "--json"]).await).unwrap();
+    assert_eq!(found["messages"][0]["status"], "unknown");
+
+    assert!(gateway.queue(&["retry", &ids[3]]).await.contains("The message is sent."));
+    assert!(gateway.queue(&["retry", &ids[0]]).await.starts_with(&ids[0]));
+    assert!(gateway.queue(&["cancel", &ids[1]]).await.ends_with("is cancelled\n"));
+    assert!(gateway.queue(&["resolve", &ids[2], "sent"]).await.ends_with("is sent\n"));
+    gateway.drained().await;
+    assert_eq!(upstream.external_ids(), ["m0", "m1", "m2", "m3", "m0"]);
+    assert_eq!(gateway.count("sent").await, 3);
+}
+
+#[tokio::test]
+async fn only_a_fresh_signed_webhook_settles_an_unknown_message() {
+    let upstream = Upstream::start().await;
+    upstream.script(posts(|_| Answer::hang_up()));
+    let gateway = Setup::new("serve", PRESET, &upstream.url).env("PACELINE_WEBHOOK_SECRET", "whsec").start().await;
+    let id = enqueue(&gateway, 0..1).await.remove(0);
+    gateway.drained().await;
+    let mut about = message(0);
+    about["id"] = "theirs".into();
+    let body = json!({ "id": "evt", "type": "whatsapp.message.updated", "whatsappMessage": about }).to_string();
+    for (secret, age, status, unknown) in
+        [("forged", 0, 401, 1), ("whsec", 400, 401, 1), ("whsec", 0, 200, 0), ("whsec", 0, 200, 0)]
+    {
+        let time = (SystemTime::now() - Duration::from_secs(age)).duration_since(UNIX_EPOCH).unwrap().as_secs();
+        let tag =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), format!("{time}.{body}").as_bytes());
+        let request = gateway.client.post(format!("{}/_paceline/webhooks", gateway.url)).body(body.clone());
+        let reply = Reply::to(request.header("ycloud-signature", format!("t={time},s={}", hex::encode(tag)))).await;
+        assert_eq!((reply.status, gateway.count("unknown").await), (status, unknown));
+    }
+    assert!(gateway.queue(&["show", &id]).await.contains("providerId  theirs"));
+}
+
+#[tokio::test]
+async fn a_caller_that_cannot_wait_gets_202_and_a_location() {
+    let upstream = Upstream::start().await;
+    let proxy = Setup::new("pace", PRESET, &upstream.url).start().await;
+    let request = proxy.request(Method::POST, "/v2/sms").header("prefer", "respond-async").body(message(0).to_string());
+    let reply = Reply::to(request).await;
+    assert_eq!(reply.status, 202);
+    proxy.drained().await;
+    let shown = proxy.get(reply.header("location")).await.json();
+    assert_eq!(
+        (&shown["id"], &shown["status"], &shown["providerId"]),
+        (&reply.json()["id"], &"sent".into(), &shown["response"]["body"]["id"])
+    );
+    assert_eq!(Reply::to(proxy.request_as("another", Method::GET, reply.header("location"))).await.status, 404);
+    assert_eq!(Reply::to(proxy.request(Method::DELETE, reply.header("location"))).await.status, 409);
+}
+
+#[tokio::test]
+async fn the_admin_listener_is_guarded() {
+    let gateway = Paceline::serve(PRESET, "sandbox").await;
+    for (name, value) in [("host", "shop.example"), ("origin", "https://shop.example"), ("origin", "null")] {
+        assert_eq!(
+            Reply::to(gateway.client.post(format!("{}/api/queue/pause", gateway.admin)).header(name, value))
+                .await
+                .status,
+            403
+        );
+    }
+    let (code, said) =
+        run(&mut Setup::new("serve", PRESET, "sandbox").env("PACELINE_ADMIN", "0.0.0.0:0").command()).await;
+    assert!(code == 2 && said.contains("PACELINE_ADMIN_TOKEN"), "{said}");
+
+    let gateway = Setup::new("serve", PRESET, "sandbox").env("PACELINE_ADMIN_TOKEN", "open sesame").start().await;
+    let with = async |token| {
+        Reply::to(gateway.client.get(format!("{}/api/queue", gateway.admin)).bearer_auth(token)).await.status
+    };
+    assert_eq!(
+        [gateway.admin_get("/api/queue").await.status, with("wrong").await, with("open sesame").await],
+        [401, 401, 200]
+    );
+    assert_eq!(gateway.admin_get("/readyz").await.status, 200);
+}

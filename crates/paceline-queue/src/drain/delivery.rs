@@ -1,0 +1,304 @@
+//! One attempt at one message: get the turn, commit `sending`, write, and commit what came of it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, Method, Request, Response, StatusCode};
+use paceline::engine::Course;
+use paceline::{Policy, Turn};
+use paceline_core::classify::{Classified, mask_phone};
+use paceline_core::judge::{Attempt, Judgement, Outcome, Retries};
+use paceline_core::policy::{ACCOUNT, Upstream};
+use paceline_core::schedule::{Refusal, Step, Terms};
+use paceline_core::time::Span;
+use serde_json::Value;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
+
+use super::lane::LaneState;
+use super::{Courier, Drain, STORE_PAUSE};
+use crate::message::{Payload, Ready, Receipt, Seq, Settlement, State, StoredThrottle};
+
+static MESSAGE_ID: HeaderName = HeaderName::from_static("paceline-message-id");
+
+/// A longer wait is not spent in the pacer's line, where it would hold up the rest of the lane.
+const MAX_WAIT: Span = Span::secs(2);
+/// Attempts in a row without an answer that stop a lane.
+const STRIKES: u32 = 3;
+
+/// What a delivery tells its lane.
+pub(super) enum Start {
+    /// The lane may go on to its next message.
+    Next,
+    /// The whole lane has to wait about this long.
+    Blocked(Ready, Duration),
+}
+
+type Answer = Result<Response<Bytes>, (Outcome, String)>;
+
+impl<C: Courier> Drain<C> {
+    pub(super) async fn deliver(
+        self: Rc<Self>,
+        lane: Rc<LaneState>,
+        message: Ready,
+        mut started: oneshot::Sender<Start>,
+    ) {
+        let (policy, routing) = (self.courier.policy(), &message.routing);
+        let method: Method = routing.method.parse().unwrap_or_default();
+        let request = policy.reclassify(&method, &routing.path, &lane.names.account, &routing.keys);
+        let unknown = request.route.is_idempotent(&method) && message.attempts + 1 < policy.upstream.max_attempts;
+        let retries = Retries { throttled: request.route.retry_throttled, unknown };
+        let terms =
+            Terms { urgency: message.urgency, retries, max_attempts: u32::MAX, max_wait: MAX_WAIT, bytes: None };
+        let mut course =
+            Course::under_policy(self.courier.turns(), &request, &self.courier.enforcer().plans, method.clone(), terms);
+        course.attempts.made = message.attempts;
+
+        let turn = tokio::select! {
+            biased;
+            () = started.closed() => return,
+            turn = course.turn() => turn,
+        };
+        let store = &self.courier.queue().store;
+        let turn = match turn {
+            Ok(turn) => turn,
+            Err(refusal) if is_about_one_recipient(&refusal, &request) => {
+                if store.defer(message.seq, self.courier.turns().now().wall + refusal.retry_after).await.is_err() {
+                    sleep(STORE_PAUSE).await;
+                }
+                _ = started.send(Start::Next);
+                return;
+            }
+            Err(refusal) => {
+                let wait = (refusal.retry_after - Span::SECOND).clamp(Span::millis(100), Span::secs(30));
+                _ = started.send(Start::Blocked(message.clone(), wait.into()));
+                return;
+            }
+        };
+        // Boxed, so that ten thousand lanes waiting for a turn do not each carry the room for it.
+        Box::pin(self.attempt(&lane, &message, &policy, course, turn, started)).await;
+    }
+
+    async fn attempt(
+        &self,
+        lane: &LaneState,
+        message: &Ready,
+        policy: &Policy,
+        mut course: Course<'_>,
+        mut turn: Turn,
+        started: oneshot::Sender<Start>,
+    ) {
+        let (store, mut departing) = (&self.courier.queue().store, Some(self.departing.acquire().await));
+        if started.is_closed() {
+            return;
+        }
+        lane.depart();
+        // Asked for before the lane goes on, so that its next look at the store finds this one taken.
+        let mut begin = store.begin(message.seq);
+        let begun = tokio::select! {
+            biased;
+            begun = &mut begin => begun,
+            _ = async { started.send(Start::Next) } => begin.await,
+        };
+        let payload = match begun {
+            Ok(Some(payload)) => payload,
+            not_begun => {
+                drop((turn, departing));
+                if not_begun.is_err() {
+                    sleep(STORE_PAUSE).await;
+                    lane.stir(Some(7));
+                } else {
+                    lane.earn_credit();
+                }
+                return lane.land();
+            }
+        };
+
+        let sent_at = Instant::now();
+        let settlement = match self.rebuild(lane, message, payload) {
+            Some(request) => {
+                let answer = self
+                    .courier
+                    .send(request, || {
+                        turn.depart();
+                        departing = None;
+                    })
+                    .await;
+                let attempt = match &answer {
+                    Ok(response) => Attempt::Answered {
+                        status: response.status(),
+                        headers: response.headers(),
+                        body: response.body(),
+                    },
+                    Err((Outcome::NotSent, _)) => Attempt::NotSent,
+                    Err(_) => Attempt::MaybeSent,
+                };
+                let (step, judgement) = course.settle(&mut turn, attempt);
+                let halts = self.take_stock(lane, &judgement, &answer, &policy.upstream, sent_at);
+                self.settlement(step, &judgement, halts, answer, &course, &mut turn)
+            }
+            None => {
+                let receipt = Receipt { note: Some("its stored headers are damaged".into()), ..Receipt::default() };
+                Settlement { state: State::Failed, not_before: Default::default(), receipt, throttles: Vec::new() }
+            }
+        };
+        drop((turn, departing));
+        // Until this is written the message stays `sending`, which a restart would make `unknown`: never a repeat.
+        while store.settle(message.seq, settlement.clone()).await.is_err() {
+            sleep(STORE_PAUSE).await;
+        }
+        lane.land();
+    }
+
+    fn rebuild(
+        &self,
+        lane: &LaneState,
+        Ready { seq, routing, .. }: &Ready,
+        payload: Payload,
+    ) -> Option<Request<Bytes>> {
+        let queue = self.courier.queue();
+        let (query, mut headers) = queue.unseal(&lane.names.account, &payload.sealed)?;
+        headers.insert(&MESSAGE_ID, queue.secret.id(*seq).try_into().ok()?);
+        let uri = query
+            .map_or_else(|| routing.path.as_bytes().into(), |query| [routing.path.as_bytes(), b"?", &query].concat());
+        let mut request = Request::builder().method(routing.method.as_str()).uri(uri).body(payload.body).ok()?;
+        *request.headers_mut() = headers;
+        Some(request)
+    }
+
+    /// Opens and closes the breakers. Returns whether the answer halts the account.
+    fn take_stock(
+        &self,
+        lane: &LaneState,
+        judgement: &Judgement,
+        answer: &Answer,
+        upstream: &Upstream,
+        sent_at: Instant,
+    ) -> bool {
+        let (board, account, sender) =
+            (&self.courier.queue().board, &lane.names.account, || mask_phone(&lane.names.sender));
+        let is_revoked = judgement.status == Some(StatusCode::UNAUTHORIZED);
+        let halts = is_revoked
+            || upstream.halt_on.as_ref().zip(judgement.error.as_ref()).is_some_and(|(codes, body)| codes.matches(body));
+        if is_revoked {
+            self.courier.enforcer().revoke(account);
+        }
+        if halts && lane.halt.trip() {
+            tracing::warn!(
+                ?account,
+                reason = cause(judgement, answer),
+                "the account's queue is halted; its messages keep waiting"
+            );
+            board.set_halted(account, Some(cause(judgement, answer)));
+        }
+
+        let is_redirect = judgement.status.is_some_and(|status| status.is_redirection());
+        if is_redirect
+            || matches!(judgement.outcome, Outcome::Unknown | Outcome::NotSent) && judgement.throttle.is_none()
+        {
+            lane.strikes.update(|strikes| strikes + 1);
+            if lane.strikes.get() >= STRIKES && lane.outage.trip() {
+                tracing::warn!(?account, sender = ?sender(), reason = cause(judgement, answer), "a sender's drain has stopped, and will probe");
+                board.set_stopped(lane.id, Some(cause(judgement, answer)));
+            }
+            return halts;
+        }
+        lane.strikes.set(0);
+        lane.earn_credit();
+        if lane.outage.close(sent_at) {
+            tracing::info!(?account, sender = ?sender(), "a sender's drain goes on");
+            board.set_stopped(lane.id, None);
+        }
+        if !halts && judgement.throttle.is_none() && lane.halt.close(sent_at) {
+            tracing::info!(?account, "the account's queue goes on");
+            board.set_halted(account, None);
+            self.courier.enforcer().prove(account);
+        }
+        halts
+    }
+
+    fn settlement(
+        &self,
+        step: Step,
+        judgement: &Judgement,
+        halts: bool,
+        answer: Answer,
+        course: &Course,
+        turn: &mut Turn,
+    ) -> Settlement {
+        let (state, wait) = match (step, judgement.outcome) {
+            (Step::Retry(wait) | Step::GiveUp(wait), _) => (State::Waiting, wait),
+            (_, Outcome::Succeeded) if judgement.status.is_some_and(|status| status.is_success()) => {
+                (State::Sent, Span::ZERO)
+            }
+            // A redirect may follow a send as well as replace it.
+            (_, Outcome::Unknown | Outcome::Succeeded) => (State::Unknown, Span::ZERO),
+            _ if halts => (State::Waiting, Span::ZERO),
+            _ => (State::Failed, Span::ZERO),
+        };
+        let now = self.courier.turns().now().wall;
+        let may_pause = judgement.throttle.is_some() || judgement.report != Default::default();
+        let pauses = course
+            .claim
+            .parts
+            .iter()
+            .zip(if may_pause { turn.pauses() } else { Vec::new() })
+            .filter(|(_, pause)| *pause > Span::SECOND);
+        let throttles = pauses.map(|(part, pause)| StoredThrottle {
+            quota: part.allowance.id,
+            key: part.key.clone(),
+            until: now + pause,
+        });
+
+        let note = (state != State::Sent).then(|| cause(judgement, &answer));
+        let reply = answer.ok().map(|response| (response.status().as_u16(), response.into_body()));
+        let provider_id = reply.as_ref().filter(|_| state == State::Sent).and_then(|(_, body)| provider_id(body));
+        Settlement {
+            state,
+            not_before: now + wait,
+            receipt: Receipt { provider_id, note, reply },
+            throttles: throttles.collect(),
+        }
+    }
+
+    /// Whether the policy's harmless call, made with this message's credential, gives no reason not to send it.
+    pub(super) async fn verify(&self, lane: &LaneState, message: &Ready) -> bool {
+        let policy = self.courier.policy();
+        let Some(request) =
+            self.headers(lane, message.seq).await.and_then(|headers| policy.auth.verification(&headers))
+        else {
+            return true;
+        };
+        let status = self.courier.send(request, || {}).await.map(|response| response.status());
+        status.is_ok_and(|status| !status.is_server_error() && status != StatusCode::UNAUTHORIZED)
+    }
+
+    async fn headers(&self, lane: &LaneState, seq: Seq) -> Option<HeaderMap> {
+        let queue = self.courier.queue();
+        queue.unseal(&lane.names.account, &queue.store.sealed(seq).await.ok()??).map(|(_, headers)| headers)
+    }
+}
+
+/// Whether the quota has a key that the lane's messages do not all share.
+fn is_about_one_recipient(refusal: &Refusal, request: &Classified) -> bool {
+    let shared = request.policy.rate_quota(request.route).map_or(&[][..], |quota| &quota.per);
+    let mut quotas = request.route.pace.iter().map(|&quota| &request.policy.quotas[quota]);
+    let refusing = quotas.find(|quota| refusal.quota.as_ref().is_some_and(|refusing| refusing.id == quota.base.id));
+    refusing.is_some_and(|quota| quota.per.iter().any(|key| *key != ACCOUNT && !shared.contains(key)))
+}
+
+fn cause(judgement: &Judgement, answer: &Answer) -> String {
+    match answer {
+        Ok(response) => judgement.code().map_or_else(|| format!("HTTP {}", response.status().as_u16()), Into::into),
+        Err((_, cause)) => cause.clone(),
+    }
+}
+
+/// `id`, or the first of Meta's `messages`.
+fn provider_id(body: &[u8]) -> Option<String> {
+    let fields = crate::ycloud::Fields::of(body)?;
+    fields
+        .text("id")
+        .or_else(|| Some(serde_json::from_slice::<Value>(body).ok()?.pointer("/messages/0/id")?.as_str()?.into()))
+}

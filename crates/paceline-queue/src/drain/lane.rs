@@ -1,0 +1,204 @@
+//! One lane's task: a small window of its messages, handed to the pacer one after another.
+
+use std::cell::Cell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::sync::{Notify, oneshot};
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::breaker::Breaker;
+use super::delivery::Start;
+use super::{Courier, Drain, STORE_PAUSE};
+use crate::message::{Lane, Ready};
+
+/// The window grows to this for a lane that empties it quickly.
+const MAX_WINDOW: usize = 64;
+/// How many messages may leave with no answer coming back, at first and at most. An upstream that hangs takes a whole
+/// time-out to show it, and without this a minute's messages would all become unknown.
+const FIRST_CREDIT: u32 = 8;
+const MAX_CREDIT: u32 = 16;
+
+pub(super) struct LaneState {
+    pub id: i64,
+    pub names: Lane,
+    /// Open while the upstream fails this lane.
+    pub outage: Breaker,
+    /// Open while the upstream refuses the account.
+    pub halt: Rc<Breaker>,
+    /// Attempts in a row that were not answered.
+    pub strikes: Cell<u32>,
+    credit: Cell<u32>,
+    in_flight: Cell<u32>,
+    /// The best urgency among the messages that became ready since the window was loaded.
+    news: Cell<Option<u8>>,
+    stirred: Notify,
+}
+
+impl LaneState {
+    pub fn new(id: i64, names: Lane, halt: Rc<Breaker>) -> Self {
+        let (outage, strikes, in_flight, news, stirred) = Default::default();
+        Self { id, names, outage, halt, strikes, credit: FIRST_CREDIT.into(), in_flight, news, stirred }
+    }
+
+    pub fn stir(&self, urgency: Option<u8>) {
+        self.news.update(|news| news.into_iter().chain(urgency).min());
+        self.stirred.notify_one();
+    }
+
+    /// After an operator's pause or resume.
+    pub fn reconsider(&self) {
+        self.outage.probe_now();
+        self.halt.probe_now();
+        self.stir(None);
+    }
+
+    /// Two for each answer, so that a slow upstream is soon kept busy.
+    pub fn earn_credit(&self) {
+        self.credit.update(|credit| MAX_CREDIT.min(credit + 2));
+        self.stir(None);
+    }
+
+    pub fn depart(&self) {
+        self.credit.update(|credit| credit.saturating_sub(1));
+        self.in_flight.update(|count| count + 1);
+    }
+
+    pub fn land(&self) {
+        self.in_flight.update(|count| count - 1);
+        self.stir(None);
+    }
+
+    fn open_breaker(&self) -> Option<&Breaker> {
+        [&*self.halt, &self.outage].into_iter().find(|breaker| breaker.next_probe().is_some())
+    }
+
+    async fn stirred_or(&self, at: Option<Instant>) {
+        match at {
+            Some(at) => _ = tokio::time::timeout_at(at, self.stirred.notified()).await,
+            None => self.stirred.notified().await,
+        }
+    }
+}
+
+enum Launched {
+    Gone,
+    Blocked(Ready),
+    /// It left the pacer's line, and is still waiting in the store.
+    Withdrawn,
+}
+
+impl<C: Courier> Drain<C> {
+    pub(super) async fn drain_lane(self: Rc<Self>, lane: Rc<LaneState>) {
+        let (mut window, mut size, mut loaded_at) = (VecDeque::<Ready>::new(), 1, Instant::now());
+        while !self.stopping.is_cancelled() {
+            if window.front().is_some_and(|head| self.must_reconsider(&lane, head.urgency)) {
+                window.clear();
+            }
+            let must_wait = lane.in_flight.get() > 0 && (lane.credit.get() == 0 || lane.open_breaker().is_some());
+            if must_wait || self.courier.queue().board.is_paused(&lane.names) {
+                lane.stirred_or(None).await;
+            } else if let Some(breaker) = lane.open_breaker() {
+                window.clear();
+                if !Box::pin(self.probe(&lane, breaker)).await {
+                    break;
+                }
+            } else if let Some(head) = window.pop_front() {
+                match self.launch(&lane, head, false).await {
+                    Launched::Gone => {}
+                    Launched::Blocked(head) => window.push_front(head),
+                    Launched::Withdrawn => window.clear(),
+                }
+            } else {
+                size = if loaded_at.elapsed() < Duration::from_millis(250) {
+                    MAX_WINDOW.min(2 * size)
+                } else {
+                    (size / 2).max(2)
+                };
+                loaded_at = Instant::now();
+                let Some(ready) = self.load(&lane, size).await else { break };
+                window = ready.into();
+            }
+        }
+        self.retire(&lane);
+    }
+
+    /// Whether a message of `urgency` is no longer the one to send.
+    fn must_reconsider(&self, lane: &LaneState, urgency: u8) -> bool {
+        let is_held = self.stopping.is_cancelled() || self.courier.queue().board.is_paused(&lane.names);
+        is_held || lane.news.get().is_some_and(|best| best < urgency)
+    }
+
+    /// The front of the lane, or nothing after waiting for news. `None` when the lane has no messages left.
+    async fn load(&self, lane: &LaneState, size: usize) -> Option<Vec<Ready>> {
+        lane.news.set(None);
+        let Ok(front) = self.courier.queue().store.front(lane.id, size).await else {
+            sleep(STORE_PAUSE).await;
+            return Some(Vec::new());
+        };
+        let due = front.next_due.map(|due| {
+            Instant::now() + Duration::from(due - self.courier.turns().now().wall).min(Duration::from_secs(3_600))
+        });
+        while front.ready.is_empty() && lane.news.get().is_none() && !self.stopping.is_cancelled() {
+            match due {
+                None if lane.in_flight.get() == 0 => return None,
+                Some(due) if due <= Instant::now() => break,
+                _ => lane.stirred_or(due).await,
+            }
+        }
+        Some(front.ready)
+    }
+
+    /// Starts a delivery, and waits until it has its turn.
+    async fn launch(self: &Rc<Self>, lane: &Rc<LaneState>, head: Ready, is_probe: bool) -> Launched {
+        let (urgency, (started, mut start)) = (head.urgency, oneshot::channel());
+        spawn_local(self.clone().deliver(lane.clone(), head, started));
+        loop {
+            tokio::select! {
+                biased;
+                start = &mut start => return match start {
+                    Ok(Start::Blocked(head, wait)) => {
+                        lane.stirred_or(Some(Instant::now() + wait)).await;
+                        Launched::Blocked(head)
+                    }
+                    _ => Launched::Gone,
+                },
+                () = lane.stirred.notified() => {
+                    if self.must_reconsider(lane, urgency) || !is_probe && lane.open_breaker().is_some() {
+                        return Launched::Withdrawn;
+                    }
+                }
+            }
+        }
+    }
+
+    /// One round of an open breaker: wait, call `auth.verify`, then send one message. False when the lane is empty.
+    async fn probe(self: &Rc<Self>, lane: &Rc<LaneState>, breaker: &Breaker) -> bool {
+        let turn = async {
+            let prober = breaker.prober.lock().await;
+            while let Some(at) = breaker.next_probe().filter(|&at| at > Instant::now()) {
+                tokio::select! {
+                    () = sleep_until(at) => {}
+                    () = breaker.hurried.notified() => {}
+                }
+            }
+            prober
+        };
+        let Some(_prober) = self.stopping.run_until_cancelled(turn).await else { return true };
+        if breaker.next_probe().is_none() || self.courier.queue().board.is_paused(&lane.names) {
+            return true;
+        }
+        let Some(mut ready) = self.load(lane, 1).await else { return false };
+        let Some(head) = ready.pop() else { return true };
+        if self.stopping.run_until_cancelled(self.verify(lane, &head)).await == Some(true) {
+            self.launch(lane, head, true).await;
+            while lane.in_flight.get() > 0 {
+                lane.stirred_or(None).await;
+            }
+        }
+        breaker.back_off();
+        true
+    }
+}

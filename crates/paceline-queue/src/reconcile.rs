@@ -1,0 +1,58 @@
+//! Settling an unknown message by the provider's word, and never by a guess.
+
+use serde::{Deserialize, Serialize};
+
+use crate::message::{Message, Seq, State};
+use crate::ycloud;
+
+/// The provider's word that it has a message. Whatever status it reports, it proves that the message arrived.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Event {
+    /// A part of the path that such messages are sent to.
+    pub endpoint: String,
+    /// The provider's id for it.
+    pub provider_id: String,
+    /// The caller's name for it.
+    pub external_id: String,
+    /// Its sender, if that kind of message has one.
+    pub sender: Option<String>,
+    /// The names of its recipient.
+    pub recipients: Vec<String>,
+}
+
+/// What an event proves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proof {
+    /// That this message was sent.
+    Settles(Seq),
+    /// Nothing yet: it may be about a message whose answer is still awaited.
+    NotYet,
+    /// Nothing.
+    Nothing,
+}
+
+/// More messages than this with one `externalId` are not told apart.
+pub const MAX_NAMESAKES: usize = 1_000;
+
+impl Event {
+    /// `namesakes` are the messages that have its `externalId`.
+    pub fn proof(&self, namesakes: &[Message]) -> Proof {
+        let is_claimed =
+            namesakes.iter().any(|message| message.receipt.provider_id.as_ref() == Some(&self.provider_id));
+        if is_claimed || namesakes.len() >= MAX_NAMESAKES {
+            return Proof::Nothing;
+        }
+        let may_have_arrived = |message: &&Message| match message.state {
+            State::Sending | State::Unknown => true,
+            State::Sent => message.receipt.provider_id.is_none(),
+            _ => false,
+        };
+        let suspects: Vec<&Message> =
+            namesakes.iter().filter(may_have_arrived).filter(|m| ycloud::could_be_about(self, m)).collect();
+        match suspects[..] {
+            _ if suspects.iter().any(|message| message.state == State::Sending) => Proof::NotYet,
+            [only] if only.state == State::Unknown => Proof::Settles(only.seq),
+            _ => Proof::Nothing,
+        }
+    }
+}

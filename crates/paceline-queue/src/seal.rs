@@ -1,0 +1,119 @@
+//! Sealing what is stored, and naming messages, with one secret.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
+use ring::hmac;
+use ring::rand::{SystemRandom, generate};
+
+use crate::message::Seq;
+
+const SALT: usize = 16;
+const NONCE: usize = 12;
+
+/// The key to a store.
+///
+/// A sealed value is `salt | nonce | AES-256-GCM`. Each process derives a key of its own from a random salt and counts
+/// its nonces, so that none repeats however many messages there are.
+pub struct Secret {
+    root: hmac::Key,
+    salt: [u8; SALT],
+    key: LessSafeKey,
+    nonces: AtomicU64,
+}
+
+impl Secret {
+    /// The fewest characters in a secret.
+    pub const MIN_LENGTH: usize = 32;
+
+    /// `None` if the text is too short.
+    pub fn new(text: &str) -> Option<Self> {
+        let (root, salt) = (hmac::Key::new(hmac::HMAC_SHA256, text.as_bytes()), random());
+        (text.chars().count() >= Self::MIN_LENGTH).then(|| Self {
+            key: cipher(&root, &salt),
+            root,
+            salt,
+            nonces: 0.into(),
+        })
+    }
+
+    /// The text of a new secret.
+    pub fn generate() -> String {
+        hex::encode([random(), random()].concat())
+    }
+
+    /// What a store keeps in order to recognise its secret.
+    pub fn check(&self) -> Vec<u8> {
+        derive(&self.root, b"check", b"").as_ref().into()
+    }
+
+    /// Seals `plain` so that it opens only for the same account.
+    pub fn seal(&self, account: &str, plain: &[u8]) -> Vec<u8> {
+        let mut nonce = [0; NONCE];
+        nonce[4..].copy_from_slice(&self.nonces.fetch_add(1, Relaxed).to_be_bytes());
+        let mut sealed = [&self.salt[..], &nonce, plain].concat();
+        let tag = self.key.seal_in_place_separate_tag(
+            Nonce::assume_unique_for_key(nonce),
+            Aad::from(account),
+            &mut sealed[SALT + NONCE..],
+        );
+        sealed.extend_from_slice(tag.expect("it is far below the cipher's limit").as_ref());
+        sealed
+    }
+
+    /// `None` if it is damaged.
+    pub fn open(&self, account: &str, sealed: &[u8]) -> Option<Vec<u8>> {
+        let (salt, rest) = sealed.split_first_chunk::<SALT>()?;
+        let (nonce, rest) = rest.split_first_chunk::<NONCE>()?;
+        let (earlier, mut plain) = ((*salt != self.salt).then(|| cipher(&self.root, salt)), rest.to_vec());
+        let key = earlier.as_ref().unwrap_or(&self.key);
+        let length =
+            key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(account), &mut plain).ok()?.len();
+        plain.truncate(length);
+        Some(plain)
+    }
+
+    /// A message's id: its number, and a tag that makes it unguessable.
+    pub fn id(&self, seq: Seq) -> String {
+        let number = seq.to_be_bytes();
+        hex::encode([&number, &derive(&self.root, b"id", &number).as_ref()[..8]].concat())
+    }
+
+    /// The number in an id, if it is one of this store's.
+    pub fn seq(&self, id: &str) -> Option<Seq> {
+        let seq = Seq::from_str_radix(id.get(..16)?, 16).ok()?;
+        constant_time_eq::constant_time_eq(self.id(seq).as_bytes(), id.to_ascii_lowercase().as_bytes()).then_some(seq)
+    }
+}
+
+fn random() -> [u8; SALT] {
+    generate(&SystemRandom::new()).expect("the system has randomness").expose()
+}
+
+fn derive(root: &hmac::Key, purpose: &[u8], input: &[u8]) -> hmac::Tag {
+    let mut context = hmac::Context::with_key(root);
+    [purpose, b"/", input].iter().for_each(|part| context.update(part));
+    context.sign()
+}
+
+fn cipher(root: &hmac::Key, salt: &[u8; SALT]) -> LessSafeKey {
+    LessSafeKey::new(UnboundKey::new(&AES_256_GCM, derive(root, b"seal", salt).as_ref()).expect("it has 32 bytes"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seal_opens_in_a_later_process_for_the_same_account_and_secret_alone() {
+        let [first, later, other] = ["a", "a", "b"].map(|letter| Secret::new(&letter.repeat(32)).unwrap());
+        let sealed = first.seal("acme", b"key");
+        assert_eq!(later.open("acme", &sealed).unwrap(), b"key");
+        assert_eq!(
+            [later.open("globex", &sealed), other.open("acme", &sealed), later.open("acme", &sealed[1..])],
+            [None, None, None]
+        );
+        assert_eq!([later.seq(&first.id(7)), other.seq(&first.id(7)), later.seq("7")], [Some(7), None, None]);
+    }
+}

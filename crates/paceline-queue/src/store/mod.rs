@@ -1,0 +1,175 @@
+//! What the queue needs of a database. Each method is atomic, and durable when it returns.
+
+pub mod sqlite;
+
+use ahash::HashMap;
+use async_trait::async_trait;
+use paceline_core::time::{Span, Wall};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::message::{
+    Change, Idempotency, Lane, Message, NewMessage, Payload, Ready, Selection, Seq, Settlement, State, StoredThrottle,
+};
+use crate::reconcile::Event;
+
+/// The store could not do it, and nothing has changed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct StoreError(pub String);
+
+/// What a store's methods return.
+pub type Result<T> = std::result::Result<T, StoreError>;
+
+/// What became of a new message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accepted {
+    /// It is stored under this number and time, now or when its `Idempotency-Key` first came.
+    Stored(Seq, Wall),
+    /// Its `Idempotency-Key` came before with another request.
+    KeyReused,
+    /// Its account has too many messages waiting.
+    Full,
+}
+
+/// What is known of a live request's `Idempotency-Key`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Recalled {
+    /// It came before with another request.
+    KeyReused,
+    /// Its request is on its way.
+    InProgress,
+    /// Its request was on its way at a crash.
+    Unknown,
+    /// Its request got this answer, sealed.
+    Answered(Vec<u8>),
+}
+
+/// The front of a lane.
+#[derive(Debug, Default)]
+pub struct Front {
+    /// The messages that may go now, in the order in which they should.
+    pub ready: Vec<Ready>,
+    /// If fewer are ready than were asked for, when another will be.
+    pub next_due: Option<Wall>,
+}
+
+/// A lane that has messages in line.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Backlog {
+    /// The lane.
+    pub lane: Lane,
+    /// Its messages that are waiting or sending.
+    pub messages: u64,
+}
+
+/// Which messages to list, newest first.
+#[derive(Clone, Debug, Default)]
+pub struct Filter {
+    /// Their state.
+    pub state: Option<State>,
+    /// Their account and sender.
+    pub lanes: Selection,
+    /// Their `externalId`.
+    pub external_id: Option<String>,
+    /// Only those before this one.
+    pub before: Option<Seq>,
+    /// The most to list.
+    pub limit: usize,
+}
+
+/// How many messages are in each state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    /// By the state's number.
+    pub by_state: [u64; 7],
+    /// When the oldest message in line was accepted.
+    pub oldest: Option<Wall>,
+}
+
+/// Tells the drain which lanes have news, and the best urgency among it.
+#[derive(Default)]
+pub struct Bell {
+    lanes: Mutex<HashMap<i64, (Lane, u8)>>,
+    rung: Notify,
+}
+
+impl Bell {
+    fn ring(&self, news: impl IntoIterator<Item = (i64, Lane, u8)>) {
+        let mut lanes = self.lanes.lock();
+        for (id, lane, urgency) in news {
+            let (_, best) = lanes.entry(id).or_insert((lane, urgency));
+            *best = urgency.min(*best);
+        }
+        if !lanes.is_empty() {
+            self.rung.notify_one();
+        }
+    }
+
+    /// Waits for news.
+    pub async fn heard(&self) -> HashMap<i64, (Lane, u8)> {
+        self.rung.notified().await;
+        std::mem::take(&mut self.lanes.lock())
+    }
+}
+
+/// A place to keep messages. On opening, it makes `unknown` whatever was `sending`, and rings for every lane.
+#[async_trait]
+pub trait Store: Send + Sync {
+    /// Rung when a lane may have a message to send that it did not have before.
+    fn bell(&self) -> &Bell;
+
+    /// Adds a message, unless its account has `max_waiting` in line.
+    async fn accept(&self, message: NewMessage, max_waiting: u64) -> Result<Accepted>;
+
+    /// Up to `limit` messages of a lane that may go now.
+    async fn front(&self, lane: i64, limit: usize) -> Result<Front>;
+
+    /// Moves a message from `waiting` to `sending`. `None` if it has expired or been withdrawn meanwhile.
+    async fn begin(&self, seq: Seq) -> Result<Option<Payload>>;
+
+    /// Ends an attempt.
+    async fn settle(&self, seq: Seq, settlement: Settlement) -> Result<()>;
+
+    /// Keeps a waiting message out of the front until `not_before`.
+    async fn defer(&self, seq: Seq, not_before: Wall) -> Result<()>;
+
+    /// A message's sealed headers, while it has them.
+    async fn sealed(&self, seq: Seq) -> Result<Option<Vec<u8>>>;
+
+    /// Returns the state that the message was in; `None` if there is no such message. See [`Change::leads`].
+    async fn change(&self, seq: Seq, change: Change) -> Result<Option<State>>;
+
+    /// Settles the message that an event proves was sent, now or as soon as its attempt ends.
+    async fn witness(&self, event: Event) -> Result<()>;
+
+    /// Expires and deletes some of what is due. Returns whether more is.
+    async fn tidy(&self, retention: Span) -> Result<bool>;
+
+    /// Those of the messages that exist.
+    async fn get(&self, seqs: Vec<Seq>) -> Result<Vec<Message>>;
+
+    /// A page of messages.
+    async fn list(&self, filter: Filter) -> Result<Vec<Message>>;
+
+    /// How many messages are in each state.
+    async fn counts(&self) -> Result<Counts>;
+
+    /// The lanes that have messages in line.
+    async fn backlogs(&self) -> Result<Vec<Backlog>>;
+
+    /// The upstream's pauses that have not ended.
+    async fn throttles(&self) -> Result<Vec<StoredThrottle>>;
+
+    /// What operators have paused.
+    async fn paused(&self) -> Result<Vec<Selection>>;
+
+    /// Replaces what operators have paused.
+    async fn set_paused(&self, paused: Vec<Selection>) -> Result<()>;
+
+    /// What is known of a live request's key. If nothing is and `record` is set, it is recorded as in progress.
+    async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>>;
+
+    /// Gives a key that is in progress its sealed answer, or with `None` frees it.
+    async fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()>;
+}

@@ -1,0 +1,144 @@
+//! The counts that the writer keeps in memory, so that no question costs a scan and no message a further page.
+
+use ahash::HashMap;
+use compact_str::CompactString;
+use rusqlite::Result;
+
+use super::{Tx, text, wall};
+use crate::message::{Lane, Seq, State};
+use crate::store::{Backlog, Counts};
+
+/// The numbers that a failed transaction puts back.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Tally {
+    pub by_state: [i64; 7],
+    pub last: Seq,
+    /// The messages after this one are in no index yet.
+    pub filed: Seq,
+    pub unfiled: u64,
+    pub has_events: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Books {
+    pub tally: Tally,
+    lanes: HashMap<i64, (Lane, i64)>,
+    accounts: HashMap<CompactString, i64>,
+    /// This transaction's changes to the lanes.
+    changes: Vec<(i64, i64)>,
+    news: HashMap<i64, u8>,
+}
+
+impl Books {
+    pub fn in_line(&self, account: &str) -> u64 {
+        self.accounts.get(account).map_or(0, |count| count.unsigned_abs())
+    }
+
+    pub fn enter(&mut self, id: i64, lane: &Lane, messages: i64) {
+        self.lanes.entry(id).or_insert_with(|| (lane.clone(), 0));
+        self.changes.push((id, messages));
+        self.add(id, messages);
+    }
+
+    pub fn leave(&mut self, id: i64) {
+        self.changes.push((id, -1));
+        self.add(id, -1);
+    }
+
+    fn add(&mut self, id: i64, messages: i64) {
+        let Some((lane, count)) = self.lanes.get_mut(&id) else { return };
+        *count += messages;
+        match self.accounts.get_mut(&lane.account) {
+            Some(count) => *count += messages,
+            None => _ = self.accounts.insert(lane.account.clone(), messages),
+        }
+    }
+
+    pub fn moved(&mut self, from: State, to: State) {
+        self.tally.by_state[from as usize] -= 1;
+        self.tally.by_state[to as usize] += 1;
+    }
+
+    /// The bell will ring for this lane, once the transaction is committed.
+    pub fn announce(&mut self, lane: i64, urgency: u8) {
+        self.news.entry(lane).and_modify(|best| *best = urgency.min(*best)).or_insert(urgency);
+    }
+
+    pub fn commit(&mut self) -> Vec<(i64, Lane, u8)> {
+        self.forget_empty_lanes();
+        self.news.drain().filter_map(|(id, urgency)| Some((id, self.lanes.get(&id)?.0.clone(), urgency))).collect()
+    }
+
+    pub fn roll_back(&mut self, before: Tally) {
+        self.changes.clone().into_iter().for_each(|(id, messages)| self.add(id, -messages));
+        self.forget_empty_lanes();
+        self.news.clear();
+        // A commit that failed may yet be on disk, so its numbers are not used again.
+        self.tally = Tally { last: self.tally.last, ..before };
+    }
+
+    fn forget_empty_lanes(&mut self) {
+        for (id, _) in std::mem::take(&mut self.changes) {
+            if self.lanes.get(&id).is_some_and(|(_, count)| *count == 0)
+                && let Some((lane, _)) = self.lanes.remove(&id)
+                && self.in_line(&lane.account) == 0
+            {
+                self.accounts.remove(&lane.account);
+            }
+        }
+    }
+
+    pub fn backlogs(&self) -> Vec<Backlog> {
+        let lanes = self.lanes.values().filter(|(_, count)| *count > 0);
+        lanes.map(|(lane, count)| Backlog { lane: lane.clone(), messages: count.unsigned_abs() }).collect()
+    }
+}
+
+impl Tx {
+    /// Rebuilds the books, and makes `unknown` whatever a crash left on its way.
+    pub fn recover(&mut self) -> Result<()> {
+        for state in &State::ALL[2..] {
+            self.books.tally.by_state[*state as usize] = self.meta(state.name())?.unwrap_or(0);
+        }
+        self.books.tally.filed = self.meta("filed")?.unwrap_or(0);
+        self.file_the_rest()?;
+        self.books.tally.last = self.books.tally.filed;
+
+        let sql = "SELECT id, messages, account, route, sender
+                   FROM (SELECT lane AS id, count(*) AS messages, min(seq) AS first FROM line INDEXED BY line_front GROUP BY lane)
+                   JOIN messages ON seq = first";
+        for (id, messages, lane) in self.all(sql, [], |row| Ok((row.get(0)?, row.get(1)?, lane(row, 2)?)))? {
+            self.books.enter(id, &lane, messages);
+            self.books.announce(id, 0);
+            self.books.tally.by_state[State::Waiting as usize] += messages;
+        }
+        self.books.tally.has_events = true;
+        self.give_up_on_the_sending()?;
+        self.run("UPDATE idempotency SET answer = x'' WHERE seq IS NULL AND answer IS NULL", []).map(drop)
+    }
+
+    /// The last thing in each transaction.
+    pub fn close_books(&mut self, before: Tally) -> Result<()> {
+        if self.books.tally.has_events && self.books.tally.by_state[1..] != before.by_state[1..] {
+            self.reconsider_events()?;
+        }
+        let counts = State::ALL.into_iter().zip(self.books.tally.by_state).zip(before.by_state).skip(2);
+        counts
+            .filter(|((_, now), before)| now != before)
+            .try_for_each(|((state, count), _)| self.set_meta(state.name(), count))
+    }
+
+    pub fn counts(&self) -> Result<Counts> {
+        let oldest = match self.one("SELECT seq FROM line ORDER BY seq LIMIT 1", [], |row| wall(row, 0))? {
+            None => self
+                .one("SELECT seq FROM messages WHERE seq > ? LIMIT 1", [self.books.tally.filed], |row| wall(row, 0))?,
+            oldest => oldest,
+        };
+        Ok(Counts { by_state: self.books.tally.by_state.map(i64::unsigned_abs), oldest })
+    }
+}
+
+/// From the columns `account, route, sender`.
+pub(super) fn lane(row: &rusqlite::Row, first: usize) -> Result<Lane> {
+    Ok(Lane { account: text(row, first)?, route: text(row, first + 1)?, sender: text(row, first + 2)? })
+}

@@ -1,0 +1,185 @@
+//! The one thread that writes. Whatever arrives during one commit shares the next, and with it one fsync.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use paceline::Clock;
+use paceline_core::time::{Mono, Span, Wall};
+use rusqlite::types::FromSql;
+use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql};
+use tokio::sync::oneshot;
+
+use super::books::Books;
+use crate::store::{Bell, Result, StoreError};
+
+/// More jobs than there can be connections and lanes to wait for them.
+const BACKLOG: usize = 1 << 16;
+const MAX_BATCH: usize = 2_048;
+/// Under load, how long new messages gather before they are filed. It is the most that they reach the drain late.
+const FILE_EVERY: Span = Span::millis(200);
+/// With so few to file, or after so long a lull, there is nothing to gain by waiting.
+const FEW: u64 = 4;
+const LULL: Duration = Duration::from_millis(3);
+
+/// Runs in a transaction, or is told why there is none. Returns what to do once the commit's result is known.
+type Job = Box<dyn FnOnce(Result<&mut Tx>) -> (Result<()>, Option<Reply>) + Send>;
+type Reply = Box<dyn FnOnce(&Result<()>)>;
+
+pub(super) struct Writer {
+    jobs: Option<SyncSender<Job>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// The writer's connection, inside a transaction.
+pub(super) struct Tx {
+    pub db: Connection,
+    pub books: Books,
+    pub now: Wall,
+}
+
+impl Writer {
+    pub fn start(db: Connection, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
+        let mut tx = Tx { db, books: Books::default(), now: clock.now().wall };
+        tx.atomically(&bell, |tx| Ok(tx.recover()?))?;
+        let (jobs, inbox) = mpsc::sync_channel(BACKLOG);
+        let thread =
+            std::thread::Builder::new().name("paceline-store".into()).spawn(move || tx.serve(&inbox, &bell, &clock));
+        Ok(Self { jobs: Some(jobs), thread: Some(thread.map_err(|error| StoreError(error.to_string()))?) })
+    }
+
+    /// Answers after the commit.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Tx) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let job = |tx: Result<&mut Tx>| {
+            let value = tx.and_then(|tx| Ok(work(tx)?));
+            let worked = value.as_ref().map(drop).map_err(Clone::clone);
+            (worked, Some(Box::new(|committed: &Result<()>| _ = reply.send(committed.clone().and(value))) as Reply))
+        };
+        self.submit(Box::new(job), answer).await
+    }
+
+    /// Answers at once, with what the transaction has so far. It must change nothing.
+    pub async fn peek<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(&Tx) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let job = |tx: Result<&mut Tx>| {
+            _ = reply.send(tx.and_then(|tx| Ok(look(tx)?)));
+            (Ok(()), None)
+        };
+        self.submit(Box::new(job), answer).await
+    }
+
+    async fn submit<T>(&self, job: Job, answer: oneshot::Receiver<Result<T>>) -> Result<T> {
+        let jobs = self.jobs.as_ref().expect("it is taken only when dropped");
+        jobs.try_send(job).map_err(|_| StoreError("the disk is not keeping up".into()))?;
+        answer.await.map_err(|_| StoreError("the store has stopped".into()))?
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.jobs = None;
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Tx {
+    fn serve(mut self, inbox: &Receiver<Job>, bell: &Bell, clock: &Clock) {
+        let (mut filed_at, mut failing) = (Mono(0), false);
+        loop {
+            let patience = if self.books.tally.unfiled > 0 && !failing { LULL } else { Duration::from_secs(3_600) };
+            let first = match inbox.recv_timeout(patience) {
+                Err(RecvTimeoutError::Disconnected) => return,
+                first => first.ok(),
+            };
+            let (now, is_lull) = (clock.now(), first.is_none());
+            let (mut jobs, mut replies) =
+                (first.into_iter().chain(inbox.try_iter().take(MAX_BATCH)).peekable(), Vec::new());
+            self.now = now.wall;
+            let changes_before = self.db.total_changes();
+            let committed = self.atomically(bell, |tx| {
+                for job in &mut jobs {
+                    let (worked, reply) = job(Ok(tx));
+                    replies.extend(reply);
+                    worked?;
+                }
+                let is_quiet = tx.books.tally.unfiled <= FEW && now.mono - filed_at > LULL.into();
+                if tx.books.tally.unfiled > 0 && (is_lull || is_quiet || now.mono - filed_at >= FILE_EVERY) {
+                    filed_at = now.mono;
+                    tx.file()?;
+                }
+                Ok(())
+            });
+            match &committed {
+                Err(error) if !failing => tracing::error!(%error, "the queue cannot write; new messages get 503"),
+                Ok(()) if self.db.total_changes() == changes_before => {
+                    replies.into_iter().for_each(|reply| reply(&committed));
+                    continue;
+                }
+                Ok(()) if failing => tracing::info!("the queue can write again"),
+                _ => {}
+            }
+            failing = committed.is_err();
+            if let Err(error) = &committed {
+                replies.extend(jobs.filter_map(|job| job(Err(error.clone())).1));
+            }
+            replies.into_iter().for_each(|reply| reply(&committed));
+        }
+    }
+
+    fn atomically(&mut self, bell: &Bell, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let before = self.books.tally;
+        let run = || {
+            self.run("BEGIN", [])?;
+            work(self)?;
+            self.close_books(before)?;
+            Ok(self.run("COMMIT", []).map(drop)?)
+        };
+        let committed: Result<()> = run();
+        if committed.is_ok() {
+            bell.ring(self.books.commit());
+        } else {
+            // It fails only if SQLite has rolled back by itself.
+            _ = self.db.execute_batch("ROLLBACK");
+            self.books.roll_back(before);
+        }
+        committed
+    }
+
+    pub fn run(&self, sql: &str, params: impl Params) -> rusqlite::Result<usize> {
+        self.db.prepare_cached(sql)?.execute(params)
+    }
+
+    pub fn one<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnOnce(&Row) -> rusqlite::Result<T>,
+    ) -> rusqlite::Result<Option<T>> {
+        self.db.prepare_cached(sql)?.query_row(params, read).optional()
+    }
+
+    pub fn all<T>(
+        &self,
+        sql: &str,
+        params: impl Params,
+        read: impl FnMut(&Row) -> rusqlite::Result<T>,
+    ) -> rusqlite::Result<Vec<T>> {
+        self.db.prepare_cached(sql)?.query_map(params, read)?.collect()
+    }
+
+    pub fn meta<T: FromSql>(&self, name: &str) -> rusqlite::Result<Option<T>> {
+        self.one("SELECT value FROM meta WHERE name = ?", [name], |row| row.get(0))
+    }
+
+    pub fn set_meta(&self, name: &str, value: impl ToSql) -> rusqlite::Result<()> {
+        self.run("INSERT INTO meta VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2", (name, value)).map(drop)
+    }
+}

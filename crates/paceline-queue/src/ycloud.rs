@@ -1,0 +1,124 @@
+//! YCloud's wire shapes: the answer to a queued send, and webhooks.
+
+use std::collections::BTreeMap;
+
+use compact_str::CompactString;
+use paceline_core::classify::phone;
+use paceline_core::time::{Span, Wall};
+use ring::hmac;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use crate::message::{Message, State};
+use crate::reconcile::Event;
+
+/// The header that signs a webhook.
+pub const SIGNATURE_HEADER: &str = "ycloud-signature";
+const TOLERANCE: Span = Span::secs(300);
+
+/// The top-level fields of a JSON object, unparsed.
+pub struct Fields<'b>(BTreeMap<CompactString, &'b RawValue>);
+
+impl<'b> Fields<'b> {
+    /// `None` if the body is no JSON object.
+    pub fn of(body: &'b [u8]) -> Option<Self> {
+        serde_json::from_slice(body).ok().map(Self)
+    }
+
+    /// A field that is a string or a whole number.
+    pub fn text(&self, name: &str) -> Option<String> {
+        let raw = self.0.get(name)?.get();
+        serde_json::from_str(raw).ok().or_else(|| raw.parse::<u64>().ok().map(|number| number.to_string()))
+    }
+
+    /// The object with `added` in place of any fields of the same names.
+    pub fn with(&self, added: &[(&str, &str)]) -> Vec<u8> {
+        #[derive(serde::Serialize)]
+        #[serde(untagged)]
+        enum Field<'a> {
+            Own(&'a RawValue),
+            Added(&'a str),
+        }
+        let own = self.0.iter().filter(|(name, _)| added.iter().all(|(added, _)| name != added));
+        let all = added
+            .iter()
+            .map(|&(name, text)| (name, Field::Added(text)))
+            .chain(own.map(|(name, raw)| (name.as_str(), Field::Own(raw))));
+        let mut out = Vec::with_capacity(1_024);
+        serde::Serializer::collect_map(&mut serde_json::Serializer::new(&mut out), all).expect("it was JSON before");
+        out
+    }
+}
+
+/// A time as the API writes it.
+pub fn timestamp(time: Wall) -> String {
+    format!("{:.3}", jiff::Timestamp::from_microsecond(time.0 as i64).unwrap_or(jiff::Timestamp::MAX))
+}
+
+/// A stored message, in the states that YCloud's own have.
+pub fn shown(id: &str, message: &Message) -> Option<Vec<u8>> {
+    let (created, code) = (timestamp(message.created), message.state.name().to_ascii_uppercase());
+    let mut added = vec![("id", id), ("createTime", &created)];
+    match message.state {
+        State::Waiting | State::Sending | State::Unknown => added.push(("status", "accepted")),
+        State::Sent => added.push(("status", "sent")),
+        State::Failed | State::Expired | State::Cancelled => {
+            added.extend([
+                ("status", "failed"),
+                (
+                    "errorCode",
+                    message.receipt.note.as_deref().filter(|_| message.state == State::Failed).unwrap_or(&code),
+                ),
+            ]);
+        }
+    }
+    Some(Fields::of(&message.body)?.with(&added))
+}
+
+/// Whether `signature`, which is `t=SECONDS,s=HEX`, is recent and signs `body`.
+pub fn is_signed(secret: &str, signature: &str, body: &[u8], now: Wall) -> bool {
+    let field = |name| signature.split(',').find_map(|field| field.trim().strip_prefix(name));
+    let (Some(time), Some(Ok(tag))) = (field("t="), field("s=").map(hex::decode)) else { return false };
+    let is_recent = time
+        .parse()
+        .map(|seconds| Wall(0) + Span::secs(seconds))
+        .is_ok_and(|then| (now - then).max(then - now) <= TOLERANCE);
+    let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
+    is_recent && hmac::verify(&key, &[time.as_bytes(), b".", body].concat(), &tag).is_ok()
+}
+
+/// What a webhook says of a message, if it says enough to recognise one.
+pub fn event(body: &[u8]) -> Option<Event> {
+    let body: Value = serde_json::from_slice(body).ok()?;
+    let (object, endpoint, id, recipients): (_, _, _, &[_]) = match body["type"].as_str()? {
+        "whatsapp.message.updated" => ("whatsappMessage", "/whatsapp/messages", "id", &["to", "recipient"]),
+        "sms.message.updated" => ("sms", "/sms", "id", &["to"]),
+        "voice.message.updated" => ("voice", "/voices", "id", &["to"]),
+        "email.delivery.updated" => ("emailDelivery", "/emails", "emailId", &["recipientAddress"]),
+        _ => return None,
+    };
+    let text = |name: &str| body[object][name].as_str().filter(|text| !text.is_empty()).map(String::from);
+    Some(Event {
+        endpoint: endpoint.into(),
+        provider_id: text(id)?,
+        external_id: text("externalId")?,
+        sender: if object == "whatsappMessage" { Some(text("from")?) } else { None },
+        recipients: recipients.iter().filter_map(|name| text(name)).collect(),
+    })
+}
+
+/// Whether `message` has the event's endpoint, sender and recipient.
+pub(crate) fn could_be_about(event: &Event, message: &Message) -> bool {
+    let Some(fields) = Fields::of(&message.body) else { return false };
+    let address = |text: &str| {
+        let bare = text.rsplit('<').next().unwrap_or(text).trim().trim_end_matches('>');
+        phone(bare).unwrap_or_else(|| bare.to_lowercase().into())
+    };
+    let to = fields.text("to").or_else(|| fields.text("recipient")).unwrap_or_default();
+    message.routing.path.to_ascii_lowercase().contains(&event.endpoint)
+        && event
+            .sender
+            .as_deref()
+            .is_none_or(|sender| fields.text("from").is_some_and(|from| address(&from) == address(sender)))
+        && to.split(',').any(|to| event.recipients.iter().any(|recipient| address(recipient) == address(to)))
+}

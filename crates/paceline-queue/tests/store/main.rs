@@ -1,0 +1,51 @@
+//! What every store must do. A new store implements [`Place`], and gets the whole suite from `suite!`.
+
+mod suite;
+
+use paceline::Clock;
+use paceline_queue::store::Store;
+use paceline_queue::store::sqlite::Sqlite;
+
+/// Somewhere to keep a store, which outlives it.
+trait Place {
+    fn new() -> Self;
+    /// As after a crash, if it has been open before.
+    fn open(&self, clock: &Clock) -> Box<dyn Store>;
+}
+
+impl Place for tempfile::TempDir {
+    fn new() -> Self {
+        tempfile::tempdir().unwrap()
+    }
+
+    fn open(&self, clock: &Clock) -> Box<dyn Store> {
+        Box::new(Sqlite::open(&self.path().join("queue.db"), b"check", clock.clone()).unwrap())
+    }
+}
+
+macro_rules! suite {
+    ($store:ident, $place:ty) => {
+        suite!($store, $place:
+            a_message_goes_once_and_then_loses_its_headers
+            a_crash_makes_the_sending_unknown_and_keeps_the_rest
+            one_recipient_goes_in_order_and_an_urgent_message_hurries_those_before_it
+            a_wait_is_a_time_that_outlasts_a_restart
+            an_idempotency_key_makes_one_message
+            a_live_key_keeps_its_first_outcome
+            an_account_has_a_cap_of_its_own
+            messages_expire_and_only_the_unknown_are_kept_for_ever
+            a_webhook_settles_only_what_it_proves
+            whatever_happens_the_states_add_up_and_can_be_listed
+        );
+    };
+    ($store:ident, $place:ty: $($test:ident)+) => {
+        mod $store {
+            $(#[tokio::test]
+            async fn $test() {
+                crate::suite::$test(crate::suite::Bench::<$place>::new()).await;
+            })+
+        }
+    };
+}
+
+suite!(sqlite, tempfile::TempDir);

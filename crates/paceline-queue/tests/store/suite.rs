@@ -1,0 +1,343 @@
+use std::collections::BTreeMap;
+use std::time::{Duration, UNIX_EPOCH};
+
+use paceline::Clock;
+use paceline_core::claim::QuotaId;
+use paceline_core::time::{Span, Wall};
+use paceline_queue::message::*;
+use paceline_queue::reconcile::Event;
+use paceline_queue::store::{Accepted, Filter, Recalled, Store};
+
+use crate::Place;
+
+pub struct Bench<P> {
+    store: Box<dyn Store>,
+    place: P,
+    clock: Clock,
+}
+
+fn lane(account: &str) -> Lane {
+    Lane { account: account.into(), route: "POST /v2/whatsapp/messages".into(), sender: "+15550100001".into() }
+}
+
+impl<P: Place> Bench<P> {
+    pub fn new() -> Self {
+        let (place, clock) = (P::new(), Clock::manual(UNIX_EPOCH + Duration::from_secs(1_800_000_000)));
+        Self { store: place.open(&clock), place, clock }
+    }
+
+    fn restart(self) -> Self {
+        drop(self.store);
+        Self { store: self.place.open(&self.clock), ..self }
+    }
+
+    fn after(&self, seconds: u64) -> Wall {
+        self.clock.now().wall + Span::secs(seconds)
+    }
+
+    fn pass(&self, seconds: u64) {
+        self.clock.advance(Duration::from_secs(seconds));
+    }
+
+    fn message(&self, to: &str) -> NewMessage {
+        NewMessage {
+            lane: lane("acme"),
+            routing: Routing {
+                method: "POST".into(),
+                path: "/v2/whatsapp/messages".into(),
+                keys: vec![("recipient".into(), to.into())],
+            },
+            urgency: 5,
+            order: Some(to.into()),
+            external_id: Some("order-1".into()),
+            payload: Payload {
+                sealed: b"sealed".into(),
+                body: format!(r#"{{"from":"1 555 010 0001","to":"{to}"}}"#).into(),
+            },
+            expires: self.after(100),
+            idempotency: None,
+        }
+    }
+
+    async fn add(&self, message: NewMessage) -> Seq {
+        let Accepted::Stored(seq, _) = self.store.accept(message, 10_000).await.unwrap() else { panic!("not stored") };
+        seq
+    }
+
+    async fn to(&self, recipient: &str) -> Seq {
+        self.add(self.message(recipient)).await
+    }
+
+    async fn front(&self) -> Vec<Seq> {
+        // A store may show new messages to the drain a little late, but never later than to a list.
+        self.store.list(Filter::default()).await.unwrap();
+        self.store.front(lane("acme").id(), 10_000).await.unwrap().ready.iter().map(|ready| ready.seq).collect()
+    }
+
+    async fn settle(&self, seq: Seq, state: State) {
+        let receipt = Receipt { provider_id: (state == State::Sent).then(|| format!("up{seq}")), ..Receipt::default() };
+        self.store
+            .settle(seq, Settlement { state, not_before: Wall(0), receipt, throttles: Vec::new() })
+            .await
+            .unwrap();
+    }
+
+    async fn begin(&self, seq: Seq) -> bool {
+        self.front().await;
+        self.store.begin(seq).await.unwrap().is_some()
+    }
+
+    async fn attempt(&self, seq: Seq, state: State) -> Seq {
+        assert!(self.begin(seq).await);
+        self.settle(seq, state).await;
+        seq
+    }
+
+    async fn state(&self, seq: Seq) -> Option<State> {
+        self.store.get(vec![seq]).await.unwrap().pop().map(|message| message.state)
+    }
+}
+
+pub async fn a_message_goes_once_and_then_loses_its_headers(bench: Bench<impl Place>) {
+    let (seq, store) = (bench.to("a").await, &bench.store);
+    assert_eq!(store.bell().heard().await.into_values().collect::<Vec<_>>(), [(lane("acme"), 5)]);
+    assert_eq!(store.begin(seq).await.unwrap(), Some(bench.message("a").payload));
+    assert_eq!((store.begin(seq).await.unwrap(), bench.front().await), (None, vec![]));
+    bench.settle(seq, State::Sent).await;
+    bench.settle(seq, State::Waiting).await;
+    let message = store.get(vec![seq]).await.unwrap().remove(0);
+    assert_eq!(
+        (message.state, message.attempts, message.receipt.provider_id),
+        (State::Sent, 1, Some(format!("up{seq}")))
+    );
+    assert_eq!((store.sealed(seq).await.unwrap(), store.backlogs().await.unwrap()), (None, vec![]));
+}
+
+pub async fn a_crash_makes_the_sending_unknown_and_keeps_the_rest(bench: Bench<impl Place>) {
+    let (first, second) = (bench.to("a").await, bench.to("a").await);
+    assert!(bench.begin(first).await);
+    bench.store.set_paused(vec![Selection::default()]).await.unwrap();
+    let last = bench.to("b").await;
+    let bench = bench.restart();
+    assert_eq!(bench.store.bell().heard().await.len(), 1);
+    assert_eq!((bench.state(first).await, bench.front().await), (Some(State::Unknown), vec![second, last]));
+    assert_eq!(bench.store.counts().await.unwrap().by_state, [2, 0, 0, 0, 0, 0, 1]);
+    assert_eq!(bench.store.paused().await.unwrap(), [Selection::default()]);
+    assert!(bench.to("c").await > last);
+}
+
+pub async fn one_recipient_goes_in_order_and_an_urgent_message_hurries_those_before_it(bench: Bench<impl Place>) {
+    let (b, a1, a2, a3) = (bench.to("b").await, bench.to("a").await, bench.to("a").await, bench.to("a").await);
+    assert_eq!(bench.front().await, [b, a1]);
+    let urgent = bench.add(NewMessage { urgency: 0, ..bench.message("a") }).await;
+    assert_eq!(bench.front().await, [a1, b]);
+    bench.attempt(a1, State::Waiting).await;
+    bench.store.change(a2, Change::Cancel).await.unwrap();
+    assert!(bench.begin(a1).await);
+    assert_eq!(bench.front().await, [b]);
+    bench.settle(a1, State::Unknown).await;
+    assert!(bench.begin(a3).await);
+    bench.store.change(a1, Change::Retry(bench.after(100))).await.unwrap();
+    assert_eq!(bench.front().await, [b], "a retried message waits for the one on its way");
+    bench.settle(a3, State::Failed).await;
+    bench.attempt(a1, State::Sent).await;
+    assert_eq!(bench.front().await, [urgent, b]);
+}
+
+pub async fn a_wait_is_a_time_that_outlasts_a_restart(bench: Bench<impl Place>) {
+    let (seq, until) = (bench.to("a").await, bench.after(50));
+    let throttles = vec![StoredThrottle { quota: QuotaId(u32::MAX), key: "key".into(), until }];
+    assert!(bench.begin(seq).await);
+    let settlement = Settlement {
+        state: State::Waiting,
+        not_before: until,
+        receipt: Receipt::default(),
+        throttles: throttles.clone(),
+    };
+    bench.store.settle(seq, settlement).await.unwrap();
+    bench.pass(49);
+    let bench = bench.restart();
+    let front = bench.store.front(lane("acme").id(), 9).await.unwrap();
+    assert_eq!(
+        (front.ready.len(), front.next_due, bench.store.throttles().await.unwrap()),
+        (0, Some(until), throttles)
+    );
+    bench.pass(1);
+    assert_eq!((bench.front().await, bench.store.throttles().await.unwrap()), (vec![seq], vec![]));
+}
+
+pub async fn an_idempotency_key_makes_one_message(bench: Bench<impl Place>) {
+    let expires = bench.after(10);
+    let message = bench.message("a");
+    let keyed = |request| NewMessage {
+        idempotency: Some(Idempotency { key: [1; 32], request: [request; 32], expires }),
+        ..message.clone()
+    };
+    let (first, twin) = tokio::join!(bench.add(keyed(1)), bench.add(keyed(1)));
+    let bench = bench.restart();
+    assert_eq!((twin, bench.add(keyed(1)).await), (first, first));
+    assert!(
+        matches!(bench.store.accept(keyed(1), 0).await.unwrap(), Accepted::Stored(..)),
+        "even when the account is full"
+    );
+    assert_eq!(bench.store.accept(keyed(2), 9).await.unwrap(), Accepted::KeyReused);
+    bench.pass(10);
+    bench.store.tidy(Span::secs(10)).await.unwrap();
+    assert_ne!(bench.add(keyed(2)).await, first);
+}
+
+pub async fn a_live_key_keeps_its_first_outcome(bench: Bench<impl Place>) {
+    let keys = [1, 2, 3].map(|key| Idempotency { key: [key; 32], request: [0; 32], expires: bench.after(10) });
+    for key in keys {
+        assert_eq!(
+            [bench.store.recall(key, false).await.unwrap(), bench.store.recall(key, true).await.unwrap()],
+            [None, None]
+        );
+        assert_eq!(bench.store.recall(key, true).await.unwrap(), Some(Recalled::InProgress));
+    }
+    bench.store.conclude(keys[0].key, Some(b"answer".into())).await.unwrap();
+    bench.store.conclude(keys[1].key, None).await.unwrap();
+    let bench = bench.restart();
+    let other_request = Idempotency { request: [9; 32], ..keys[0] };
+    let expected =
+        [Some(Recalled::Answered(b"answer".into())), None, Some(Recalled::Unknown), Some(Recalled::KeyReused)];
+    for (key, expected) in keys.into_iter().chain([other_request]).zip(expected) {
+        assert_eq!(bench.store.recall(key, false).await.unwrap(), expected);
+    }
+}
+
+pub async fn an_account_has_a_cap_of_its_own(bench: Bench<impl Place>) {
+    let (first, _) = (bench.to("a").await, bench.to("b").await);
+    let bench = bench.restart();
+    let is_full = async |account| {
+        bench.store.accept(NewMessage { lane: lane(account), ..bench.message("c") }, 2).await.unwrap() == Accepted::Full
+    };
+    assert_eq!([is_full("acme").await, is_full("globex").await], [true, false]);
+    bench.attempt(first, State::Sent).await;
+    assert_eq!([is_full("acme").await, is_full("acme").await], [false, true]);
+}
+
+pub async fn messages_expire_and_only_the_unknown_are_kept_for_ever(bench: Bench<impl Place>) {
+    let (sent, unknown) = (
+        bench.attempt(bench.to("a").await, State::Sent).await,
+        bench.attempt(bench.to("b").await, State::Unknown).await,
+    );
+    let (late, forgotten, sending) = (bench.to("c").await, bench.to("d").await, bench.to("e").await);
+    assert!(bench.begin(sending).await);
+    bench.pass(100);
+    assert!(!bench.begin(late).await);
+    let states = async || {
+        while bench.store.tidy(Span::secs(150)).await.unwrap() {}
+        let mut states = Vec::new();
+        for seq in [sent, unknown, late, forgotten, sending] {
+            states.push(bench.state(seq).await.map_or("gone", State::name));
+        }
+        states
+    };
+    assert_eq!(states().await, ["sent", "unknown", "expired", "expired", "sending"]);
+    bench.pass(51);
+    assert_eq!(states().await, ["gone", "unknown", "expired", "expired", "sending"]);
+    bench.pass(1_000_000);
+    assert_eq!(states().await, ["gone", "unknown", "gone", "gone", "sending"]);
+    assert_eq!(bench.store.counts().await.unwrap().by_state, [0, 1, 0, 0, 0, 0, 1]);
+}
+
+pub async fn a_webhook_settles_only_what_it_proves(bench: Bench<impl Place>) {
+    let event = |to: &str, id: &str| Event {
+        endpoint: "/whatsapp/messages".into(),
+        provider_id: id.into(),
+        external_id: "order-1".into(),
+        sender: Some("+15550100001".into()),
+        recipients: vec![to.into()],
+    };
+    let unknown = async |to| bench.attempt(bench.to(to).await, State::Unknown).await;
+    let (lone, twin, _, after_sent) = (unknown("a").await, unknown("b").await, unknown("b").await, unknown("c").await);
+    let sent = bench.attempt(bench.to("c").await, State::Sent).await;
+    for proves_nothing in [
+        event("b", "x"),
+        event("c", &format!("up{sent}")),
+        Event { sender: Some("+15550100002".into()), ..event("a", "x") },
+        Event { external_id: "order-2".into(), ..event("a", "x") },
+        Event { endpoint: "/sms".into(), sender: None, ..event("a", "x") },
+    ] {
+        bench.store.witness(proves_nothing).await.unwrap();
+    }
+    assert_eq!(
+        [bench.state(lone).await, bench.state(twin).await, bench.state(after_sent).await],
+        [Some(State::Unknown); 3]
+    );
+
+    bench.store.witness(event("a", "x")).await.unwrap();
+    let next = unknown("a").await;
+    bench.store.witness(event("a", "x")).await.unwrap();
+    assert_eq!([bench.state(lone).await, bench.state(next).await], [Some(State::Sent), Some(State::Unknown)]);
+
+    let early = bench.to("d").await;
+    assert!(bench.begin(early).await);
+    bench.store.witness(event("d", "y")).await.unwrap();
+    assert_eq!(
+        bench.restart().state(early).await,
+        Some(State::Sent),
+        "an event may come before the answer is given up on"
+    );
+}
+
+pub async fn whatever_happens_the_states_add_up_and_can_be_listed(mut bench: Bench<impl Place>) {
+    let (mut random, mut model) = (fastrand::Rng::with_seed(1), BTreeMap::<Seq, (State, u8)>::new());
+    while model.len() < 1_000 {
+        let some = random.choice(model.keys().rev().take(40).copied().collect::<Vec<_>>());
+        match (random.u8(..100), some) {
+            (0, _) => {
+                bench = bench.restart();
+                model
+                    .values_mut()
+                    .filter(|(state, _)| *state == State::Sending)
+                    .for_each(|(state, _)| *state = State::Unknown);
+            }
+            (1..25, _) if let Some(&seq) = bench.front().await.last() => {
+                let (_, to) = model[&seq];
+                assert!(bench.begin(seq).await && !model.values().any(|other| *other == (State::Sending, to)));
+                model.insert(seq, (State::Sending, to));
+            }
+            (25..55, _)
+                if let Some((&seq, (state, _))) = model.iter_mut().find(|(_, (state, _))| *state == State::Sending) =>
+            {
+                *state = random.choice([State::Sent, State::Failed, State::Unknown, State::Waiting]).unwrap();
+                bench.settle(seq, *state).await;
+            }
+            (55..65, Some(seq)) => {
+                let change = random
+                    .choice([Change::Cancel, Change::Retry(bench.after(100)), Change::Resolve(State::Sent, None)])
+                    .unwrap();
+                let (state, _) = model.get_mut(&seq).unwrap();
+                assert_eq!(bench.store.change(seq, change.clone()).await.unwrap(), Some(*state));
+                *state = change.leads(*state).unwrap_or(*state);
+            }
+            _ => {
+                let to = random.u8(..30);
+                model.insert(bench.to(&to.to_string()).await, (State::Waiting, to));
+            }
+        }
+    }
+
+    let counts = bench.store.counts().await.unwrap().by_state;
+    for state in State::ALL.map(Some).into_iter().chain([None]) {
+        let mut listed: Vec<Seq> = Vec::new();
+        let lanes = Selection { account: Some("acme".into()), sender: None };
+        let page = async |before| {
+            bench
+                .store
+                .list(Filter { state, lanes: lanes.clone(), before, limit: 97, external_id: None })
+                .await
+                .unwrap()
+        };
+        while let messages @ [_, ..] = &page(listed.last().copied()).await[..] {
+            listed.extend(messages.iter().map(|message| message.seq));
+        }
+        let expected = model.iter().rev().filter(|(_, (own, _))| state.is_none_or(|state| state == *own));
+        assert!(listed.iter().eq(expected.map(|(seq, _)| seq)), "{state:?}");
+        assert_eq!(listed.len() as u64, state.map_or(1_000, |state| counts[state as usize]));
+    }
+    let lanes = Selection { account: None, sender: Some("+15550100002".into()) };
+    assert!(bench.store.list(Filter { lanes, limit: 9, ..Filter::default() }).await.unwrap().is_empty());
+}

@@ -1,0 +1,147 @@
+//! The admin API's calls on the queue.
+
+use std::sync::Arc;
+
+use axum::extract::{Path, Query, State};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use bytes::Bytes;
+use http::StatusCode;
+use paceline_core::classify::phone;
+use paceline_core::policy::KeyFormat;
+use paceline_queue::message::{self, Change, Message, Selection};
+use paceline_queue::store::{Backlog, Filter};
+use paceline_queue::ycloud::timestamp;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::{Answer, Refusal, parse};
+use crate::node::Node;
+
+const MAX_PAGE: usize = 1_000;
+
+pub(super) fn routes() -> Router<Arc<Node>> {
+    Router::new()
+        .route("/api/queue", get(counts))
+        .route("/api/queue/senders", get(senders))
+        .route("/api/queue/pause", post(|node, body| set_paused(node, body, true)))
+        .route("/api/queue/resume", post(|node, body| set_paused(node, body, false)))
+        .route("/api/queue/messages", get(list))
+        .route("/api/queue/messages/{id}", get(show))
+        .route("/api/queue/messages/{id}/retry", post(retry))
+        .route(
+            "/api/queue/messages/{id}/cancel",
+            post(async |node: State<_>, Path(id): Path<String>| change(&node, &id, Change::Cancel).await),
+        )
+        .route("/api/queue/messages/{id}/resolve", post(resolve))
+}
+
+async fn counts(node: State<Arc<Node>>) -> Answer {
+    let counts = node.queue.store.counts().await?.by_state;
+    Ok(Json(
+        message::State::ALL
+            .iter()
+            .zip(counts)
+            .map(|(state, count)| (state.name().into(), count.into()))
+            .collect::<Map<_, _>>()
+            .into(),
+    ))
+}
+
+async fn senders(node: State<Arc<Node>>) -> Answer {
+    let mut backlogs = node.queue.store.backlogs().await?;
+    let total = backlogs.len();
+    backlogs.sort_unstable_by_key(|backlog| std::cmp::Reverse(backlog.messages));
+    let sender = |Backlog { lane, messages }: &Backlog| json!({ "account": lane.account, "sender": lane.sender, "route": lane.route, "backlog": messages, "heldBy": node.queue.board.hold(lane) });
+    let oldest = node.queue.store.counts().await?.oldest.map(timestamp);
+    let senders: Value = backlogs.iter().take(MAX_PAGE).map(sender).collect();
+    Ok(Json(json!({ "senders": senders, "total": total, "oldest": oldest, "paused": *node.queue.board.paused.read() })))
+}
+
+/// A sender as an operator types it.
+fn canonical(node: &Node, selection: Selection) -> Selection {
+    let has_phones = node.policy.load().keys.iter().any(|key| key.format == KeyFormat::Phone && key.name == "sender");
+    let sender = selection.sender.map(|sender| phone(&sender).filter(|_| has_phones).map_or(sender, Into::into));
+    Selection { sender, ..selection }
+}
+
+async fn set_paused(node: State<Arc<Node>>, body: Bytes, paused: bool) -> Answer {
+    let selection = canonical(&node, parse(&body)?);
+    node.queue.set_paused(selection.clone(), paused).await?;
+    let all = node.queue.board.paused.read().clone();
+    if !paused && all.iter().any(|wider| wider.covers(selection.account.as_deref(), selection.sender.as_deref())) {
+        return Err(Refusal::new(StatusCode::CONFLICT, "A wider pause still covers this. Resume that one."));
+    }
+    Ok(Json(json!({ "paused": all })))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Listing {
+    state: Option<message::State>,
+    account: Option<String>,
+    sender: Option<String>,
+    external_id: Option<String>,
+    before: Option<String>,
+    limit: Option<usize>,
+}
+
+async fn list(node: State<Arc<Node>>, Query(listing): Query<Listing>) -> Answer {
+    let Listing { state, account, sender, external_id, before, limit } = listing;
+    let before = before.map(|id| {
+        node.queue.secret.seq(&id).ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "`before` is no message's id."))
+    });
+    let (lanes, limit) = (canonical(&node, Selection { account, sender }), limit.unwrap_or(50).clamp(1, MAX_PAGE));
+    let page = node
+        .queue
+        .store
+        .list(Filter { state, lanes, external_id, before: before.transpose()?, limit: limit + 1 })
+        .await?;
+    let next = (page.len() > limit).then(|| node.queue.secret.id(page[limit - 1].seq));
+    let shown = |message: &Message| {
+        let mut shown = node.queue.show_briefly(message);
+        shown["account"] = message.lane.account.as_str().into();
+        shown
+    };
+    Ok(Json(json!({ "messages": page.iter().take(limit).map(shown).collect::<Value>(), "next": next })))
+}
+
+async fn find(node: &Node, id: &str) -> Result<Message, Refusal> {
+    node.queue
+        .find(id)
+        .await?
+        .ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, format!("There is no message {id:?}.")))
+}
+
+async fn show(node: State<Arc<Node>>, Path(id): Path<String>) -> Answer {
+    Ok(Json(node.queue.show_whole(&find(&node, &id).await?)))
+}
+
+async fn retry(node: State<Arc<Node>>, Path(id): Path<String>) -> Answer {
+    let expires = node.turns.now().wall + node.policy.load().queue.ttl;
+    change(&node, &id, Change::Retry(expires)).await
+}
+
+async fn resolve(node: State<Arc<Node>>, Path(id): Path<String>, body: Bytes) -> Answer {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, rename_all = "camelCase")]
+    struct Resolution {
+        status: message::State,
+        provider_id: Option<String>,
+    }
+    let Resolution { status, provider_id } = parse(&body)?;
+    change(&node, &id, Change::Resolve(status, provider_id)).await
+}
+
+async fn change(node: &Arc<Node>, id: &str, change: Change) -> Answer {
+    let from = node.queue.store.change(find(node, id).await?.seq, change.clone()).await?;
+    if let Some(state) = from.filter(|&from| change.leads(from).is_none()) {
+        let rule = match change {
+            Change::Retry(_) => "Only a failed, expired or unknown one can be retried",
+            Change::Cancel => "Only a waiting, failed or expired one can be cancelled",
+            Change::Resolve(..) => "Only an unknown one can be resolved, as sent or as failed",
+        };
+        return Err(Refusal::new(StatusCode::CONFLICT, format!("The message is {state}. {rule}.")));
+    }
+    Ok(Json(node.queue.show_whole(&find(node, id).await?)))
+}

@@ -1,0 +1,130 @@
+//! What paceline answers itself on the main listener: an account's own messages, and the provider's webhooks.
+
+use http::{HeaderValue, Method, Response, StatusCode};
+use paceline_core::classify::Account;
+use paceline_core::policy::Side;
+use paceline_core::problem::{Kind, Problem};
+use paceline_queue::message::{Change, Message, State};
+use paceline_queue::ycloud;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::queueing::unavailable;
+use super::{Exchange, json_response};
+use crate::upstream::Body;
+
+/// Paths below this are never forwarded.
+pub(super) const OWN_PATHS: &str = "/_paceline/";
+pub(super) const MESSAGES: &str = "/_paceline/messages";
+const WEBHOOKS: &str = "/_paceline/webhooks";
+const MAX_LOOKUP: usize = 1_000;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'=');
+
+type Answer = Result<Response<Body>, Problem<'static>>;
+
+fn no_such_message() -> Problem<'static> {
+    Problem::new(Kind::NotFound, "This account has no such message.")
+}
+
+impl Exchange<'_> {
+    pub(super) async fn answer_own(&mut self) -> Answer {
+        let (method, uri) = (self.head.method.clone(), self.head.uri.clone());
+        match (method, uri.path(), uri.path().strip_prefix(MESSAGES).and_then(|rest| rest.strip_prefix('/'))) {
+            (Method::POST, WEBHOOKS, _) => self.take_webhook().await,
+            (Method::POST, MESSAGES, _) => self.look_up_many().await,
+            (Method::GET, _, Some(id)) => Ok(self.show(&self.own_message(id).await?)),
+            (Method::DELETE, _, Some(id)) => {
+                let seq = self.own_message(id).await?.seq;
+                self.link.worker.node.queue.store.change(seq, Change::Cancel).await.map_err(unavailable)?;
+                let message = self.own_message(id).await?;
+                if message.state != State::Cancelled {
+                    return Err(Problem::new(
+                        Kind::Conflict,
+                        format!("The message is {}, and cannot be cancelled.", message.state),
+                    ));
+                }
+                Ok(self.show(&message))
+            }
+            _ => Err(Problem::new(Kind::NotFound, "paceline has nothing at this path.")),
+        }
+    }
+
+    /// Without a credential it is anonymous, and so sees the messages of routes that need none.
+    fn caller(&self) -> Result<Account, Problem<'static>> {
+        self.link.identify(self.policy, self.policy.preflight(), &self.head.headers)
+    }
+
+    async fn own_message(&self, id: &str) -> Result<Message, Problem<'static>> {
+        let (caller, message) = (self.caller()?, self.link.worker.node.queue.find(id).await.map_err(unavailable)?);
+        message.filter(|message| message.lane.account == caller.name).ok_or_else(no_such_message)
+    }
+
+    fn show(&self, message: &Message) -> Response<Body> {
+        json_response(StatusCode::OK, self.link.worker.node.queue.show(message).to_string())
+    }
+
+    async fn look_up_many(&mut self) -> Answer {
+        #[derive(Deserialize)]
+        struct Wanted {
+            ids: Vec<String>,
+        }
+        let wanted = serde_json::from_slice::<Wanted>(&self.whole_body().await?)
+            .ok()
+            .filter(|wanted| wanted.ids.len() <= MAX_LOOKUP);
+        let malformed = || {
+            Problem::new(Kind::BadRequest, format!("The body must be {{\"ids\": […]}}, with at most {MAX_LOOKUP} ids."))
+        };
+        let (queue, caller) = (&self.link.worker.node.queue, self.caller()?);
+        let seqs = wanted.ok_or_else(malformed)?.ids.iter().filter_map(|id| queue.secret.seq(id)).collect();
+        let messages = queue.store.get(seqs).await.map_err(unavailable)?;
+        let own = messages
+            .iter()
+            .filter(|message| message.lane.account == caller.name)
+            .map(|message| queue.show_briefly(message));
+        Ok(json_response(StatusCode::OK, json!({ "messages": own.collect::<Value>() }).to_string()))
+    }
+
+    async fn take_webhook(&mut self) -> Answer {
+        let (body, node) = (self.whole_body().await?, &self.link.worker.node);
+        let unset = || Problem::new(Kind::NotFound, "Webhooks are off, because PACELINE_WEBHOOK_SECRET is not set.");
+        let secret = node.webhook_secret.as_deref().ok_or_else(unset)?;
+        let signature =
+            self.head.headers.get(ycloud::SIGNATURE_HEADER).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        if !ycloud::is_signed(secret, signature, &body, node.turns.now().wall) {
+            return Err(Problem::new(
+                Kind::Unauthorized,
+                "The webhook's signature is wrong, or over five minutes old.",
+            ));
+        }
+        if let Some(event) = ycloud::event(&body) {
+            node.queue.store.witness(event).await.map_err(unavailable)?;
+        }
+        Ok(json_response(StatusCode::OK, "{}"))
+    }
+
+    /// Answers a `GET` on `status_at`. `None` if the upstream is to be asked, and then the path has its id.
+    pub(super) async fn status(&mut self, account: &Account) -> Result<Option<Response<Body>>, Problem<'static>> {
+        let (policy, queue) = (self.policy, &self.link.worker.node.queue);
+        let asked = policy.status_route(&self.head.method, self.head.uri.path()).filter(|_| policy.side == Side::Owner);
+        let Some((queueing, id)) = asked else { return Ok(None) };
+        let Some(message) = Box::pin(queue.find(&id)).await.map_err(unavailable)? else { return Ok(None) };
+        if message.lane.account != account.name {
+            return Err(no_such_message());
+        }
+        if let (State::Sent, Some(theirs), Some(path)) =
+            (message.state, &message.receipt.provider_id, &queueing.status_at)
+        {
+            let path = path.replace("{id}", &utf8_percent_encode(theirs, RESERVED).to_string());
+            let query = self.head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
+            if let Ok(uri) = (path + &query).parse() {
+                self.head.uri = uri;
+                return Ok(None);
+            }
+        }
+        let as_ycloud = queueing.ycloud_reply.then(|| ycloud::shown(&id, &message)).flatten();
+        let mut response = as_ycloud.map_or_else(|| self.show(&message), |body| json_response(StatusCode::OK, body));
+        response.headers_mut().insert("paceline-state", HeaderValue::from_static(message.state.name()));
+        Ok(Some(response))
+    }
+}

@@ -1,0 +1,123 @@
+//! Storing a request, and answering for it at once.
+
+use bytes::Bytes;
+use http::header::{ACCEPT_ENCODING, LOCATION};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use paceline_core::classify::{Account, Classified};
+use paceline_core::headers::Wishes;
+use paceline_core::policy::{Route, Side};
+use paceline_core::problem::{Kind, Problem};
+use paceline_core::time::Span;
+use paceline_queue::Submission;
+use paceline_queue::store::{Accepted, StoreError};
+use paceline_queue::ycloud::{Fields, timestamp};
+use serde_json::json;
+
+use super::own::MESSAGES;
+use super::{Exchange, idempotency, json_response};
+use crate::upstream::Body;
+
+/// A longer `externalId` is sent on, but not kept for searching.
+const MAX_EXTERNAL_ID: usize = 256;
+
+impl Exchange<'_> {
+    pub(super) fn is_for_the_queue(&self, route: &Route) -> bool {
+        match self.policy.side {
+            Side::Owner => route.queue.is_some(),
+            Side::Caller => Wishes::read(&self.head.headers).respond_async,
+        }
+    }
+
+    /// All that can be wrong with a request for the queue, found before it is charged.
+    pub(super) async fn check_for_the_queue(&mut self, route: &Route) -> Result<(), Problem<'static>> {
+        let body = self.whole_body().await?;
+        let starts_an_object = body.trim_ascii_start().starts_with(b"{");
+        // A route with a key in the body has had all of it parsed.
+        if self.has_ycloud_reply(route) && !(route.reads_body() && starts_an_object) && Fields::of(&body).is_none() {
+            return Err(Problem::new(Kind::BadRequest, "The body must be a JSON object."));
+        }
+        ttl(&self.head.headers).map(drop)
+    }
+
+    pub(super) async fn enqueue(
+        &mut self,
+        request: &Classified<'_>,
+        account: &Account,
+    ) -> Result<Response<Body>, Problem<'static>> {
+        self.prove(request.route, account).await?;
+        let (node, settings) = (&self.link.worker.node, &self.policy.queue);
+        let body = self.whole_body().await?;
+        let (fields, idempotency) = (Fields::of(&body), self.idempotency(account, Some(&body))?);
+        let urgency = Wishes::read(&self.head.headers).urgency_on(request.route);
+        let expires =
+            node.turns.now().wall + ttl(&self.head.headers)?.map_or(settings.ttl, |ttl| ttl.min(settings.ttl));
+        let external_id =
+            fields.as_ref().and_then(|fields| fields.text("externalId")).filter(|id| id.len() <= MAX_EXTERNAL_ID);
+
+        let mut outgoing = self.outgoing().map(|_| body.clone());
+        // The queue is the one who waits now, and who reads the answer.
+        outgoing.headers_mut().remove("prefer");
+        outgoing.headers_mut().remove(ACCEPT_ENCODING);
+        let submission = Submission {
+            request: outgoing,
+            classified: request,
+            account: &account.name,
+            urgency,
+            external_id,
+            expires,
+            idempotency,
+        };
+        let (seq, created) = match node.queue.accept(submission).await.map_err(unavailable)? {
+            Accepted::Stored(seq, created) => (seq, timestamp(created)),
+            Accepted::KeyReused => return Err(idempotency::reused()),
+            Accepted::Full => {
+                let message = format!("This account has {} messages waiting, which is the most.", settings.max_waiting);
+                return Err(Problem::new(Kind::AccountLimited, message).retry_after(Span::SECOND));
+            }
+        };
+
+        let id = node.queue.secret.id(seq);
+        if let Some(fields) = fields.filter(|_| self.has_ycloud_reply(request.route)) {
+            return Ok(json_response(
+                StatusCode::OK,
+                fields.with(&[("id", &id), ("status", "accepted"), ("createTime", &created)]),
+            ));
+        }
+        let mut response = json_response(StatusCode::ACCEPTED, json!({ "id": id, "status": "waiting" }).to_string());
+        let status_at = request
+            .route
+            .queue
+            .as_ref()
+            .and_then(|queue| queue.status_at.as_deref())
+            .filter(|_| self.policy.side == Side::Owner);
+        let location = status_at.map_or_else(
+            || format!("{MESSAGES}/{id}"),
+            |path| self.link.worker.pool.target.as_asked(path).replace("{id}", &id),
+        );
+        response.headers_mut().extend(HeaderValue::try_from(location).ok().map(|location| (LOCATION, location)));
+        Ok(response)
+    }
+
+    fn has_ycloud_reply(&self, route: &Route) -> bool {
+        self.policy.side == Side::Owner && route.queue.as_ref().is_some_and(|queue| queue.ycloud_reply)
+    }
+
+    pub(super) async fn whole_body(&mut self) -> Result<Bytes, Problem<'static>> {
+        let read = paceline::engine::Enforcer::read_body(self.policy, &self.head, &mut self.body);
+        super::leftover::within(self.policy.server.client_timeout, read)
+            .await
+            .ok_or_else(super::leftover::incomplete_body)?
+            .cloned()
+    }
+}
+
+fn ttl(headers: &HeaderMap) -> Result<Option<Span>, Problem<'static>> {
+    let seconds =
+        |value: &HeaderValue| value.to_str().ok()?.parse().ok().filter(|&seconds| seconds > 0).map(Span::secs);
+    let malformed = || Problem::new(Kind::KeyInvalid, "Paceline-Ttl must be a whole number of seconds, 1 or more.");
+    headers.get("paceline-ttl").map(|value| seconds(value).ok_or_else(malformed)).transpose()
+}
+
+pub(super) fn unavailable(error: StoreError) -> Problem<'static> {
+    Problem::new(Kind::Unavailable, format!("The queue cannot be used just now: {error}.")).retry_after(Span::SECOND)
+}

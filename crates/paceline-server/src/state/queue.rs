@@ -1,0 +1,41 @@
+//! The embedded queue's two files: the store, and the secret that seals it when the environment gives none.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::OpenOptionsExt;
+
+use anyhow::{Context, Result, bail};
+use paceline::Clock;
+use paceline_queue::store::sqlite::Sqlite;
+use paceline_queue::{Queue, Secret};
+
+use super::{Folder, rename_durably};
+
+const STORE: &str = "queue.db";
+
+impl Folder {
+    pub async fn open_queue(&self, secret: Option<Secret>) -> Result<Queue> {
+        let (secret, path) = (secret.map_or_else(|| self.own_secret(), Ok)?, self.file(STORE));
+        let store = Sqlite::open(&path, &secret.check(), Clock::default())
+            .with_context(|| format!("cannot open the queue {}, and left it as it is", path.display()))?;
+        Ok(Queue::new(Box::new(store), secret).await?)
+    }
+
+    fn own_secret(&self) -> Result<Secret> {
+        let path = self.file("secret");
+        let text = match fs::read_to_string(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound && self.file(STORE).exists() => {
+                bail!("the queue {} was sealed with a PACELINE_SECRET; set it again", self.file(STORE).display())
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                let (text, new) = (Secret::generate(), path.with_extension("new"));
+                let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&new);
+                let written = file.and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()));
+                written.and_then(|()| rename_durably(&new, &path)).map(|()| text)
+            }
+            read => read,
+        };
+        let text = text.with_context(|| format!("cannot keep a secret in {}", path.display()))?;
+        Secret::new(text.trim()).with_context(|| format!("the secret {} is damaged: it is too short", path.display()))
+    }
+}
