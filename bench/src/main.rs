@@ -8,6 +8,7 @@ mod limiter;
 mod pacing;
 mod process;
 mod queue;
+mod send;
 mod turns;
 
 use anyhow::{Result, bail};
@@ -20,6 +21,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("pacing", pacing::run),
     ("turns", turns::run),
     ("queue", queue::run),
+    ("send", send::run),
 ];
 
 fn main() -> Result<()> {

@@ -39,7 +39,7 @@ pub struct UpstreamArgs {
     upstream: Option<Uri>,
     /// Use a built-in stand-in for the messaging API, which sends nothing
     #[arg(long, env = "PACELINE_SANDBOX", value_parser = BoolishValueParser::new())]
-    sandbox: bool,
+    pub sandbox: bool,
 }
 
 impl UpstreamArgs {

@@ -9,6 +9,8 @@ pub enum Failure {
     Usage(String),
     /// Exit code 1.
     Failed(anyhow::Error),
+    /// The command has said all there is to say.
+    Told(u8),
 }
 
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -20,10 +22,11 @@ impl Failure {
 
     pub fn report(self) -> ExitCode {
         let (text, code) = match self {
+            Self::Told(code) => return code.into(),
             Self::Usage(text) => (text, 2),
             Self::Failed(error) => (format!("error: {error:#}"), 1),
         };
-        _ = writeln!(io::stderr(), "{text}");
+        note(text);
         code.into()
     }
 }
@@ -46,4 +49,9 @@ pub fn say(text: impl Display) -> Outcome {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(anyhow::Error::from(error).into()),
         _ => Ok(()),
     }
+}
+
+/// Prints a line that is not the command's result.
+pub fn note(text: impl Display) {
+    _ = writeln!(io::stderr(), "{text}");
 }

@@ -7,6 +7,7 @@ mod gateway;
 mod init;
 mod queue;
 mod secrets;
+mod send;
 mod signals;
 mod table;
 
@@ -27,6 +28,8 @@ enum Command {
     Serve(gateway::Args),
     /// Pace your own calls inside a provider's limits
     Pace(gateway::Args),
+    /// Send a message for each row of a CSV, xlsx or JSON Lines file
+    Send(send::Args),
     /// Validate a policy, and print each route with its limits
     Check(check::Args),
     /// Print a commented policy to start from
@@ -40,6 +43,7 @@ async fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Serve(args) => gateway::run(args, Side::Owner).await,
         Command::Pace(args) => gateway::run(args, Side::Caller).await,
+        Command::Send(args) => send::run(args).await,
         Command::Check(args) => check::run(&args),
         Command::Init(args) => init::run(&args),
         Command::Queue(args) => queue::run(args).await,

@@ -71,6 +71,11 @@ impl Gateway {
         Ok(Self { started, node, target, threads, saver, drain_delay: options.drain_delay, _folder: folder })
     }
 
+    /// Lets the queue store messages for an account whose credential the upstream has not seen.
+    pub fn vouch_for(&self, account: &str) {
+        self.node.enforcer.prove(account);
+    }
+
     /// Begins to deliver the queue's messages.
     pub fn start_draining(&mut self) -> Result<()> {
         let (node, target) = (self.node.clone(), self.target.clone());

@@ -10,4 +10,5 @@ mod pace;
 mod proxy;
 mod queue;
 mod sandbox;
+mod send;
 mod tls;

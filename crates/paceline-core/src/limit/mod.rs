@@ -119,6 +119,20 @@ impl Limit {
         self.period.into()
     }
 
+    /// About how long a caller takes to use `units`, starting from a whole limit.
+    #[doc(hidden)]
+    pub fn time_for(&self, units: u64) -> Duration {
+        let periods = match self.algorithm {
+            Algorithm::InFlight => 0.0,
+            _ if self.algorithm == Algorithm::SlidingWindow || self.period <= Span::SECOND => {
+                units as f64 / f64::from(self.quantity)
+            }
+            Algorithm::FixedWindow => (units.saturating_sub(1) / u64::from(self.quantity)) as f64,
+            _ => units.saturating_sub((self.capacity / 2).into()) as f64 / f64::from(self.quantity),
+        };
+        self.period().mul_f64(periods)
+    }
+
     /// Whether two limits would count on one counter.
     pub(crate) fn shares_counter_with(&self, other: &Self) -> bool {
         (self.algorithm, self.period) == (other.algorithm, other.period)

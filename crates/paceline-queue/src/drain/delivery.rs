@@ -13,7 +13,7 @@ use paceline_core::policy::{ACCOUNT, Upstream};
 use paceline_core::schedule::{Refusal, Step, Terms};
 use paceline_core::time::Span;
 use serde_json::Value;
-use tokio::sync::oneshot;
+use tokio::sync::{SemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::lane::LaneState;
@@ -76,8 +76,11 @@ impl<C: Courier> Drain<C> {
                 return;
             }
         };
-        // Boxed, so that ten thousand lanes waiting for a turn do not each carry the room for it.
-        Box::pin(self.attempt(&lane, &message, &policy, course, turn, started)).await;
+        let departing = self.departing.acquire().await.ok();
+        if !started.is_closed() {
+            // Boxed, so that ten thousand lanes waiting for a turn do not each carry the room for it.
+            Box::pin(self.attempt(&lane, &message, &policy, &mut course, (turn, departing), started)).await;
+        }
     }
 
     async fn attempt(
@@ -85,14 +88,11 @@ impl<C: Courier> Drain<C> {
         lane: &LaneState,
         message: &Ready,
         policy: &Policy,
-        mut course: Course<'_>,
-        mut turn: Turn,
+        course: &mut Course<'_>,
+        (mut turn, mut departing): (Turn, Option<SemaphorePermit<'_>>),
         started: oneshot::Sender<Start>,
     ) {
-        let (store, mut departing) = (&self.courier.queue().store, Some(self.departing.acquire().await));
-        if started.is_closed() {
-            return;
-        }
+        let store = &self.courier.queue().store;
         lane.depart();
         // Asked for before the lane goes on, so that its next look at the store finds this one taken.
         let mut begin = store.begin(message.seq);
@@ -136,7 +136,7 @@ impl<C: Courier> Drain<C> {
                 };
                 let (step, judgement) = course.settle(&mut turn, attempt);
                 let halts = self.take_stock(lane, &judgement, &answer, &policy.upstream, sent_at);
-                self.settlement(step, &judgement, halts, answer, &course, &mut turn)
+                self.settlement(step, &judgement, halts, answer, course, &mut turn)
             }
             None => {
                 let receipt = Receipt { note: Some("its stored headers are damaged".into()), ..Receipt::default() };

@@ -82,7 +82,10 @@ impl Exchange<'_> {
             .iter()
             .filter(|message| message.lane.account == caller.name)
             .map(|message| queue.show_briefly(message));
-        Ok(json_response(StatusCode::OK, json!({ "messages": own.collect::<Value>() }).to_string()))
+        Ok(json_response(
+            StatusCode::OK,
+            json!({ "messages": own.collect::<Value>(), "respondAsync": self.policy.side == Side::Caller }).to_string(),
+        ))
     }
 
     async fn take_webhook(&mut self) -> Answer {

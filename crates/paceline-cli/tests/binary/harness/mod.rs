@@ -4,7 +4,7 @@ mod upstream;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-pub use process::{Paceline, Reply, Setup, command, run};
+pub use process::{Paceline, Reply, Setup, command, run, send_signal};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;

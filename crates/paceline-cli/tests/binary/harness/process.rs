@@ -25,6 +25,12 @@ pub async fn run(command: &mut Command) -> (i32, String) {
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
 }
 
+pub fn send_signal(process: u32, name: &str) {
+    assert!(
+        std::process::Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success()
+    );
+}
+
 /// A folder with a policy, and the way to start a gateway in it.
 #[derive(Clone)]
 pub struct Setup {
@@ -156,8 +162,7 @@ impl Paceline {
     }
 
     pub fn signal(&self, name: &str) {
-        let kill = format!("kill -{name} {}", self.id());
-        assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        send_signal(self.id(), name);
     }
 
     pub async fn exit_code(&mut self) -> Option<i32> {

@@ -1,6 +1,7 @@
 //! The embedded store: one SQLite file in WAL mode with `synchronous=FULL`, one writer, and group commit.
 
 mod books;
+mod checkpoints;
 mod keys;
 mod line;
 mod open;
@@ -42,7 +43,9 @@ impl Sqlite {
     /// Opens or creates the file. One that has another secret's `check`, or a newer format, is left untouched.
     pub fn open(path: &Path, check: &[u8], clock: Clock) -> Result<Self> {
         let bell = Arc::new(Bell::default());
-        let writer = Writer::start(open::for_writing(path, check)?, bell.clone(), clock)?;
+        let db = open::for_writing(path, check)?;
+        let writer =
+            Writer::start(db, checkpoints::Checkpoints::start(open::beside_the_writer(path)?)?, bell.clone(), clock)?;
         Ok(Self { reader: Arc::new(open::for_reading(path)?.into()), writer, bell })
     }
 

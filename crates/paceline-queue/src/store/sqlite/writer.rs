@@ -12,6 +12,7 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql};
 use tokio::sync::oneshot;
 
 use super::books::Books;
+use super::checkpoints::Checkpoints;
 use crate::store::{Bell, Result, StoreError};
 
 /// More jobs than there can be connections and lanes to wait for them.
@@ -40,12 +41,13 @@ pub(super) struct Tx {
 }
 
 impl Writer {
-    pub fn start(db: Connection, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
+    pub fn start(db: Connection, checkpoints: Checkpoints, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
         let mut tx = Tx { db, books: Books::default(), now: clock.now().wall };
         tx.atomically(&bell, |tx| Ok(tx.recover()?))?;
         let (jobs, inbox) = mpsc::sync_channel(BACKLOG);
-        let thread =
-            std::thread::Builder::new().name("paceline-store".into()).spawn(move || tx.serve(&inbox, &bell, &clock));
+        let thread = std::thread::Builder::new()
+            .name("paceline-store".into())
+            .spawn(move || tx.serve(&inbox, &checkpoints, &bell, &clock));
         Ok(Self { jobs: Some(jobs), thread: Some(thread.map_err(|error| StoreError(error.to_string()))?) })
     }
 
@@ -91,7 +93,7 @@ impl Drop for Writer {
 }
 
 impl Tx {
-    fn serve(mut self, inbox: &Receiver<Job>, bell: &Bell, clock: &Clock) {
+    fn serve(mut self, inbox: &Receiver<Job>, checkpoints: &Checkpoints, bell: &Bell, clock: &Clock) {
         let (mut filed_at, mut failing) = (Mono(0), false);
         loop {
             let patience = if self.books.tally.unfiled > 0 && !failing { LULL } else { Duration::from_secs(3_600) };
@@ -126,6 +128,7 @@ impl Tx {
                 Ok(()) if failing => tracing::info!("the queue can write again"),
                 _ => {}
             }
+            checkpoints.nudge();
             failing = committed.is_err();
             if let Err(error) = &committed {
                 replies.extend(jobs.filter_map(|job| job(Err(error.clone())).1));

@@ -1,0 +1,130 @@
+//! What `paceline send` is told.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use http::request::Parts;
+use http::{HeaderMap, HeaderValue, Request, Uri};
+use paceline::Policy;
+use paceline_core::policy::KeyFormat;
+use paceline_server::PolicySource;
+
+use super::sheet::column_name;
+use super::source::Source;
+use super::template::Template;
+use crate::args::{UpstreamArgs, UrlParser, presets};
+use crate::exit::{Failure, Outcome};
+use crate::secrets;
+
+#[derive(clap::Args)]
+#[command(after_help = "The credential is read from PACELINE_API_KEY.")]
+pub struct Args {
+    /// A CSV or xlsx table, or JSON Lines with a request body on each line
+    pub file: PathBuf,
+    /// The provider's built-in policy
+    #[arg(long, env = "PACELINE_PRESET", value_name = "NAME", value_parser = presets(), required_unless_present = "policy")]
+    preset: Option<String>,
+    /// A policy file, in place of a preset
+    #[arg(long, env = "PACELINE_POLICY", value_name = "FILE", conflicts_with = "preset")]
+    policy: Option<PathBuf>,
+    /// Where each row goes, such as "POST /v2/whatsapp/messages"
+    #[arg(long, value_name = "METHOD PATH")]
+    route: String,
+    /// For a table: a JSON body with {{column}} marks in its strings
+    #[arg(long, value_name = "FILE.json")]
+    pub template: Option<PathBuf>,
+    /// The sheet of a workbook, if several would do
+    #[arg(long, value_name = "NAME")]
+    sheet: Option<String>,
+    /// Know a row by this column, so that it or the template can be mended later
+    #[arg(long, value_name = "NAME")]
+    id_column: Option<String>,
+    /// The mailing that the rows belong to. A new name sends every row again
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pub campaign: String,
+    #[command(flatten)]
+    pub upstream: UpstreamArgs,
+    /// Use the queue of a running `paceline pace`, and yield to its live traffic
+    #[arg(long, value_name = "URL", value_parser = UrlParser, conflicts_with_all = ["upstream", "sandbox"])]
+    pub via: Option<Uri>,
+    /// The folder that remembers what has been sent
+    #[arg(long, env = "PACELINE_STATE", value_name = "DIR", default_value = "paceline-data/send")]
+    state: PathBuf,
+    /// Write each row's state to this file
+    #[arg(long, value_name = "FILE.csv")]
+    pub report: Option<PathBuf>,
+    /// Check the file and show what would be sent, but send nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Send at most this many rows in this run
+    #[arg(long, value_name = "N")]
+    pub limit: Option<u64>,
+    /// Send the good rows even if some are bad
+    #[arg(long)]
+    pub skip_invalid: bool,
+    /// Try the rows that failed again
+    #[arg(long)]
+    pub retry_failed: bool,
+}
+
+impl Args {
+    pub fn policy(&self) -> Outcome<Policy> {
+        let source = self.policy.clone().map(PolicySource::File).or(self.preset.clone().map(PolicySource::Preset));
+        Ok(source.expect("clap requires one").load()?.for_caller())
+    }
+
+    /// A rehearsal must not mark rows as sent.
+    pub fn state(&self) -> PathBuf {
+        if self.upstream.sandbox { self.state.join("sandbox") } else { self.state.clone() }
+    }
+
+    fn head(&self) -> Outcome<Parts> {
+        let request = match *self.route.split_whitespace().collect::<Vec<_>>() {
+            [method, path] if path.starts_with('/') && !path.contains(['{', '*']) => {
+                Request::builder().method(&*method.to_ascii_uppercase()).uri(path).body(()).ok()
+            }
+            _ => None,
+        };
+        let form = "--route is a method and a whole path, such as \"POST /v2/whatsapp/messages\"";
+        request.map(|request| request.into_parts().0).ok_or_else(|| Failure::usage(form))
+    }
+
+    pub fn source<'p>(&self, policy: &'p Policy) -> Outcome<Source<'p>> {
+        let has_phones = policy.keys.iter().any(|key| key.format == KeyFormat::Phone);
+        let read = |path: &PathBuf| {
+            let template =
+                std::fs::read_to_string(path).map_err(Into::into).and_then(|text| Template::parse(&text, has_phones));
+            template
+                .with_context(|| format!("cannot use the template {}", path.display()))
+                .map_err(|error| Failure::usage(format!("{error:#}")))
+        };
+        let (mut template, id_column) =
+            (self.template.as_ref().map(read).transpose()?, self.id_column.as_deref().map(column_name));
+        template.as_mut().zip(id_column.as_ref()).map(|(template, name)| template.column(name));
+        let extension = self.file.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        match (&*extension, &template) {
+            ("csv" | "tsv" | "xlsx", None) => Err(Failure::usage("a table needs a --template")),
+            ("jsonl" | "ndjson", Some(_)) => {
+                Err(Failure::usage("a line of JSON Lines is a whole body, and takes no --template"))
+            }
+            _ => Ok(Source {
+                path: self.file.clone(),
+                sheet: self.sheet.clone(),
+                template,
+                id_column,
+                policy,
+                head: self.head()?,
+            }),
+        }
+    }
+
+    pub fn credential(&self, policy: &Policy) -> Outcome<HeaderMap> {
+        let Some(name) = &policy.auth.header else { return Ok(HeaderMap::new()) };
+        let key = secrets::variable("PACELINE_API_KEY").or(self.upstream.sandbox.then(|| "sandbox".into()));
+        let key = key.ok_or_else(|| Failure::usage("put the provider's key in PACELINE_API_KEY"))?;
+        let key = if name == http::header::AUTHORIZATION && !key.contains(' ') { format!("Bearer {key}") } else { key };
+        let value = HeaderValue::try_from(key)
+            .map_err(|_| Failure::usage("PACELINE_API_KEY has characters that no header can carry"))?;
+        Ok([(name.clone(), value)].into_iter().collect())
+    }
+}

@@ -1,0 +1,201 @@
+//! Keeping the queue supplied with a second or two of rows, and noting what becomes of them.
+//!
+//! The pacing and the retries are the queue's. Handing over no more than it needs is what makes stopping quick, and
+//! an edited file safe: the few rows that wait there are simply withdrawn.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use paceline_queue::drain::Hold;
+use paceline_queue::message::State;
+use paceline_queue::ycloud::Fields;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::client::{QueueClient, Unqueued};
+use super::ledger::{EntryId, Fate, Ledger, Open};
+use super::plan::{Plan, Work};
+use super::progress::Progress;
+
+const TICK: Duration = Duration::from_millis(150);
+/// How many rows are in the queue at once: this long a supply, within these bounds.
+const SUPPLY_SECONDS: f64 = 1.5;
+const SUPPLY: (usize, usize) = (256, 16_384);
+const AT_ONCE: usize = 64;
+/// Another's queue may have forgotten an `Idempotency-Key` that is older.
+const KEY_LIFE_SECONDS: i64 = 86_400;
+
+pub struct Feed<'f> {
+    ledger: &'f mut Ledger,
+    client: &'f QueueClient,
+    open: Vec<Open>,
+    /// The entries closed since the plan was last brought up to date.
+    closed: Vec<(EntryId, Fate)>,
+    /// Each open entry's place in the plan.
+    places: HashMap<EntryId, u32>,
+}
+
+impl<'f> Feed<'f> {
+    /// Takes back what an interrupted run left in the queue, and finds out what became of the rest.
+    pub async fn resume(ledger: &'f mut Ledger, client: &'f QueueClient, is_own_queue: bool) -> Result<()> {
+        let (open, lost): (Vec<Open>, Vec<Open>) = (ledger.open_entries(&client.name)?.into_iter())
+            .partition(|entry| is_own_queue || entry.message_id.is_some() || entry.age_in_seconds < KEY_LIFE_SECONDS);
+        ledger.update(&[], &lost.iter().map(|entry| (entry.id, forgotten())).collect::<Vec<_>>())?;
+        let (queued, unconfirmed) = open.into_iter().partition(|entry| entry.message_id.is_some());
+        let mut feed = Self { open: queued, ..Self::new(ledger, client) };
+        let submitted = feed.submit(unconfirmed, false).await;
+        feed.withdraw().await.and(submitted)
+    }
+
+    pub fn new(ledger: &'f mut Ledger, client: &'f QueueClient) -> Self {
+        Self { ledger, client, open: Vec::new(), closed: Vec::new(), places: HashMap::new() }
+    }
+
+    /// Sends until the work is done, `stop` is set, or something stands in the way. Then nothing is left waiting.
+    pub async fn run(
+        &mut self,
+        plan: &mut Plan,
+        work: &mut Work,
+        route: &str,
+        progress: &mut Progress,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let fed = self.supply(plan, work, route, progress, stop).await;
+        let withdrawn = self.withdraw().await;
+        self.report_to(plan, progress);
+        fed.and(withdrawn)
+    }
+
+    async fn supply(
+        &mut self,
+        plan: &mut Plan,
+        work: &mut Work,
+        route: &str,
+        progress: &mut Progress,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let (mut wanted, mut polled_at) = (SUPPLY.0, Instant::now());
+        while !stop.is_cancelled() {
+            let rows = work.take(wanted.saturating_sub(self.open.len()))?;
+            if rows.is_empty() && self.open.is_empty() {
+                break;
+            }
+            let entries = self.ledger.enter(&rows, &self.client.name, route)?;
+            for (row, entry) in rows.iter().zip(&entries) {
+                let planned = &mut plan.rows[row.index as usize];
+                (planned.entry, planned.state) = (entry.id, State::Waiting);
+                self.places.insert(entry.id, row.index);
+            }
+            self.submit(entries, true).await?;
+            stop.run_until_cancelled(sleep(TICK.saturating_sub(polled_at.elapsed()))).await;
+
+            let hold = self.poll().await?;
+            let rate =
+                self.closed.len() as f64 / std::mem::replace(&mut polled_at, Instant::now()).elapsed().as_secs_f64();
+            wanted = ((rate * SUPPLY_SECONDS) as usize).max(wanted * 9 / 10).clamp(SUPPLY.0, SUPPLY.1);
+            self.report_to(plan, progress);
+            match hold {
+                Some(Hold::Halted(reason)) => bail!("the provider refuses this account: {reason}"),
+                hold => progress.show(hold),
+            }
+        }
+        Ok(())
+    }
+
+    /// Rows to one recipient go in one after another, to keep their order.
+    async fn submit(&mut self, entries: Vec<Open>, is_first_time: bool) -> Result<()> {
+        let (mut chains, mut by_recipient) = (Vec::<Vec<Open>>::new(), HashMap::new());
+        for entry in entries {
+            let to = Fields::of(&entry.body).and_then(|fields| fields.text("to")).ok_or(entry.id);
+            let chain = *by_recipient.entry(to).or_insert(chains.len());
+            chains.resize_with(chains.len().max(chain + 1), Vec::new);
+            chains[chain].push(entry);
+        }
+        let (client, failed) = (self.client, std::cell::Cell::new(false));
+        let submit_chain = async |chain: Vec<Open>| {
+            let mut answers = Vec::new();
+            for entry in chain {
+                let answer = if failed.get() { None } else { Some(client.submit(&entry).await) };
+                failed.update(|failed| failed || matches!(answer, Some(Err(_))));
+                answers.push((entry, answer));
+            }
+            answers
+        };
+        let answers: Vec<_> = stream::iter(chains).map(submit_chain).buffer_unordered(AT_ONCE).concat().await;
+
+        let (mut queued, mut unsent, mut result) = (Vec::new(), Vec::new(), Ok(()));
+        for (entry, answer) in answers {
+            // One that an earlier run may have queued stays open until the queue says.
+            if is_first_time && matches!(answer, None | Some(Err(Unqueued::Refused(_)))) {
+                unsent.push((entry.id, Fate::default()));
+            }
+            match answer {
+                Some(Ok(id)) => queued.push(Open { message_id: Some(id), ..entry }),
+                Some(Err(Unqueued::Refused(error) | Unqueued::InDoubt(error))) => result = result.and(Err(error)),
+                None => {}
+            }
+        }
+        self.ledger.update(&queued, &unsent)?;
+        self.open.extend(queued);
+        self.closed.extend(unsent);
+        result
+    }
+
+    /// Closes the entries whose messages have finished. Returns what holds the others back.
+    async fn poll(&mut self) -> Result<Option<Hold>> {
+        let ids: Vec<&str> = self.open.iter().filter_map(|entry| entry.message_id.as_deref()).collect();
+        let (mut found, mut closed, mut hold) = (self.client.look_up(&ids).await?, Vec::new(), None);
+        self.open.retain(|entry| {
+            let fate = match entry.message_id.as_ref().and_then(|id| found.remove(id)) {
+                None => forgotten(),
+                Some(message) if message.status.is_in_line() => {
+                    hold = hold.take().filter(|hold| matches!(hold, Hold::Halted(_))).or(message.held_by);
+                    return true;
+                }
+                Some(message) if matches!(message.status, State::Cancelled | State::Expired) => Fate::default(),
+                Some(message) => {
+                    Fate { state: Some(message.status), provider_id: message.provider_id, note: message.note }
+                }
+            };
+            closed.push((entry.id, fate));
+            false
+        });
+        self.ledger.update(&[], &closed)?;
+        self.closed.extend(closed);
+        Ok(hold)
+    }
+
+    /// Cancels what is waiting, and waits for what is on its way.
+    async fn withdraw(&mut self) -> Result<()> {
+        self.poll().await?;
+        while !self.open.is_empty() {
+            let ids = self.open.iter().filter_map(|entry| entry.message_id.as_deref());
+            // From the back, so that nothing overtakes a withdrawn message to the same recipient.
+            stream::iter(ids.rev())
+                .map(|id| self.client.cancel(id))
+                .buffer_unordered(AT_ONCE)
+                .try_collect::<()>()
+                .await?;
+            self.poll().await?;
+            if !self.open.is_empty() {
+                sleep(TICK).await;
+            }
+        }
+        Ok(())
+    }
+
+    fn report_to(&mut self, plan: &mut Plan, progress: &mut Progress) {
+        for (entry, fate) in self.closed.drain(..) {
+            let Some(place) = self.places.remove(&entry) else { continue };
+            let row = &mut plan.rows[place as usize];
+            (row.entry, row.state) = fate.state.map_or((0, State::Waiting), |state| (entry, state));
+            fate.state.inspect(|&state| progress.add(state));
+        }
+    }
+}
+
+fn forgotten() -> Fate {
+    Fate { state: Some(State::Unknown), provider_id: None, note: Some("the queue no longer knows of it".into()) }
+}

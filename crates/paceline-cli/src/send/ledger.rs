@@ -1,0 +1,211 @@
+//! Which rows have been handed to a queue, and what became of them. It never expires.
+//!
+//! A row is written here, with an `Idempotency-Key` of its own, before the queue sees it. So after any crash the same
+//! request can be made again, and finds the first one instead of adding a second.
+
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use paceline_queue::message::State;
+use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
+
+use super::source::Key;
+
+const VERSION: i32 = 1;
+const FILE: &str = "campaigns.db";
+const SCHEMA: &str = "
+    CREATE TABLE entries (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        campaign TEXT NOT NULL,
+        state TEXT NOT NULL,     -- waiting, sent, failed or unknown
+        body_key BLOB NOT NULL,
+        cells BLOB NOT NULL,     -- 16 bytes for each cell
+        external_id TEXT NOT NULL,
+        provider_id TEXT,
+        note TEXT
+    );
+    -- What it takes to find a waiting entry's message again.
+    CREATE TABLE open (
+        id INTEGER PRIMARY KEY,
+        queue TEXT NOT NULL,
+        idempotency_key TEXT NOT NULL,
+        route TEXT NOT NULL,
+        body BLOB NOT NULL,
+        since INTEGER NOT NULL DEFAULT (unixepoch()),
+        message_id TEXT
+    );";
+
+/// An entry's number. They start at 1.
+pub type EntryId = u32;
+
+/// A row on its way into the ledger.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct Prepared {
+    /// Its place in the plan.
+    pub index: u32,
+    /// The failed entry that it tries again.
+    pub replaces: Option<EntryId>,
+    pub body_key: Key,
+    pub cells: Vec<Key>,
+    pub external_id: String,
+    pub body: String,
+}
+
+/// An entry whose fate is not known yet.
+#[derive(Clone)]
+pub struct Open {
+    pub id: EntryId,
+    pub idempotency_key: String,
+    pub route: String,
+    pub body: Bytes,
+    pub message_id: Option<String>,
+    pub age_in_seconds: i64,
+}
+
+/// What became of an entry.
+#[derive(Clone, Default)]
+pub struct Fate {
+    /// `None` if it certainly was not sent, and so is forgotten.
+    pub state: Option<State>,
+    pub provider_id: Option<String>,
+    pub note: Option<String>,
+}
+
+pub struct Ledger {
+    db: Connection,
+    campaign: String,
+}
+
+impl Ledger {
+    /// Locks the ledger against a second process. Without `create`, an absent one is an empty one in memory.
+    pub fn open(folder: &Path, campaign: &str, create: bool) -> Result<Self> {
+        let path = folder.join(FILE);
+        let open = || -> Result<Connection> {
+            if create {
+                DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+                File::options().create(true).append(true).mode(0o600).open(&path)?;
+            }
+            let mut db = if path.exists() { Connection::open(&path) } else { Connection::open_in_memory() }?;
+            db.busy_timeout(std::time::Duration::ZERO)?;
+            db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")?;
+            let tx = db.transaction_with_behavior(rusqlite::TransactionBehavior::Exclusive)?;
+            match tx.pragma_query_value(None, "user_version", |row| row.get(0))? {
+                0 => tx.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {VERSION};"))?,
+                VERSION => {}
+                newer => {
+                    bail!("it has format version {newer}, from a newer paceline; this one reads version {VERSION}")
+                }
+            }
+            tx.commit()?;
+            Ok(db)
+        };
+        match open() {
+            Err(error)
+                if error.downcast_ref().and_then(rusqlite::Error::sqlite_error_code)
+                    == Some(ErrorCode::DatabaseBusy) =>
+            {
+                bail!("another `paceline send` is using the state folder {}", folder.display())
+            }
+            db => Ok(Self {
+                db: db.with_context(|| format!("cannot open the ledger {}", path.display()))?,
+                campaign: campaign.into(),
+            }),
+        }
+    }
+
+    /// Calls `each` with the number, state, body key and cell keys of the campaign's entries: the failed ones last.
+    pub fn scan(&self, mut each: impl FnMut(EntryId, State, &[u8], &[u8]) -> Result<()>) -> Result<()> {
+        for failed in [false, true] {
+            let mut statement = self.db.prepare(
+                "SELECT id, state, body_key, cells FROM entries WHERE (state = 'failed') = ? AND campaign = ?",
+            )?;
+            let mut rows = statement.query((failed, &self.campaign))?;
+            while let Some(row) = rows.next()? {
+                let state = row.get_ref(1)?.as_str()?.parse().map_err(anyhow::Error::msg)?;
+                each(row.get(0)?, state, row.get_ref(2)?.as_blob()?, row.get_ref(3)?.as_blob()?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The open entries of every campaign, which must all be in `queue`.
+    pub fn open_entries(&self, queue: &str) -> Result<Vec<Open>> {
+        if let Some(other) = self
+            .db
+            .query_row("SELECT queue FROM open WHERE queue != ?", [queue], |row| row.get::<_, String>(0))
+            .optional()?
+        {
+            bail!(
+                "an interrupted run left rows with {other}; run once more with the same --via and key, to find out what became of them"
+            );
+        }
+        let read = |row: &rusqlite::Row| {
+            let (id, idempotency_key, route, body, message_id, age_in_seconds): (_, _, _, Vec<u8>, _, _) =
+                row.try_into()?;
+            Ok(Open { id, idempotency_key, route, body: body.into(), message_id, age_in_seconds })
+        };
+        let sql = "SELECT id, idempotency_key, route, body, message_id, unixepoch() - since FROM open";
+        Ok(self.db.prepare(sql)?.query_map([], read)?.collect::<Result<_, _>>()?)
+    }
+
+    pub fn enter(&mut self, rows: &[Prepared], queue: &str, route: &str) -> Result<Vec<Open>> {
+        let (tx, batch) = (self.db.transaction()?, paceline_queue::Secret::generate());
+        let enter = |row: &Prepared| {
+            tx.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([row.replaces])?;
+            let sql =
+                "INSERT INTO entries (campaign, state, body_key, cells, external_id) VALUES (?, 'waiting', ?, ?, ?)";
+            let id = tx.prepare_cached(sql)?.insert(params![
+                self.campaign,
+                row.body_key,
+                row.cells.as_flattened(),
+                row.external_id
+            ])?;
+            let (idempotency_key, body) =
+                (format!("{}-{id}", &batch[..32]), Bytes::copy_from_slice(row.body.as_bytes()));
+            let sql = "INSERT INTO open (id, queue, idempotency_key, route, body) VALUES (?, ?, ?, ?, ?)";
+            tx.prepare_cached(sql)?.execute((id, queue, &idempotency_key, route, &body[..]))?;
+            Ok(Open {
+                id: id.try_into()?,
+                idempotency_key,
+                route: route.into(),
+                body,
+                message_id: None,
+                age_in_seconds: 0,
+            })
+        };
+        let entered = rows.iter().map(enter).collect::<Result<_>>()?;
+        tx.commit().context("cannot write to the ledger")?;
+        Ok(entered)
+    }
+
+    /// Notes the ids that the queue gave, and closes entries.
+    pub fn update(&mut self, queued: &[Open], closed: &[(EntryId, Fate)]) -> Result<()> {
+        let tx = self.db.transaction()?;
+        for open in queued {
+            tx.prepare_cached("UPDATE open SET message_id = ? WHERE id = ?")?.execute((&open.message_id, open.id))?;
+        }
+        for (id, Fate { state, provider_id, note }) in closed {
+            tx.prepare_cached("DELETE FROM open WHERE id = ?")?.execute([id])?;
+            let sql = "UPDATE entries SET state = ?, provider_id = ?, note = ? WHERE id = ?";
+            match state {
+                Some(state) => tx.prepare_cached(sql)?.execute((state.name(), provider_id, note, id))?,
+                None => tx.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([id])?,
+            };
+        }
+        tx.commit().context("cannot write to the ledger")
+    }
+
+    /// An entry's provider id, `externalId` and note.
+    pub fn details(&self, id: EntryId) -> Result<[String; 3]> {
+        let sql = "SELECT ifnull(provider_id, ''), external_id, ifnull(note, '') FROM entries WHERE id = ?";
+        Ok(self
+            .db
+            .prepare_cached(sql)?
+            .query_row([id], |row| Ok([row.get(0)?, row.get(1)?, row.get(2)?]))
+            .optional()?
+            .unwrap_or_default())
+    }
+}

@@ -1,0 +1,199 @@
+//! `paceline send`: check every row, compare with the ledger, and feed the rest to a queue.
+
+mod args;
+mod client;
+mod feed;
+mod ledger;
+mod plan;
+mod progress;
+mod report;
+mod sheet;
+mod source;
+mod template;
+
+use std::fs::File;
+use std::net::Ipv4Addr;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+pub use args::Args;
+use client::QueueClient;
+use feed::Feed;
+use indicatif::HumanDuration;
+use ledger::Ledger;
+use paceline::Policy;
+use paceline_queue::message::State;
+use paceline_server::{Destination, Gateway, Options};
+use plan::{Plan, Work};
+use progress::Progress;
+use source::Source;
+use tokio_util::sync::CancellationToken;
+
+use crate::exit::{Failure, Outcome, note, say};
+use crate::secrets;
+use crate::signals::StopSignals;
+use crate::table::printable;
+
+const FAULTS_SHOWN: usize = 20;
+const BODIES_SHOWN: usize = 3;
+
+pub async fn run(args: Args) -> Outcome {
+    let policy = args.policy()?;
+    let source = args.source(&policy)?;
+    if args.dry_run {
+        return rehearse(&args, &source);
+    }
+    let credential = args.credential(&policy)?;
+    let destination = args.via.is_none().then(|| args.upstream.destination(&policy)).transpose()?;
+    let mut plan = check(&args, &source)?;
+    let report = args.report.as_deref().map(|path| open_report(path, &args)).transpose()?;
+
+    let mut ledger = Ledger::open(&args.state(), &args.campaign, true)?;
+    let mut own_queue = match destination {
+        Some(destination) => Some(start_own_queue(&args, destination).await?),
+        None => None,
+    };
+    let account = credential
+        .values()
+        .next()
+        .and_then(|key| policy.auth.account(key))
+        .map(|account| account.name)
+        .unwrap_or_default();
+    let (url, name) = match (&own_queue, &args.via) {
+        (Some(gateway), _) => (gateway.started.url.clone(), format!("its own queue, as {account}")),
+        (_, via) => via
+            .iter()
+            .map(|url| (url.to_string().trim_end_matches('/').into(), format!("{url}, as {account}")))
+            .next()
+            .expect("one or the other"),
+    };
+    let client = QueueClient { http: crate::args::local_client()?, url, credential, name };
+    // With no call to prove a key by, its owner's word will do.
+    own_queue.iter().filter(|_| policy.auth.verify.is_none()).for_each(|gateway| gateway.vouch_for(&account));
+
+    let sent = send(&args, &source, &mut plan, &mut ledger, &client, own_queue.as_mut()).await;
+    if let Some(gateway) = own_queue {
+        gateway.shut_down(std::future::pending::<()>()).await?;
+    }
+    let stopped_by = sent?;
+    report.map(|file| report::write(file, &plan, &ledger).context("cannot write the report")).transpose()?;
+    say(report::summary(&plan, &ledger)?)?;
+    stopped_by.inspect(|error| note(format_args!("error: it stopped early, because {error:#}")));
+    match plan.count(State::Sent) {
+        sent if sent == plan.rows.len() + plan.faults.len() => Ok(()),
+        0 => Err(Failure::Told(1)),
+        _ => Err(Failure::Told(3)),
+    }
+}
+
+fn check(args: &Args, source: &Source) -> Result<Plan> {
+    let (plan, file) = (Plan::check(source)?, args.file.display());
+    plan.faults
+        .iter()
+        .take(FAULTS_SHOWN)
+        .for_each(|(number, fault)| note(format_args!("{file}, row {number}: {}", printable(fault))));
+    match plan.faults.len() {
+        0 if plan.rows.is_empty() => Err(anyhow!("{file} has no rows")),
+        bad @ 1.. if !args.skip_invalid => Err(anyhow!(
+            "{bad} of {} rows are bad, so nothing is sent. Mend them, or add --skip-invalid",
+            bad + plan.rows.len()
+        )),
+        _ => Ok(plan),
+    }
+}
+
+/// Works out the rest of the campaign, and says what that is.
+fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool: File) -> Result<Work> {
+    plan.compare(ledger, source.id_column.as_deref())?;
+    let work = plan.prepare(source, &args.campaign, args.retry_failed, args.limit, spool)?;
+    let gone = plan.rows.iter().filter(|row| row.entry != 0 && row.state != State::Failed).count();
+    if gone > 0 {
+        note(format_args!(
+            "{gone} rows went in an earlier run, and are not sent again (ledger: {}).",
+            args.state().display()
+        ));
+    }
+    Ok(work)
+}
+
+fn forecast(work: &Work) -> String {
+    let time = if work.duration < Duration::from_secs(1) {
+        "a moment".into()
+    } else {
+        format!("about {}", HumanDuration(work.duration))
+    };
+    format!("{} messages to send, which takes {time} at the policy's limits.", work.count)
+}
+
+fn rehearse(args: &Args, source: &Source) -> Outcome {
+    let (mut plan, ledger) = (check(args, source)?, Ledger::open(&args.state(), &args.campaign, false)?);
+    let mut work =
+        prepare(args, source, &mut plan, &ledger, tempfile::tempfile().context("cannot make a temporary file")?)?;
+    for row in work.take(BODIES_SHOWN)? {
+        say(format_args!("row {}: {}", plan.rows[row.index as usize].number, printable(&row.body)))?;
+    }
+    say(format_args!("{} Nothing was sent.", forecast(&work)))
+}
+
+/// An error before any row is sent is returned as one; a later one is returned as what stopped the sending.
+async fn send(
+    args: &Args,
+    source: &Source<'_>,
+    plan: &mut Plan,
+    ledger: &mut Ledger,
+    client: &QueueClient,
+    own_queue: Option<&mut Gateway>,
+) -> Result<Option<anyhow::Error>> {
+    client.greet().await?;
+    Feed::resume(ledger, client, own_queue.is_some()).await?;
+    let mut work = prepare(args, source, plan, ledger, tempfile::tempfile_in(args.state())?)?;
+    if work.count == 0 {
+        return Ok(None);
+    }
+    note(forecast(&work) + if args.upstream.sandbox { " This is the sandbox: nothing is really sent." } else { "" });
+
+    let (mut signals, stop) = (StopSignals::catch()?, CancellationToken::new());
+    own_queue.map(Gateway::start_draining).transpose()?;
+    let interrupted_twice = async {
+        signals.next().await;
+        stop.cancel();
+        note("\nStopping: waiting for the messages that are on their way.");
+        signals.next().await;
+    };
+    let (route, mut progress, mut feed) =
+        (format!("{} {}", source.head.method, source.head.uri), Progress::new(work.count), Feed::new(ledger, client));
+    tokio::select! {
+        fed = feed.run(plan, &mut work, &route, &mut progress, &stop) => Ok(fed.err()),
+        // As good as a crash, which the next run knows how to follow.
+        () = interrupted_twice => std::process::exit(130),
+    }
+}
+
+/// A `pace` on a loopback port of its own. It drains nothing until the ledger has been set straight.
+async fn start_own_queue(args: &Args, destination: Destination) -> Outcome<Gateway> {
+    let options = Options {
+        destination,
+        listen: (Ipv4Addr::LOCALHOST, 0).into(),
+        admin: None,
+        admin_token: None,
+        secret: secrets::queue_secret()?,
+        webhook_secret: None,
+        state: args.state().join("queue"),
+        threads: 1,
+        drain_delay: Duration::ZERO,
+    };
+    let mut policy: Policy = args.policy()?;
+    policy.tls = None;
+    Ok(Gateway::start(policy, options).await?)
+}
+
+/// Opened before anything is sent, so that a wrong path shows in time. It is emptied only when it is written.
+fn open_report(path: &Path, args: &Args) -> Outcome<File> {
+    let is_input = |input: &Path| path.canonicalize().ok().zip(input.canonicalize().ok()).is_some_and(|(a, b)| a == b);
+    if is_input(&args.file) || args.template.as_deref().is_some_and(is_input) {
+        return Err(Failure::usage("--report would overwrite the file that is being sent"));
+    }
+    let file = File::options().write(true).create(true).truncate(false).open(path);
+    Ok(file.with_context(|| format!("cannot write the report {}", path.display()))?)
+}

@@ -1,0 +1,60 @@
+//! A progress bar on a terminal, and a plain line now and then anywhere else.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use paceline_queue::drain::Hold;
+use paceline_queue::message::State;
+
+use crate::exit::note;
+use crate::table::printable;
+
+const LINE_EVERY: Duration = Duration::from_secs(5);
+
+pub struct Progress {
+    bar: ProgressBar,
+    not_sent: u64,
+    last_line: Instant,
+}
+
+impl Progress {
+    pub fn new(total: u64) -> Self {
+        let style = ProgressStyle::with_template("{bar:30.green/dim} {human_pos}/{human_len}  {wide_msg}")
+            .expect("a valid template");
+        Self { bar: ProgressBar::new(total).with_style(style), not_sent: 0, last_line: Instant::now() }
+    }
+
+    pub fn add(&mut self, state: State) {
+        self.bar.inc(1);
+        self.not_sent += u64::from(state != State::Sent);
+    }
+
+    pub fn show(&mut self, hold: Option<Hold>) {
+        let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
+        let rate = done as f64 / self.bar.elapsed().as_secs_f64();
+        let mut words = match hold {
+            Some(Hold::Paused) => "the queue is paused".into(),
+            Some(Hold::Stopped(reason) | Hold::Halted(reason)) => {
+                format!("waiting for the provider: {}", printable(&reason))
+            }
+            None if done == 0 => "starting".into(),
+            None => {
+                format!("{rate:.0}/s, {} left", HumanDuration(Duration::from_secs_f64((total - done) as f64 / rate)))
+            }
+        };
+        if self.not_sent > 0 {
+            words += &format!(", {} not sent", self.not_sent);
+        }
+        if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_EVERY {
+            self.last_line = Instant::now();
+            note(format_args!("{done} of {total}: {words}"));
+        }
+        self.bar.set_message(words);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

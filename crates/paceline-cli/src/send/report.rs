@@ -1,0 +1,68 @@
+//! Saying how a campaign stands: in words, and row by row in a file.
+
+use std::fs::File;
+
+use anyhow::Result;
+use paceline_queue::message::State;
+
+use super::ledger::Ledger;
+use super::plan::Plan;
+use crate::table::printable;
+
+const EXAMPLES: usize = 3;
+
+/// What was sent, failed, skipped and unknown, and what to do about each.
+pub fn summary(plan: &Plan, ledger: &Ledger) -> Result<String> {
+    let mut lines =
+        vec![format!("{} of {} rows are sent.", plan.count(State::Sent), plan.rows.len() + plan.faults.len())];
+    for (state, advice) in [
+        (State::Waiting, "waiting. Run the same command again to send them."),
+        (State::Failed, "failed. Mend the cause, then run it again with --retry-failed."),
+        (
+            State::Unknown,
+            "unknown: they may have arrived, so they are never sent again. Look for their externalId at the provider.",
+        ),
+    ] {
+        let count = plan.count(state);
+        lines.extend((count > 0).then(|| format!("{count} {advice}")));
+        for row in plan.rows.iter().filter(|row| row.state == state && state != State::Waiting).take(EXAMPLES) {
+            let [_, external_id, note] = ledger.details(row.entry)?;
+            lines.push(printable(&format!("  row {} ({external_id}): {note}", row.number)));
+        }
+    }
+    if !plan.faults.is_empty() {
+        lines.push(format!("{} skipped as bad. Mend them, then run it again.", plan.faults.len()));
+    }
+    if plan.count(State::Failed).max(plan.count(State::Unknown)) > EXAMPLES {
+        lines.push("--report FILE.csv lists every row.".into());
+    }
+    Ok(lines.join("\n"))
+}
+
+pub fn write(file: File, plan: &Plan, ledger: &Ledger) -> Result<()> {
+    file.set_len(0)?;
+    let (mut out, mut faults) = (csv::Writer::from_writer(file), plan.faults.iter().peekable());
+    out.write_record(["row", "state", "provider_id", "external_id", "error"])?;
+    for row in plan.rows.iter().map(Some).chain([None]) {
+        while let Some((number, fault)) = faults.next_if(|(number, _)| row.is_none_or(|row| *number < row.number)) {
+            out.write_record([&number.to_string(), "skipped", "", "", &inert(fault)])?;
+        }
+        if let Some(row) = row {
+            let [provider_id, external_id, note] = ledger.details(row.entry)?.map(|text| inert(&text));
+            out.write_record([&row.number.to_string(), row.state.name(), &provider_id, &external_id, &note])?;
+        }
+    }
+    Ok(out.flush()?)
+}
+
+/// Text that no spreadsheet takes for a formula, even one that splits at semicolons.
+fn inert(text: &str) -> String {
+    let defused = |part: &str| {
+        if part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']) {
+            format!("'{part}")
+        } else {
+            part.into()
+        }
+    };
+    printable(text).split(';').map(defused).collect::<Vec<_>>().join(";")
+}

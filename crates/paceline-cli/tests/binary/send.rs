@@ -1,0 +1,297 @@
+use std::process::Stdio;
+
+use rust_xlsxwriter::{ExcelDateTime, Format, Workbook, Worksheet};
+use serde_json::{Value, json};
+use tokio::process::Command;
+
+use crate::harness::*;
+
+/// A folder with a template and a sheet, and an upstream to send to.
+struct Campaign {
+    setup: Setup,
+    upstream: Upstream,
+}
+
+fn sheet(rows: impl IntoIterator<Item = usize>) -> String {
+    rows.into_iter().fold("phone,name\n".into(), |text, row| text + &format!("+1555020{row:04},n{row}\n"))
+}
+
+impl Campaign {
+    async fn new(rows: impl AsRef<[u8]>) -> Self {
+        let upstream = Upstream::start().await;
+        let campaign = Self { setup: Setup::new("pace", PRESET, &upstream.url), upstream };
+        campaign.setup.write("rows", rows);
+        campaign.template("{{name}}");
+        campaign
+    }
+
+    fn template(&self, text: &str) {
+        self.setup.write(
+            "template.json",
+            json!({ "from": SENDER, "to": "{{phone}}", "type": "text", "text": { "body": text } }).to_string(),
+        );
+    }
+
+    fn command(&self, flags: &[&str]) -> Command {
+        let mut command = command(&self.setup.path(""));
+        command
+            .args(["send", "rows", "--preset", "ycloud", "--route", &format!("POST {QUEUED}")])
+            .args(flags)
+            .env("PACELINE_API_KEY", KEY);
+        if !flags.iter().any(|flag| ["--via", "--sandbox"].contains(flag)) {
+            command.args(["--upstream", &self.upstream.url]);
+        }
+        command.args(self.setup.path("template.json").exists().then_some("--template=template.json"));
+        command
+    }
+
+    async fn send(&self, flags: &[&str], code: i32, expected: &str) -> String {
+        let (exit, said) = run(&mut self.command(flags)).await;
+        assert!(exit == code && said.contains(expected), "exit code {exit}, expected {expected:?}:\n{said}");
+        said
+    }
+
+    /// Starts it, and signals it once `more` further messages have arrived.
+    async fn interrupt(&self, flags: &[&str], more: usize, signal: &str) -> Option<i32> {
+        let wanted = self.upstream.posts().len() + more;
+        let mut child = self.command(flags).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        until("some rows are sent", async || self.upstream.posts().len() >= wanted).await;
+        send_signal(child.id().unwrap(), signal);
+        child.wait().await.unwrap().code()
+    }
+
+    /// Each message's recipient and text, sorted.
+    fn delivered(&self) -> Vec<(String, String)> {
+        let text = |body: &Value, pointer| body.pointer(pointer).unwrap().as_str().unwrap().to_owned();
+        let mut all: Vec<_> = self
+            .upstream
+            .posts()
+            .iter()
+            .map(Seen::json)
+            .map(|body| (text(&body, "/to"), text(&body, "/text/body")))
+            .collect();
+        all.sort();
+        all
+    }
+
+    fn recipients(&self) -> Vec<usize> {
+        self.delivered().iter().map(|(to, _)| to[8..].parse().unwrap()).collect()
+    }
+
+    fn workbook(&self, fill: impl FnOnce(&mut Worksheet)) {
+        let mut workbook = Workbook::new();
+        workbook.add_worksheet().write(0, 0, "Notes").unwrap();
+        fill(workbook.add_worksheet().write(0, 0, "Customers").unwrap().write_row(2, 1, ["Phone", "Name"]).unwrap());
+        self.setup.write("rows", workbook.save_to_buffer().unwrap());
+    }
+}
+
+#[tokio::test]
+async fn a_cell_is_sent_as_typed_and_is_inert_in_the_report() {
+    let campaign =
+        Campaign::new("phone,name\n+15550200000,\"a \"\"b\"\"\nc\\\"\n+15550200001,{{phone}}\n+15550200002,=SUM(A1)\n")
+            .await;
+    campaign.setup.write(
+        "template.json",
+        r#"{"from":"+15550100001","to":"{{phone}}","externalId":"{{name}}","text":{"body":"{{ Name }}"}}"#,
+    );
+    campaign.send(&["--report", "report.csv"], 0, "3 of 3 rows are sent").await;
+    assert!(campaign.delivered().iter().map(|(_, text)| text).eq(["a \"b\"\nc\\", "{{phone}}", "=SUM(A1)"]));
+    let report = std::fs::read_to_string(campaign.setup.path("report.csv")).unwrap();
+    assert!(
+        report.lines().nth(3).is_some_and(|line| line.starts_with("4,sent,up") && line.ends_with(",'=SUM(A1),")),
+        "{report}"
+    );
+    campaign.send(&["--report", "./rows"], 2, "would overwrite").await;
+}
+
+#[tokio::test]
+async fn files_as_people_save_them_give_the_same_messages() {
+    let campaign = Campaign::new("phone,name\n+15550200001,Zoë\n+15550200002,\"美咲,\nsan\"\n").await;
+    let bodies = async || {
+        let said = campaign.send(&["--dry-run"], 0, "2 messages to send").await;
+        said.lines().filter_map(|line| Some(line.split_once(": ")?.1.to_owned())).collect::<Vec<_>>()
+    };
+    let clean = bodies().await;
+    assert!(clean[0].contains(r#""to":"+15550200001""#) && clean[0].contains(r#""externalId":"pl-"#), "{clean:?}");
+    for variant in [
+        "\u{feff}\"Phone\"; NAME \r\n15550200001;Zoë\r\n;\r\n\r\n+1 (555) 020-0002;\"美咲,\r\nsan\"",
+        "Customers, January\n\nid\tname\tphone\n1\t Zoë \t15550200001.0\n2\t\"美咲,\nsan\"\t'0015550200002\n",
+        "sep=|\rphone|name|note\r+15550200001|Zoë\r+15550200002|\"美咲,\rsan\"|5\" wide\r",
+    ] {
+        campaign.setup.write("rows", variant);
+        assert_eq!(bodies().await, clean, "{variant}");
+    }
+    campaign.workbook(|sheet| {
+        sheet
+            .write_with_format(3, 1, 15_550_200_001_u64, &Format::new().set_num_format("+0 000 000 0000"))
+            .unwrap()
+            .write(3, 2, "Zoë")
+            .unwrap();
+        sheet.write(7, 1, 15_550_200_002_u64).unwrap().write(7, 2, "美咲,\nsan").unwrap();
+    });
+    assert_eq!(bodies().await, clean);
+    assert!(!campaign.setup.path("paceline-data").exists() && campaign.upstream.seen().is_empty());
+}
+
+#[tokio::test]
+async fn what_is_ambiguous_or_damaged_is_named_before_anything_is_sent() {
+    let campaign = Campaign::new("").await;
+    let (long, endless) = ([b"+15550200001,".as_slice(), &[b'x'; 70_000]].concat(), vec![b'x'; 2 << 20]);
+    for (row, expected) in [
+        (&b"1.55502E+10,a"[..], "row 4: `phone` is 1.55502E+10, a number in scientific notation"),
+        (b"+15550200001,Zo\xeb", "row 4: `name` has bytes that are not UTF-8"),
+        (b"+15550200001, ", "row 4: `name` is empty"),
+        (b"+15550200001,#N/A", "row 4: `name` is #N/A"),
+        (b"+15550200001,Lovelace, Ada", "row 4: it has 3 cells"),
+        (b"+15550200001,\"Big\" Joe", "row 4: text follows a closing quote"),
+        (b"+15550200001,\"Joe\n+15550200002,Ann", "row 4: a quote opens and never closes"),
+        (b"(555) 020-0001,a", "row 4: \"(555) 020-0001\" may lack its country code"),
+        (b"0171 5550200,a", "has no country code"),
+        (b"+44 (0)20 7946 0000,a", "has a (0)"),
+        (b"15550200001.5,a", "has a fraction"),
+        (b"Total,3", "neither a phone number"),
+        (b"Phone,Name", "row 4: it repeats the header"),
+        (&long, "row 4: `name` is over 64 KiB"),
+        (&endless, "row 4: it is over 1 MiB"),
+    ] {
+        campaign.setup.write("rows", [b"phone,name\r\n+15550200000,\"a\nb\"\r\n\r\n", row].concat());
+        campaign.send(&[], 1, expected).await;
+    }
+    for (rows, expected) in [
+        (&b"phone;nom\n1;a"[..], "no column is called `name`; row 1 has: phone | nom"),
+        (b"phone,name,Name\n", "more than one column is called `name`"),
+        (b"\xff\xfep\0h\0", "not UTF-8"),
+        (b"phone,name\n", "has no rows"),
+    ] {
+        campaign.setup.write("rows", rows);
+        campaign.send(&[], 1, expected).await;
+    }
+    campaign.template("{{name}");
+    campaign.send(&[], 2, "broken mark").await;
+    assert!(campaign.upstream.seen().is_empty());
+}
+
+#[tokio::test]
+async fn a_number_in_a_workbook_is_sent_as_it_is_shown_or_not_at_all() {
+    let campaign = Campaign::new("").await;
+    for (number, format, code, expected) in [
+        (0.1 + 0.2, "General", 0, r#""body":"0.3""#),
+        (123.0, "00000", 0, r#""body":"00123""#),
+        (19.9, "0.00", 0, r#""body":"19.90""#),
+        (1.0, "0%", 1, "row 4: `name` is a number with a format"),
+        (1e17, "0", 1, "over 15 digits"),
+    ] {
+        campaign.workbook(|sheet| {
+            _ = sheet.write(3, 1, SENDER).unwrap().write_with_format(
+                3,
+                2,
+                number,
+                &Format::new().set_num_format(format),
+            )
+        });
+        campaign.send(&["--dry-run"], code, expected).await;
+    }
+    let (date, format) = (ExcelDateTime::from_ymd(2030, 1, 2).unwrap(), Format::new().set_num_format("d/m/yy"));
+    campaign.workbook(|sheet| _ = sheet.write(3, 1, SENDER).unwrap().write_with_format(3, 2, &date, &format));
+    campaign.send(&["--dry-run"], 1, "is a date").await;
+}
+
+#[tokio::test]
+async fn after_any_interruption_it_sends_only_what_has_not_gone() {
+    for uses_pace in [false, true] {
+        let campaign = Campaign::new(sheet(0..200)).await;
+        let proxy = campaign.setup.start().await;
+        let flags = if uses_pace { vec!["--via", &proxy.url] } else { vec![] };
+        assert_eq!(campaign.interrupt(&flags, 20, "INT").await, Some(3));
+        assert!(campaign.recipients().len() < 150 && proxy.count("waiting").await == 0);
+        assert_eq!(campaign.interrupt(&flags, 10, "KILL").await, None);
+
+        campaign.setup.write("rows", sheet((0..190).rev()));
+        let (_, said) = run(&mut campaign.command(&flags)).await;
+        let (mut recipients, delivered) = (campaign.recipients(), campaign.recipients().len());
+        recipients.dedup();
+        let unknown = said.lines().find_map(|line| line.split_once(" unknown:")?.0.parse().ok()).unwrap_or(0);
+        assert!(
+            said.contains("went in an earlier run") && said.contains(&format!("{} of 190", 190 - unknown)),
+            "{said}"
+        );
+        assert!(recipients.len() == delivered && delivered + unknown >= 190 && recipients.last() < Some(&190));
+    }
+}
+
+#[tokio::test]
+async fn a_template_mended_halfway_writes_to_nobody_twice() {
+    let campaign = Campaign::new(sheet(0..10)).await;
+    campaign.send(&["--sandbox"], 0, "10 of 10").await;
+    campaign.send(&["--limit", "4"], 3, "6 waiting").await;
+    campaign.template("Hello {{name}}");
+    campaign.send(&[], 1, "--id-column").await;
+    campaign.setup.write("rows", sheet(0..10).replace('+', ""));
+    campaign.send(&["--id-column", "PHONE"], 0, "4 rows went in an earlier run").await;
+    assert!(campaign.recipients().into_iter().eq(0..10));
+    campaign.send(&["--campaign", "again"], 0, "10 of 10").await;
+    assert_eq!(campaign.recipients().len(), 20);
+    campaign.setup.write("rows", sheet([1, 2, 1]));
+    campaign.send(&["--id-column", "phone"], 1, "row 4: `phone` is the same as in row 2").await;
+}
+
+#[tokio::test]
+async fn it_says_what_failed_was_skipped_and_is_unknown_and_retries_only_the_failed() {
+    let campaign = Campaign::new(sheet([0, 1, 2, 2]) + "none,x\n").await;
+    campaign.upstream.script(|seen| match seen.body.iter().rev().find(|byte| byte.is_ascii_digit()) {
+        Some(b'0') => Answer::json(400, &json!({ "error": { "code": "PARAM_INVALID" } })),
+        Some(b'1') => Answer::status(500),
+        _ => Answer::ok(),
+    });
+    let said = campaign.send(&["--skip-invalid"], 3, "2 of 5 rows are sent").await;
+    assert!(["1 failed", "PARAM_INVALID", "1 unknown", "1 skipped"].iter().all(|part| said.contains(part)), "{said}");
+    campaign.upstream.answers([]);
+    campaign.send(&["--skip-invalid"], 3, "2 of 5").await;
+    campaign.send(&["--skip-invalid", "--retry-failed"], 3, "3 of 5").await;
+    assert_eq!(campaign.recipients(), [0, 0, 1, 2, 2]);
+}
+
+#[tokio::test]
+async fn a_halted_account_or_a_wrong_key_leaves_the_rows_waiting() {
+    let campaign = Campaign::new(sheet(0..30)).await;
+    campaign.upstream.answers([Answer::status(401)]);
+    campaign.send(&[], 1, "does not accept this credential").await;
+    let empty = Answer::json(403, &json!({ "error": { "code": "BALANCE_INSUFFICIENT" } }));
+    campaign.upstream.answers(vec![Answer::ok(); 6].into_iter().chain(vec![empty; 100]));
+    assert!(campaign.send(&[], 3, "BALANCE_INSUFFICIENT").await.contains("25 waiting"));
+    let before = campaign.upstream.posts().len();
+    campaign.upstream.answers([]);
+    campaign.send(&[], 0, "30 of 30").await;
+    assert_eq!(campaign.upstream.posts().len() - before, 25);
+}
+
+#[tokio::test]
+async fn a_line_of_json_lines_is_a_body_and_one_recipients_keep_their_order() {
+    let line =
+        |number| format!("{{\"from\":\"{SENDER}\",\"to\":\"{SENDER}\",\"big\":1.10,\"externalId\":\"m{number}\"}}\r\n");
+    let campaign = Campaign::new(format!("\u{feff}{}\n{{\"to\":1}}\n[", (0..20).map(line).collect::<String>())).await;
+    std::fs::remove_file(campaign.setup.path("template.json")).unwrap();
+    assert!(
+        campaign
+            .send(&["--skip-invalid"], 3, "row 22: The request needs the field /from")
+            .await
+            .contains("row 23: it is not a JSON")
+    );
+    assert!(
+        campaign
+            .upstream
+            .posts()
+            .iter()
+            .map(|seen| seen.body.clone())
+            .eq((0..20).map(|number| line(number).trim().to_owned()))
+    );
+}
+
+#[tokio::test]
+async fn via_must_be_a_pace() {
+    let campaign = Campaign::new(sheet(0..3)).await;
+    let gateway = Paceline::serve(PRESET, &campaign.upstream.url).await;
+    campaign.send(&["--via", &gateway.url], 1, "is not a `paceline pace`").await;
+    assert!(campaign.upstream.seen().is_empty());
+}
