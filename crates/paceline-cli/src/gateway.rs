@@ -5,9 +5,12 @@ use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::Context;
+use clap::builder::BoolishValueParser;
 use paceline::Policy;
+use tokio::signal::unix::{SignalKind, signal};
 use paceline_core::policy::Side;
-use paceline_server::{Destination, Gateway, Options, PolicySource, Started};
+use paceline_server::{Destination, Gateway, Mode, Options, PolicySource, Started};
 
 use crate::args::{PolicyArgs, UpstreamArgs, address, duration};
 use crate::exit::{Failure, Outcome, say};
@@ -23,7 +26,7 @@ pub struct Args {
     /// The address for requests [default: 127.0.0.1:8080 for serve, 127.0.0.1:8090 for pace]
     #[arg(long, env = "PACELINE_LISTEN", value_name = "ADDR", value_parser = address)]
     listen: Option<SocketAddr>,
-    /// The address for health checks and the admin API [default: 127.0.0.1:8081 for serve, 127.0.0.1:8091 for pace]
+    /// The address for the dashboard, metrics, health checks and the admin API [default: 127.0.0.1:8081 for serve, 127.0.0.1:8091 for pace]
     #[arg(long, env = "PACELINE_ADMIN", value_name = "ADDR", value_parser = address)]
     admin: Option<SocketAddr>,
     /// The folder that keeps usage and messages [default: paceline-data/serve or paceline-data/pace]
@@ -35,14 +38,40 @@ pub struct Args {
     /// After SIGTERM, how long to keep serving while /readyz fails
     #[arg(long, env = "PACELINE_DRAIN_DELAY", value_name = "TIME", value_parser = duration, default_value = "0s")]
     drain_delay: Duration,
+    /// Count and report what would be refused, but forward every request at once
+    #[arg(long, env = "PACELINE_SHADOW", value_parser = BoolishValueParser::new())]
+    shadow: bool,
+    /// Reload the policy when its file changes
+    #[arg(long, env = "PACELINE_WATCH", value_parser = BoolishValueParser::new())]
+    watch: bool,
+    /// Log a line for each request
+    #[arg(long, env = "PACELINE_ACCESS_LOG", value_parser = BoolishValueParser::new())]
+    access_log: bool,
+    /// The form of the log, on standard error
+    #[arg(long, env = "PACELINE_LOG_FORMAT", value_parser = ["text", "json"], default_value = "text")]
+    log_format: String,
 }
 
-pub async fn run(args: Args, side: Side) -> Outcome {
-    let (policy, name, port) = match side {
-        Side::Owner => (args.policy.required()?.load()?, "serve", 8080),
-        Side::Caller => (args.policy.source().unwrap_or(PolicySource::Learned).load()?.for_caller(), "pace", 8090),
+#[derive(clap::Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    pub gateway: Args,
+    /// Forward nothing: answer 200 or 429 for nginx, Traefik or Envoy to act on
+    #[arg(long, env = "PACELINE_DECIDE", value_parser = BoolishValueParser::new())]
+    pub decide: bool,
+}
+
+pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
+    let (source, name, port) = match side {
+        Side::Owner => (args.policy.required()?, "serve", 8080),
+        Side::Caller => (args.policy.source().unwrap_or(PolicySource::Learned), "pace", 8090),
     };
-    let destination = args.upstream.destination(&policy)?;
+    let (policy, mode) = (source.load()?.read_by(side), Mode { shadow: args.shadow, decide, access_log: args.access_log });
+    mode.allows(&policy).map_err(Failure::Usage)?;
+    if args.watch && !matches!(source, PolicySource::File(_)) {
+        return Err(Failure::usage("--watch needs a policy file"));
+    }
+    let destination = if decide { Destination::Nowhere } else { args.upstream.destination(&policy)? };
     let is_sandbox = matches!(destination, Destination::Sandbox);
     let (flags, path) = request_to_try(&policy, is_sandbox);
     let (version, state) =
@@ -56,6 +85,9 @@ pub async fn run(args: Args, side: Side) -> Outcome {
     }
     let cores = || std::thread::available_parallelism().map_or(1, NonZero::get);
     let options = Options {
+        source,
+        watch: args.watch,
+        mode,
         destination,
         listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, port).into()),
         admin: Some(admin),
@@ -67,17 +99,26 @@ pub async fn run(args: Args, side: Side) -> Outcome {
         drain_delay: args.drain_delay,
     };
 
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    if args.log_format == "json" { log.json().flatten_event(true).init() } else { log.init() }
+    let mut hang_ups = signal(SignalKind::hangup()).context("cannot catch signals")?;
     let mut signals = StopSignals::catch()?;
     let mut gateway = Gateway::start(policy, options).await?;
-    gateway.start_draining()?;
+    if !decide {
+        gateway.start_draining()?;
+    }
     let Started { url, admin, upstream } = &gateway.started;
     // What the upstream's URL has already is not part of a request to us.
     let base = upstream.path().trim_end_matches('/');
     let [version, path] = [&version, &path].map(|path| path.strip_prefix(base).unwrap_or(path));
-    let upstream = if is_sandbox { "the sandbox: nothing is really sent".into() } else { upstream.to_string() };
+    let upstream = match (decide, is_sandbox) {
+        (true, _) => "none: it only decides".into(),
+        (_, true) => "the sandbox: nothing is really sent".into(),
+        _ => upstream.to_string(),
+    };
+    let role = if side == Side::Owner { "enforcing" } else { "pacing" };
     let mut banner = vec![
-        format!("paceline is {}", if side == Side::Owner { "enforcing" } else { "pacing" }),
+        format!("paceline is {}", if args.shadow { "in shadow mode: it counts, and refuses nothing" } else { role }),
         format!("  listen    {url}"),
         format!("  admin     http://{}", admin.expect("it was asked for")),
         format!("  upstream  {upstream}"),
@@ -86,7 +127,12 @@ pub async fn run(args: Args, side: Side) -> Outcome {
     ];
     banner.extend((side == Side::Caller).then(|| format!("Give your SDK the base URL {url}{version}")));
     say(format_args!("{}\nTry it:\n  curl -i {flags}{url}{path}", banner.join("\n")))?;
-    signals.next().await;
+    loop {
+        tokio::select! {
+            () = signals.next() => break,
+            _ = hang_ups.recv() => gateway.reload().await,
+        }
+    }
     tracing::info!("stopping: finishing what is in flight");
     Ok(gateway.shut_down(signals.next()).await?)
 }

@@ -25,7 +25,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[command(name = "paceline", version, after_help = "Try it: paceline serve --preset ycloud --sandbox")]
 enum Command {
     /// Enforce a policy in front of your API
-    Serve(gateway::Args),
+    Serve(gateway::ServeArgs),
     /// Pace your own calls inside a provider's limits
     Pace(gateway::Args),
     /// Send a message for each row of a CSV, xlsx or JSON Lines file
@@ -41,8 +41,8 @@ enum Command {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Serve(args) => gateway::run(args, Side::Owner).await,
-        Command::Pace(args) => gateway::run(args, Side::Caller).await,
+        Command::Serve(args) => gateway::run(args.gateway, Side::Owner, args.decide).await,
+        Command::Pace(args) => gateway::run(args, Side::Caller, false).await,
         Command::Send(args) => send::run(args).await,
         Command::Check(args) => check::run(&args),
         Command::Init(args) => init::run(&args),

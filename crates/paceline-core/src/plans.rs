@@ -19,6 +19,8 @@ pub enum Source {
 pub struct Plans {
     operator: ByKey,
     upstream: ByKey,
+    #[serde(skip)]
+    revision: u64,
 }
 
 type ByKey = HashMap<CompactString, HashMap<CompactString, CompactString>>;
@@ -37,11 +39,17 @@ impl Plans {
     pub fn set(&mut self, source: Source, key: &str, value: &str, plan: Option<&str>) -> bool {
         let given = if source == Source::Operator { &mut self.operator } else { &mut self.upstream };
         let values = given.entry(key.into()).or_default();
-        match plan {
+        let earlier = match plan {
             Some(_) if values.len() >= MAX_FOR_A_KEY && !values.contains_key(value) => return false,
             Some(plan) => values.insert(value.into(), plan.into()),
             None => values.remove(value),
         };
+        self.revision += u64::from(earlier.as_deref() != plan);
         true
+    }
+
+    /// A number that changes whenever the plans do.
+    pub fn revision(&self) -> u64 {
+        self.revision
     }
 }

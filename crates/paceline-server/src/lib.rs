@@ -5,9 +5,11 @@
 mod admin;
 mod courier;
 mod listener;
+mod metrics;
 mod node;
 mod options;
 mod pipeline;
+mod reload;
 mod run;
 mod sandbox;
 mod state;
@@ -15,6 +17,6 @@ mod threads;
 mod tls;
 mod upstream;
 
-pub use options::{Destination, Options, PolicySource};
+pub use options::{Destination, Mode, Options, PolicySource};
 pub use paceline_queue::Secret;
 pub use run::{Gateway, Started};

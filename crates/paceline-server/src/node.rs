@@ -5,37 +5,46 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use arc_swap::ArcSwap;
 use http::StatusCode;
-use paceline::engine::{Counters, Enforcer, Turns};
-use paceline::{Clock, Policy};
-use paceline_core::schedule::Bounds;
+use paceline::Policy;
+use paceline::engine::{Enforcer, Turns};
 use paceline_queue::Queue;
 
-use crate::pipeline::Flights;
+use crate::metrics::{History, Metrics};
+use crate::options::{Mode, PolicySource};
+use crate::pipeline::{Flights, Lookups};
+use crate::state::PlanFile;
+use crate::upstream::Target;
 
 pub(crate) struct Node {
     pub policy: ArcSwap<Policy>,
+    pub source: PolicySource,
+    pub mode: Mode,
+    /// The main listener's.
+    pub url: String,
+
     pub enforcer: Enforcer,
+    pub plan_file: PlanFile,
     pub turns: Turns,
     pub queue: Queue,
     pub webhook_secret: Option<String>,
+
     /// The `auth.verify` calls under way, by account.
     pub verifications: Flights<Option<StatusCode>>,
+    pub lookup_target: Option<Arc<Target>>,
+    pub lookups: Lookups,
+
+    pub metrics: Metrics,
+    pub history: parking_lot::Mutex<History>,
+    pub connections: AtomicUsize,
     /// Whether `/readyz` asks for traffic.
     pub ready: AtomicBool,
-    pub connections: AtomicUsize,
+    pub saving_fails: AtomicBool,
+    pub reloading: tokio::sync::Mutex<()>,
+    pub reload_failed: AtomicBool,
 }
 
 impl Node {
-    pub fn new(policy: Policy, queue: Queue, webhook_secret: Option<String>) -> Arc<Self> {
-        Arc::new(Self {
-            enforcer: Enforcer::new(Counters::new(policy.server.max_keys, Clock::default())),
-            turns: Turns::new(Bounds::of(&policy)),
-            policy: ArcSwap::from_pointee(policy),
-            queue,
-            webhook_secret,
-            verifications: Flights::default(),
-            ready: false.into(),
-            connections: 0.into(),
-        })
+    pub fn save_plans(&self) -> std::io::Result<()> {
+        self.plan_file.save(&self.enforcer.plans)
     }
 }

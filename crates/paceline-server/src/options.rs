@@ -10,6 +10,12 @@ use paceline_queue::Secret;
 
 /// How to run a gateway.
 pub struct Options {
+    /// Where the policy is reloaded from.
+    pub source: PolicySource,
+    /// Whether to reload when its file changes.
+    pub watch: bool,
+    /// How requests are treated.
+    pub mode: Mode,
     /// Where requests go.
     pub destination: Destination,
     /// The main listener's address.
@@ -30,6 +36,25 @@ pub struct Options {
     pub drain_delay: Duration,
 }
 
+/// How requests are treated.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Mode {
+    /// Count and report, but forward everything at once.
+    pub shadow: bool,
+    /// Forward nothing, and answer another proxy's questions.
+    pub decide: bool,
+    /// Log a line for each request.
+    pub access_log: bool,
+}
+
+impl Mode {
+    /// Whether the policy can be kept in this mode. The error is ready to print.
+    pub fn allows(&self, policy: &Policy) -> Result<(), String> {
+        let obstacles = if self.decide { policy.obstacles_to_deciding() } else { Vec::new() };
+        obstacles.iter().map(|obstacle| format!("error: with --decide, {obstacle}")).reduce(|all, next| all + "\n" + &next).map_or(Ok(()), Err)
+    }
+}
+
 /// Where requests go.
 #[derive(Clone, Debug)]
 pub enum Destination {
@@ -37,6 +62,8 @@ pub enum Destination {
     Url(Uri),
     /// The built-in stand-in.
     Sandbox,
+    /// Nowhere, as with `--decide`.
+    Nowhere,
 }
 
 /// Where a policy comes from.

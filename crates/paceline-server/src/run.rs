@@ -9,15 +9,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use http::Uri;
-use paceline::Policy;
+use arc_swap::ArcSwap;
+use paceline::engine::{Counters, Enforcer, Turns};
+use paceline::{Clock, Policy};
+use paceline_core::policy::Upstream;
+use paceline_core::schedule::Bounds;
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::node::Node;
-use crate::options::{Destination, Options};
-use crate::state::{Folder, Saver};
+use crate::options::{Destination, Options, PolicySource};
+use crate::state::{Folder, PlanFile, Saver};
 use crate::threads::Threads;
 use crate::upstream::Target;
-use crate::{admin, courier, listener, sandbox, tls};
+use crate::{admin, courier, listener, reload, sandbox, tls};
 
 /// A running gateway.
 pub struct Gateway {
@@ -53,16 +57,47 @@ impl Gateway {
         let main = bind(options.listen, "--listen")?;
         let admin = options.admin.map(|address| bind(address, "--admin")).transpose()?;
 
-        let node = Node::new(policy, folder.open_queue(options.secret).await?, options.webhook_secret);
-        let saver = Saver::start(&folder, node.enforcer.counters.clone())?;
+        let url = format!("{}://{}", if acceptor.is_some() { "https" } else { "http" }, main.local_addr()?);
+
+        let (plan_file, plans) = PlanFile::open(&folder)?;
+        let queue = folder.open_queue(options.secret).await?;
+        let enforcer = Enforcer::new(Counters::new(policy.server.max_keys, Clock::default()));
+        *enforcer.plans.write() = plans;
+        let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
+        let node = Arc::new(Node {
+            lookup_target: policy.auth.lookup.as_ref().map(|url| Target::new(url, &lookup_settings).map(Arc::new)).transpose()?,
+            turns: Turns::new(Bounds::of(&policy)),
+            policy: ArcSwap::from_pointee(policy),
+            source: options.source,
+            mode: options.mode,
+            url: url.clone(),
+            enforcer,
+            plan_file,
+            queue,
+            webhook_secret: options.webhook_secret,
+            verifications: Default::default(),
+            lookups: Default::default(),
+            metrics: Default::default(),
+            history: Default::default(),
+            connections: 0.into(),
+            ready: false.into(),
+            saving_fails: false.into(),
+            reloading: Default::default(),
+            reload_failed: false.into(),
+        });
+        let saver = Saver::start(&folder, node.clone())?;
         paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.turns, &node.enforcer).await?;
         let upstream = match options.destination {
             Destination::Url(url) => url,
             Destination::Sandbox => sandbox::start(node.clone()).await?,
+            // Nothing can listen on port 0, and nothing is ever sent there.
+            Destination::Nowhere => Uri::from_static("http://127.0.0.1:0"),
         };
         let target = Arc::new(Target::new(&upstream, &node.policy.load().upstream)?);
-        let url = format!("{}://{}", if acceptor.is_some() { "https" } else { "http" }, main.local_addr()?);
         let started = Started { url, admin: admin.as_ref().map(TcpListener::local_addr).transpose()?, upstream };
+        if let (true, PolicySource::File(path)) = (options.watch, &node.source) {
+            tokio::spawn(reload::watch(node.clone(), path.clone()));
+        }
 
         let mut threads = Threads::default();
         listener::start(&mut threads, &node, &target, main.into_std()?, acceptor, options.threads)?;
@@ -74,6 +109,11 @@ impl Gateway {
     /// Lets the queue store messages for an account whose credential the upstream has not seen.
     pub fn vouch_for(&self, account: &str) {
         self.node.enforcer.prove(account);
+    }
+
+    /// Reloads the policy, and logs how that went.
+    pub async fn reload(&self) {
+        _ = self.node.reload().await;
     }
 
     /// Begins to deliver the queue's messages.

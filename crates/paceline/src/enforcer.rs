@@ -4,15 +4,15 @@
 use std::net::IpAddr;
 
 use bytes::Bytes;
-use http::header::CONTENT_ENCODING;
+use http::header::{CONTENT_ENCODING, Entry};
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use paceline_core::claim::Claim;
 use paceline_core::classify::{Account, Classified, Facts};
 use paceline_core::decision::Decision;
 use paceline_core::headers;
-use paceline_core::plans::Plans;
-use paceline_core::policy::{Policy, Route};
+use paceline_core::plans::{Plans, Source};
+use paceline_core::policy::{ACCOUNT, Policy, Route};
 use paceline_core::problem::{Kind, Problem};
 use parking_lot::RwLock;
 use smallvec::SmallVec;
@@ -20,6 +20,8 @@ use smallvec::SmallVec;
 use crate::Body;
 use crate::counters::{Counters, Permit};
 use crate::proven::Proven;
+
+static PLAN_HEADER: HeaderName = HeaderName::from_static("paceline-plan");
 
 /// The state that outlives any one policy.
 pub struct Enforcer {
@@ -132,6 +134,27 @@ impl Enforcer {
     /// Notes that the upstream answered an account's credential with 401.
     pub fn revoke(&self, account: &str) {
         self.proven.remove(account);
+    }
+
+    /// Follows an answer's `Paceline-Plan: sender=high_throughput`, and removes it. `sender=` takes the plan back.
+    pub fn take_plan(&self, request: &Classified, account: &str, headers: &mut HeaderMap) {
+        let Entry::Occupied(lines) = headers.entry(&PLAN_HEADER) else { return };
+        for line in lines.remove_entry_mult().1 {
+            for (name, plan) in line.to_str().unwrap_or_default().split(',').filter_map(|pair| pair.split_once('=')) {
+                let (name, plan, policy) = (name.trim(), Some(plan.trim().trim_matches('"')).filter(|plan| !plan.is_empty()), request.policy);
+                let value = policy.key(name).and_then(|key| if key == ACCOUNT { Some(account) } else { request.value(key) });
+                let is_news = |value: &&str| self.plans.read().get(Source::Upstream, name, value) != plan;
+                match value.filter(is_news) {
+                    _ if plan.is_some_and(|plan| !policy.plans.iter().any(|known| known == plan)) => {
+                        tracing::warn!(?plan, "Paceline-Plan names a plan that the policy lacks");
+                    }
+                    Some(value) => {
+                        self.plans.write().set(Source::Upstream, name, value, plan);
+                    }
+                    None => {}
+                }
+            }
+        }
     }
 
     /// Adds the rate-limit headers to a response's.

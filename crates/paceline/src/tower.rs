@@ -176,10 +176,11 @@ where
                 let account = enforcer.identify(policy, route, &head.headers, &mut KnownCaller::default())?;
                 Ok((Enforcer::classify(policy, route, &head, &mut body, &account, peer(&head)).await?, account))
             };
-            let (mut enforced, account) = match classified.await {
-                Ok((classified, account)) => (enforcer.enforce(&classified), account),
+            let (classified, account) = match classified.await {
+                Ok(found) => found,
                 Err(problem) => return Ok(refuse(&problem, &policy.responses, &head)),
             };
+            let mut enforced = enforcer.enforce(&classified);
             let mut response = match enforced.decision.problem() {
                 Some(problem) => refuse(&problem, &policy.responses, &head),
                 None => inner.call(Request::from_parts(head, body)).await?.map(Body::streaming),
@@ -187,6 +188,7 @@ where
             if response.status().is_success() {
                 enforcer.vouch(&account, &enforced.claim);
             }
+            enforcer.take_plan(&classified, &account.name, response.headers_mut());
             enforcer.write_headers(policy, &enforced, response.headers_mut());
             Ok(response.map(|body| body.holding(enforced.permit.take())))
         })

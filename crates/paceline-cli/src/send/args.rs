@@ -68,9 +68,12 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn policy_source(&self) -> PolicySource {
+        self.policy.clone().map(PolicySource::File).or(self.preset.clone().map(PolicySource::Preset)).expect("clap requires one")
+    }
+
     pub fn policy(&self) -> Outcome<Policy> {
-        let source = self.policy.clone().map(PolicySource::File).or(self.preset.clone().map(PolicySource::Preset));
-        Ok(source.expect("clap requires one").load()?.for_caller())
+        Ok(self.policy_source().load()?.for_caller())
     }
 
     /// A rehearsal must not mark rows as sent.

@@ -173,6 +173,9 @@ async fn send(
 /// A `pace` on a loopback port of its own. It drains nothing until the ledger has been set straight.
 async fn start_own_queue(args: &Args, destination: Destination) -> Outcome<Gateway> {
     let options = Options {
+        source: args.policy_source(),
+        watch: false,
+        mode: Default::default(),
         destination,
         listen: (Ipv4Addr::LOCALHOST, 0).into(),
         admin: None,

@@ -255,7 +255,7 @@ async fn it_says_what_failed_was_skipped_and_is_unknown_and_retries_only_the_fai
 #[tokio::test]
 async fn a_halted_account_or_a_wrong_key_leaves_the_rows_waiting() {
     let campaign = Campaign::new(sheet(0..30)).await;
-    campaign.upstream.answers([Answer::status(401)]);
+    campaign.upstream.script(|_| Answer::status(401));
     campaign.send(&[], 1, "does not accept this credential").await;
     let empty = Answer::json(403, &json!({ "error": { "code": "BALANCE_INSUFFICIENT" } }));
     campaign.upstream.answers(vec![Answer::ok(); 6].into_iter().chain(vec![empty; 100]));

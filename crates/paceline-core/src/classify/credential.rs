@@ -44,6 +44,11 @@ impl Account {
         Self { owner: Owner::named(&name, proven), name }
     }
 
+    /// Whether an account may have this name.
+    pub fn can_be_called(name: &str) -> bool {
+        (1..=super::MAX_VALUE).contains(&name.len()) && !name.contains(char::is_control) && name != ANONYMOUS
+    }
+
     /// The account of requests without a credential.
     pub fn anonymous() -> Self {
         Self::new(CompactString::const_new(ANONYMOUS), true)
@@ -89,7 +94,7 @@ impl Auth {
 
     /// Whether a credential is known to be good as soon as it has an account.
     pub fn names_accounts(&self) -> bool {
-        !self.accounts.is_empty()
+        !self.accounts.is_empty() || self.lookup.is_some()
     }
 
     /// The `auth.verify` call for the credential in `headers`.

@@ -29,6 +29,12 @@ impl Policy {
         Self { side: Side::Caller, ..self }
     }
 
+    /// The policy as one side reads it.
+    #[must_use]
+    pub fn read_by(self, side: Side) -> Self {
+        if side == Side::Caller { self.for_caller() } else { self }
+    }
+
     /// For the caller of an API whose limits are unknown: one quota for each credential, learned from the responses.
     pub fn learning() -> Self {
         let mut policy = Self::parse("built-in", UNKNOWN_API, &|_| None).expect("a test loads it");

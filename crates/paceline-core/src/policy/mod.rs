@@ -1,6 +1,7 @@
 //! The policy: an API's keys, quotas, plans and routes, checked and ready to use.
 
 mod caller;
+mod changes;
 mod describe;
 mod document;
 mod faults;
@@ -187,7 +188,8 @@ impl Policy {
         &self.routes[..self.routes.len() - 2]
     }
 
-    pub(crate) fn unmatched(&self) -> &Route {
+    /// The route of requests that match no other.
+    pub fn unmatched(&self) -> &Route {
         &self.routes[self.routes.len() - 2]
     }
 

@@ -93,6 +93,8 @@ pub struct Auth {
     pub(crate) guessed: bool,
     /// A harmless call that proves a credential.
     pub verify: Option<(Method, Uri)>,
+    /// The service that says whose a credential is.
+    pub lookup: Option<Uri>,
     /// Account names by the SHA-256 of their keys.
     pub accounts: HashMap<[u8; 32], CompactString>,
 }

@@ -39,6 +39,12 @@ pub struct Attempts {
     pub made: u32,
     /// What has become of the request so far. Once unknown, only a success changes it.
     pub outcome: Outcome,
+    /// How many were throttled.
+    pub throttles: u32,
+    /// How many were to be followed by another.
+    pub retries: u32,
+    /// The time spent waiting for turns.
+    pub waited: Span,
     asked_at: Mono,
     not_before: Mono,
 }
@@ -47,7 +53,7 @@ impl Attempts {
     /// The `arrival`th request, before its first attempt.
     pub fn new(terms: Terms, arrival: u64) -> Self {
         let ticket = Ticket::new(terms.urgency, arrival);
-        Self { terms, ticket, made: 0, outcome: Outcome::NotSent, asked_at: Mono(0), not_before: Mono(0) }
+        Self { terms, ticket, made: 0, outcome: Outcome::NotSent, throttles: 0, retries: 0, waited: Span::ZERO, asked_at: Mono(0), not_before: Mono(0) }
     }
 
     /// Its request for the next turn.
@@ -64,11 +70,13 @@ impl Attempts {
     /// Notes that the turn has come.
     pub fn granted(&mut self, now: Mono) {
         self.terms.max_wait = self.terms.max_wait - (now - self.asked_at);
+        self.waited = self.waited + (now - self.asked_at);
     }
 
     /// Notes how an attempt went. `random` spreads the retries of requests that failed together.
     pub fn settle(&mut self, judgement: &Judgement, random: u64, now: Mono) -> Step {
         self.made += 1;
+        self.throttles += u32::from(judgement.throttle.is_some());
         if self.outcome != Outcome::Unknown || judgement.outcome == Outcome::Succeeded {
             self.outcome = judgement.outcome;
         }
@@ -77,10 +85,10 @@ impl Attempts {
         }
         let wait = judgement.backoff(self.made, random);
         self.not_before = now + wait;
-        if self.made < self.terms.max_attempts && wait <= self.terms.max_wait {
-            Step::Retry(wait)
-        } else {
-            Step::GiveUp(wait)
+        if self.made >= self.terms.max_attempts || wait > self.terms.max_wait {
+            return Step::GiveUp(wait);
         }
+        self.retries += 1;
+        Step::Retry(wait)
     }
 }

@@ -1,10 +1,13 @@
 //! Applying what an answer said to the scopes that it is about, and to no others.
 
+use std::sync::Arc;
+
+use compact_str::CompactString;
 use smallvec::SmallVec;
 
 use super::scope::Scope;
 use super::{Grant, Scheduler, ScopeId};
-use crate::claim::Claim;
+use crate::claim::{Allowance, Claim, QuotaId};
 use crate::headers::{Advertised, Budget};
 use crate::judge::{Judgement, Outcome};
 use crate::limit::{Algorithm, Limit};
@@ -12,6 +15,12 @@ use crate::time::{Mono, Now, Span};
 
 /// More limits than any API has for one caller.
 const MAX_ADVERTISED: usize = 8;
+
+/// How many scopes are looked through at a time, so that no turn waits long for the lock.
+const BATCH: usize = 2_048;
+
+/// A quota, its keys' values, and how much longer it is paused.
+pub type Paused = (Arc<Allowance>, CompactString, Span);
 
 impl<T> Scheduler<T> {
     /// Learns from the answer to a request. Call it before the grant is released.
@@ -69,9 +78,28 @@ impl<T> Scheduler<T> {
 
     /// For each part of a granted claim, when the upstream has said that it may go on.
     pub fn pauses<'s>(&'s self, grant: &'s Grant) -> impl Iterator<Item = Mono> + 's {
-        grant.scopes[1..]
-            .iter()
-            .map(|&id| self.scopes[id].paused_until.max(self.scopes[id].budgets.spent_until(self.scopes[id].granted)))
+        grant.scopes[1..].iter().map(|&id| self.scopes[id].closed_until())
+    }
+
+    /// The paused scopes among a `batch` of them, with the time left; `None` past the last batch. Those that `forget`
+    /// picks lose all that was learned about them instead.
+    pub fn paused(&mut self, batch: usize, forget: impl Fn(QuotaId, &str) -> bool, now: Now) -> Option<Vec<Paused>> {
+        let (ids, mut paused) = (batch * BATCH..self.scopes.capacity().min((batch + 1) * BATCH), Vec::new());
+        for id in ids.clone() {
+            let Some(scope) = self.scopes.get_mut(id) else { continue };
+            let left = scope.closed_until() - now.mono;
+            match &scope.allowance {
+                Some(allowance) if forget(allowance.id, &scope.key) => {
+                    (scope.paused_until, scope.budgets, scope.slowdown, scope.advertised) = Default::default();
+                    scope.rebuild_gates(now);
+                    self.wake(id);
+                }
+                Some(allowance) if left > Span::ZERO => paused.push((allowance.clone(), scope.key.clone(), left)),
+                _ => {}
+            }
+        }
+        self.advance(now);
+        (!ids.is_empty()).then_some(paused)
     }
 
     /// The scope that a header speaks of: by name, else by window and number, else by window, else the route's first.
@@ -111,6 +139,10 @@ impl<T> Scheduler<T> {
 }
 
 impl Scope {
+    fn closed_until(&self) -> Mono {
+        self.paused_until.max(self.budgets.spent_until(self.granted))
+    }
+
     fn is_named(&self, name: Option<&str>) -> bool {
         self.allowance.as_ref().is_some_and(|allowance| Some(allowance.name.as_str()) == name)
     }

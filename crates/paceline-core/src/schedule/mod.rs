@@ -21,6 +21,7 @@ use ahash::HashMap;
 pub use attempts::{Attempts, Step, Terms};
 use compact_str::CompactString;
 use held::Held;
+pub use learn::Paused;
 use lines::{Lines, Place};
 use scope::Scope;
 use slab::Slab;

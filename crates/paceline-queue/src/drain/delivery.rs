@@ -1,6 +1,7 @@
 //! One attempt at one message: get the turn, commit `sending`, write, and commit what came of it.
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -87,7 +88,7 @@ impl<C: Courier> Drain<C> {
         &self,
         lane: &LaneState,
         message: &Ready,
-        policy: &Policy,
+        policy: &Arc<Policy>,
         course: &mut Course<'_>,
         (mut turn, mut departing): (Turn, Option<SemaphorePermit<'_>>),
         started: oneshot::Sender<Start>,
@@ -118,13 +119,16 @@ impl<C: Courier> Drain<C> {
         let sent_at = Instant::now();
         let settlement = match self.rebuild(lane, message, payload) {
             Some(request) => {
-                let answer = self
+                let mut answer = self
                     .courier
                     .send(request, || {
                         turn.depart();
                         departing = None;
                     })
                     .await;
+                if let (Ok(response), Some((request, _))) = (&mut answer, course.under_policy) {
+                    self.courier.enforcer().take_plan(request, &lane.names.account, response.headers_mut());
+                }
                 let attempt = match &answer {
                     Ok(response) => Attempt::Answered {
                         status: response.status(),
@@ -135,6 +139,7 @@ impl<C: Courier> Drain<C> {
                     Err(_) => Attempt::MaybeSent,
                 };
                 let (step, judgement) = course.settle(&mut turn, attempt);
+                self.courier.attempted(policy, course, sent_at.elapsed());
                 let halts = self.take_stock(lane, &judgement, &answer, &policy.upstream, sent_at);
                 self.settlement(step, &judgement, halts, answer, course, &mut turn)
             }

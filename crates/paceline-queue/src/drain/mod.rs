@@ -18,7 +18,7 @@ use compact_str::CompactString;
 use http::{Request, Response};
 use lane::LaneState;
 use paceline::Policy;
-use paceline::engine::{Enforcer, Turns};
+use paceline::engine::{Course, Enforcer, Turns};
 use paceline_core::claim::{Claim, Owner, Part};
 use paceline_core::judge::Outcome;
 use tokio::sync::Semaphore;
@@ -45,6 +45,8 @@ pub trait Courier: 'static {
     fn turns(&self) -> &Turns;
     /// The plans, and the proven credentials.
     fn enforcer(&self) -> &Enforcer;
+    /// Hears of each attempt, and how long it took.
+    fn attempted(&self, policy: &Arc<Policy>, course: &Course, took: Duration);
     /// Sends a request once, calling `departing` just before it is written. The error is the outcome and its cause.
     fn send(
         &self,

@@ -85,6 +85,8 @@ pub struct Counts {
     pub by_state: [u64; 7],
     /// When the oldest message in line was accepted.
     pub oldest: Option<Wall>,
+    /// Whether the last write failed.
+    pub is_failing: bool,
 }
 
 /// Tells the drain which lanes have news, and the best urgency among it.

@@ -1,14 +1,16 @@
 //! The admin listener.
 
+mod dashboard;
 mod guard;
 mod queue;
+mod usage;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use http::StatusCode;
@@ -18,10 +20,18 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
+use crate::metrics::exposition;
 use crate::node::Node;
 
 pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>, token: Option<String>) {
+    tokio::spawn(keep_history(node.clone()));
     let router = Router::new()
+        .route("/", get(async || dashboard::page()))
+        .route("/metrics", get(async |node: State<Arc<Node>>| ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], exposition(&node).await)))
+        .route("/api/openapi.json", get(([(CONTENT_TYPE, "application/json")], include_str!("openapi.json"))))
+        .route("/api/overview", get(dashboard::overview))
+        .route("/api/reload", post(reload))
+        .merge(usage::routes())
         .merge(queue::routes())
         .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "The admin listener has nothing at this path."))
         .layer(axum::middleware::from_fn_with_state(token.map(Into::into), guard::check))
@@ -35,6 +45,19 @@ pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>, token: Option<
 
 async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, &'static str) {
     if node.ready.load(Relaxed) { (StatusCode::OK, "ready\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "stopping\n") }
+}
+
+async fn reload(node: State<Arc<Node>>) -> Answer {
+    let warnings = node.reload().await.map_err(|errors| Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, errors))?;
+    Ok(Json(json!({ "warnings": warnings })))
+}
+
+async fn keep_history(node: Arc<Node>) {
+    let mut seconds = tokio::time::interval(std::time::Duration::from_secs(1));
+    loop {
+        seconds.tick().await;
+        node.history.lock().sample(&node.metrics.totals());
+    }
 }
 
 type Answer = Result<Json<Value>, Refusal>;
@@ -51,6 +74,12 @@ impl Refusal {
 impl From<StoreError> for Refusal {
     fn from(error: StoreError) -> Self {
         Self(StatusCode::SERVICE_UNAVAILABLE, format!("The queue cannot be used just now: {error}."))
+    }
+}
+
+impl From<std::io::Error> for Refusal {
+    fn from(error: std::io::Error) -> Self {
+        Self(StatusCode::SERVICE_UNAVAILABLE, format!("The change is in force, but cannot be saved yet: {error}."))
     }
 }
 

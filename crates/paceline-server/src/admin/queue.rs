@@ -1,6 +1,7 @@
 //! The admin API's calls on the queue.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Path, Query, State};
 use axum::routing::{get, post};
@@ -8,8 +9,8 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use http::StatusCode;
 use paceline_core::classify::phone;
-use paceline_core::policy::KeyFormat;
-use paceline_queue::message::{self, Change, Message, Selection};
+use paceline_core::policy::{ACCOUNT, KeyFormat};
+use paceline_queue::message::{self, Change, Lane, Message, Selection};
 use paceline_queue::store::{Backlog, Filter};
 use paceline_queue::ycloud::timestamp;
 use serde::Deserialize;
@@ -23,7 +24,7 @@ const MAX_PAGE: usize = 1_000;
 pub(super) fn routes() -> Router<Arc<Node>> {
     Router::new()
         .route("/api/queue", get(counts))
-        .route("/api/queue/senders", get(senders))
+        .route("/api/queue/senders", get(async |node: State<Arc<Node>>| senders_up_to(&node, MAX_PAGE).await))
         .route("/api/queue/pause", post(|node, body| set_paused(node, body, true)))
         .route("/api/queue/resume", post(|node, body| set_paused(node, body, false)))
         .route("/api/queue/messages", get(list))
@@ -36,7 +37,7 @@ pub(super) fn routes() -> Router<Arc<Node>> {
         .route("/api/queue/messages/{id}/resolve", post(resolve))
 }
 
-async fn counts(node: State<Arc<Node>>) -> Answer {
+pub(super) async fn counts(node: State<Arc<Node>>) -> Answer {
     let counts = node.queue.store.counts().await?.by_state;
     Ok(Json(
         message::State::ALL
@@ -48,14 +49,24 @@ async fn counts(node: State<Arc<Node>>) -> Answer {
     ))
 }
 
-async fn senders(node: State<Arc<Node>>) -> Answer {
+pub(super) async fn senders_up_to(node: &Node, limit: usize) -> Answer {
     let mut backlogs = node.queue.store.backlogs().await?;
     let total = backlogs.len();
     backlogs.sort_unstable_by_key(|backlog| std::cmp::Reverse(backlog.messages));
-    let sender = |Backlog { lane, messages }: &Backlog| json!({ "account": lane.account, "sender": lane.sender, "route": lane.route, "backlog": messages, "heldBy": node.queue.board.hold(lane) });
+    let sender = |Backlog { lane, messages }: &Backlog| json!({ "account": lane.account, "sender": lane.sender, "route": lane.route, "backlog": messages, "secondsToDrain": time_to_drain(node, lane, *messages).as_secs(), "heldBy": node.queue.board.hold(lane) });
     let oldest = node.queue.store.counts().await?.oldest.map(timestamp);
-    let senders: Value = backlogs.iter().take(MAX_PAGE).map(sender).collect();
+    let senders: Value = backlogs.iter().take(limit).map(sender).collect();
     Ok(Json(json!({ "senders": senders, "total": total, "oldest": oldest, "paused": *node.queue.board.paused.read() })))
+}
+
+/// At the full rate of the quotas that all of the lane's messages share.
+fn time_to_drain(node: &Node, lane: &Lane, messages: u64) -> Duration {
+    let (policy, plans) = (node.policy.load(), node.enforcer.plans.read());
+    let Some(route) = policy.routes.iter().find(|route| route.pattern == lane.route) else { return Duration::ZERO };
+    let shared = policy.rate_quota(route).map_or(&[][..], |quota| &quota.per);
+    let quotas = route.pace.iter().map(|&quota| &policy.quotas[quota]).filter(|quota| quota.per.iter().all(|key| *key == ACCOUNT || shared.contains(key)));
+    let limits = quotas.flat_map(|quota| &policy.allowance(quota, |key| Some(if key == ACCOUNT { &lane.account } else { &lane.sender }), &plans).limits);
+    limits.map(|limit| limit.time_for(messages * u64::from(route.cost))).max().unwrap_or_default()
 }
 
 /// A sender as an operator types it.

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::connection::{self, Http};
 use super::link::Link;
+use crate::metrics::Recorder;
 use crate::node::Node;
 use crate::upstream::{Pool, Target};
 
@@ -30,6 +31,8 @@ pub(super) enum Intake {
 pub(crate) struct Worker {
     pub node: Arc<Node>,
     pub pool: Rc<Pool>,
+    pub lookup_pool: Option<Rc<Pool>>,
+    pub recorder: Recorder,
     pub(super) tls: Option<TlsAcceptor>,
     pub(super) http: Http,
     /// Requests count references to this, and not to the `Arc` that every thread would write to.
@@ -40,7 +43,7 @@ pub(crate) struct Worker {
 impl Worker {
     pub(super) fn new(node: Arc<Node>, target: Arc<Target>, tls: Option<TlsAcceptor>) -> Rc<Self> {
         let policy = Rc::new(node.policy.load_full()).into();
-        Rc::new(Self {
+        Rc::new(Self { lookup_pool: node.lookup_target.clone().map(Pool::new), recorder: node.metrics.recorder(),
             node,
             pool: Pool::new(target),
             tls,

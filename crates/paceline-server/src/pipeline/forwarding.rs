@@ -14,6 +14,18 @@ static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 impl Exchange<'_> {
+    /// Makes the head that of the request which another proxy is asking about. Envoy sends that request's own line.
+    pub(super) fn take_as_question(&mut self) -> Result<(), Problem<'static>> {
+        let malformed = || Problem::new(Kind::BadRequest, "X-Forwarded-Method or X-Forwarded-Uri is malformed.");
+        if let Some(method) = self.head.headers.get("x-forwarded-method") {
+            self.head.method = method.as_bytes().try_into().map_err(|_| malformed())?;
+        }
+        if let Some(uri) = self.head.headers.get("x-forwarded-uri") {
+            self.head.uri = uri.as_bytes().try_into().map_err(|_| malformed())?;
+        }
+        Ok(())
+    }
+
     /// Makes the head what the upstream will see, so that keys are read from nothing that is dropped later.
     pub(super) fn receive(&mut self) -> Result<(), Problem<'static>> {
         let bad = |message| Problem::new(Kind::BadRequest, message);

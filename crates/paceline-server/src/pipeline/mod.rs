@@ -3,6 +3,7 @@
 mod forwarding;
 mod idempotency;
 mod leftover;
+mod lookup;
 mod own;
 mod pacing;
 mod proof;
@@ -25,11 +26,14 @@ use paceline_core::classify::{Account, Classified};
 use paceline_core::judge::{OUTCOME_HEADER, Outcome};
 use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
+use paceline_core::time::{Mono, Span};
+pub(crate) use lookup::Lookups;
 pub(crate) use proof::Flights;
 use tokio::task::{JoinError, spawn_local};
 use tokio_util::sync::CancellationToken;
 
 use crate::listener::{Link, Watched};
+use crate::metrics::{Fate, Record};
 use crate::upstream::{Body, Failure};
 
 pub(crate) async fn handle(request: Request<Incoming>, link: Rc<Link>) -> Result<Response<Body>, JoinError> {
@@ -51,18 +55,16 @@ async fn exchange(request: Request<Incoming>, link: Rc<Link>, hung_up: Option<Ca
     let given_id = is_trusted.then(|| RequestId::given(head.headers.get(&policy.responses.request_id)?)).flatten();
     let id = given_id.unwrap_or_else(RequestId::random);
 
-    let mut exchange = Exchange {
-        link: &link,
-        policy: &policy,
-        head,
-        body,
-        id,
-        is_trusted,
-        upgrade: None,
-        hung_up,
-        upstream_said: None,
-    };
+    let (node, route) = (&link.worker.node, policy.unmatched());
+    let (began, trace) = (node.turns.now().mono, node.mode.access_log.then(|| head.headers.get("traceparent").and_then(RequestId::given)).flatten());
+    let (upgrade, upstream_said, record) = Default::default();
+    let mut exchange = Exchange { link: &link, policy: &policy, route, began, head, body, id, is_trusted, upgrade, hung_up, upstream_said, record };
     let mut response = exchange.answer().await.unwrap_or_else(|problem| exchange.turn_away(&problem));
+    let took = node.turns.now().mono - began;
+    link.worker.recorder.record(&policy, exchange.route, &exchange.record, took);
+    if node.mode.access_log {
+        exchange.log(response.status(), took, trace.as_ref());
+    }
     leftover::discard(exchange.body, &exchange.head, &mut response);
     if let Some(client) = exchange.upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
         websocket::join(client, &mut response, link.clone());
@@ -79,6 +81,9 @@ async fn exchange(request: Request<Incoming>, link: Rc<Link>, hung_up: Option<Ca
 struct Exchange<'x> {
     link: &'x Rc<Link>,
     policy: &'x Arc<Policy>,
+    /// Its route, as soon as that is known.
+    route: &'x Route,
+    began: Mono,
     head: Parts,
     body: Body,
     id: RequestId,
@@ -90,6 +95,7 @@ struct Exchange<'x> {
     hung_up: Option<CancellationToken>,
     /// The status that the upstream answered with, if it did.
     upstream_said: Option<StatusCode>,
+    record: Record,
 }
 
 impl<'x> Exchange<'x> {
@@ -97,31 +103,51 @@ impl<'x> Exchange<'x> {
         if self.head.uri.path().starts_with(own::OWN_PATHS) {
             return Box::pin(self.answer_own()).await;
         }
-        let (request, account) = self.classify().await?;
-        let enforcer = &self.link.worker.node.enforcer;
+        let (worker, mode) = (&self.link.worker, self.link.worker.node.mode);
+        if mode.decide {
+            self.take_as_question()?;
+        }
+        self.receive()?;
+        let (request, account) = match self.classify().await {
+            Err(_) if mode.shadow => {
+                self.record.would_refuse = true;
+                return Ok(self.forward().await);
+            }
+            classified => classified?,
+        };
+        let enforcer = &worker.node.enforcer;
         let enforced = enforcer.enforce(&request);
+        worker.recorder.watch(&enforced, self.began);
+        self.record.classified(&request);
+        self.record.would_refuse = if enforced.decision.refused { mode.shadow } else { enforced.decision.shadowed != 0 };
         let mut response = match enforced.decision.problem() {
-            Some(problem) => self.refuse(&problem),
+            _ if mode.shadow => self.forward().await,
+            Some(problem) => self.turn_away(&problem),
             None => self.serve(&request, &account).await.unwrap_or_else(|problem| self.turn_away(&problem)),
         };
+        if self.upstream_said.is_some() {
+            enforcer.take_plan(&request, &account.name, response.headers_mut());
+        }
         // A route that needs no credential may well accept a bad one.
         match self.upstream_said {
             Some(status) if status.is_success() && request.route.auth => enforcer.vouch(&account, &enforced.claim),
             Some(StatusCode::UNAUTHORIZED) => enforcer.revoke(&account.name),
             _ => {}
         }
-        enforcer.write_headers(self.policy, &enforced, response.headers_mut());
+        if !mode.shadow {
+            enforcer.write_headers(self.policy, &enforced, response.headers_mut());
+        }
         Ok(response.map(|body| body.holding(enforced.permit)))
     }
 
     async fn classify(&mut self) -> Result<(Classified<'x>, Account), Problem<'static>> {
-        self.receive()?;
         if websocket::is_requested(&self.head) {
             self.upgrade = self.head.extensions.remove();
         }
         let (policy, head) = (self.policy, &self.head);
         let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
-        let account = self.link.identify(policy, route, &head.headers)?;
+        self.route = route;
+        let account = self.identify(route).await?;
         let classify = Enforcer::classify(policy, route, head, &mut self.body, &account, Some(self.link.peer));
         let request =
             leftover::within(policy.server.client_timeout, classify).await.ok_or_else(leftover::incomplete_body)??;
@@ -140,6 +166,7 @@ impl<'x> Exchange<'x> {
 
     /// What happens to a request that its quotas admit.
     async fn serve(&mut self, request: &Classified<'_>, account: &Account) -> Result<Response<Body>, Problem<'static>> {
+        self.record.fate = Fate::Admitted;
         if self.is_for_the_queue(request.route) {
             return Box::pin(self.enqueue(request, account)).await;
         }
@@ -149,18 +176,35 @@ impl<'x> Exchange<'x> {
         if self.is_paced(request.route) {
             return Box::pin(self.forward_paced(request, account)).await;
         }
-        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), || {}).await;
-        Ok(self.pass_on(answer, request))
+        Ok(self.forward().await)
     }
 
-    fn pass_on(&mut self, answer: Result<Response<Body>, Failure>, request: &Classified) -> Response<Body> {
+    /// At once, and once.
+    async fn forward(&mut self) -> Response<Body> {
+        self.record.fate = Fate::Admitted;
+        if self.link.worker.node.mode.decide {
+            return Response::default();
+        }
+        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), || {}).await;
+        self.pass_on(answer)
+    }
+
+    /// With the route's pattern, never the path: a path may hold a key or a phone number.
+    #[cold]
+    fn log(&self, status: StatusCode, took: Span, trace: Option<&RequestId>) {
+        let (route, method, millis) = (&self.route.pattern, self.head.method.as_str(), took.0 as f64 / 1e3);
+        let traceparent = trace.map(RequestId::as_str);
+        tracing::info!(route, method, status = status.as_u16(), millis, requestId = self.id.as_str(), traceparent, "request");
+    }
+
+    fn pass_on(&mut self, answer: Result<Response<Body>, Failure>) -> Response<Body> {
         self.upstream_said = answer.as_ref().ok().map(Response::status);
         match answer {
             Ok(response) if response.status() != StatusCode::SWITCHING_PROTOCOLS => forwarding::returning(response),
             Ok(response) if self.upgrade.is_some() => response,
             Ok(_) => self.refuse(&Problem::new(Kind::BadGateway, "The upstream switched protocols unasked.")),
             Err(failure) => {
-                tracing::warn!(route = request.route.pattern, id = self.id.as_str(), "upstream: {}", failure.cause);
+                tracing::warn!(route = self.route.pattern, id = self.id.as_str(), "upstream: {}", failure.cause);
                 with_outcome(self.refuse(&gateway_problem(&failure)), failure.outcome())
             }
         }
@@ -171,7 +215,8 @@ impl<'x> Exchange<'x> {
     }
 
     /// Refuses a request that has gone nowhere, and says so to whoever might otherwise wonder.
-    fn turn_away(&self, problem: &Problem) -> Response<Body> {
+    fn turn_away(&mut self, problem: &Problem) -> Response<Body> {
+        self.record.fate = if problem.status() == StatusCode::TOO_MANY_REQUESTS { Fate::Refused } else { Fate::Rejected };
         let leaves_doubt = self.policy.side == Side::Caller || problem.status().is_server_error();
         if leaves_doubt { with_outcome(self.refuse(problem), Outcome::NotSent) } else { self.refuse(problem) }
     }

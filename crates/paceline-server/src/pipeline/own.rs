@@ -51,12 +51,13 @@ impl Exchange<'_> {
     }
 
     /// Without a credential it is anonymous, and so sees the messages of routes that need none.
-    fn caller(&self) -> Result<Account, Problem<'static>> {
-        self.link.identify(self.policy, self.policy.preflight(), &self.head.headers)
+    async fn caller(&self) -> Result<Account, Problem<'static>> {
+        let has_credential = self.policy.auth.credential(self.policy.preflight(), &self.head.headers)?.is_some();
+        self.identify(if has_credential { self.policy.unmatched() } else { self.policy.preflight() }).await
     }
 
     async fn own_message(&self, id: &str) -> Result<Message, Problem<'static>> {
-        let (caller, message) = (self.caller()?, self.link.worker.node.queue.find(id).await.map_err(unavailable)?);
+        let (caller, message) = (self.caller().await?, self.link.worker.node.queue.find(id).await.map_err(unavailable)?);
         message.filter(|message| message.lane.account == caller.name).ok_or_else(no_such_message)
     }
 
@@ -75,7 +76,7 @@ impl Exchange<'_> {
         let malformed = || {
             Problem::new(Kind::BadRequest, format!("The body must be {{\"ids\": […]}}, with at most {MAX_LOOKUP} ids."))
         };
-        let (queue, caller) = (&self.link.worker.node.queue, self.caller()?);
+        let (queue, caller) = (&self.link.worker.node.queue, self.caller().await?);
         let seqs = wanted.ok_or_else(malformed)?.ids.iter().filter_map(|id| queue.secret.seq(id)).collect();
         let messages = queue.store.get(seqs).await.map_err(unavailable)?;
         let own = messages

@@ -8,6 +8,7 @@ use paceline_core::problem::{Kind, Problem};
 use paceline_core::schedule::Step;
 
 use super::{Exchange, leftover, with_outcome};
+use crate::metrics::Fate;
 use crate::upstream::{Body, Sent};
 
 impl Exchange<'_> {
@@ -45,7 +46,7 @@ impl Exchange<'_> {
                 (_, Some(sent)) => break (sent, None),
                 (None, None) => return Err(Problem::new(Kind::RequestTimeout, "The caller has hung up.")),
                 (Some(Err(refusal)), None) => {
-                    self.body = body;
+                    (self.body, self.record.fate) = (body, Fate::Refused);
                     return Ok(with_outcome(self.refuse(&refusal.problem()), Outcome::NotSent));
                 }
             };
@@ -81,7 +82,10 @@ impl Exchange<'_> {
             }
         };
 
-        let mut response = with_outcome(self.pass_on(sent.answer, request), course.attempts.outcome);
+        self.record.paced(&course);
+        let mut response = with_outcome(self.pass_on(sent.answer), course.attempts.outcome);
+        // Before the answer is kept, so that a repeat does not show it.
+        node.enforcer.take_plan(request, &account.name, response.headers_mut());
         if let Some(idempotency) = recorded {
             self.conclude(account, idempotency, Some(&mut response)).await;
         }

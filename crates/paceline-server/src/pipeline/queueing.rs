@@ -15,6 +15,7 @@ use serde_json::json;
 
 use super::own::MESSAGES;
 use super::{Exchange, idempotency, json_response};
+use crate::metrics::Fate;
 use crate::upstream::Body;
 
 /// A longer `externalId` is sent on, but not kept for searching.
@@ -23,6 +24,7 @@ const MAX_EXTERNAL_ID: usize = 256;
 impl Exchange<'_> {
     pub(super) fn is_for_the_queue(&self, route: &Route) -> bool {
         match self.policy.side {
+            _ if self.link.worker.node.mode.shadow => false,
             Side::Owner => route.queue.is_some(),
             Side::Caller => Wishes::read(&self.head.headers).respond_async,
         }
@@ -76,6 +78,7 @@ impl Exchange<'_> {
             }
         };
 
+        self.record.fate = Fate::Queued;
         let id = node.queue.secret.id(seq);
         if let Some(fields) = fields.filter(|_| self.has_ycloud_reply(request.route)) {
             return Ok(json_response(

@@ -51,6 +51,7 @@ pub(crate) async fn start(node: Arc<Node>) -> Result<Uri> {
         .route("/v2/whatsapp/messages/{id}", get(look_up))
         .route("/v2/balance", get(Json(json!({ "amount": 100.0, "currency": "USD" }))))
         .route("/{version}/{number}/messages", post(send_through_meta))
+        .route("/sandbox/upgrade/{sender}", post(upgrade))
         .route("/me", get(Json(json!({ "id": "sandbox" }))))
         .fallback(async || Refusal::not_found("The sandbox has the five sends, the message look-up and /v2/balance."))
         .layer(axum::middleware::map_response(disclaim))
@@ -83,7 +84,14 @@ async fn send(
         return Err(Refusal::over_the_ceiling());
     }
     sandbox.messages.lock().remember((key_of(&headers), id), reply.to_string().into());
-    Ok((StatusCode::OK, Json(reply)).into_response())
+    let is_upgraded = sandbox.numbers.is_upgraded(reply["from"].as_str().unwrap_or_default());
+    Ok((is_upgraded.then_some([("paceline-plan", "sender=high_throughput")]), Json(reply)).into_response())
+}
+
+/// As Meta does by itself to a busy number. The answers to its sends say so from then on.
+async fn upgrade(sandbox: State<Arc<Sandbox>>, Path(sender): Path<String>) -> Result<Json<Value>, Refusal> {
+    let upgraded = sandbox.numbers.upgrade(&sender).then(|| Json(json!({ "ceiling": 1_000 })));
+    upgraded.ok_or_else(|| Refusal::not_found("That is no phone number."))
 }
 
 /// Meta's own API, which tells a throttle by its code alone.

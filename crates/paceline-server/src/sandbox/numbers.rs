@@ -1,9 +1,10 @@
 //! Meta's ceiling on each phone number, as the sandbox keeps it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use compact_str::CompactString;
 use paceline::{Limit, Limiter};
 use paceline_core::classify::phone;
 use parking_lot::Mutex;
@@ -11,15 +12,27 @@ use parking_lot::Mutex;
 use crate::node::Node;
 
 const USUAL_CEILING: u32 = 80;
+const MAX_UPGRADED: usize = 100_000;
 
 pub(super) struct Numbers {
     node: Arc<Node>,
     by_ceiling: Mutex<HashMap<u32, Limiter>>,
+    upgraded: Mutex<HashSet<CompactString>>,
 }
 
 impl Numbers {
     pub fn new(node: Arc<Node>) -> Self {
-        Self { node, by_ceiling: Mutex::default() }
+        Self { node, by_ceiling: Mutex::default(), upgraded: Mutex::default() }
+    }
+
+    /// Returns false if it is no phone number, or too many have been upgraded.
+    pub fn upgrade(&self, sender: &str) -> bool {
+        let mut upgraded = self.upgraded.lock();
+        phone(sender).filter(|_| upgraded.len() < MAX_UPGRADED).map(|sender| upgraded.insert(sender)).is_some()
+    }
+
+    pub fn is_upgraded(&self, sender: &str) -> bool {
+        phone(sender).is_some_and(|sender| self.upgraded.lock().contains(&sender))
     }
 
     pub fn admits(&self, sender: &str) -> bool {
@@ -33,6 +46,7 @@ impl Numbers {
     fn ceiling(&self, sender: &str) -> u32 {
         let (policy, plans) = (self.node.policy.load(), self.node.enforcer.plans.read());
         match policy.key("sender").and_then(|key| policy.plan(key, &policy.keys[key].canonical(sender), &plans)) {
+            _ if self.is_upgraded(sender) => 1_000,
             Some(("high_throughput", _)) => 1_000,
             Some(("coexistence", _)) => 20,
             _ => USUAL_CEILING,

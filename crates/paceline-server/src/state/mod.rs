@@ -1,14 +1,17 @@
 //! The state folder, and what is kept in it.
 
 mod journal;
+mod plans;
 mod queue;
 mod saver;
 
 use std::fs::{DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+pub(crate) use plans::PlanFile;
 pub(crate) use saver::Saver;
 
 /// A state folder that this process alone uses. The system drops the lock when the process ends, however it ends.
@@ -41,4 +44,13 @@ impl Folder {
 fn rename_durably(from: &Path, to: &Path) -> std::io::Result<()> {
     std::fs::rename(from, to)?;
     File::open(to.with_file_name("."))?.sync_all()
+}
+
+/// Replaces a file whole or not at all, for its owner's eyes only.
+fn write_durably(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+    let new = path.with_extension("new");
+    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;
+    file.write_all(bytes)?;
+    file.sync_all()?;
+    rename_durably(&new, path)
 }

@@ -1,15 +1,14 @@
 //! The embedded queue's two files: the store, and the secret that seals it when the environment gives none.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs;
+use std::io::ErrorKind;
 
 use anyhow::{Context, Result, bail};
 use paceline::Clock;
 use paceline_queue::store::sqlite::Sqlite;
 use paceline_queue::{Queue, Secret};
 
-use super::{Folder, rename_durably};
+use super::{Folder, write_durably};
 
 const STORE: &str = "queue.db";
 
@@ -28,10 +27,8 @@ impl Folder {
                 bail!("the queue {} was sealed with a PACELINE_SECRET; set it again", self.file(STORE).display())
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {
-                let (text, new) = (Secret::generate(), path.with_extension("new"));
-                let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&new);
-                let written = file.and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()));
-                written.and_then(|()| rename_durably(&new, &path)).map(|()| text)
+                let text = Secret::generate();
+                write_durably(&path, text.as_bytes()).map(|()| text)
             }
             read => read,
         };

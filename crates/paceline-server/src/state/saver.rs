@@ -6,6 +6,8 @@
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -16,6 +18,7 @@ use paceline_core::time::Now;
 
 use super::journal::{Reader, Writer};
 use super::{Folder, rename_durably};
+use crate::node::Node;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How many keys are copied to a new journal in one round.
@@ -30,24 +33,22 @@ pub(crate) struct Saver {
 }
 
 impl Saver {
-    /// Loads what was saved into `counters`, and begins to save them.
-    pub fn start(folder: &Folder, counters: Counters) -> Result<Self> {
-        let mut store = Store::open(folder.file("counters"), counters)?;
+    /// Loads the saved counters, and begins to save them and the plans.
+    pub fn start(folder: &Folder, node: Arc<Node>) -> Result<Self> {
+        let mut store = Store::open(folder.file("counters"), node.enforcer.counters.clone())?;
         let (stop, stopped) = mpsc::sync_channel(1);
         let thread = std::thread::Builder::new().name("paceline-save".into()).spawn(move || {
-            let mut failing = false;
             while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let saved = store.save(COPY_BUDGET);
-                match (&saved, failing) {
+                let saved = store.save(COPY_BUDGET).and(node.save_plans());
+                match (&saved, node.saving_fails.swap(saved.is_err(), Relaxed)) {
                     (Err(error), false) => {
                         tracing::error!(%error, "cannot save the counters; limits are still enforced")
                     }
                     (Ok(()), true) => tracing::info!("the counters are being saved again"),
                     _ => {}
                 }
-                failing = saved.is_err();
             }
-            store.save(usize::MAX)
+            store.save(usize::MAX).and(node.save_plans())
         })?;
         Ok(Self { stop, thread })
     }

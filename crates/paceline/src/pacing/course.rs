@@ -50,7 +50,8 @@ pub struct Course<'c> {
     pub claim: Claim<'c>,
     /// Its attempts so far.
     pub attempts: Attempts,
-    under_policy: Option<(&'c Classified<'c>, &'c RwLock<Plans>)>,
+    /// The request, and the plans that its claim is made under.
+    pub under_policy: Option<(&'c Classified<'c>, &'c RwLock<Plans>)>,
     method: Option<Method>,
 }
 

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use paceline_core::claim::Claim;
+use paceline_core::claim::{Claim, QuotaId};
 use paceline_core::judge::Judgement;
-use paceline_core::schedule::{Arrival, Bounds, Grant, Refusal, Scheduler, Ticket};
+use paceline_core::schedule::{Arrival, Bounds, Grant, Paused, Refusal, Scheduler, Ticket};
 use paceline_core::time::{Mono, Now, Span};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -66,6 +66,11 @@ impl Turns {
     /// Acts on the scheduler.
     pub fn with<R>(&self, act: impl FnOnce(&mut Scheduler<Reply>, Now) -> R) -> R {
         self.0.with(act)
+    }
+
+    /// The paused scopes. Those that `forget` picks lose all that was learned about them instead.
+    pub fn paused(&self, forget: impl Fn(QuotaId, &str) -> bool) -> Vec<Paused> {
+        (0..).map_while(|batch| self.with(|scheduler, now| scheduler.paused(batch, &forget, now))).flatten().collect()
     }
 
     pub(super) fn next_arrival(&self) -> u64 {

@@ -83,6 +83,8 @@ enum At {
     Bare,
     Quoted,
     AfterQuote,
+    /// In spaces after a closing quote.
+    Padding,
 }
 
 /// Watches the bytes on their way to the parser, which makes the best of broken quoting without a word, and does not
@@ -114,9 +116,10 @@ impl<R> Watch<R> {
             }
             _ if byte == self.delimiter => At::CellStart,
             (At::Bare, _) => At::Bare,
-            (_, b'"') => At::Quoted,
+            (At::AfterQuote | At::Padding, b' ') => At::Padding,
+            (at, b'"') if at != At::Padding => At::Quoted,
             (at, _) => {
-                self.stray_quote |= at == At::AfterQuote && byte != b' ';
+                self.stray_quote |= matches!(at, At::AfterQuote | At::Padding);
                 At::Bare
             }
         };

@@ -4,25 +4,29 @@ use sha2::{Digest, Sha256};
 
 use super::settings::header_name;
 use super::{Field, entries, section};
-use crate::classify::{ANONYMOUS, MAX_VALUE};
-use crate::policy::Auth;
+use crate::classify::{ANONYMOUS, Account, MAX_VALUE};
+use crate::policy::{Auth, Upstream};
 
 pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
-    let get = section(root, "auth", &["header", "verify"]);
+    let get = section(root, "auth", &["header", "verify", "lookup"]);
     let verify = get("verify").and_then(|field| {
         field.parsed("a harmless call, such as \"GET /v2/balance\"", |text| {
             let (method, path) = text.trim().split_once(' ').filter(|(_, path)| path.trim().starts_with('/'))?;
             Some((method.to_ascii_uppercase().parse().ok()?, path.trim().parse().ok()?))
         })
     });
-    let mut auth = Auth { header: get("header").and_then(header_name), verify, ..Auth::default() };
-    if let Some(needs_header) = root.get("accounts").or(get("verify")).filter(|_| get("header").is_none()) {
+    let lookup = get("lookup").and_then(|field| field.parsed(Upstream::URL_FORM, Upstream::parse_url));
+    if let Some(accounts) = root.get("accounts").filter(|_| lookup.is_some()) {
+        accounts.fail_name::<()>("accounts come from `[accounts]` or from `auth.lookup`; keep one");
+    }
+    let mut auth = Auth { lookup, header: get("header").and_then(header_name), verify, ..Auth::default() };
+    if let Some(needs_header) = root.get("accounts").or(get("verify")).or(get("lookup")).filter(|_| get("header").is_none()) {
         needs_header.fail_name::<()>("this needs a credential to read; add `[auth] header = \"X-API-Key\"`");
     }
 
     for account in entries(root, "accounts") {
         let name = account.name();
-        if name.is_empty() || name.len() > MAX_VALUE || name.contains(char::is_control) || name == ANONYMOUS {
+        if !Account::can_be_called(name) {
             account
                 .fail_name::<()>(format!("an account's name is 1 to {MAX_VALUE} bytes of text, and not `{ANONYMOUS}`"));
         }

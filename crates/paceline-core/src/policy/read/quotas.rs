@@ -8,6 +8,7 @@ use crate::claim::Allowance;
 use crate::classify::DIGEST_PREFIX;
 use crate::headers::Dialect;
 use crate::limit::{Algorithm, Limit};
+use crate::policy::changes::can_apply;
 use crate::policy::faults::suggest;
 use crate::policy::{ACCOUNT, Auth, Key, KeyIndex, Quota};
 
@@ -92,7 +93,7 @@ pub(super) fn assign(root: Field, keys: &mut [Key], quotas: &[Quota], plans: &[S
         for entry in table.entries() {
             let Some(plan) = entry.one_of("plan", plans.iter().map(String::as_str)) else { continue };
             let (value, plan_name) = (key.canonical(entry.name()), &plans[plan]);
-            let is_account = accounts.contains(&*value) || accounts.is_empty() && value.starts_with(DIGEST_PREFIX);
+            let is_account = auth.lookup.is_some() || accounts.contains(&*value) || accounts.is_empty() && value.starts_with(DIGEST_PREFIX);
             if index == ACCOUNT && !is_account {
                 entry.fail_name::<()>(format!("unknown account `{value}`; {}", suggest(&value, accounts.clone())));
             } else if !has_effect[plan] {
@@ -102,10 +103,4 @@ pub(super) fn assign(root: Field, keys: &mut [Key], quotas: &[Quota], plans: &[S
             }
         }
     }
-}
-
-/// Whether giving `plan` to `key` does what the plan says. An empty plan says "the base limits".
-fn can_apply(plan: &str, key: KeyIndex, quotas: &[Quota]) -> bool {
-    let mut changed = quotas.iter().filter(|quota| quota.plans.iter().any(|(name, _)| name == plan)).peekable();
-    changed.peek().is_none() || changed.any(|quota| quota.per.contains(&key))
 }

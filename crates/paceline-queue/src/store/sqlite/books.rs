@@ -134,7 +134,7 @@ impl Tx {
                 .one("SELECT seq FROM messages WHERE seq > ? LIMIT 1", [self.books.tally.filed], |row| wall(row, 0))?,
             oldest => oldest,
         };
-        Ok(Counts { by_state: self.books.tally.by_state.map(i64::unsigned_abs), oldest })
+        Ok(Counts { by_state: self.books.tally.by_state.map(i64::unsigned_abs), oldest, is_failing: self.failing })
     }
 }
 

@@ -38,11 +38,13 @@ pub(super) struct Tx {
     pub db: Connection,
     pub books: Books,
     pub now: Wall,
+    /// Whether the last write failed.
+    pub failing: bool,
 }
 
 impl Writer {
     pub fn start(db: Connection, checkpoints: Checkpoints, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
-        let mut tx = Tx { db, books: Books::default(), now: clock.now().wall };
+        let mut tx = Tx { db, books: Books::default(), now: clock.now().wall, failing: false };
         tx.atomically(&bell, |tx| Ok(tx.recover()?))?;
         let (jobs, inbox) = mpsc::sync_channel(BACKLOG);
         let thread = std::thread::Builder::new()
@@ -94,9 +96,9 @@ impl Drop for Writer {
 
 impl Tx {
     fn serve(mut self, inbox: &Receiver<Job>, checkpoints: &Checkpoints, bell: &Bell, clock: &Clock) {
-        let (mut filed_at, mut failing) = (Mono(0), false);
+        let mut filed_at = Mono(0);
         loop {
-            let patience = if self.books.tally.unfiled > 0 && !failing { LULL } else { Duration::from_secs(3_600) };
+            let patience = if self.books.tally.unfiled > 0 && !self.failing { LULL } else { Duration::from_secs(3_600) };
             let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
@@ -120,16 +122,16 @@ impl Tx {
                 Ok(())
             });
             match &committed {
-                Err(error) if !failing => tracing::error!(%error, "the queue cannot write; new messages get 503"),
+                Err(error) if !self.failing => tracing::error!(%error, "the queue cannot write; new messages get 503"),
                 Ok(()) if self.db.total_changes() == changes_before => {
                     replies.into_iter().for_each(|reply| reply(&committed));
                     continue;
                 }
-                Ok(()) if failing => tracing::info!("the queue can write again"),
+                Ok(()) if self.failing => tracing::info!("the queue can write again"),
                 _ => {}
             }
             checkpoints.nudge();
-            failing = committed.is_err();
+            self.failing = committed.is_err();
             if let Err(error) = &committed {
                 replies.extend(jobs.filter_map(|job| job(Err(error.clone())).1));
             }

@@ -7,6 +7,8 @@ mod shard;
 use std::hash::{BuildHasher, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use compact_str::CompactString;
+use paceline_core::limit::Usage;
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::decision::{Decision, Standing};
 use paceline_core::time::Now;
@@ -206,6 +208,32 @@ impl Memory {
         let owner = Owner { proven: true, ..claim.owner };
         for part in &claim.parts {
             self.with_entry(part.allowance.id, &part.key, |shard, entry| shard.adopt(entry, owner, &self.room));
+        }
+    }
+
+    /// Copies of up to `limit` of the keys that `wanted` picks.
+    pub fn find(&self, wanted: impl Fn(QuotaId, &str) -> bool, limit: usize) -> Vec<(QuotaId, CompactString, Usage)> {
+        let mut found = Vec::new();
+        for shard in self.shards.iter() {
+            let shard = shard.0.lock();
+            let entries = shard.entries.iter().filter(|entry| wanted(entry.quota, &entry.key)).take(limit - found.len());
+            found.extend(entries.map(|entry| (entry.quota, entry.key.clone(), entry.usage.clone())));
+        }
+        found
+    }
+
+    /// Forgets the usage of the keys that `wanted` picks.
+    pub fn reset(&self, wanted: impl Fn(QuotaId, &str) -> bool) {
+        for shard in self.shards.iter() {
+            let shard = &mut *shard.0.lock();
+            for place in 0..shard.entries.len() {
+                let entry = &mut shard.entries[place];
+                if wanted(entry.quota, &entry.key) {
+                    entry.usage.clear();
+                    entry.starts_afresh = shard.unsaved.is_some();
+                    shard.changed(place, shard.latest);
+                }
+            }
         }
     }
 

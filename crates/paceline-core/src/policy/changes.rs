@@ -1,0 +1,55 @@
+//! What an operator should know about a change of policy or of mode.
+
+use super::{CLIENT_IP, Policy, Quota};
+use crate::limit::Limit;
+
+fn all_limits(quota: &Quota) -> impl Iterator<Item = &Limit> {
+    [&quota.base].into_iter().chain(quota.plans.iter().map(|(_, allowance)| allowance)).flat_map(|allowance| &allowance.limits)
+}
+
+impl Policy {
+    /// What putting this policy in place of `old` does not do that one might expect it to.
+    pub fn warnings_after(&self, old: &Self) -> Vec<String> {
+        let earlier: ahash::HashMap<&str, &Quota> = old.quotas.iter().map(|quota| (quota.base.name.as_str(), quota)).collect();
+        let mut warnings = Vec::new();
+        for (quota, before) in self.quotas.iter().filter_map(|quota| Some((quota, *earlier.get(quota.base.name.as_str())?))) {
+            let is_new = |limit: &&Limit| quota.base.id != before.base.id || !all_limits(before).any(|old| old.shares_counter_with(limit));
+            warnings.extend(all_limits(quota).filter(is_new).map(|limit| format!("the counter of {limit} in {} starts afresh", quota.base.name)));
+        }
+        let reach = |Self { upstream, .. }: &Self| (upstream.url.clone(), upstream.provider_url.clone(), upstream.ca_file.clone(), upstream.http2);
+        if self.tls != old.tls || reach(self) != reach(old) {
+            warnings.push("[tls], and the upstream's url, ca_file and http2, change only at a restart".into());
+        }
+        warnings
+    }
+
+    /// Why it cannot be used to answer another proxy's questions, which come with no body and have no end to wait for.
+    pub fn obstacles_to_deciding(&self) -> Vec<String> {
+        let mut obstacles = Vec::new();
+        for route in self.declared_routes() {
+            let mut limits = route.enforce.iter().flat_map(|&quota| all_limits(&self.quotas[quota]));
+            let obstacle = match () {
+                () if route.reads_body() => "has a key in the body, which the asking proxy does not send",
+                () if route.queue.is_some() || !route.pace.is_empty() => "paces or queues, which takes forwarding",
+                () if limits.any(|limit| limit.algorithm() == crate::limit::Algorithm::InFlight) => "limits requests in flight, whose end is never seen",
+                () if route.keys.contains(&CLIENT_IP) && self.server.trusted_proxies.is_empty() => {
+                    "counts by client_ip, so list the asking proxy in [server] trusted_proxies"
+                }
+                () => continue,
+            };
+            obstacles.push(format!("the route `{}` {obstacle}", route.pattern));
+        }
+        obstacles
+    }
+
+    /// Whether giving `plan` to a value of `key` does what the plan says.
+    pub fn plan_applies_to(&self, plan: &str, key: super::KeyIndex) -> bool {
+        can_apply(plan, key, &self.quotas)
+    }
+}
+
+/// An empty plan says "the base limits", and so applies to any key.
+pub(super) fn can_apply(plan: &str, key: super::KeyIndex, quotas: &[Quota]) -> bool {
+    let mut changed = quotas.iter().filter(|quota| quota.plans.iter().any(|(name, _)| name == plan)).peekable();
+    changed.peek().is_none() || changed.any(|quota| quota.per.contains(&key))
+}

@@ -1,0 +1,50 @@
+//! The last minutes of traffic, so that the dashboard's chart is full when it opens.
+
+use std::collections::VecDeque;
+
+use serde::Serialize;
+
+use super::{Fate, Totals};
+
+const SECONDS: usize = 180;
+
+/// Requests in one second.
+#[derive(Clone, Copy, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Sample {
+    admitted: u64,
+    refused: u64,
+    paced: u64,
+    throttled: u64,
+    would_refuse: u64,
+}
+
+#[derive(Default)]
+pub(crate) struct History {
+    pub samples: VecDeque<Sample>,
+    /// Since the start.
+    pub total: Sample,
+}
+
+impl History {
+    /// To be called each second.
+    pub fn sample(&mut self, totals: &Totals) {
+        let sum = |count: fn(&super::Counts) -> u64| totals.routes.values().map(count).sum();
+        let total = Sample {
+            admitted: sum(|counts| counts.fates[Fate::Admitted as usize] + counts.fates[Fate::Queued as usize]),
+            refused: sum(|counts| counts.fates[Fate::Refused as usize]),
+            paced: sum(|counts| counts.paced),
+            throttled: sum(|counts| counts.throttles),
+            would_refuse: sum(|counts| counts.would_refuse),
+        };
+        let before = std::mem::replace(&mut self.total, total);
+        self.samples.drain(..(self.samples.len() + 1).saturating_sub(SECONDS));
+        self.samples.push_back(Sample {
+            admitted: total.admitted - before.admitted,
+            refused: total.refused - before.refused,
+            paced: total.paced - before.paced,
+            throttled: total.throttled - before.throttled,
+            would_refuse: total.would_refuse - before.would_refuse,
+        });
+    }
+}

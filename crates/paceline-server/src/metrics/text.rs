@@ -1,0 +1,102 @@
+//! Prometheus's text format.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::atomic::Ordering::Relaxed;
+
+use paceline_core::classify::mask_phone;
+use paceline_queue::message::State;
+
+use super::{Counts, FATES, LATENCY_BOUNDS_MS, MAX_SENDERS};
+use crate::node::Node;
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn family(&mut self, name: &str, kind: &str, help: &str) {
+        self.0 += &format!("# HELP paceline_{name} {help}\n# TYPE paceline_{name} {kind}\n");
+    }
+
+    fn series(&mut self, name: &str, labels: &[(&str, &str)], value: impl Display) {
+        let escaped = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace(char::is_control, " ");
+        let labels: Vec<String> = labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escaped(text))).collect();
+        let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
+        self.0 += &format!("paceline_{name}{labels} {value}\n");
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: impl Display) {
+        self.family(name, "gauge", help);
+        self.series(name, &[], value);
+    }
+
+    /// The same families for routes and for senders.
+    fn traffic(&mut self, prefix: &str, label: &str, all: &BTreeMap<String, Counts>) {
+        let name = format!("{prefix}requests_total");
+        self.family(&name, "counter", "Requests, by what became of them.");
+        for (value, counts) in all {
+            FATES.iter().zip(counts.fates).for_each(|(fate, count)| self.series(&name, &[(label, value), ("outcome", fate)], count));
+        }
+        type Counter = (&'static str, &'static str, fn(&Counts) -> f64);
+        let counters: [Counter; 4] = [
+            ("shadow_refusals_total", "Requests that only shadow mode let through.", |counts| counts.would_refuse as f64),
+            ("upstream_throttles_total", "Throttles received from the upstream.", |counts| counts.throttles as f64),
+            ("retries_total", "Attempts that were to be made again.", |counts| counts.retries as f64),
+            ("waited_seconds_total", "Time spent waiting for turns.", |counts| counts.waited_micros as f64 / 1e6),
+        ];
+        for (name, help, value_of) in counters {
+            let name = format!("{prefix}{name}");
+            self.family(&name, "counter", help);
+            all.iter().for_each(|(value, counts)| self.series(&name, &[(label, value)], value_of(counts)));
+        }
+
+        let name = format!("{prefix}request_duration_seconds");
+        self.family(&name, "histogram", "Time until the head of the answer, with any waiting.");
+        for (value, counts) in all {
+            let (bounds, mut within) = (LATENCY_BOUNDS_MS.iter().map(|&millis| (millis as f64 / 1e3).to_string()), 0);
+            for (bound, count) in bounds.chain(["+Inf".into()]).zip(counts.latencies) {
+                within += count;
+                self.series(&format!("{name}_bucket"), &[(label, value), ("le", &bound)], within);
+            }
+            self.series(&format!("{name}_sum"), &[(label, value)], counts.latency_micros as f64 / 1e6);
+            self.series(&format!("{name}_count"), &[(label, value)], within);
+        }
+    }
+}
+
+pub(crate) async fn exposition(node: &Node) -> String {
+    let (mut page, totals) = (Page::default(), node.metrics.totals());
+    page.traffic("", "route", &totals.routes);
+    page.traffic("sender_", "sender", &totals.senders);
+
+    let (waiting, in_flight, _) = node.turns.with(|scheduler, _| scheduler.load());
+    page.gauge("connections", "Open client connections.", node.connections.load(Relaxed));
+    page.gauge("keys", "Keys being counted.", node.enforcer.counters.keys());
+    page.gauge("waiting_requests", "Requests waiting for a turn.", waiting);
+    page.gauge("in_flight_requests", "Paced requests at the upstream.", in_flight);
+    page.gauge("paused_scopes", "Scopes that the upstream has paused.", node.turns.paused(|_, _| false).len());
+    page.gauge("policy_reload_failed", "1 if the last reload was refused.", u8::from(node.reload_failed.load(Relaxed)));
+
+    let store = &node.queue.store;
+    let (counts, mut backlogs) = (store.counts().await.ok(), store.backlogs().await.unwrap_or_default());
+    page.family("store_up", "gauge", "1 if the store's last write worked.");
+    page.series("store_up", &[("store", "counters")], u8::from(!node.saving_fails.load(Relaxed)));
+    page.series("store_up", &[("store", "queue")], u8::from(counts.is_some_and(|counts| !counts.is_failing)));
+    let Some(counts) = counts else { return page.0 };
+    page.family("queue_messages", "gauge", "Messages in each state.");
+    State::ALL.iter().zip(counts.by_state).for_each(|(state, count)| page.series("queue_messages", &[("state", state.name())], count));
+    let age = counts.oldest.map_or(0.0, |oldest| (node.turns.now().wall - oldest).as_secs_f64());
+    page.gauge("queue_oldest_age_seconds", "The age of the oldest message in line.", age);
+    let held = backlogs.iter().filter(|backlog| node.queue.board.hold(&backlog.lane).is_some()).count();
+    page.gauge("queue_held_senders", "Senders whose drain is paused, stopped or halted.", held);
+
+    backlogs.sort_unstable_by_key(|backlog| std::cmp::Reverse(backlog.messages));
+    let mut depths = BTreeMap::<(&str, String), u64>::new();
+    for (rank, backlog) in backlogs.iter().enumerate() {
+        let sender = if rank < MAX_SENDERS { mask_phone(&backlog.lane.sender).into() } else { "other".into() };
+        *depths.entry((&backlog.lane.route, sender)).or_default() += backlog.messages;
+    }
+    page.family("queue_backlog", "gauge", "Messages in line, for the senders with most.");
+    depths.iter().for_each(|((route, sender), depth)| page.series("queue_backlog", &[("route", route), ("sender", sender)], depth));
+    page.0
+}

@@ -1,0 +1,81 @@
+//! The keys that are closest to a limit, as requests show them. Scanning millions of counters would cost more.
+
+use std::sync::Arc;
+
+use compact_str::CompactString;
+use paceline::engine::Enforced;
+use paceline_core::claim::{Allowance, Owner, Part};
+use paceline_core::time::{Mono, Span};
+
+const SLOTS: usize = 64;
+/// How long a key is shown after its last request, and how long it keeps its slot from one that is no closer.
+const SHOWN_FOR: Span = Span::secs(300);
+const KEPT_FOR: Span = Span::secs(5);
+
+#[derive(Clone)]
+pub(crate) struct Tight {
+    pub allowance: Arc<Allowance>,
+    pub key: CompactString,
+    /// The limit's place in the allowance, unless a shadow quota refused.
+    pub limit: Option<usize>,
+    /// The share of the limit that is used, in hundredths.
+    pub used: u8,
+    pub refusals: u64,
+    pub at: Mono,
+}
+
+pub(super) struct Sighting<'s> {
+    part: &'s Part<'s>,
+    limit: Option<usize>,
+    used: u8,
+    refused: bool,
+}
+
+/// A decision that used half of a limit or more.
+pub(super) fn sighting<'s>(Enforced { claim, decision, .. }: &'s Enforced) -> Option<Sighting<'s>> {
+    if let Some(part) = claim.parts.get(decision.shadowed.trailing_zeros() as usize).filter(|_| !decision.refused) {
+        return Some(Sighting { part, limit: None, used: 100, refused: true });
+    }
+    let standing = decision.standing?;
+    let (remaining, size) = (u64::from(standing.remaining), u64::from(standing.limit().burst()));
+    let part = claim.parts.iter().find(|part| (decision.refused || 2 * remaining <= size) && std::ptr::eq(&**part.allowance, standing.allowance))?;
+    let used = if decision.refused { 100 } else { (100 - 100 * remaining / size) as u8 };
+    Some(Sighting { part, limit: Some(standing.index as usize), used, refused: decision.refused })
+}
+
+#[derive(Default)]
+pub(super) struct Tightest(Vec<Option<Tight>>);
+
+impl Tightest {
+    pub fn note(&mut self, Sighting { part, limit, used, refused }: Sighting, now: Mono) {
+        self.0.resize(SLOTS, None);
+        let slot = &mut self.0[(usize::from(Owner::named(&part.key, true).slot) ^ part.allowance.id.0 as usize) % SLOTS];
+        let earlier = match slot {
+            Some(same) if same.key == part.key && Arc::ptr_eq(&same.allowance, part.allowance) => {
+                (same.limit, same.used, same.at) = (limit, used, now);
+                same.refusals += u64::from(refused);
+                return;
+            }
+            other => other,
+        };
+        if earlier.as_ref().is_none_or(|other| other.used < used || now - other.at > KEPT_FOR) {
+            *earlier = Some(Tight { allowance: part.allowance.clone(), key: part.key.clone(), limit, used, refusals: refused.into(), at: now });
+        }
+    }
+
+    pub fn recent(&self, now: Mono) -> Vec<Tight> {
+        self.0.iter().flatten().filter(|tight| now - tight.at < SHOWN_FOR).cloned().collect()
+    }
+}
+
+/// Makes one of what several threads have seen of the same key.
+pub(super) fn merge(mut all: Vec<Tight>) -> Vec<Tight> {
+    all.sort_by(|a, b| (a.allowance.id, &a.key, b.at).cmp(&(b.allowance.id, &b.key, a.at)));
+    all.dedup_by(|older, newer| {
+        let is_same = (older.allowance.id, &older.key) == (newer.allowance.id, &newer.key);
+        newer.refusals += if is_same { older.refusals } else { 0 };
+        is_same
+    });
+    all.sort_by_key(|tight| std::cmp::Reverse((tight.used, tight.refusals)));
+    all
+}

@@ -1,0 +1,67 @@
+//! Putting a new policy in force. Usage, waiters and the queue are kept by name elsewhere, so only a pointer moves.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use paceline_core::schedule::Bounds;
+
+use crate::node::Node;
+
+const WATCH_EVERY: Duration = Duration::from_millis(400);
+
+impl Node {
+    /// Returns the warnings; or the errors, and then the old policy stays.
+    pub async fn reload(self: &Arc<Self>) -> Result<Vec<String>, String> {
+        let (_one_at_a_time, node) = (self.reloading.lock().await, self.clone());
+        // A large policy takes a while to read, and the probes share this thread.
+        let reloaded = tokio::task::spawn_blocking(move || node.swap_policy()).await.unwrap_or_else(|error| Err(error.to_string()));
+        self.reload_failed.store(reloaded.is_err(), Relaxed);
+        match &reloaded {
+            Ok(warnings) => {
+                tracing::info!("the policy is reloaded");
+                warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+            }
+            Err(errors) => tracing::error!("the policy is not reloaded, and the old one stays:\n{errors}"),
+        }
+        reloaded
+    }
+
+    fn swap_policy(&self) -> Result<Vec<String>, String> {
+        let old = self.policy.load_full();
+        let new = self.source.load().map_err(|errors| errors.to_string())?.read_by(old.side);
+        // A file that is being written is empty for a moment, and an empty policy is a valid one.
+        if new.declared_routes().is_empty() && !old.declared_routes().is_empty() {
+            return Err("error: the new policy has no routes; restart if you mean to drop every limit".into());
+        }
+        if new.auth.lookup != old.auth.lookup {
+            return Err("error: a change to `auth.lookup` needs a restart".into());
+        }
+        self.mode.allows(&new)?;
+        let warnings = new.warnings_after(&old);
+        self.enforcer.counters.set_max_keys(new.server.max_keys);
+        self.turns.with(|scheduler, now| scheduler.set_bounds(Bounds::of(&new), now));
+        self.policy.store(Arc::new(new));
+        Ok(warnings)
+    }
+}
+
+/// Reloads when the file has changed and then stood still. It looks through links, which is how Kubernetes swaps a
+/// ConfigMap, and which no file notification follows.
+pub(crate) fn watch(node: Arc<Node>, path: PathBuf) -> impl Future<Output = ()> {
+    let look = move || path.metadata().ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+    let mut loaded = look();
+    async move {
+        let mut seen = loaded;
+        loop {
+            tokio::time::sleep(WATCH_EVERY).await;
+            let before = std::mem::replace(&mut seen, look());
+            if seen == before && seen != loaded {
+                loaded = seen;
+                _ = node.reload().await;
+            }
+        }
+    }
+}
