@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
 use paceline::Policy;
-use tokio::signal::unix::{SignalKind, signal};
 use paceline_core::policy::Side;
 use paceline_server::{Destination, Gateway, Mode, Options, PolicySource, Started};
+use tokio::signal::unix::{SignalKind, signal};
 
 use crate::args::{PolicyArgs, UpstreamArgs, address, duration};
 use crate::exit::{Failure, Outcome, say};
@@ -66,7 +66,8 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
         Side::Owner => (args.policy.required()?, "serve", 8080),
         Side::Caller => (args.policy.source().unwrap_or(PolicySource::Learned), "pace", 8090),
     };
-    let (policy, mode) = (source.load()?.read_by(side), Mode { shadow: args.shadow, decide, access_log: args.access_log });
+    let (policy, mode) =
+        (source.load()?.read_by(side), Mode { shadow: args.shadow, decide, access_log: args.access_log });
     mode.allows(&policy).map_err(Failure::Usage)?;
     if args.watch && !matches!(source, PolicySource::File(_)) {
         return Err(Failure::usage("--watch needs a policy file"));
@@ -100,7 +101,11 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
     };
 
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    if args.log_format == "json" { log.json().flatten_event(true).init() } else { log.init() }
+    if args.log_format == "json" {
+        log.json().flatten_event(true).init()
+    } else {
+        log.init()
+    }
     let mut hang_ups = signal(SignalKind::hangup()).context("cannot catch signals")?;
     let mut signals = StopSignals::catch()?;
     let mut gateway = Gateway::start(policy, options).await?;

@@ -10,7 +10,7 @@ use paceline::engine::{Enforcer, Turns};
 use paceline_queue::Queue;
 
 use crate::metrics::{History, Metrics};
-use crate::options::{Mode, PolicySource};
+use crate::options::{Destination, Mode, PolicySource};
 use crate::pipeline::{Flights, Lookups};
 use crate::state::PlanFile;
 use crate::upstream::Target;
@@ -19,6 +19,7 @@ pub(crate) struct Node {
     pub policy: ArcSwap<Policy>,
     pub source: PolicySource,
     pub mode: Mode,
+    pub destination: Destination,
     /// The main listener's.
     pub url: String,
 

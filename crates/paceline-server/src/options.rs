@@ -51,7 +51,11 @@ impl Mode {
     /// Whether the policy can be kept in this mode. The error is ready to print.
     pub fn allows(&self, policy: &Policy) -> Result<(), String> {
         let obstacles = if self.decide { policy.obstacles_to_deciding() } else { Vec::new() };
-        obstacles.iter().map(|obstacle| format!("error: with --decide, {obstacle}")).reduce(|all, next| all + "\n" + &next).map_or(Ok(()), Err)
+        obstacles
+            .iter()
+            .map(|obstacle| format!("error: with --decide, {obstacle}"))
+            .reduce(|all, next| all + "\n" + &next)
+            .map_or(Ok(()), Err)
     }
 }
 
@@ -64,6 +68,20 @@ pub enum Destination {
     Sandbox,
     /// Nowhere, as with `--decide`.
     Nowhere,
+}
+
+impl Destination {
+    /// What [`Destination::name`] calls the sandbox.
+    pub const SANDBOX: &str = "the sandbox";
+
+    /// The upstream's host, or what stands in for one.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Url(url) => url.host().unwrap_or_default(),
+            Self::Sandbox => Self::SANDBOX,
+            Self::Nowhere => "nowhere",
+        }
+    }
 }
 
 /// Where a policy comes from.

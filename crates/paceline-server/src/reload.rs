@@ -17,7 +17,9 @@ impl Node {
     pub async fn reload(self: &Arc<Self>) -> Result<Vec<String>, String> {
         let (_one_at_a_time, node) = (self.reloading.lock().await, self.clone());
         // A large policy takes a while to read, and the probes share this thread.
-        let reloaded = tokio::task::spawn_blocking(move || node.swap_policy()).await.unwrap_or_else(|error| Err(error.to_string()));
+        let reloaded = tokio::task::spawn_blocking(move || node.swap_policy())
+            .await
+            .unwrap_or_else(|error| Err(error.to_string()));
         self.reload_failed.store(reloaded.is_err(), Relaxed);
         match &reloaded {
             Ok(warnings) => {

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use http::Uri;
 use arc_swap::ArcSwap;
+use http::Uri;
 use paceline::engine::{Counters, Enforcer, Turns};
 use paceline::{Clock, Policy};
 use paceline_core::policy::Upstream;
@@ -65,11 +65,17 @@ impl Gateway {
         *enforcer.plans.write() = plans;
         let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
         let node = Arc::new(Node {
-            lookup_target: policy.auth.lookup.as_ref().map(|url| Target::new(url, &lookup_settings).map(Arc::new)).transpose()?,
+            lookup_target: policy
+                .auth
+                .lookup
+                .as_ref()
+                .map(|url| Target::new(url, &lookup_settings).map(Arc::new))
+                .transpose()?,
             turns: Turns::new(Bounds::of(&policy)),
             policy: ArcSwap::from_pointee(policy),
             source: options.source,
             mode: options.mode,
+            destination: options.destination.clone(),
             url: url.clone(),
             enforcer,
             plan_file,

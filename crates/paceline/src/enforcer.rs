@@ -141,8 +141,10 @@ impl Enforcer {
         let Entry::Occupied(lines) = headers.entry(&PLAN_HEADER) else { return };
         for line in lines.remove_entry_mult().1 {
             for (name, plan) in line.to_str().unwrap_or_default().split(',').filter_map(|pair| pair.split_once('=')) {
-                let (name, plan, policy) = (name.trim(), Some(plan.trim().trim_matches('"')).filter(|plan| !plan.is_empty()), request.policy);
-                let value = policy.key(name).and_then(|key| if key == ACCOUNT { Some(account) } else { request.value(key) });
+                let (name, plan, policy) =
+                    (name.trim(), Some(plan.trim().trim_matches('"')).filter(|plan| !plan.is_empty()), request.policy);
+                let value =
+                    policy.key(name).and_then(|key| if key == ACCOUNT { Some(account) } else { request.value(key) });
                 let is_news = |value: &&str| self.plans.read().get(Source::Upstream, name, value) != plan;
                 match value.filter(is_news) {
                     _ if plan.is_some_and(|plan| !policy.plans.iter().any(|known| known == plan)) => {

@@ -7,7 +7,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderValue, Request, Uri};
 use paceline::Policy;
 use paceline_core::policy::KeyFormat;
-use paceline_server::PolicySource;
+use paceline_server::{Destination, PolicySource};
 
 use super::sheet::column_name;
 use super::source::Source;
@@ -47,6 +47,9 @@ pub struct Args {
     /// Use the queue of a running `paceline pace`, and yield to its live traffic
     #[arg(long, value_name = "URL", value_parser = UrlParser, conflicts_with_all = ["upstream", "sandbox"])]
     pub via: Option<Uri>,
+    /// Go on with a campaign although the provider's host has changed
+    #[arg(long)]
+    pub upstream_moved: bool,
     /// The folder that remembers what has been sent
     #[arg(long, env = "PACELINE_STATE", value_name = "DIR", default_value = "paceline-data/send")]
     state: PathBuf,
@@ -69,7 +72,11 @@ pub struct Args {
 
 impl Args {
     pub fn policy_source(&self) -> PolicySource {
-        self.policy.clone().map(PolicySource::File).or(self.preset.clone().map(PolicySource::Preset)).expect("clap requires one")
+        self.policy
+            .clone()
+            .map(PolicySource::File)
+            .or(self.preset.clone().map(PolicySource::Preset))
+            .expect("clap requires one")
     }
 
     pub fn policy(&self) -> Outcome<Policy> {
@@ -77,8 +84,8 @@ impl Args {
     }
 
     /// A rehearsal must not mark rows as sent.
-    pub fn state(&self) -> PathBuf {
-        if self.upstream.sandbox { self.state.join("sandbox") } else { self.state.clone() }
+    pub fn state(&self, destination: &str) -> PathBuf {
+        if destination == Destination::SANDBOX { self.state.join("sandbox") } else { self.state.clone() }
     }
 
     fn head(&self) -> Outcome<Parts> {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail};
+use http::request::Parts;
 use http::{HeaderMap, Method, StatusCode};
 use paceline_queue::drain::Hold;
 use paceline_queue::message::State;
@@ -10,7 +11,6 @@ use reqwest::RequestBuilder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::ledger::Open;
 use crate::table::cell;
 
 /// The most ids in one look-up.
@@ -35,12 +35,12 @@ pub struct Status {
     pub held_by: Option<Hold>,
 }
 
-/// Why a row is not known to be queued.
-pub enum Unqueued {
-    /// This request added nothing.
-    Refused(anyhow::Error),
-    /// It may be queued.
-    InDoubt(anyhow::Error),
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Found {
+    messages: Vec<Status>,
+    ids: Vec<Option<String>>,
+    queues_for: Option<String>,
 }
 
 impl QueueClient {
@@ -54,50 +54,54 @@ impl QueueClient {
         Ok((status, response.bytes().await?))
     }
 
-    /// Queues a row, or finds it queued. Returns the message's id.
-    pub async fn submit(&self, entry: &Open) -> Result<String, Unqueued> {
-        let (method, path) = entry.route.split_once(' ').expect("it was checked");
-        let request = (self.request(method.parse().expect("it was checked"), path).body(entry.body.clone()))
+    /// Queues a row, and returns the message's id. After an error it may or may not be queued.
+    pub async fn submit(&self, head: &Parts, key: &str, body: String) -> Result<String> {
+        let request = (self.request(head.method.clone(), &head.uri.to_string()).body(body))
             .header("content-type", "application/json")
             .header("prefer", "respond-async")
             .header("priority", "u=5")
-            .header("idempotency-key", &entry.idempotency_key);
-        let (status, body) = self.call(request).await.map_err(Unqueued::InDoubt)?;
-        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-        if let (StatusCode::ACCEPTED, Some(id)) = (status, body["id"].as_str()) {
-            return Ok(id.into());
-        }
-        let said = [&body["error"]["message"], &body["detail"]].into_iter().find(|text| text.is_string()).map(cell);
-        let error =
-            anyhow!("the queue answered {status}: {}", said.unwrap_or_else(|| "is it a `paceline pace`?".into()));
-        Err(if status.is_client_error() { Unqueued::Refused(error) } else { Unqueued::InDoubt(error) })
+            .header("idempotency-key", key);
+        let (status, body) = self.call(request).await?;
+        let id = serde_json::from_slice::<Value>(&body).ok().filter(|_| status == StatusCode::ACCEPTED);
+        id.and_then(|answer| Some(answer["id"].as_str()?.into())).ok_or_else(|| refusal(status, &body))
+    }
+
+    async fn find(&self, wanted: Value) -> Result<Found> {
+        let (status, body) =
+            self.call(self.request(Method::POST, "/_paceline/messages").body(wanted.to_string())).await?;
+        serde_json::from_slice(&body).map_err(|_| refusal(status, &body))
     }
 
     /// The states of those of the messages that the queue has.
     pub async fn look_up(&self, ids: &[&str]) -> Result<HashMap<String, Status>> {
-        #[derive(Deserialize)]
-        struct Found {
-            messages: Vec<Status>,
-        }
         let mut all = HashMap::new();
         for ids in ids.chunks(MAX_LOOKUP) {
-            let (status, body) = self
-                .call(self.request(Method::POST, "/_paceline/messages").body(json!({ "ids": ids }).to_string()))
-                .await?;
-            let found: Found = serde_json::from_slice(&body)
-                .with_context(|| format!("{} answered {status}; is it a `paceline pace`?", self.url))?;
-            all.extend(found.messages.into_iter().map(|message| (message.id.clone(), message)));
+            all.extend(
+                self.find(json!({ "ids": ids }))
+                    .await?
+                    .messages
+                    .into_iter()
+                    .map(|message| (message.id.clone(), message)),
+            );
         }
         Ok(all)
     }
 
-    /// Makes sure, before anything is entered in the ledger, that a `pace` is there to queue it.
-    pub async fn greet(&self) -> Result<()> {
-        let (status, body) = self.call(self.request(Method::POST, "/_paceline/messages").body(r#"{"ids":[]}"#)).await?;
-        if serde_json::from_slice::<Value>(&body).unwrap_or_default()["respondAsync"] != true {
-            bail!("{} answered {status}, and is not a `paceline pace`", self.url);
+    /// For each `Idempotency-Key`, the id of the message that was queued with it.
+    pub async fn queued_with(&self, keys: &[&str]) -> Result<Vec<Option<String>>> {
+        let mut all = Vec::new();
+        for keys in keys.chunks(MAX_LOOKUP) {
+            all.extend(self.find(json!({ "keys": keys })).await?.ids);
         }
-        Ok(())
+        Ok(all)
+    }
+
+    /// Makes sure that a `pace` is there to queue the rows, and returns where it sends them.
+    pub async fn greet(&self) -> Result<String> {
+        self.find(json!({}))
+            .await?
+            .queues_for
+            .with_context(|| format!("{} is not a `paceline pace`, or is in shadow mode", self.url))
     }
 
     /// Withdraws a message, unless it has left.
@@ -107,4 +111,10 @@ impl QueueClient {
             status => bail!("the queue answered {status} to a withdrawal"),
         }
     }
+}
+
+fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
+    let body: Value = serde_json::from_slice(body).unwrap_or_default();
+    let said = [&body["error"]["message"], &body["detail"]].into_iter().find(|text| text.is_string()).map(cell);
+    anyhow!("the queue answered {status}: {}", said.unwrap_or_else(|| "is it a `paceline pace`?".into()))
 }

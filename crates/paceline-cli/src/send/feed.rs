@@ -3,26 +3,27 @@
 //! The pacing and the retries are the queue's. Handing over no more than it needs is what makes stopping quick, and
 //! an edited file safe: the few rows that wait there are simply withdrawn.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use http::request::Parts;
 use paceline_queue::drain::Hold;
 use paceline_queue::message::State;
-use paceline_queue::ycloud::Fields;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::client::{QueueClient, Unqueued};
-use super::ledger::{EntryId, Fate, Ledger, Open};
+use super::client::QueueClient;
+use super::ledger::{EntryId, Fate, Ledger, Open, Prepared};
 use super::plan::{Plan, Work};
 use super::progress::Progress;
 
 const TICK: Duration = Duration::from_millis(150);
 /// How many rows are in the queue at once: this long a supply, within these bounds.
 const SUPPLY_SECONDS: f64 = 1.5;
-const SUPPLY: (usize, usize) = (256, 16_384);
+const SUPPLY: (usize, usize) = (512, 8_192);
 const AT_ONCE: usize = 64;
 /// Another's queue may have forgotten an `Idempotency-Key` that is older.
 const KEY_LIFE_SECONDS: i64 = 86_400;
@@ -40,13 +41,21 @@ pub struct Feed<'f> {
 impl<'f> Feed<'f> {
     /// Takes back what an interrupted run left in the queue, and finds out what became of the rest.
     pub async fn resume(ledger: &'f mut Ledger, client: &'f QueueClient, is_own_queue: bool) -> Result<()> {
-        let (open, lost): (Vec<Open>, Vec<Open>) = (ledger.open_entries(&client.name)?.into_iter())
-            .partition(|entry| is_own_queue || entry.message_id.is_some() || entry.age_in_seconds < KEY_LIFE_SECONDS);
+        let is_findable = |entry: &Open| {
+            entry.queue == client.name
+                && (is_own_queue || entry.message_id.is_some() || entry.age_in_seconds < KEY_LIFE_SECONDS)
+        };
+        let (open, lost): (Vec<Open>, Vec<Open>) = ledger.open_entries()?.into_iter().partition(is_findable);
+        if let Some(Open { queue, .. }) = lost.iter().find(|entry| entry.age_in_seconds < KEY_LIFE_SECONDS) {
+            bail!(
+                "an interrupted run left rows with {queue}. Run it once more with the same --via and key; after a day, they count as unknown"
+            );
+        }
         ledger.update(&[], &lost.iter().map(|entry| (entry.id, forgotten())).collect::<Vec<_>>())?;
         let (queued, unconfirmed) = open.into_iter().partition(|entry| entry.message_id.is_some());
         let mut feed = Self { open: queued, ..Self::new(ledger, client) };
-        let submitted = feed.submit(unconfirmed, false).await;
-        feed.withdraw().await.and(submitted)
+        feed.confirm(unconfirmed).await?;
+        feed.withdraw().await
     }
 
     pub fn new(ledger: &'f mut Ledger, client: &'f QueueClient) -> Self {
@@ -58,11 +67,11 @@ impl<'f> Feed<'f> {
         &mut self,
         plan: &mut Plan,
         work: &mut Work,
-        route: &str,
+        head: &Parts,
         progress: &mut Progress,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let fed = self.supply(plan, work, route, progress, stop).await;
+        let fed = self.supply(plan, work, head, progress, stop).await;
         let withdrawn = self.withdraw().await;
         self.report_to(plan, progress);
         fed.and(withdrawn)
@@ -72,7 +81,7 @@ impl<'f> Feed<'f> {
         &mut self,
         plan: &mut Plan,
         work: &mut Work,
-        route: &str,
+        head: &Parts,
         progress: &mut Progress,
         stop: &CancellationToken,
     ) -> Result<()> {
@@ -82,13 +91,13 @@ impl<'f> Feed<'f> {
             if rows.is_empty() && self.open.is_empty() {
                 break;
             }
-            let entries = self.ledger.enter(&rows, &self.client.name, route)?;
+            let entries = self.ledger.enter(&rows, &self.client.name)?;
             for (row, entry) in rows.iter().zip(&entries) {
                 let planned = &mut plan.rows[row.index as usize];
                 (planned.entry, planned.state) = (entry.id, State::Waiting);
                 self.places.insert(entry.id, row.index);
             }
-            self.submit(entries, true).await?;
+            self.submit(head, rows.into_iter().zip(entries)).await?;
             stop.run_until_cancelled(sleep(TICK.saturating_sub(polled_at.elapsed()))).await;
 
             let hold = self.poll().await?;
@@ -105,42 +114,51 @@ impl<'f> Feed<'f> {
     }
 
     /// Rows to one recipient go in one after another, to keep their order.
-    async fn submit(&mut self, entries: Vec<Open>, is_first_time: bool) -> Result<()> {
-        let (mut chains, mut by_recipient) = (Vec::<Vec<Open>>::new(), HashMap::new());
-        for entry in entries {
-            let to = Fields::of(&entry.body).and_then(|fields| fields.text("to")).ok_or(entry.id);
-            let chain = *by_recipient.entry(to).or_insert(chains.len());
+    async fn submit(&mut self, head: &Parts, rows: impl Iterator<Item = (Prepared, Open)>) -> Result<()> {
+        let (mut chains, mut by_recipient) = (Vec::<Vec<_>>::new(), HashMap::new());
+        for (row, entry) in rows {
+            let chain = *by_recipient
+                .entry(Some(row.recipient).filter(|&tag| tag != 0).ok_or(entry.id))
+                .or_insert(chains.len());
             chains.resize_with(chains.len().max(chain + 1), Vec::new);
-            chains[chain].push(entry);
+            chains[chain].push((row.body, entry));
         }
-        let (client, failed) = (self.client, std::cell::Cell::new(false));
-        let submit_chain = async |chain: Vec<Open>| {
-            let mut answers = Vec::new();
-            for entry in chain {
-                let answer = if failed.get() { None } else { Some(client.submit(&entry).await) };
-                failed.update(|failed| failed || matches!(answer, Some(Err(_))));
-                answers.push((entry, answer));
+        let (client, failure) = (self.client, OnceCell::new());
+        let submit_chain = async |chain: Vec<(String, Open)>| {
+            let mut entries = Vec::new();
+            for (body, mut entry) in chain {
+                if failure.get().is_none() {
+                    entry.message_id = client
+                        .submit(head, &entry.idempotency_key, body)
+                        .await
+                        .map_err(|error| failure.set(error))
+                        .ok();
+                }
+                entries.push(entry);
             }
-            answers
+            entries
         };
-        let answers: Vec<_> = stream::iter(chains).map(submit_chain).buffer_unordered(AT_ONCE).concat().await;
+        let entries = stream::iter(chains).map(submit_chain).buffer_unordered(AT_ONCE).concat().await;
+        let (queued, unconfirmed): (Vec<_>, _) = entries.into_iter().partition(|entry| entry.message_id.is_some());
+        self.ledger.update(&queued, &[])?;
+        self.open.extend(queued);
+        let confirmed = self.confirm(unconfirmed).await;
+        failure.into_inner().map_or(confirmed, Err)
+    }
 
-        let (mut queued, mut unsent, mut result) = (Vec::new(), Vec::new(), Ok(()));
-        for (entry, answer) in answers {
-            // One that an earlier run may have queued stays open until the queue says.
-            if is_first_time && matches!(answer, None | Some(Err(Unqueued::Refused(_)))) {
-                unsent.push((entry.id, Fate::default()));
-            }
-            match answer {
-                Some(Ok(id)) => queued.push(Open { message_id: Some(id), ..entry }),
-                Some(Err(Unqueued::Refused(error) | Unqueued::InDoubt(error))) => result = result.and(Err(error)),
-                None => {}
-            }
-        }
+    /// Asks the queue whether it has the entries that it never answered for, and forgets those that it has not.
+    async fn confirm(&mut self, entries: Vec<Open>) -> Result<()> {
+        let ids = self
+            .client
+            .queued_with(&entries.iter().map(|entry| entry.idempotency_key.as_str()).collect::<Vec<_>>())
+            .await?;
+        let entries = entries.into_iter().zip(ids).map(|(entry, message_id)| Open { message_id, ..entry });
+        let (queued, unsent): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.message_id.is_some());
+        let unsent: Vec<_> = unsent.iter().map(|entry| (entry.id, Fate::default())).collect();
         self.ledger.update(&queued, &unsent)?;
         self.open.extend(queued);
         self.closed.extend(unsent);
-        result
+        Ok(())
     }
 
     /// Closes the entries whose messages have finished. Returns what holds the others back.

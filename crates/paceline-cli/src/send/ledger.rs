@@ -1,14 +1,13 @@
 //! Which rows have been handed to a queue, and what became of them. It never expires.
 //!
-//! A row is written here, with an `Idempotency-Key` of its own, before the queue sees it. So after any crash the same
-//! request can be made again, and finds the first one instead of adding a second.
+//! A row is written here, with an `Idempotency-Key` of its own, before the queue sees it. So after any crash the
+//! queue can be asked whether it has that row.
 
 use std::fs::{DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use bytes::Bytes;
 use paceline_queue::message::State;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
@@ -17,11 +16,13 @@ use super::source::Key;
 const VERSION: i32 = 1;
 const FILE: &str = "campaigns.db";
 const SCHEMA: &str = "
+    CREATE TABLE campaigns (name TEXT PRIMARY KEY, destination TEXT NOT NULL);
     CREATE TABLE entries (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         campaign TEXT NOT NULL,
         state TEXT NOT NULL,     -- waiting, sent, failed or unknown
         body_key BLOB NOT NULL,
+        recipient INTEGER NOT NULL,
         cells BLOB NOT NULL,     -- 16 bytes for each cell
         external_id TEXT NOT NULL,
         provider_id TEXT,
@@ -32,8 +33,6 @@ const SCHEMA: &str = "
         id INTEGER PRIMARY KEY,
         queue TEXT NOT NULL,
         idempotency_key TEXT NOT NULL,
-        route TEXT NOT NULL,
-        body BLOB NOT NULL,
         since INTEGER NOT NULL DEFAULT (unixepoch()),
         message_id TEXT
     );";
@@ -49,9 +48,19 @@ pub struct Prepared {
     /// The failed entry that it tries again.
     pub replaces: Option<EntryId>,
     pub body_key: Key,
+    pub recipient: u32,
     pub cells: Vec<Key>,
     pub external_id: String,
     pub body: String,
+}
+
+/// A row that has been handed to a queue.
+pub struct Entry<'e> {
+    pub id: EntryId,
+    pub state: State,
+    pub body_key: Key,
+    pub recipient: u32,
+    pub cells: &'e [Key],
 }
 
 /// An entry whose fate is not known yet.
@@ -59,9 +68,8 @@ pub struct Prepared {
 pub struct Open {
     pub id: EntryId,
     pub idempotency_key: String,
-    pub route: String,
-    pub body: Bytes,
     pub message_id: Option<String>,
+    pub queue: String,
     pub age_in_seconds: i64,
 }
 
@@ -77,6 +85,7 @@ pub struct Fate {
 pub struct Ledger {
     db: Connection,
     campaign: String,
+    pub folder: PathBuf,
 }
 
 impl Ledger {
@@ -112,69 +121,74 @@ impl Ledger {
             db => Ok(Self {
                 db: db.with_context(|| format!("cannot open the ledger {}", path.display()))?,
                 campaign: campaign.into(),
+                folder: folder.into(),
             }),
         }
     }
 
-    /// Calls `each` with the number, state, body key and cell keys of the campaign's entries: the failed ones last.
-    pub fn scan(&self, mut each: impl FnMut(EntryId, State, &[u8], &[u8]) -> Result<()>) -> Result<()> {
+    /// Calls `each` with the campaign's entries: the failed ones last.
+    pub fn scan(&self, mut each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
         for failed in [false, true] {
-            let mut statement = self.db.prepare(
-                "SELECT id, state, body_key, cells FROM entries WHERE (state = 'failed') = ? AND campaign = ?",
-            )?;
+            let sql = "SELECT id, state, body_key, recipient, cells FROM entries WHERE (state = 'failed') = ? AND campaign = ?";
+            let mut statement = self.db.prepare(sql)?;
             let mut rows = statement.query((failed, &self.campaign))?;
             while let Some(row) = rows.next()? {
-                let state = row.get_ref(1)?.as_str()?.parse().map_err(anyhow::Error::msg)?;
-                each(row.get(0)?, state, row.get_ref(2)?.as_blob()?, row.get_ref(3)?.as_blob()?)?;
+                let (state, cells) = (
+                    row.get_ref(1)?.as_str()?.parse().map_err(anyhow::Error::msg)?,
+                    row.get_ref(4)?.as_blob()?.as_chunks().0,
+                );
+                each(Entry { id: row.get(0)?, state, body_key: row.get(2)?, recipient: row.get(3)?, cells })?;
             }
         }
         Ok(())
     }
 
-    /// The open entries of every campaign, which must all be in `queue`.
-    pub fn open_entries(&self, queue: &str) -> Result<Vec<Open>> {
-        if let Some(other) = self
-            .db
-            .query_row("SELECT queue FROM open WHERE queue != ?", [queue], |row| row.get::<_, String>(0))
-            .optional()?
-        {
+    /// Rows that went to a test server must not pass for sent.
+    pub fn bind_to(&self, destination: &str, has_moved: bool) -> Result<()> {
+        let sql = "SELECT destination FROM campaigns WHERE name = ?1 AND destination != ?2 AND EXISTS (SELECT 1 FROM entries WHERE campaign = ?1)";
+        let earlier: Option<String> =
+            self.db.query_row(sql, (&self.campaign, destination), |row| row.get(0)).optional()?;
+        if let Some(earlier) = earlier.filter(|_| !has_moved) {
             bail!(
-                "an interrupted run left rows with {other}; run once more with the same --via and key, to find out what became of them"
+                "this campaign's rows have gone to {earlier}, and now they would go to {destination}.\n\
+                 If those were a test, start afresh with --campaign NAME. If it is the same provider, add --upstream-moved"
             );
         }
+        Ok(self
+            .db
+            .execute("INSERT OR REPLACE INTO campaigns VALUES (?, ?)", (&self.campaign, destination))
+            .map(drop)?)
+    }
+
+    /// The open entries of every campaign.
+    pub fn open_entries(&self) -> Result<Vec<Open>> {
         let read = |row: &rusqlite::Row| {
-            let (id, idempotency_key, route, body, message_id, age_in_seconds): (_, _, _, Vec<u8>, _, _) =
-                row.try_into()?;
-            Ok(Open { id, idempotency_key, route, body: body.into(), message_id, age_in_seconds })
+            let (id, idempotency_key, message_id, queue, age_in_seconds) = row.try_into()?;
+            Ok(Open { id, idempotency_key, message_id, queue, age_in_seconds })
         };
-        let sql = "SELECT id, idempotency_key, route, body, message_id, unixepoch() - since FROM open";
+        let sql = "SELECT id, idempotency_key, message_id, queue, unixepoch() - since FROM open";
         Ok(self.db.prepare(sql)?.query_map([], read)?.collect::<Result<_, _>>()?)
     }
 
-    pub fn enter(&mut self, rows: &[Prepared], queue: &str, route: &str) -> Result<Vec<Open>> {
+    pub fn enter(&mut self, rows: &[Prepared], queue: &str) -> Result<Vec<Open>> {
         let (tx, batch) = (self.db.transaction()?, paceline_queue::Secret::generate());
         let enter = |row: &Prepared| {
             tx.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([row.replaces])?;
-            let sql =
-                "INSERT INTO entries (campaign, state, body_key, cells, external_id) VALUES (?, 'waiting', ?, ?, ?)";
+            let sql = "INSERT INTO entries (campaign, state, body_key, recipient, cells, external_id) VALUES (?, 'waiting', ?, ?, ?, ?)";
             let id = tx.prepare_cached(sql)?.insert(params![
                 self.campaign,
                 row.body_key,
+                row.recipient,
                 row.cells.as_flattened(),
                 row.external_id
             ])?;
-            let (idempotency_key, body) =
-                (format!("{}-{id}", &batch[..32]), Bytes::copy_from_slice(row.body.as_bytes()));
-            let sql = "INSERT INTO open (id, queue, idempotency_key, route, body) VALUES (?, ?, ?, ?, ?)";
-            tx.prepare_cached(sql)?.execute((id, queue, &idempotency_key, route, &body[..]))?;
-            Ok(Open {
-                id: id.try_into()?,
-                idempotency_key,
-                route: route.into(),
-                body,
-                message_id: None,
-                age_in_seconds: 0,
-            })
+            let idempotency_key = format!("{}-{id}", &batch[..32]);
+            tx.prepare_cached("INSERT INTO open (id, queue, idempotency_key) VALUES (?, ?, ?)")?.execute((
+                id,
+                queue,
+                &idempotency_key,
+            ))?;
+            Ok(Open { id: id.try_into()?, idempotency_key, message_id: None, queue: queue.into(), age_in_seconds: 0 })
         };
         let entered = rows.iter().map(enter).collect::<Result<_>>()?;
         tx.commit().context("cannot write to the ledger")?;

@@ -49,26 +49,28 @@ pub async fn run(args: Args) -> Outcome {
     let mut plan = check(&args, &source)?;
     let report = args.report.as_deref().map(|path| open_report(path, &args)).transpose()?;
 
-    let mut ledger = Ledger::open(&args.state(), &args.campaign, true)?;
-    let mut own_queue = match destination {
-        Some(destination) => Some(start_own_queue(&args, destination).await?),
-        None => None,
-    };
     let account = credential
         .values()
         .next()
         .and_then(|key| policy.auth.account(key))
         .map(|account| account.name)
         .unwrap_or_default();
-    let (url, name) = match (&own_queue, &args.via) {
-        (Some(gateway), _) => (gateway.started.url.clone(), format!("its own queue, as {account}")),
-        (_, via) => via
-            .iter()
-            .map(|url| (url.to_string().trim_end_matches('/').into(), format!("{url}, as {account}")))
-            .next()
-            .expect("one or the other"),
+    let url = args.via.as_ref().map(|url| url.to_string().trim_end_matches('/').to_owned());
+    let name = format!("{}, as {account}", url.as_deref().unwrap_or("its own queue"));
+    let mut client = QueueClient { http: crate::args::local_client()?, url: url.unwrap_or_default(), credential, name };
+    let goes_to = match &destination {
+        Some(destination) => destination.name().into(),
+        None => client.greet().await?,
     };
-    let client = QueueClient { http: crate::args::local_client()?, url, credential, name };
+    let mut ledger = Ledger::open(&args.state(&goes_to), &args.campaign, true)?;
+    ledger.bind_to(&goes_to, args.upstream_moved)?;
+    let mut own_queue = None;
+    if let Some(destination) = destination {
+        client.url = own_queue.insert(start_own_queue(&args, destination).await?).started.url.clone();
+    }
+    if goes_to == Destination::SANDBOX {
+        note("This is the sandbox: nothing is really sent.");
+    }
     // With no call to prove a key by, its owner's word will do.
     own_queue.iter().filter(|_| policy.auth.verify.is_none()).for_each(|gateway| gateway.vouch_for(&account));
 
@@ -111,7 +113,7 @@ fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool
     if gone > 0 {
         note(format_args!(
             "{gone} rows went in an earlier run, and are not sent again (ledger: {}).",
-            args.state().display()
+            ledger.folder.display()
         ));
     }
     Ok(work)
@@ -127,7 +129,14 @@ fn forecast(work: &Work) -> String {
 }
 
 fn rehearse(args: &Args, source: &Source) -> Outcome {
-    let (mut plan, ledger) = (check(args, source)?, Ledger::open(&args.state(), &args.campaign, false)?);
+    let (mut plan, ledger) = (
+        check(args, source)?,
+        Ledger::open(
+            &args.state(if args.upstream.sandbox { Destination::SANDBOX } else { "" }),
+            &args.campaign,
+            false,
+        )?,
+    );
     let mut work =
         prepare(args, source, &mut plan, &ledger, tempfile::tempfile().context("cannot make a temporary file")?)?;
     for row in work.take(BODIES_SHOWN)? {
@@ -145,13 +154,12 @@ async fn send(
     client: &QueueClient,
     own_queue: Option<&mut Gateway>,
 ) -> Result<Option<anyhow::Error>> {
-    client.greet().await?;
     Feed::resume(ledger, client, own_queue.is_some()).await?;
-    let mut work = prepare(args, source, plan, ledger, tempfile::tempfile_in(args.state())?)?;
+    let mut work = prepare(args, source, plan, ledger, tempfile::tempfile_in(&ledger.folder)?)?;
     if work.count == 0 {
         return Ok(None);
     }
-    note(forecast(&work) + if args.upstream.sandbox { " This is the sandbox: nothing is really sent." } else { "" });
+    note(forecast(&work));
 
     let (mut signals, stop) = (StopSignals::catch()?, CancellationToken::new());
     own_queue.map(Gateway::start_draining).transpose()?;
@@ -161,10 +169,9 @@ async fn send(
         note("\nStopping: waiting for the messages that are on their way.");
         signals.next().await;
     };
-    let (route, mut progress, mut feed) =
-        (format!("{} {}", source.head.method, source.head.uri), Progress::new(work.count), Feed::new(ledger, client));
+    let (mut progress, mut feed) = (Progress::new(work.count), Feed::new(ledger, client));
     tokio::select! {
-        fed = feed.run(plan, &mut work, &route, &mut progress, &stop) => Ok(fed.err()),
+        fed = feed.run(plan, &mut work, &source.head, &mut progress, &stop) => Ok(fed.err()),
         // As good as a crash, which the next run knows how to follow.
         () = interrupted_twice => std::process::exit(130),
     }
@@ -176,13 +183,13 @@ async fn start_own_queue(args: &Args, destination: Destination) -> Outcome<Gatew
         source: args.policy_source(),
         watch: false,
         mode: Default::default(),
+        state: args.state(destination.name()).join("queue"),
         destination,
         listen: (Ipv4Addr::LOCALHOST, 0).into(),
         admin: None,
         admin_token: None,
         secret: secrets::queue_secret()?,
         webhook_secret: None,
-        state: args.state().join("queue"),
         threads: 1,
         drain_delay: Duration::ZERO,
     };

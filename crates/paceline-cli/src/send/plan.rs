@@ -1,6 +1,6 @@
 //! Checking every row, and working out which are still to go.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use paceline_core::plans::Plans;
 use paceline_queue::message::State;
 use paceline_queue::ycloud::Fields;
 
-use super::ledger::{EntryId, Ledger, Prepared};
+use super::ledger::{Entry, EntryId, Ledger, Prepared};
 use super::source::{Key, Row, Source, column_tag, key_of};
 
 const MAX_ROWS: usize = 10_000_000;
@@ -19,12 +19,14 @@ const MAX_FAULTS: usize = 100_000;
 /// Past this many senders and recipients, the estimate of the time leaves the rest out.
 const MAX_SCOPES: usize = 50_000;
 
-/// A row, in the 32 bytes that are kept of it in memory.
+/// A row, in the 36 bytes that are kept of it in memory.
 pub struct Planned {
     key: Key,
     pub number: u32,
     /// How many rows before it have the same key.
     occurrence: u32,
+    /// With `--id-column`, its [`recipient_tag`].
+    recipient: u32,
     /// Zero if it has none.
     pub entry: EntryId,
     pub state: State,
@@ -35,6 +37,8 @@ pub struct Plan {
     pub rows: Vec<Planned>,
     /// The bad rows' numbers and faults.
     pub faults: Vec<(u32, String)>,
+    /// The bodies that were sent under an id that has left the file.
+    orphaned: HashSet<Key>,
 }
 
 /// The rows to send in this run, kept on disk so that the file may change meanwhile.
@@ -50,8 +54,13 @@ impl Plan {
         let (mut rows, mut faults) = (Vec::new(), Vec::new());
         source.read(&mut |number, row| {
             match row {
-                Ok(Row { key, .. }) => {
-                    rows.push(Planned { key, number, occurrence: 0, entry: 0, state: State::Waiting })
+                Ok(Row { key, body, .. }) => {
+                    let recipient = source
+                        .id_column
+                        .as_ref()
+                        .and_then(|_| Fields::of(body))
+                        .map_or(0, |fields| recipient_tag(&fields));
+                    rows.push(Planned { key, number, occurrence: 0, recipient, entry: 0, state: State::Waiting })
                 }
                 Err(fault) => faults.push((number, fault)),
             }
@@ -77,39 +86,46 @@ impl Plan {
         }
         rows.retain(|row| row.occurrence == 0 || source.id_column.is_none());
         faults.sort_unstable();
-        Ok(Self { rows, faults })
+        Ok(Self { rows, faults, orphaned: HashSet::new() })
     }
 
     /// Finds each row's entry in the ledger. It refuses to guess when the file may hold old rows in a new form.
     pub fn compare(&mut self, ledger: &Ledger, id_column: Option<&str>) -> Result<()> {
-        let (tag, mut vanished) = (id_column.map(column_tag), 0);
-        ledger.scan(|entry, state, body_key, cells| {
-            let key = match tag {
-                None => body_key,
-                Some(_) if state == State::Failed => cells
-                    .chunks(16)
-                    .find(|cell| Some(&cell[..4]) == tag.as_ref().map(|tag| &tag[..]))
-                    .unwrap_or(body_key),
-                Some(tag) => cells.chunks(16).find(|cell| cell[..4] == tag).with_context(|| {
-                    format!(
-                        "some rows that were sent had no `{}`; choose an --id-column that the file had then",
-                        id_column.unwrap_or_default()
-                    )
-                })?,
+        let (mut vanished, mut found, mut redirected) = (0, 0, 0);
+        let id_column = id_column.map(|name| (name, column_tag(name)));
+        ledger.scan(|Entry { id, state, body_key, recipient, cells }| {
+            let has_gone = state != State::Failed;
+            let key = match id_column.map(|(name, tag)| (name, cells.iter().find(|cell| cell.starts_with(&tag)))) {
+                Some((_, Some(cell))) => *cell,
+                Some((name, None)) if has_gone => {
+                    bail!("some rows that were sent had no `{name}`; choose an --id-column that the file had then")
+                }
+                _ => body_key,
             };
-            let key = u128::from_be_bytes(key.try_into()?);
             // Of rows with one key, those that have an entry come first.
-            let next = self.rows.partition_point(|row| (u128::from_be_bytes(row.key), row.entry == 0) < (key, true));
-            match self.rows.get_mut(next).filter(|row| u128::from_be_bytes(row.key) == key) {
-                Some(row) => (row.entry, row.state) = (entry, state),
-                None => vanished += u64::from(state != State::Failed),
+            let next = self.rows.partition_point(|row| {
+                (u128::from_be_bytes(row.key), row.entry == 0) < (u128::from_be_bytes(key), true)
+            });
+            match self.rows.get_mut(next).filter(|row| row.key == key) {
+                Some(row) => {
+                    (row.entry, row.state) = (id, state);
+                    found += u64::from(has_gone);
+                    redirected += u64::from(has_gone && row.recipient != recipient);
+                }
+                None if has_gone && id_column.is_some() => _ = self.orphaned.insert(body_key),
+                None => vanished += u64::from(has_gone),
             }
             Ok(())
         })?;
         self.rows.sort_unstable_by_key(|row| row.number);
+        if let Some((name, _)) = id_column.filter(|_| 2 * redirected > found) {
+            bail!(
+                "{redirected} rows have the `{name}` of a message that went to somebody else. For another list, add --campaign NAME"
+            );
+        }
 
         let new = self.rows.iter().filter(|row| row.entry == 0).count();
-        if vanished > 0 && new > 0 && id_column.is_none() {
+        if vanished > 0 && new > 0 {
             bail!(
                 "{vanished} messages that were sent are no longer in the file, and {new} others are. If a row or the template \
                  was mended, some people would get a second message, so nothing is sent.\n\
@@ -150,6 +166,10 @@ impl Plan {
                 };
                 let row =
                     row.ok().filter(|row| row.key == planned.key).context("it changed while it was being read")?;
+                ensure!(
+                    !self.orphaned.contains(&row.body_key),
+                    "row {number} was sent before under another id; have the ids changed?"
+                );
                 for part in row.classified.claim(&row.classified.route.pace, &plans).parts {
                     let name = (part.allowance.id, part.key);
                     if !part.allowance.limits.is_empty() && (loads.len() < MAX_SCOPES || loads.contains_key(&name)) {
@@ -173,6 +193,11 @@ impl Plan {
     }
 }
 
+/// Tells recipients apart without keeping them. Zero if the body has no `to`.
+fn recipient_tag(fields: &Fields) -> u32 {
+    fields.text("to").map_or(0, |to| u32::from_be_bytes(column_tag(&to)))
+}
+
 /// A body without an `externalId` gets one that is the same in every run.
 fn prepared(index: usize, planned: &Planned, row: &Row, campaign: &str) -> Result<Prepared> {
     let fields = Fields::of(row.body).context("a checked body is a JSON object")?;
@@ -192,6 +217,7 @@ fn prepared(index: usize, planned: &Planned, row: &Row, campaign: &str) -> Resul
         index: index as u32,
         replaces,
         body_key: row.body_key,
+        recipient: recipient_tag(&fields),
         cells: (row.cells)(),
         external_id,
         body: String::from_utf8(body)?,

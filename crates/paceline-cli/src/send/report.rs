@@ -40,7 +40,9 @@ pub fn summary(plan: &Plan, ledger: &Ledger) -> Result<String> {
 }
 
 pub fn write(file: File, plan: &Plan, ledger: &Ledger) -> Result<()> {
-    file.set_len(0)?;
+    if file.metadata()?.is_file() {
+        file.set_len(0)?;
+    }
     let (mut out, mut faults) = (csv::Writer::from_writer(file), plan.faults.iter().peekable());
     out.write_record(["row", "state", "provider_id", "external_id", "error"])?;
     for row in plan.rows.iter().map(Some).chain([None]) {

@@ -7,8 +7,6 @@ use serde_json::Value;
 use super::sheet::{Cell, column_name};
 use crate::table::printable;
 
-const SPREADSHEET_ERRORS: [&str; 7] = ["#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!", "#NUM!", "#NULL!"];
-
 pub struct Template {
     /// The columns that it names.
     pub columns: Vec<String>,
@@ -101,7 +99,12 @@ impl Template {
             Ok(text) if is_scientific(text) => {
                 format!("is {text}, a number in scientific notation whose digits are lost; store it as text")
             }
-            Ok(text) if SPREADSHEET_ERRORS.contains(&text) => format!("is {text}, a formula's error"),
+            Ok(text) if is_spreadsheet_error(text) => {
+                format!("is {text}, which a spreadsheet shows in place of a value")
+            }
+            Ok(text) if text.starts_with("=\"") && text.ends_with('"') => {
+                "is wrapped in =\"…\" for a spreadsheet; save the sheet again".into()
+            }
             Ok(text) if text.contains(['\u{fffd}', '\0']) => {
                 "has characters that were damaged by an earlier conversion".into()
             }
@@ -134,6 +137,15 @@ impl Template {
         }
         Ok(())
     }
+}
+
+/// `#REF!` and its kin in any language, and the `####` of a column that is too narrow.
+fn is_spreadsheet_error(text: &str) -> bool {
+    let Some(name) = text.strip_prefix('#') else { return false };
+    let is_shouted = name.ends_with(['!', '?'])
+        && name.starts_with(|c: char| c.is_uppercase() || "¡¿".contains(c))
+        && !name.contains(|c: char| c.is_lowercase() || c == ' ');
+    is_shouted || ["N/A", "NV", "N/D", "N/B"].contains(&name) || name.len() > 2 && name.bytes().all(|byte| byte == b'#')
 }
 
 /// As a spreadsheet writes a long number: `1.55502E+10`.

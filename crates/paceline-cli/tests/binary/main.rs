@@ -1,11 +1,15 @@
 //! The real binary, end to end, against servers on loopback.
 
 mod commands;
+mod dashboard;
+mod decide;
+mod docs;
 mod enforce;
 mod faults;
 mod harness;
 mod idempotency;
 mod lifecycle;
+mod operate;
 mod pace;
 mod proxy;
 mod queue;

@@ -152,3 +152,16 @@ async fn the_gateway_paces_and_learns_but_leaves_retries_to_its_client() {
     assert_eq!(Reply::to(request.body(message(0).to_string())).await.header("paceline-outcome"), "not-sent");
     assert_eq!((gateway.post(DIRECT, &message(1)).await.status, upstream.seen().len()), (200, 2));
 }
+
+#[tokio::test]
+async fn a_restart_forgets_neither_a_long_limit_nor_a_long_pause() {
+    let upstream = Upstream::start().await;
+    upstream.answers([Answer::ok(), Answer::ok().header("retry-after", "900")]);
+    let policy = "quotas.daily = { per = [], limits = [{ rate = '2/day' }] }\nquotas.free = { per = [], limits = [] }\n\
+                  routes = { '/daily'.pace = ['daily'], '/free'.pace = ['free'] }";
+    let mut proxy = pace(policy, &upstream.url).await;
+    for expected in [200, 429] {
+        assert_eq!([proxy.get("/daily").await.status, proxy.get("/free").await.status], [expected; 2]);
+        proxy.restart("TERM").await;
+    }
+}

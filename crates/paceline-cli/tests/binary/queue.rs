@@ -268,3 +268,51 @@ async fn the_admin_listener_is_guarded() {
     );
     assert_eq!(gateway.admin_get("/readyz").await.status, 200);
 }
+
+#[tokio::test]
+async fn an_outage_stops_a_trickle_too_and_a_restart_does_not_revoke_its_key() {
+    let upstream = Upstream::start().await;
+    let mut gateway = Paceline::serve(PRESET, &upstream.url).await;
+    enqueue(&gateway, 0..1).await;
+    gateway.drained().await;
+    upstream.script(|_| Answer::status(503));
+    gateway.restart("TERM").await;
+    for number in 1..4 {
+        enqueue(&gateway, number..number + 1).await;
+        gateway.drained().await;
+    }
+    enqueue(&gateway, 4..8).await;
+    until("it has probed", async || upstream.seen().iter().filter(|seen| seen.head.method == "GET").count() >= 3).await;
+    assert_eq!((gateway.count("unknown").await, gateway.count("waiting").await), (3, 4));
+}
+
+#[tokio::test]
+async fn a_recipient_with_a_rate_of_its_own_holds_up_nobody() {
+    let upstream = Upstream::start().await;
+    let pair = "quotas.whatsapp_pair = { per = ['sender', 'recipient'], limits = [{ rate = '1/s' }] }";
+    let gateway = Paceline::serve(&format!("{PRESET}{pair}"), &upstream.url).await;
+    for _ in 0..30 {
+        enqueue(&gateway, 0..1).await;
+    }
+    enqueue(&gateway, 1..60).await;
+    until("the others have gone", async || upstream.external_ids().contains(&"m59".into())).await;
+    assert!(gateway.count("waiting").await > 10);
+}
+
+#[tokio::test]
+async fn a_revoked_key_is_not_stored_from_a_reply_and_does_not_block_the_accounts_other_key() {
+    let upstream = Upstream::start().await;
+    upstream.script(|seen| {
+        if seen.header("x-api-key") == KEY { Answer::json(401, &json!({ "bad key": KEY })) } else { Answer::ok() }
+    });
+    let setup = Setup::new(
+        "serve",
+        &format!("{PRESET}accounts.acme.keys = [{{ env = 'OLD' }}, {{ env = 'NEW' }}]"),
+        &upstream.url,
+    );
+    let gateway = setup.env("OLD", KEY).env("NEW", "the-new-key").start().await;
+    let id = enqueue(&gateway, 0..1).await.remove(0);
+    until("it is refused", async || gateway.queue(&["show", &id]).await.contains("[credential]")).await;
+    Reply::to(gateway.request_as("the-new-key", Method::POST, QUEUED).body(message(1).to_string())).await;
+    until("the other goes", async || gateway.count("sent").await == 1).await;
+}

@@ -117,7 +117,7 @@ async fn files_as_people_save_them_give_the_same_messages() {
     for variant in [
         "\u{feff}\"Phone\"; NAME \r\n15550200001;Zoë\r\n;\r\n\r\n+1 (555) 020-0002;\"美咲,\r\nsan\"",
         "Customers, January\n\nid\tname\tphone\n1\t Zoë \t15550200001.0\n2\t\"美咲,\nsan\"\t'0015550200002\n",
-        "sep=|\rphone|name|note\r+15550200001|Zoë\r+15550200002|\"美咲,\rsan\"|5\" wide\r",
+        "sep=|\rphone|name|note\r+15550200001|Zoë|\r+15550200002|\"美咲,\rsan\"|5\" wide\r",
     ] {
         campaign.setup.write("rows", variant);
         assert_eq!(bodies().await, clean, "{variant}");
@@ -144,7 +144,10 @@ async fn what_is_ambiguous_or_damaged_is_named_before_anything_is_sent() {
         (b"+15550200001, ", "row 4: `name` is empty"),
         (b"+15550200001,#N/A", "row 4: `name` is #N/A"),
         (b"+15550200001,Lovelace, Ada", "row 4: it has 3 cells"),
-        (b"+15550200001,\"Big\" Joe", "row 4: text follows a closing quote"),
+        (b"+15550200001,\"Big\" Joe", "row 4: a quoted cell has text after it"),
+        (b"+15550200001, \"Ada\"", "or a space before it"),
+        (b"+15550200001", "row 4: it has 1 cells and the header 2"),
+        (b"+15550200001,#SPILL!", "in place of a value"),
         (b"+15550200001,\"Joe\n+15550200002,Ann", "row 4: a quote opens and never closes"),
         (b"(555) 020-0001,a", "row 4: \"(555) 020-0001\" may lack its country code"),
         (b"0171 5550200,a", "has no country code"),
@@ -163,6 +166,7 @@ async fn what_is_ambiguous_or_damaged_is_named_before_anything_is_sent() {
         (b"phone,name,Name\n", "more than one column is called `name`"),
         (b"\xff\xfep\0h\0", "not UTF-8"),
         (b"phone,name\n", "has no rows"),
+        (b"phon,name\n+15550200001,a\nphone,name\n+15550200002,b", "row 2: it looks like data"),
     ] {
         campaign.setup.write("rows", rows);
         campaign.send(&[], 1, expected).await;
@@ -180,6 +184,7 @@ async fn a_number_in_a_workbook_is_sent_as_it_is_shown_or_not_at_all() {
         (123.0, "00000", 0, r#""body":"00123""#),
         (19.9, "0.00", 0, r#""body":"19.90""#),
         (1.0, "0%", 1, "row 4: `name` is a number with a format"),
+        (13_800_138_000.0, "+86 000 0000 0000", 1, "a number with a format"),
         (1e17, "0", 1, "over 15 digits"),
     ] {
         campaign.workbook(|sheet| {
@@ -294,4 +299,33 @@ async fn via_must_be_a_pace() {
     let gateway = Paceline::serve(PRESET, &campaign.upstream.url).await;
     campaign.send(&["--via", &gateway.url], 1, "is not a `paceline pace`").await;
     assert!(campaign.upstream.seen().is_empty());
+}
+
+#[tokio::test]
+async fn an_id_column_does_not_hide_a_changed_id_or_another_list() {
+    let campaign = Campaign::new("id,phone,name\n001,+15550200001,a\n").await;
+    campaign.send(&["--id-column", "id"], 0, "1 of 1").await;
+    for (rows, expected) in
+        [("1,+15550200001,a", "sent before under another id"), ("001,+15550200009,z", "somebody else")]
+    {
+        campaign.setup.write("rows", format!("id,phone,name\n{rows}\n"));
+        campaign.send(&["--id-column", "id"], 1, expected).await;
+    }
+    assert_eq!(campaign.recipients(), [1]);
+}
+
+#[tokio::test]
+async fn a_rehearsal_or_a_run_that_could_not_start_marks_nothing_as_sent() {
+    let campaign = Campaign::new(sheet(0..3)).await;
+    let sandbox = Setup::new("pace", PRESET, "sandbox").start().await;
+    campaign.send(&["--via", &sandbox.url], 0, "nothing is really sent").await;
+    campaign.upstream.script(|_| Answer::status(503));
+    assert_eq!(run(campaign.command(&[]).env("PACELINE_API_KEY", "mistyped")).await.0, 1);
+    campaign.upstream.answers([]);
+    campaign.send(&["--report", "/dev/stdout"], 0, "4,sent,").await;
+    assert_eq!(campaign.recipients(), [0, 1, 2]);
+
+    let elsewhere = Setup::new("pace", PRESET, &campaign.upstream.url.replace("127.0.0.1", "localhost")).start().await;
+    campaign.send(&["--via", &elsewhere.url], 1, "have gone to 127.0.0.1").await;
+    campaign.send(&["--via", &elsewhere.url, "--upstream-moved"], 0, "3 rows went in an earlier run").await;
 }

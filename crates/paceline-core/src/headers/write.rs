@@ -1,6 +1,7 @@
 //! Telling a caller where it stands.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
 
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -35,7 +36,7 @@ pub fn write(
     if let Some(seconds) = decision.retry_after() {
         let theirs = headers.contains_key(RETRY_AFTER).then(|| Report::read(headers, now()).retry_after).flatten();
         if theirs.is_none_or(|theirs| theirs < Span::secs(seconds)) {
-            headers.insert(RETRY_AFTER, seconds.into());
+            headers.insert(RETRY_AFTER, number(seconds));
         }
     }
     if headers.keys().any(|name| field_of(name).is_some()) && !displace(headers, standing, now()) {
@@ -51,9 +52,9 @@ pub fn write(
         headers.insert(RATELIMIT, value(format!("\"{name}\";r={};t={reset}", standing.remaining)));
     } else {
         let [limit, remaining, reset_name] = if dialect == Dialect::Draft06 { &DRAFT_06 } else { &X_RATELIMIT };
-        headers.insert(limit, standing.limit().quantity.into());
-        headers.insert(remaining, standing.remaining.into());
-        headers.insert(reset_name, reset.into());
+        headers.insert(limit, number(standing.limit().quantity.into()));
+        headers.insert(remaining, number(standing.remaining.into()));
+        headers.insert(reset_name, number(reset));
     }
 }
 
@@ -134,6 +135,14 @@ fn policy_name(allowance: &Allowance, limit: &Limit) -> String {
         _ if same_period == 1 => format!("{name}.{}s", limit.seconds()),
         (_, algorithm) => format!("{name}.{}s.{}", limit.seconds(), algorithm.name()),
     }
+}
+
+/// Nearly all are up to 10,000, and those are slices of one text, which takes no allocation.
+fn number(number: u64) -> HeaderValue {
+    static TEXT: LazyLock<String> = LazyLock::new(|| (0..=10_000).map(|number| format!("{number:5}")).collect());
+    let start = usize::try_from(number).map_or(usize::MAX, |number| number.saturating_mul(5));
+    let known = TEXT.get(start..).and_then(|rest| rest.get(..5));
+    known.map_or_else(|| number.into(), |digits| HeaderValue::from_static(digits.trim_ascii_start()))
 }
 
 fn value(text: String) -> HeaderValue {

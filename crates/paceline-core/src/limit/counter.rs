@@ -52,7 +52,7 @@ impl Counter {
     }
 
     #[inline]
-    pub(super) fn counts(&self, limit: &Limit) -> bool {
+    pub(crate) fn counts(&self, limit: &Limit) -> bool {
         self.shape() == Some((limit.algorithm, limit.period))
     }
 
@@ -136,7 +136,7 @@ impl Counter {
     }
 
     /// Takes over a saved counter of the same shape. `shift` turns a saved time into one of this process.
-    pub(super) fn restore(&mut self, saved: &Self, shift: impl Fn(Mono) -> Mono, now: Now) {
+    pub(crate) fn restore(&mut self, saved: &Self, shift: impl Fn(Mono) -> Mono, now: Now) {
         match (self, saved) {
             (Self::Sliding { seconds, log }, Self::Sliding { log: later, .. }) => {
                 log.append(later, shift);

@@ -4,19 +4,33 @@ use super::{CLIENT_IP, Policy, Quota};
 use crate::limit::Limit;
 
 fn all_limits(quota: &Quota) -> impl Iterator<Item = &Limit> {
-    [&quota.base].into_iter().chain(quota.plans.iter().map(|(_, allowance)| allowance)).flat_map(|allowance| &allowance.limits)
+    [&quota.base]
+        .into_iter()
+        .chain(quota.plans.iter().map(|(_, allowance)| allowance))
+        .flat_map(|allowance| &allowance.limits)
 }
 
 impl Policy {
     /// What putting this policy in place of `old` does not do that one might expect it to.
     pub fn warnings_after(&self, old: &Self) -> Vec<String> {
-        let earlier: ahash::HashMap<&str, &Quota> = old.quotas.iter().map(|quota| (quota.base.name.as_str(), quota)).collect();
+        let earlier: ahash::HashMap<&str, &Quota> =
+            old.quotas.iter().map(|quota| (quota.base.name.as_str(), quota)).collect();
         let mut warnings = Vec::new();
-        for (quota, before) in self.quotas.iter().filter_map(|quota| Some((quota, *earlier.get(quota.base.name.as_str())?))) {
-            let is_new = |limit: &&Limit| quota.base.id != before.base.id || !all_limits(before).any(|old| old.shares_counter_with(limit));
-            warnings.extend(all_limits(quota).filter(is_new).map(|limit| format!("the counter of {limit} in {} starts afresh", quota.base.name)));
+        for (quota, before) in
+            self.quotas.iter().filter_map(|quota| Some((quota, *earlier.get(quota.base.name.as_str())?)))
+        {
+            let is_new = |limit: &&Limit| {
+                quota.base.id != before.base.id || !all_limits(before).any(|old| old.shares_counter_with(limit))
+            };
+            warnings.extend(
+                all_limits(quota)
+                    .filter(is_new)
+                    .map(|limit| format!("the counter of {limit} in {} starts afresh", quota.base.name)),
+            );
         }
-        let reach = |Self { upstream, .. }: &Self| (upstream.url.clone(), upstream.provider_url.clone(), upstream.ca_file.clone(), upstream.http2);
+        let reach = |Self { upstream, .. }: &Self| {
+            (upstream.url.clone(), upstream.provider_url.clone(), upstream.ca_file.clone(), upstream.http2)
+        };
         if self.tls != old.tls || reach(self) != reach(old) {
             warnings.push("[tls], and the upstream's url, ca_file and http2, change only at a restart".into());
         }
@@ -31,7 +45,9 @@ impl Policy {
             let obstacle = match () {
                 () if route.reads_body() => "has a key in the body, which the asking proxy does not send",
                 () if route.queue.is_some() || !route.pace.is_empty() => "paces or queues, which takes forwarding",
-                () if limits.any(|limit| limit.algorithm() == crate::limit::Algorithm::InFlight) => "limits requests in flight, whose end is never seen",
+                () if limits.any(|limit| limit.algorithm() == crate::limit::Algorithm::InFlight) => {
+                    "limits requests in flight, whose end is never seen"
+                }
                 () if route.keys.contains(&CLIENT_IP) && self.server.trusted_proxies.is_empty() => {
                     "counts by client_ip, so list the asking proxy in [server] trusted_proxies"
                 }

@@ -21,7 +21,9 @@ impl Display for Policy {
         }
         match (&self.auth.header, self.auth.accounts.len()) {
             (None, _) => write!(f, "No credential is needed."),
-            (Some(header), 0) if self.auth.lookup.is_some() => write!(f, "auth.lookup says whose each key in {header} is."),
+            (Some(header), 0) if self.auth.lookup.is_some() => {
+                write!(f, "auth.lookup says whose each key in {header} is.")
+            }
             (Some(header), 0) => write!(f, "Each key in {header} is an account, and the upstream checks it."),
             (Some(header), keys) => write!(f, "Only the {keys} listed keys are accepted in {header}."),
         }

@@ -53,7 +53,17 @@ impl Attempts {
     /// The `arrival`th request, before its first attempt.
     pub fn new(terms: Terms, arrival: u64) -> Self {
         let ticket = Ticket::new(terms.urgency, arrival);
-        Self { terms, ticket, made: 0, outcome: Outcome::NotSent, throttles: 0, retries: 0, waited: Span::ZERO, asked_at: Mono(0), not_before: Mono(0) }
+        Self {
+            terms,
+            ticket,
+            made: 0,
+            outcome: Outcome::NotSent,
+            throttles: 0,
+            retries: 0,
+            waited: Span::ZERO,
+            asked_at: Mono(0),
+            not_before: Mono(0),
+        }
     }
 
     /// Its request for the next turn.

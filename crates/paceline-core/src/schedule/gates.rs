@@ -172,6 +172,24 @@ impl Gates {
         self.leaving = self.leaving.saturating_sub(cost);
     }
 
+    /// The counters of limits long enough for a restart to matter.
+    pub fn long_counters(&self) -> Vec<Counter> {
+        self.gates.iter().filter(|gate| gate.limit.period >= Span::secs(60)).map(|gate| gate.counter.clone()).collect()
+    }
+
+    pub fn restore(&mut self, saved: &Counter, shift: impl Fn(Mono) -> Mono, now: Now) {
+        let Some(gate) = self.gates.iter_mut().find(|gate| saved.counts(&gate.limit)) else { return };
+        match *saved {
+            // Its boundary is the upstream's, and is not to be aligned to ours.
+            Counter::Window { seconds, used, ends } => {
+                gate.counter = Counter::Window { seconds, used, ends: shift(ends) }
+            }
+            _ => gate.counter.restore(saved, shift, now),
+        }
+        gate.advance(now);
+        self.whole_at = self.whole_at.max(now.mono + gate.counter.reset(&gate.limit, now.mono));
+    }
+
     /// The least time that `units` in line take, once the gates are open.
     pub fn time_for(&self, units: u64) -> Span {
         let time = |Gate { limit, counter, .. }: &Gate| {

@@ -17,7 +17,7 @@ use crate::time::{Mono, Now, Span};
 const MAX_ADVERTISED: usize = 8;
 
 /// How many scopes are looked through at a time, so that no turn waits long for the lock.
-const BATCH: usize = 2_048;
+pub(super) const BATCH: usize = 2_048;
 
 /// A quota, its keys' values, and how much longer it is paused.
 pub type Paused = (Arc<Allowance>, CompactString, Span);
@@ -139,7 +139,7 @@ impl<T> Scheduler<T> {
 }
 
 impl Scope {
-    fn closed_until(&self) -> Mono {
+    pub(super) fn closed_until(&self) -> Mono {
         self.paused_until.max(self.budgets.spent_until(self.granted))
     }
 

@@ -10,6 +10,7 @@ mod gates;
 mod held;
 mod learn;
 mod lines;
+mod saving;
 mod scope;
 mod serve;
 mod slowdown;
@@ -23,11 +24,12 @@ use compact_str::CompactString;
 use held::Held;
 pub use learn::Paused;
 use lines::{Lines, Place};
+pub use saving::SavedScope;
 use scope::Scope;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::claim::{Allowance, Claim, QuotaId};
+use crate::claim::{Allowance, Claim, Part, QuotaId};
 use crate::policy::Policy;
 use crate::problem::{Kind, Problem};
 use crate::time::{Mono, Now, Span};
@@ -231,6 +233,13 @@ impl<T> Scheduler<T> {
         }
         self.advance(now);
         None
+    }
+
+    /// How long one part of a claim would keep it waiting, whatever the lines.
+    pub fn wait_for(&mut self, part: &Part, cost: u32, now: Now) -> Span {
+        self.by_key
+            .get(&(part.allowance.id, part.key.clone()))
+            .map_or(Span::ZERO, |&id| self.scopes[id].firm_wait(cost, now))
     }
 
     /// Takes a waiter out of line. It was never charged.

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, Method, Request, Response, StatusCode};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
 use paceline::engine::Course;
 use paceline::{Policy, Turn};
+use paceline_core::claim::Allowance;
 use paceline_core::classify::{Classified, mask_phone};
 use paceline_core::judge::{Attempt, Judgement, Outcome, Retries};
 use paceline_core::policy::{ACCOUNT, Upstream};
-use paceline_core::schedule::{Refusal, Step, Terms};
+use paceline_core::schedule::{Step, Terms};
 use paceline_core::time::Span;
 use serde_json::Value;
 use tokio::sync::{SemaphorePermit, oneshot};
@@ -25,6 +26,9 @@ static MESSAGE_ID: HeaderName = HeaderName::from_static("paceline-message-id");
 
 /// A longer wait is not spent in the pacer's line, where it would hold up the rest of the lane.
 const MAX_WAIT: Span = Span::secs(2);
+const SHORT_WAIT: Span = Span::millis(20);
+/// How long a message whose key was revoked stands aside, for those that came with the account's other keys.
+const STAND_ASIDE: Span = Span::secs(300);
 /// Attempts in a row without an answer that stop a lane.
 const STRIKES: u32 = 3;
 
@@ -56,23 +60,30 @@ impl<C: Courier> Drain<C> {
             Course::under_policy(self.courier.turns(), &request, &self.courier.enforcer().plans, method.clone(), terms);
         course.attempts.made = message.attempts;
 
-        let turn = tokio::select! {
-            biased;
-            () = started.closed() => return,
-            turn = course.turn() => turn,
+        // A wait that concerns one recipient is spent in the store, where it holds up nobody else.
+        let (turns, claim) = (self.courier.turns(), &course.claim);
+        let own_parts = claim.parts.iter().filter(|part| is_about_one_recipient(part.allowance, &request));
+        let own_wait =
+            own_parts.map(|part| turns.with(|scheduler, now| scheduler.wait_for(part, claim.cost, now))).max();
+        let turn = match own_wait.filter(|&wait| wait > SHORT_WAIT) {
+            Some(wait) => Err((wait, true)),
+            None => tokio::select! {
+                biased;
+                () = started.closed() => return,
+                turn = course.turn() => turn.map_err(|refusal| {
+                    (refusal.retry_after, refusal.quota.is_some_and(|quota| is_about_one_recipient(&quota, &request)))
+                }),
+            },
         };
-        let store = &self.courier.queue().store;
         let turn = match turn {
             Ok(turn) => turn,
-            Err(refusal) if is_about_one_recipient(&refusal, &request) => {
-                if store.defer(message.seq, self.courier.turns().now().wall + refusal.retry_after).await.is_err() {
-                    sleep(STORE_PAUSE).await;
-                }
+            Err((wait, true)) => {
+                self.defer(message.seq, wait).await;
                 _ = started.send(Start::Next);
                 return;
             }
-            Err(refusal) => {
-                let wait = (refusal.retry_after - Span::SECOND).clamp(Span::millis(100), Span::secs(30));
+            Err((wait, false)) => {
+                let wait = (wait - Span::SECOND).clamp(Span::millis(100), Span::secs(30));
                 _ = started.send(Start::Blocked(message.clone(), wait.into()));
                 return;
             }
@@ -119,6 +130,7 @@ impl<C: Courier> Drain<C> {
         let sent_at = Instant::now();
         let settlement = match self.rebuild(lane, message, payload) {
             Some(request) => {
+                let credential = policy.auth.credential(policy.preflight(), request.headers()).ok().flatten().cloned();
                 let mut answer = self
                     .courier
                     .send(request, || {
@@ -126,6 +138,9 @@ impl<C: Courier> Drain<C> {
                         departing = None;
                     })
                     .await;
+                if let (Ok(response), Some(credential)) = (&mut answer, credential) {
+                    redact(response.body_mut(), &credential);
+                }
                 if let (Ok(response), Some((request, _))) = (&mut answer, course.under_policy) {
                     self.courier.enforcer().take_plan(request, &lane.names.account, response.headers_mut());
                 }
@@ -154,6 +169,12 @@ impl<C: Courier> Drain<C> {
             sleep(STORE_PAUSE).await;
         }
         lane.land();
+    }
+
+    async fn defer(&self, seq: Seq, wait: Span) {
+        if self.courier.queue().store.defer(seq, self.courier.turns().now().wall + wait).await.is_err() {
+            sleep(STORE_PAUSE).await;
+        }
     }
 
     fn rebuild(
@@ -276,6 +297,9 @@ impl<C: Courier> Drain<C> {
             return true;
         };
         let status = self.courier.send(request, || {}).await.map(|response| response.status());
+        if status == Ok(StatusCode::UNAUTHORIZED) && policy.auth.names_accounts() {
+            self.defer(message.seq, STAND_ASIDE).await;
+        }
         status.is_ok_and(|status| !status.is_server_error() && status != StatusCode::UNAUTHORIZED)
     }
 
@@ -286,11 +310,19 @@ impl<C: Courier> Drain<C> {
 }
 
 /// Whether the quota has a key that the lane's messages do not all share.
-fn is_about_one_recipient(refusal: &Refusal, request: &Classified) -> bool {
+fn is_about_one_recipient(allowance: &Allowance, request: &Classified) -> bool {
     let shared = request.policy.rate_quota(request.route).map_or(&[][..], |quota| &quota.per);
     let mut quotas = request.route.pace.iter().map(|&quota| &request.policy.quotas[quota]);
-    let refusing = quotas.find(|quota| refusal.quota.as_ref().is_some_and(|refusing| refusing.id == quota.base.id));
+    let refusing = quotas.find(|quota| allowance.id == quota.base.id);
     refusing.is_some_and(|quota| quota.per.iter().any(|key| *key != ACCOUNT && !shared.contains(key)))
+}
+
+/// Some upstreams repeat a key that they refuse, and replies are stored unsealed.
+fn redact(body: &mut Bytes, credential: &HeaderValue) {
+    let key = credential.to_str().ok().and_then(|text| text.rsplit(' ').next()).filter(|key| key.len() >= 8);
+    if let Some((key, text)) = key.zip(str::from_utf8(body).ok()).filter(|(key, text)| text.contains(key)) {
+        *body = text.replace(key, "[credential]").into();
+    }
 }
 
 fn cause(judgement: &Judgement, answer: &Answer) -> String {

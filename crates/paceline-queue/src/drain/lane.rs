@@ -21,6 +21,8 @@ const MAX_WINDOW: usize = 64;
 const FIRST_CREDIT: u32 = 8;
 const MAX_CREDIT: u32 = 16;
 
+const LINGER: Duration = Duration::from_secs(600);
+
 pub(super) struct LaneState {
     pub id: i64,
     pub names: Lane,
@@ -141,11 +143,17 @@ impl<C: Courier> Drain<C> {
         let due = front.next_due.map(|due| {
             Instant::now() + Duration::from(due - self.courier.turns().now().wall).min(Duration::from_secs(3_600))
         });
+        // With light traffic a lane is often empty, and must not forget that its last attempts failed.
+        let lingers_until = (lane.strikes.get() > 0 || lane.open_breaker().is_some()).then(|| Instant::now() + LINGER);
         while front.ready.is_empty() && lane.news.get().is_none() && !self.stopping.is_cancelled() {
             match due {
-                None if lane.in_flight.get() == 0 => return None,
+                None if lane.in_flight.get() > 0 => {
+                    lane.stirred_or(None).await;
+                    break;
+                }
+                None if lingers_until.is_none_or(|until| until <= Instant::now()) => return None,
                 Some(due) if due <= Instant::now() => break,
-                _ => lane.stirred_or(due).await,
+                _ => lane.stirred_or(due.or(lingers_until)).await,
             }
         }
         Some(front.ready)
@@ -176,6 +184,9 @@ impl<C: Courier> Drain<C> {
 
     /// One round of an open breaker: wait, call `auth.verify`, then send one message. False when the lane is empty.
     async fn probe(self: &Rc<Self>, lane: &Rc<LaneState>, breaker: &Breaker) -> bool {
+        // First, because a lane with nothing ready must not keep the account's other lanes from probing.
+        let Some(mut ready) = self.load(lane, 1).await else { return false };
+        let Some(head) = ready.pop() else { return true };
         let turn = async {
             let prober = breaker.prober.lock().await;
             while let Some(at) = breaker.next_probe().filter(|&at| at > Instant::now()) {
@@ -190,8 +201,6 @@ impl<C: Courier> Drain<C> {
         if breaker.next_probe().is_none() || self.courier.queue().board.is_paused(&lane.names) {
             return true;
         }
-        let Some(mut ready) = self.load(lane, 1).await else { return false };
-        let Some(head) = ready.pop() else { return true };
         if self.stopping.run_until_cancelled(self.verify(lane, &head)).await == Some(true) {
             self.launch(lane, head, true).await;
             while lane.in_flight.get() > 0 {

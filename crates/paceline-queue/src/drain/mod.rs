@@ -76,7 +76,8 @@ pub async fn run(courier: impl Courier, stopping: CancellationToken) {
 }
 
 /// Gives the pacer back the pauses that the upstream asked for before a restart, and the enforcer the credentials
-/// that have messages in line.
+/// that
+/// have been good for a message.
 pub async fn restore(queue: &Queue, policy: &Policy, turns: &Turns, enforcer: &Enforcer) -> Result<()> {
     for throttle in queue.store.throttles().await? {
         let Some(quota) = policy.quotas.iter().find(|quota| quota.base.id == throttle.quota) else { continue };
@@ -84,7 +85,7 @@ pub async fn restore(queue: &Queue, policy: &Policy, turns: &Turns, enforcer: &E
         let claim = Claim { cost: 1, owner: Owner::named("", true), parts };
         turns.with(|scheduler, now| scheduler.pause(&claim, now.mono + (throttle.until - now.wall), now));
     }
-    queue.store.backlogs().await?.iter().for_each(|backlog| enforcer.prove(&backlog.lane.account));
+    queue.store.proven().await?.iter().for_each(|account| enforcer.prove(account));
     Ok(())
 }
 

@@ -163,6 +163,12 @@ pub trait Store: Send + Sync {
     /// The upstream's pauses that have not ended.
     async fn throttles(&self) -> Result<Vec<StoredThrottle>>;
 
+    /// The accounts that have had a message accepted, and none answered with 401 since.
+    async fn proven(&self) -> Result<Vec<String>>;
+
+    /// The message that was accepted with each of these idempotency keys.
+    async fn accepted_with(&self, keys: Vec<[u8; 32]>) -> Result<Vec<Option<Seq>>>;
+
     /// What operators have paused.
     async fn paused(&self) -> Result<Vec<Selection>>;
 

@@ -140,7 +140,12 @@ pub async fn one_recipient_goes_in_order_and_an_urgent_message_hurries_those_bef
     bench.store.change(a1, Change::Retry(bench.after(100))).await.unwrap();
     assert_eq!(bench.front().await, [b], "a retried message waits for the one on its way");
     bench.settle(a3, State::Failed).await;
+    bench.store.change(a3, Change::Retry(bench.after(100))).await.unwrap();
     bench.attempt(a1, State::Sent).await;
+    bench.attempt(a3, State::Failed).await;
+    bench.store.change(a3, Change::Retry(bench.after(100))).await.unwrap();
+    assert!(!bench.begin(urgent).await, "and goes before one that still waits");
+    bench.attempt(a3, State::Sent).await;
     assert_eq!(bench.front().await, [urgent, b]);
 }
 

@@ -19,7 +19,9 @@ use super::Refusal;
 pub(super) async fn check(State(token): State<Option<Arc<str>>>, request: Request, next: Next) -> Response {
     match refusal(token.as_deref(), request.headers()) {
         // The page holds no data, and is what asks a person for the token.
-        Some(refusal) if token.is_some() && request.uri().path() == "/" => (refusal.status(), [(WWW_AUTHENTICATE, "Bearer")], super::dashboard::page()).into_response(),
+        Some(refusal) if token.is_some() && request.uri().path() == "/" => {
+            (refusal.status(), [(WWW_AUTHENTICATE, "Bearer")], super::dashboard::page()).into_response()
+        }
         Some(refusal) => refusal,
         None => next.run(request).await,
     }

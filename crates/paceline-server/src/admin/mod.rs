@@ -27,7 +27,12 @@ pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>, token: Option<
     tokio::spawn(keep_history(node.clone()));
     let router = Router::new()
         .route("/", get(async || dashboard::page()))
-        .route("/metrics", get(async |node: State<Arc<Node>>| ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], exposition(&node).await)))
+        .route(
+            "/metrics",
+            get(async |node: State<Arc<Node>>| {
+                ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], exposition(&node).await)
+            }),
+        )
         .route("/api/openapi.json", get(([(CONTENT_TYPE, "application/json")], include_str!("openapi.json"))))
         .route("/api/overview", get(dashboard::overview))
         .route("/api/reload", post(reload))

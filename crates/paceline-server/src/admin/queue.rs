@@ -64,8 +64,14 @@ fn time_to_drain(node: &Node, lane: &Lane, messages: u64) -> Duration {
     let (policy, plans) = (node.policy.load(), node.enforcer.plans.read());
     let Some(route) = policy.routes.iter().find(|route| route.pattern == lane.route) else { return Duration::ZERO };
     let shared = policy.rate_quota(route).map_or(&[][..], |quota| &quota.per);
-    let quotas = route.pace.iter().map(|&quota| &policy.quotas[quota]).filter(|quota| quota.per.iter().all(|key| *key == ACCOUNT || shared.contains(key)));
-    let limits = quotas.flat_map(|quota| &policy.allowance(quota, |key| Some(if key == ACCOUNT { &lane.account } else { &lane.sender }), &plans).limits);
+    let quotas = route
+        .pace
+        .iter()
+        .map(|&quota| &policy.quotas[quota])
+        .filter(|quota| quota.per.iter().all(|key| *key == ACCOUNT || shared.contains(key)));
+    let limits = quotas.flat_map(|quota| {
+        &policy.allowance(quota, |key| Some(if key == ACCOUNT { &lane.account } else { &lane.sender }), &plans).limits
+    });
     limits.map(|limit| limit.time_for(messages * u64::from(route.cost))).max().unwrap_or_default()
 }
 

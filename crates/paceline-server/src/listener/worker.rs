@@ -28,6 +28,17 @@ pub(super) enum Intake {
     Receive(mpsc::Receiver<Accepted>),
 }
 
+/// Requests count references to this, and not to the `Arc` that every thread would write to.
+pub(crate) struct LocalPolicy(pub Arc<Policy>);
+
+impl std::ops::Deref for LocalPolicy {
+    type Target = Arc<Policy>;
+
+    fn deref(&self) -> &Arc<Policy> {
+        &self.0
+    }
+}
+
 pub(crate) struct Worker {
     pub node: Arc<Node>,
     pub pool: Rc<Pool>,
@@ -35,15 +46,16 @@ pub(crate) struct Worker {
     pub recorder: Recorder,
     pub(super) tls: Option<TlsAcceptor>,
     pub(super) http: Http,
-    /// Requests count references to this, and not to the `Arc` that every thread would write to.
-    policy: RefCell<Rc<Arc<Policy>>>,
+    policy: RefCell<Rc<LocalPolicy>>,
     links: RefCell<Vec<Weak<Link>>>,
 }
 
 impl Worker {
     pub(super) fn new(node: Arc<Node>, target: Arc<Target>, tls: Option<TlsAcceptor>) -> Rc<Self> {
-        let policy = Rc::new(node.policy.load_full()).into();
-        Rc::new(Self { lookup_pool: node.lookup_target.clone().map(Pool::new), recorder: node.metrics.recorder(),
+        let policy = Rc::new(LocalPolicy(node.policy.load_full())).into();
+        Rc::new(Self {
+            lookup_pool: node.lookup_target.clone().map(Pool::new),
+            recorder: node.metrics.recorder(),
             node,
             pool: Pool::new(target),
             tls,
@@ -54,10 +66,10 @@ impl Worker {
     }
 
     /// The policy in force.
-    pub fn policy(&self) -> Rc<Arc<Policy>> {
+    pub fn policy(&self) -> Rc<LocalPolicy> {
         let (current, mut known) = (self.node.policy.load(), self.policy.borrow_mut());
         if !Arc::ptr_eq(&current, &known) {
-            *known = Rc::new(current.clone());
+            *known = Rc::new(LocalPolicy(current.clone()));
         }
         known.clone()
     }

@@ -62,7 +62,8 @@ impl Record {
 
     pub fn paced(&mut self, course: &Course) {
         let attempts = &course.attempts;
-        (self.paced, self.throttles, self.retries, self.waited) = (attempts.made > 0, attempts.throttles, attempts.retries, attempts.waited);
+        (self.paced, self.throttles, self.retries, self.waited) =
+            (attempts.made > 0, attempts.throttles, attempts.retries, attempts.waited);
     }
 }
 
@@ -145,9 +146,13 @@ impl Metrics {
         let mut totals = Totals::default();
         for sheet in self.sheets.lock().iter() {
             let sheet = sheet.lock();
-            sheet.by_pattern().for_each(|(pattern, counts)| totals.routes.entry(pattern.into()).or_default().add(counts));
+            sheet
+                .by_pattern()
+                .for_each(|(pattern, counts)| totals.routes.entry(pattern.into()).or_default().add(counts));
             let senders = sheet.senders.iter().map(|(sender, counts)| (mask_phone(sender).into(), counts));
-            for (label, counts) in senders.chain([("other".into(), &sheet.other_senders)]).filter(|(_, counts)| counts.fates != [0; 5]) {
+            for (label, counts) in
+                senders.chain([("other".into(), &sheet.other_senders)]).filter(|(_, counts)| counts.fates != [0; 5])
+            {
                 totals.senders.entry(label).or_default().add(counts);
             }
         }
@@ -171,7 +176,8 @@ impl Sheet {
     fn turn_to(&mut self, policy: &Arc<Policy>) {
         let mut earlier = BTreeMap::<String, Counts>::new();
         self.by_pattern().for_each(|(pattern, counts)| earlier.entry(pattern.into()).or_default().add(counts));
-        (self.earlier, self.routes, self.policy) = (earlier, vec![Counts::default(); policy.routes.len()], Some(policy.clone()));
+        (self.earlier, self.routes, self.policy) =
+            (earlier, vec![Counts::default(); policy.routes.len()], Some(policy.clone()));
     }
 }
 

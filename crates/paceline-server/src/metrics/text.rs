@@ -19,7 +19,9 @@ impl Page {
     }
 
     fn series(&mut self, name: &str, labels: &[(&str, &str)], value: impl Display) {
-        let escaped = |text: &str| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace(char::is_control, " ");
+        let escaped = |text: &str| {
+            text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace(char::is_control, " ")
+        };
         let labels: Vec<String> = labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escaped(text))).collect();
         let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
         self.0 += &format!("paceline_{name}{labels} {value}\n");
@@ -35,11 +37,16 @@ impl Page {
         let name = format!("{prefix}requests_total");
         self.family(&name, "counter", "Requests, by what became of them.");
         for (value, counts) in all {
-            FATES.iter().zip(counts.fates).for_each(|(fate, count)| self.series(&name, &[(label, value), ("outcome", fate)], count));
+            FATES
+                .iter()
+                .zip(counts.fates)
+                .for_each(|(fate, count)| self.series(&name, &[(label, value), ("outcome", fate)], count));
         }
         type Counter = (&'static str, &'static str, fn(&Counts) -> f64);
         let counters: [Counter; 4] = [
-            ("shadow_refusals_total", "Requests that only shadow mode let through.", |counts| counts.would_refuse as f64),
+            ("shadow_refusals_total", "Requests that only shadow mode let through.", |counts| {
+                counts.would_refuse as f64
+            }),
             ("upstream_throttles_total", "Throttles received from the upstream.", |counts| counts.throttles as f64),
             ("retries_total", "Attempts that were to be made again.", |counts| counts.retries as f64),
             ("waited_seconds_total", "Time spent waiting for turns.", |counts| counts.waited_micros as f64 / 1e6),
@@ -84,7 +91,10 @@ pub(crate) async fn exposition(node: &Node) -> String {
     page.series("store_up", &[("store", "queue")], u8::from(counts.is_some_and(|counts| !counts.is_failing)));
     let Some(counts) = counts else { return page.0 };
     page.family("queue_messages", "gauge", "Messages in each state.");
-    State::ALL.iter().zip(counts.by_state).for_each(|(state, count)| page.series("queue_messages", &[("state", state.name())], count));
+    State::ALL
+        .iter()
+        .zip(counts.by_state)
+        .for_each(|(state, count)| page.series("queue_messages", &[("state", state.name())], count));
     let age = counts.oldest.map_or(0.0, |oldest| (node.turns.now().wall - oldest).as_secs_f64());
     page.gauge("queue_oldest_age_seconds", "The age of the oldest message in line.", age);
     let held = backlogs.iter().filter(|backlog| node.queue.board.hold(&backlog.lane).is_some()).count();
@@ -97,6 +107,8 @@ pub(crate) async fn exposition(node: &Node) -> String {
         *depths.entry((&backlog.lane.route, sender)).or_default() += backlog.messages;
     }
     page.family("queue_backlog", "gauge", "Messages in line, for the senders with most.");
-    depths.iter().for_each(|((route, sender), depth)| page.series("queue_backlog", &[("route", route), ("sender", sender)], depth));
+    depths.iter().for_each(|((route, sender), depth)| {
+        page.series("queue_backlog", &[("route", route), ("sender", sender)], depth)
+    });
     page.0
 }

@@ -38,7 +38,9 @@ pub(super) fn sighting<'s>(Enforced { claim, decision, .. }: &'s Enforced) -> Op
     }
     let standing = decision.standing?;
     let (remaining, size) = (u64::from(standing.remaining), u64::from(standing.limit().burst()));
-    let part = claim.parts.iter().find(|part| (decision.refused || 2 * remaining <= size) && std::ptr::eq(&**part.allowance, standing.allowance))?;
+    let part = claim.parts.iter().find(|part| {
+        (decision.refused || 2 * remaining <= size) && std::ptr::eq(&**part.allowance, standing.allowance)
+    })?;
     let used = if decision.refused { 100 } else { (100 - 100 * remaining / size) as u8 };
     Some(Sighting { part, limit: Some(standing.index as usize), used, refused: decision.refused })
 }
@@ -49,7 +51,8 @@ pub(super) struct Tightest(Vec<Option<Tight>>);
 impl Tightest {
     pub fn note(&mut self, Sighting { part, limit, used, refused }: Sighting, now: Mono) {
         self.0.resize(SLOTS, None);
-        let slot = &mut self.0[(usize::from(Owner::named(&part.key, true).slot) ^ part.allowance.id.0 as usize) % SLOTS];
+        let slot =
+            &mut self.0[(usize::from(Owner::named(&part.key, true).slot) ^ part.allowance.id.0 as usize) % SLOTS];
         let earlier = match slot {
             Some(same) if same.key == part.key && Arc::ptr_eq(&same.allowance, part.allowance) => {
                 (same.limit, same.used, same.at) = (limit, used, now);
@@ -59,7 +62,14 @@ impl Tightest {
             other => other,
         };
         if earlier.as_ref().is_none_or(|other| other.used < used || now - other.at > KEPT_FOR) {
-            *earlier = Some(Tight { allowance: part.allowance.clone(), key: part.key.clone(), limit, used, refusals: refused.into(), at: now });
+            *earlier = Some(Tight {
+                allowance: part.allowance.clone(),
+                key: part.key.clone(),
+                limit,
+                used,
+                refusals: refused.into(),
+                at: now,
+            });
         }
     }
 

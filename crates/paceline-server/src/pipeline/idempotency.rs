@@ -31,6 +31,10 @@ pub(super) fn key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>
     Ok(Some(key))
 }
 
+pub(super) fn key_digest(account: &Account, key: &[u8]) -> [u8; 32] {
+    digest(&[account.name.as_bytes(), key])
+}
+
 pub(super) fn reused() -> Problem<'static> {
     Problem::new(Kind::Unprocessable, "This Idempotency-Key was used for another request.")
 }
@@ -47,7 +51,7 @@ impl Exchange<'_> {
             || Problem::new(Kind::TooLarge, "A request with an Idempotency-Key must fit [server] max_body.");
         let (uri, queue) = (self.head.uri.path_and_query().map_or("", |uri| uri.as_str()), &self.policy.queue);
         Ok(Some(Idempotency {
-            key: digest(&[account.name.as_bytes(), key]),
+            key: key_digest(account, key),
             request: digest(&[self.head.method.as_str().as_bytes(), uri.as_bytes(), body.ok_or_else(too_large)?]),
             expires: self.link.worker.node.turns.now().wall + queue.ttl + queue.retention,
         }))

@@ -68,19 +68,24 @@ impl Exchange<'_> {
         let (node, digest) = (&self.link.worker.node, &by_digest.name);
         let answer = match node.lookups.last(digest) {
             Some((answer, fresh_until)) if node.turns.now().mono < fresh_until => Some(answer),
-            last => Box::pin(node.lookups.flights.share(digest, self.refresh(digest, last.map(|(answer, _)| answer)))).await,
+            last => {
+                Box::pin(node.lookups.flights.share(digest, self.refresh(digest, last.map(|(answer, _)| answer)))).await
+            }
         };
         match answer {
             Some(Some(account)) => Ok(account),
             _ if !route.auth => Ok(Account::anonymous()),
             Some(None) => Err(Problem::new(Kind::Unauthorized, "The credential is not known.")),
-            None => Err(Problem::new(Kind::Unavailable, "The credential cannot be checked just now.").retry_after(BRIEFLY)),
+            None => {
+                Err(Problem::new(Kind::Unavailable, "The credential cannot be checked just now.").retry_after(BRIEFLY))
+            }
         }
     }
 
     async fn refresh(&self, digest: &str, last: Option<Answer>) -> Option<Answer> {
         let node = &self.link.worker.node;
-        let asked = tokio::time::timeout(PATIENCE, self.ask()).await.unwrap_or_else(|_| Err("no answer in time".into()));
+        let asked =
+            tokio::time::timeout(PATIENCE, self.ask()).await.unwrap_or_else(|_| Err("no answer in time".into()));
         let fresh = asked.inspect_err(|cause| tracing::warn!(cause, "auth.lookup failed")).ok();
         let good_for = if matches!(fresh, Some(Some(_))) { GOOD_FOR } else { BRIEFLY };
         fresh.or(last).inspect(|answer| node.lookups.keep(digest, answer, node.turns.now().mono + good_for))
@@ -88,17 +93,25 @@ impl Exchange<'_> {
 
     async fn ask(&self) -> Result<Answer, String> {
         let (worker, auth) = (&self.link.worker, &self.policy.auth);
-        let (Some(pool), Some(url), Some(header)) = (&worker.lookup_pool, &auth.lookup, &auth.header) else { return Err("it is not set up".into()) };
+        let (Some(pool), Some(url), Some(header)) = (&worker.lookup_pool, &auth.lookup, &auth.header) else {
+            return Err("it is not set up".into());
+        };
         let request = Request::get(url.path()).header(header, &self.head.headers[header]).body(Default::default());
         let _call = worker.node.lookups.calls.acquire().await;
-        let response = pool.fetch(request.map_err(|error| error.to_string())?, &self.policy.upstream, || {}).await.map_err(|failure| failure.cause)?;
+        let response = pool
+            .fetch(request.map_err(|error| error.to_string())?, &self.policy.upstream, || {})
+            .await
+            .map_err(|failure| failure.cause)?;
         match response.status() {
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => return Ok(None),
             status if !status.is_success() => return Err(format!("it answered {status}")),
             _ => {}
         }
         let fields = Fields::of(response.body()).ok_or("its answer is no JSON object")?;
-        let name = fields.text("account").filter(|name| Account::can_be_called(name)).ok_or("its answer has no usable `account`")?;
+        let name = fields
+            .text("account")
+            .filter(|name| Account::can_be_called(name))
+            .ok_or("its answer has no usable `account`")?;
         let plan = fields.text("plan");
         if plan.as_ref().is_some_and(|plan| !self.policy.plans.contains(plan)) {
             tracing::warn!(?plan, "auth.lookup names a plan that the policy lacks; the base limits apply");

@@ -20,6 +20,7 @@ use http::{HeaderValue, Request, Response, StatusCode};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
+pub(crate) use lookup::Lookups;
 use paceline::Policy;
 use paceline::engine::{Enforcer, RequestId};
 use paceline_core::classify::{Account, Classified};
@@ -27,7 +28,6 @@ use paceline_core::judge::{OUTCOME_HEADER, Outcome};
 use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::{Mono, Span};
-pub(crate) use lookup::Lookups;
 pub(crate) use proof::Flights;
 use tokio::task::{JoinError, spawn_local};
 use tokio_util::sync::CancellationToken;
@@ -56,9 +56,25 @@ async fn exchange(request: Request<Incoming>, link: Rc<Link>, hung_up: Option<Ca
     let id = given_id.unwrap_or_else(RequestId::random);
 
     let (node, route) = (&link.worker.node, policy.unmatched());
-    let (began, trace) = (node.turns.now().mono, node.mode.access_log.then(|| head.headers.get("traceparent").and_then(RequestId::given)).flatten());
+    let (began, trace) = (
+        node.turns.now().mono,
+        node.mode.access_log.then(|| head.headers.get("traceparent").and_then(RequestId::given)).flatten(),
+    );
     let (upgrade, upstream_said, record) = Default::default();
-    let mut exchange = Exchange { link: &link, policy: &policy, route, began, head, body, id, is_trusted, upgrade, hung_up, upstream_said, record };
+    let mut exchange = Exchange {
+        link: &link,
+        policy: &policy,
+        route,
+        began,
+        head,
+        body,
+        id,
+        is_trusted,
+        upgrade,
+        hung_up,
+        upstream_said,
+        record,
+    };
     let mut response = exchange.answer().await.unwrap_or_else(|problem| exchange.turn_away(&problem));
     let took = node.turns.now().mono - began;
     link.worker.recorder.record(&policy, exchange.route, &exchange.record, took);
@@ -119,7 +135,8 @@ impl<'x> Exchange<'x> {
         let enforced = enforcer.enforce(&request);
         worker.recorder.watch(&enforced, self.began);
         self.record.classified(&request);
-        self.record.would_refuse = if enforced.decision.refused { mode.shadow } else { enforced.decision.shadowed != 0 };
+        self.record.would_refuse =
+            if enforced.decision.refused { mode.shadow } else { enforced.decision.shadowed != 0 };
         let mut response = match enforced.decision.problem() {
             _ if mode.shadow => self.forward().await,
             Some(problem) => self.turn_away(&problem),
@@ -194,7 +211,15 @@ impl<'x> Exchange<'x> {
     fn log(&self, status: StatusCode, took: Span, trace: Option<&RequestId>) {
         let (route, method, millis) = (&self.route.pattern, self.head.method.as_str(), took.0 as f64 / 1e3);
         let traceparent = trace.map(RequestId::as_str);
-        tracing::info!(route, method, status = status.as_u16(), millis, requestId = self.id.as_str(), traceparent, "request");
+        tracing::info!(
+            route,
+            method,
+            status = status.as_u16(),
+            millis,
+            requestId = self.id.as_str(),
+            traceparent,
+            "request"
+        );
     }
 
     fn pass_on(&mut self, answer: Result<Response<Body>, Failure>) -> Response<Body> {
@@ -216,7 +241,8 @@ impl<'x> Exchange<'x> {
 
     /// Refuses a request that has gone nowhere, and says so to whoever might otherwise wonder.
     fn turn_away(&mut self, problem: &Problem) -> Response<Body> {
-        self.record.fate = if problem.status() == StatusCode::TOO_MANY_REQUESTS { Fate::Refused } else { Fate::Rejected };
+        self.record.fate =
+            if problem.status() == StatusCode::TOO_MANY_REQUESTS { Fate::Refused } else { Fate::Rejected };
         let leaves_doubt = self.policy.side == Side::Caller || problem.status().is_server_error();
         if leaves_doubt { with_outcome(self.refuse(problem), Outcome::NotSent) } else { self.refuse(problem) }
     }

@@ -10,6 +10,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::idempotency::key_digest;
 use super::queueing::unavailable;
 use super::{Exchange, json_response};
 use crate::upstream::Body;
@@ -57,7 +58,8 @@ impl Exchange<'_> {
     }
 
     async fn own_message(&self, id: &str) -> Result<Message, Problem<'static>> {
-        let (caller, message) = (self.caller().await?, self.link.worker.node.queue.find(id).await.map_err(unavailable)?);
+        let (caller, message) =
+            (self.caller().await?, self.link.worker.node.queue.find(id).await.map_err(unavailable)?);
         message.filter(|message| message.lane.account == caller.name).ok_or_else(no_such_message)
     }
 
@@ -67,26 +69,39 @@ impl Exchange<'_> {
 
     async fn look_up_many(&mut self) -> Answer {
         #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
         struct Wanted {
+            #[serde(default)]
             ids: Vec<String>,
+            #[serde(default)]
+            keys: Vec<String>,
         }
         let wanted = serde_json::from_slice::<Wanted>(&self.whole_body().await?)
             .ok()
-            .filter(|wanted| wanted.ids.len() <= MAX_LOOKUP);
-        let malformed = || {
-            Problem::new(Kind::BadRequest, format!("The body must be {{\"ids\": […]}}, with at most {MAX_LOOKUP} ids."))
-        };
-        let (queue, caller) = (&self.link.worker.node.queue, self.caller().await?);
-        let seqs = wanted.ok_or_else(malformed)?.ids.iter().filter_map(|id| queue.secret.seq(id)).collect();
-        let messages = queue.store.get(seqs).await.map_err(unavailable)?;
+            .filter(|wanted| wanted.ids.len() + wanted.keys.len() <= MAX_LOOKUP);
+        let malformed =
+            || Problem::new(Kind::BadRequest, format!("The body lists up to {MAX_LOOKUP} `ids` and `keys`."));
+        let (Wanted { ids, keys }, node, caller) =
+            (wanted.ok_or_else(malformed)?, &self.link.worker.node, self.caller().await?);
+        let queue = &node.queue;
+        let messages =
+            queue.store.get(ids.iter().filter_map(|id| queue.secret.seq(id)).collect()).await.map_err(unavailable)?;
         let own = messages
             .iter()
             .filter(|message| message.lane.account == caller.name)
             .map(|message| queue.show_briefly(message));
-        Ok(json_response(
-            StatusCode::OK,
-            json!({ "messages": own.collect::<Value>(), "respondAsync": self.policy.side == Side::Caller }).to_string(),
-        ))
+        let mut answer = json!({ "messages": own.collect::<Value>(), "ids": [] });
+        if !keys.is_empty() {
+            let found =
+                queue.store.accepted_with(keys.iter().map(|key| key_digest(&caller, key.as_bytes())).collect()).await;
+            answer["ids"] =
+                found.map_err(unavailable)?.into_iter().map(|seq| seq.map(|seq| queue.secret.id(seq))).collect();
+        }
+        // For `paceline send --via`, which must know that its rows will be queued, and for whom.
+        if self.policy.side == Side::Caller && !node.mode.shadow {
+            answer["queuesFor"] = node.destination.name().into();
+        }
+        Ok(json_response(StatusCode::OK, answer.to_string()))
     }
 
     async fn take_webhook(&mut self) -> Answer {

@@ -63,15 +63,18 @@ impl Channel {
 
 /// An email is sent with addresses in strings, and answered with objects.
 fn mailboxes(email: &mut Value) {
-    let mailbox = |text: &str| match text.trim().strip_suffix('>').and_then(|text| text.rsplit_once('<')) {
-        Some((name, address)) => json!({ "name": name.trim(), "address": address }),
-        None => json!({ "address": text.trim() }),
-    };
     email["from"] = mailbox(email["from"].as_str().unwrap_or_default());
     for name in ["to", "cc", "bcc", "replyTo"] {
         if let Some(list) = email.get(name).and_then(Value::as_str) {
             email[name] = list.split(',').map(mailbox).collect();
         }
+    }
+}
+
+fn mailbox(text: &str) -> Value {
+    match text.trim().strip_suffix('>').and_then(|text| text.rsplit_once('<')) {
+        Some((name, address)) => json!({ "name": name.trim(), "address": address }),
+        None => json!({ "address": text.trim() }),
     }
 }
 

@@ -1,6 +1,7 @@
 //! The state folder, and what is kept in it.
 
 mod journal;
+mod paced;
 mod plans;
 mod queue;
 mod saver;
@@ -53,4 +54,12 @@ fn write_durably(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     file.write_all(bytes)?;
     file.sync_all()?;
     rename_durably(&new, path)
+}
+
+/// `fault` completes "the file …".
+fn untouched(path: &Path, fault: &anyhow::Error) -> anyhow::Error {
+    anyhow::anyhow!(
+        "the state file {} {fault}. It is untouched; move it away to start with no usage counted",
+        path.display()
+    )
 }

@@ -32,7 +32,10 @@ impl PlanFile {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(Plans::default()),
             bytes => {
                 let Stored { version, plans } = serde_json::from_slice(&bytes?).context("it is damaged")?;
-                ensure!(version <= VERSION, "it has format version {version}, from a newer paceline; this one reads version {VERSION}");
+                ensure!(
+                    version <= VERSION,
+                    "it has format version {version}, from a newer paceline; this one reads version {VERSION}"
+                );
                 serde_json::from_value(plans).context("it is damaged")
             }
         };

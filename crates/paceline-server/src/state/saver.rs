@@ -17,6 +17,7 @@ use paceline::engine::{Counters, SHARDS, Saved};
 use paceline_core::time::Now;
 
 use super::journal::{Reader, Writer};
+use super::paced::PacedFile;
 use super::{Folder, rename_durably};
 use crate::node::Node;
 
@@ -33,13 +34,14 @@ pub(crate) struct Saver {
 }
 
 impl Saver {
-    /// Loads the saved counters, and begins to save them and the plans.
+    /// Loads the saved usage, and begins to save it and the plans.
     pub fn start(folder: &Folder, node: Arc<Node>) -> Result<Self> {
+        let mut paced = PacedFile::open(folder, &node)?;
         let mut store = Store::open(folder.file("counters"), node.enforcer.counters.clone())?;
         let (stop, stopped) = mpsc::sync_channel(1);
         let thread = std::thread::Builder::new().name("paceline-save".into()).spawn(move || {
             while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let saved = store.save(COPY_BUDGET).and(node.save_plans());
+                let saved = store.save(COPY_BUDGET).and(paced.save(&node)).and(node.save_plans());
                 match (&saved, node.saving_fails.swap(saved.is_err(), Relaxed)) {
                     (Err(error), false) => {
                         tracing::error!(%error, "cannot save the counters; limits are still enforced")
@@ -48,7 +50,7 @@ impl Saver {
                     _ => {}
                 }
             }
-            store.save(usize::MAX).and(node.save_plans())
+            store.save(usize::MAX).and(paced.save(&node)).and(node.save_plans())
         })?;
         Ok(Self { stop, thread })
     }
@@ -74,9 +76,7 @@ impl Store {
     fn open(path: PathBuf, counters: Counters) -> Result<Self> {
         let name = path.display().to_string();
         match File::open(&path) {
-            Ok(file) => load(file, &counters).map_err(|fault| {
-                anyhow!("the state file {name} {fault}. It is untouched; move it away to start with no usage counted")
-            })?,
+            Ok(file) => load(file, &counters).map_err(|fault| super::untouched(&path, &fault))?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error).with_context(|| format!("cannot read the state file {name}")),
         }

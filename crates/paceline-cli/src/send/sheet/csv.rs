@@ -17,6 +17,8 @@ struct Csv {
     delimiter: u8,
     /// The header's, once that is known.
     width: usize,
+    /// The same, without the unnamed columns at its end.
+    named: usize,
 }
 
 /// The delimiter is the one under which the header has the wanted columns.
@@ -25,8 +27,10 @@ pub(super) fn open(path: &Path, wanted: &[String]) -> Result<(Box<dyn Table>, He
         bail!("it is not UTF-8 text; save it as \"CSV UTF-8\" or as .xlsx");
     }
     let with = |delimiter| {
-        let mut table = Csv { path: path.into(), delimiter, width: usize::MAX };
-        likeliest_header(&mut table, wanted).map(|header| (Csv { width: header.names.len(), ..table }, header))
+        let mut table = Csv { path: path.into(), delimiter, width: usize::MAX, named: 0 };
+        let header = likeliest_header(&mut table, wanted)?;
+        let named = header.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        Ok((Csv { width: header.names.len(), named, ..table }, header))
     };
     let fit = |tried: &Result<(Csv, Header)>| {
         tried.as_ref().ok().map(|(_, header)| (header.places.len(), header.names.len()))
@@ -59,13 +63,18 @@ impl Table for Csv {
             record.cells.extend(raw.iter().map(|bytes| str::from_utf8(bytes).map_or(Err(NOT_UTF_8), tidy)));
             (record.number, record.fault) = (number, None);
             if stray_quote {
-                record.fault =
-                    Some("text follows a closing quote; a quote inside a quoted cell is written twice".into());
+                record.fault = Some(
+                    "a quoted cell has text after it or a space before it; a quote inside one is written twice".into(),
+                );
             } else if raw.len() > self.width && !record.is_blank() {
                 let (cells, width, delimiter) = (raw.len(), self.width, self.delimiter as char);
                 record.fault = Some(format!(
                     "it has {cells} cells and the header {width}; a cell with {delimiter:?} in it needs quotes"
                 ));
+            }
+            if raw.len() < self.named && !record.is_blank() {
+                record.fault =
+                    Some(format!("it has {} cells and the header {}, so they may have shifted", raw.len(), self.named));
             }
             if !each(&record)? {
                 break;
@@ -85,6 +94,8 @@ enum At {
     AfterQuote,
     /// In spaces after a closing quote.
     Padding,
+    /// In spaces at the start of a cell.
+    Indent,
 }
 
 /// Watches the bytes on their way to the parser, which makes the best of broken quoting without a word, and does not
@@ -117,9 +128,10 @@ impl<R> Watch<R> {
             _ if byte == self.delimiter => At::CellStart,
             (At::Bare, _) => At::Bare,
             (At::AfterQuote | At::Padding, b' ') => At::Padding,
-            (at, b'"') if at != At::Padding => At::Quoted,
+            (_, b' ') => At::Indent,
+            (at, b'"') if !matches!(at, At::Padding | At::Indent) => At::Quoted,
             (at, _) => {
-                self.stray_quote |= matches!(at, At::AfterQuote | At::Padding);
+                self.stray_quote |= matches!(at, At::AfterQuote | At::Padding) || byte == b'"';
                 At::Bare
             }
         };

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 
+use super::template::international;
 use crate::table::printable;
 
 /// The most bytes in a cell.
@@ -90,6 +91,11 @@ pub fn read(
     }
     table.scan(&mut |record| {
         let is_header = |&place: &usize| matches!(record.cells.get(place), Some(Ok(text)) if text.len() <= 2 * header.names[place].len() && column_name(text) == header.names[place]);
+        let has_phone = || header.places.iter().filter_map(|&place| record.cells.get(place)?.as_ref().ok()).any(|text| international(text).is_ok());
+        if record.number < header.number && has_phone() {
+            let fault = Some(format!("it looks like data, but the header is in row {}", header.number));
+            each(&header, &Record { number: record.number, cells: Vec::new(), fault })?;
+        }
         if record.number > header.number && !record.is_blank() {
             let repeated = || Record { number: record.number, cells: Vec::new(), fault: Some("it repeats the header".into()) };
             if header.places.iter().all(is_header) { each(&header, &repeated()) } else { each(&header, record) }?;

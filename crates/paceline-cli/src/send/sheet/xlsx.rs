@@ -96,8 +96,9 @@ fn text(value: &DataRef, format: &str) -> Cell {
 /// A number as the sheet shows it, for the formats that show digits alone.
 fn shown(number: f64, format: &str) -> Cell {
     let (whole, fraction) = format.split_once('.').unwrap_or((format, ""));
-    let is_grouped_digits =
-        format.contains(['+', '-', ' ']) && !format.contains([',', '.', '%', '$', '€', '£', '¥', '"', '/', '?', '*']);
+    // Any other character in a format would be shown, and so be part of the number.
+    let is_grouped_digits = format.bytes().all(|byte| b"0#+-() \\".contains(&byte))
+        && format.matches('0').count() <= number.to_string().len();
     match format {
         _ if number.abs() >= LARGEST_EXACT => {
             Err("is a number of over 15 digits, whose last ones are lost; store it as text")

@@ -1,10 +1,12 @@
 mod process;
+mod program;
 mod upstream;
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use process::{Paceline, Reply, Setup, command, run, send_signal};
+pub use program::{free_port, project_file, serve_with, spawn};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;

@@ -20,7 +20,9 @@ pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
         accounts.fail_name::<()>("accounts come from `[accounts]` or from `auth.lookup`; keep one");
     }
     let mut auth = Auth { lookup, header: get("header").and_then(header_name), verify, ..Auth::default() };
-    if let Some(needs_header) = root.get("accounts").or(get("verify")).or(get("lookup")).filter(|_| get("header").is_none()) {
+    if let Some(needs_header) =
+        root.get("accounts").or(get("verify")).or(get("lookup")).filter(|_| get("header").is_none())
+    {
         needs_header.fail_name::<()>("this needs a credential to read; add `[auth] header = \"X-API-Key\"`");
     }
 

@@ -93,7 +93,9 @@ pub(super) fn assign(root: Field, keys: &mut [Key], quotas: &[Quota], plans: &[S
         for entry in table.entries() {
             let Some(plan) = entry.one_of("plan", plans.iter().map(String::as_str)) else { continue };
             let (value, plan_name) = (key.canonical(entry.name()), &plans[plan]);
-            let is_account = auth.lookup.is_some() || accounts.contains(&*value) || accounts.is_empty() && value.starts_with(DIGEST_PREFIX);
+            let is_account = auth.lookup.is_some()
+                || accounts.contains(&*value)
+                || accounts.is_empty() && value.starts_with(DIGEST_PREFIX);
             if index == ACCOUNT && !is_account {
                 entry.fail_name::<()>(format!("unknown account `{value}`; {}", suggest(&value, accounts.clone())));
             } else if !has_effect[plan] {

@@ -22,6 +22,8 @@ pub(super) struct Tally {
 #[derive(Default)]
 pub(super) struct Books {
     pub tally: Tally,
+    /// Whether an unfiled message is more urgent than the default.
+    pub has_urgent: bool,
     lanes: HashMap<i64, (Lane, i64)>,
     accounts: HashMap<CompactString, i64>,
     /// This transaction's changes to the lanes.

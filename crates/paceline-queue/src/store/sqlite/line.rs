@@ -42,14 +42,17 @@ impl Tx {
         let read =
             |row: &Row| Ok((Entrant::read(row)?, row.get_ref(6)?.as_bytes_or_null()?.map(|id| fingerprint(&[id]))));
         let sql = format!("SELECT {}, external_id FROM messages WHERE seq > ? ORDER BY seq", Entrant::COLUMNS);
-        for (entrant, external_id) in self.all(&sql, [self.books.tally.filed], read)? {
-            self.join_line(&entrant)?;
-            if let Some(fingerprint) = external_id {
-                self.run("INSERT INTO external_ids VALUES (?, ?)", (fingerprint, entrant.seq))?;
-            }
-            self.books.tally.filed = entrant.seq;
-        }
-        self.books.tally.unfiled = 0;
+        let new = self.all(&sql, [self.books.tally.filed], read)?;
+        self.books.tally.filed = new.last().map_or(self.books.tally.filed, |(entrant, _)| entrant.seq);
+        // In the order of the index, so that its pages are visited once.
+        let mut external_ids: Vec<(i64, Seq)> =
+            new.iter().filter_map(|(entrant, id)| Some(((*id)?, entrant.seq))).collect();
+        external_ids.sort_unstable();
+        external_ids
+            .into_iter()
+            .try_for_each(|row| self.run("INSERT INTO external_ids VALUES (?, ?)", row).map(drop))?;
+        new.iter().try_for_each(|(entrant, _)| self.join_line(entrant))?;
+        (self.books.tally.unfiled, self.books.has_urgent) = (0, false);
         self.set_meta("filed", self.books.tally.filed)
     }
 
@@ -68,6 +71,16 @@ impl Tx {
             (seq, lane, urgency, ord, ahead.is_some(), expires, who),
         )?;
         self.books.announce(lane, urgency);
+        Ok(())
+    }
+
+    /// A retried message goes before the later ones with its `ord`, unless one is on its way already.
+    pub fn reclaim_turn(&self, &Entrant { seq, lane, ord, .. }: &Entrant) -> Result<()> {
+        let sql = "UPDATE line INDEXED BY line_order SET held = 1 WHERE lane = ? AND ord = ? AND seq > ? AND held = 0
+                   AND (SELECT state FROM messages WHERE messages.seq = line.seq) = 0";
+        if self.run(sql, (lane, ord, seq))? > 0 {
+            self.run("UPDATE line SET held = 0 WHERE seq = ?", [seq])?;
+        }
         Ok(())
     }
 

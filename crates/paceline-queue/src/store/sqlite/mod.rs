@@ -1,7 +1,6 @@
 //! The embedded store: one SQLite file in WAL mode with `synchronous=FULL`, one writer, and group commit.
 
 mod books;
-mod checkpoints;
 mod keys;
 mod line;
 mod open;
@@ -44,8 +43,7 @@ impl Sqlite {
     pub fn open(path: &Path, check: &[u8], clock: Clock) -> Result<Self> {
         let bell = Arc::new(Bell::default());
         let db = open::for_writing(path, check)?;
-        let writer =
-            Writer::start(db, checkpoints::Checkpoints::start(open::beside_the_writer(path)?)?, bell.clone(), clock)?;
+        let writer = Writer::start(db, bell.clone(), clock)?;
         Ok(Self { reader: Arc::new(open::for_reading(path)?.into()), writer, bell })
     }
 
@@ -124,6 +122,17 @@ impl Store for Sqlite {
 
     async fn throttles(&self) -> Result<Vec<StoredThrottle>> {
         self.writer.peek(|tx| tx.throttles()).await
+    }
+
+    async fn proven(&self) -> Result<Vec<String>> {
+        self.writer.peek(|tx| tx.all("SELECT account FROM proven", [], |row| row.get(0))).await
+    }
+
+    async fn accepted_with(&self, keys: Vec<[u8; 32]>) -> Result<Vec<Option<Seq>>> {
+        let find =
+            |tx: &Tx, key| Ok(tx.one("SELECT seq FROM idempotency WHERE key = ?", [key], |row| row.get(0))?.flatten());
+        // As a write, so that it tells of nothing that is not committed.
+        self.writer.write(move |tx| keys.into_iter().map(|key| find(tx, key)).collect()).await
     }
 
     async fn paused(&self) -> Result<Vec<Selection>> {

@@ -13,12 +13,6 @@ pub(super) fn for_reading(path: &Path) -> Result<Connection> {
     Ok(Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX)?)
 }
 
-pub(super) fn beside_the_writer(path: &Path) -> Result<Connection> {
-    let db = Connection::open(path)?;
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")?;
-    Ok(db)
-}
-
 pub(super) fn for_writing(path: &Path, check: &[u8]) -> Result<Connection> {
     // SQLite gives its log the file's mode.
     let file = std::fs::File::options().create(true).append(true).mode(0o600).open(path);
@@ -31,7 +25,7 @@ pub(super) fn for_writing(path: &Path, check: &[u8]) -> Result<Connection> {
     // A long log lets one checkpoint write a page that many commits touched. `secure_delete` zeroes erased headers.
     db.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = FAST;
-         PRAGMA wal_autocheckpoint = 30000; PRAGMA journal_size_limit = 150000000; PRAGMA cache_size = -20000;
+         PRAGMA wal_autocheckpoint = 10000; PRAGMA journal_size_limit = 67108864; PRAGMA cache_size = -20000;
          PRAGMA temp_store = MEMORY;",
     )?;
     if is_new {

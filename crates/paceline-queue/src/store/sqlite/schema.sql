@@ -50,6 +50,8 @@ CREATE TABLE idempotency (key BLOB PRIMARY KEY, request BLOB NOT NULL, expires I
 CREATE INDEX idempotency_expiry ON idempotency (expires);
 CREATE INDEX idempotency_in_progress ON idempotency (expires) WHERE seq IS NULL AND answer IS NULL;
 
+CREATE TABLE proven (account TEXT PRIMARY KEY) WITHOUT ROWID;
+
 CREATE TABLE throttles (quota INTEGER, key TEXT, until INTEGER NOT NULL, PRIMARY KEY (quota, key)) WITHOUT ROWID;
 
 -- Webhooks that may be about a message that is still sending.

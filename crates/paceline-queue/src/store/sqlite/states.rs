@@ -48,11 +48,15 @@ impl Tx {
         if self.books.in_line(&names.account) >= max_waiting {
             return Ok(Accepted::Full);
         }
+        if self.books.in_line(&names.account) == 0 {
+            self.run("INSERT OR IGNORE INTO proven VALUES (?)", [names.account.as_str()])?;
+        }
         let (now, tally) = (time(self.now), &mut self.books.tally);
         let seq = now.max(tally.last + 1);
         (tally.last, tally.unfiled) = (seq, tally.unfiled + 1);
         tally.by_state[State::Waiting as usize] += 1;
         self.books.enter(lane, names, 1);
+        self.books.has_urgent |= *urgency < 3;
         let (account, route, sender) = (names.account.as_str(), names.route.as_str(), names.sender.as_str());
         self.run(
             "INSERT INTO messages VALUES (?, 0, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -80,7 +84,8 @@ impl Tx {
     pub fn begin(&mut self, seq: Seq) -> Result<Option<Payload>> {
         let read =
             |row: &Row| Ok((wall(row, 0)?, Payload { sealed: row.get(1)?, body: row.get::<_, Vec<u8>>(2)?.into() }));
-        match self.one("SELECT expires, sealed, body FROM messages WHERE seq = ? AND state = 0", [seq], read)? {
+        let sql = "SELECT messages.expires, sealed, body FROM messages LEFT JOIN line USING (seq) WHERE seq = ? AND state = 0 AND held IS NOT 1";
+        match self.one(sql, [seq], read)? {
             Some((expires, _)) if expires <= self.now => {
                 self.move_to(seq, State::Waiting, State::Expired).map(|_| None)
             }
@@ -97,6 +102,9 @@ impl Tx {
         for StoredThrottle { quota, key, until } in throttles {
             let sql = "INSERT INTO throttles VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET until = max(until, ?3)";
             self.run(sql, (quota.0, key.as_str(), time(*until)))?;
+        }
+        if matches!(receipt.reply, Some((401, _))) {
+            self.run("DELETE FROM proven WHERE account = (SELECT account FROM messages WHERE seq = ?)", [seq])?;
         }
         if !self.move_to(seq, State::Sending, *state)? {
             return Ok(());
@@ -127,6 +135,7 @@ impl Tx {
             let (entrant, lane) = self.db.query_row(&sql, [seq], |row| Ok((Entrant::read(row)?, lane(row, 6)?)))?;
             self.books.enter(lane.id(), &lane, 1);
             self.join_line(&entrant)?;
+            self.reclaim_turn(&entrant)?;
         }
         Ok(true)
     }

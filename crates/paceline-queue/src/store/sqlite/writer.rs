@@ -12,14 +12,13 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql};
 use tokio::sync::oneshot;
 
 use super::books::Books;
-use super::checkpoints::Checkpoints;
 use crate::store::{Bell, Result, StoreError};
 
 /// More jobs than there can be connections and lanes to wait for them.
 const BACKLOG: usize = 1 << 16;
 const MAX_BATCH: usize = 2_048;
 /// Under load, how long new messages gather before they are filed. It is the most that they reach the drain late.
-const FILE_EVERY: Span = Span::millis(200);
+const FILE_EVERY: Span = Span::millis(750);
 /// With so few to file, or after so long a lull, there is nothing to gain by waiting.
 const FEW: u64 = 4;
 const LULL: Duration = Duration::from_millis(3);
@@ -43,13 +42,12 @@ pub(super) struct Tx {
 }
 
 impl Writer {
-    pub fn start(db: Connection, checkpoints: Checkpoints, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
+    pub fn start(db: Connection, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
         let mut tx = Tx { db, books: Books::default(), now: clock.now().wall, failing: false };
         tx.atomically(&bell, |tx| Ok(tx.recover()?))?;
         let (jobs, inbox) = mpsc::sync_channel(BACKLOG);
-        let thread = std::thread::Builder::new()
-            .name("paceline-store".into())
-            .spawn(move || tx.serve(&inbox, &checkpoints, &bell, &clock));
+        let thread =
+            std::thread::Builder::new().name("paceline-store".into()).spawn(move || tx.serve(&inbox, &bell, &clock));
         Ok(Self { jobs: Some(jobs), thread: Some(thread.map_err(|error| StoreError(error.to_string()))?) })
     }
 
@@ -95,10 +93,11 @@ impl Drop for Writer {
 }
 
 impl Tx {
-    fn serve(mut self, inbox: &Receiver<Job>, checkpoints: &Checkpoints, bell: &Bell, clock: &Clock) {
+    fn serve(mut self, inbox: &Receiver<Job>, bell: &Bell, clock: &Clock) {
         let mut filed_at = Mono(0);
         loop {
-            let patience = if self.books.tally.unfiled > 0 && !self.failing { LULL } else { Duration::from_secs(3_600) };
+            let patience =
+                if self.books.tally.unfiled > 0 && !self.failing { LULL } else { Duration::from_secs(3_600) };
             let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
@@ -115,7 +114,9 @@ impl Tx {
                     worked?;
                 }
                 let is_quiet = tx.books.tally.unfiled <= FEW && now.mono - filed_at > LULL.into();
-                if tx.books.tally.unfiled > 0 && (is_lull || is_quiet || now.mono - filed_at >= FILE_EVERY) {
+                if tx.books.tally.unfiled > 0
+                    && (is_lull || is_quiet || tx.books.has_urgent || now.mono - filed_at >= FILE_EVERY)
+                {
                     filed_at = now.mono;
                     tx.file()?;
                 }
@@ -130,7 +131,6 @@ impl Tx {
                 Ok(()) if self.failing => tracing::info!("the queue can write again"),
                 _ => {}
             }
-            checkpoints.nudge();
             self.failing = committed.is_err();
             if let Err(error) = &committed {
                 replies.extend(jobs.filter_map(|job| job(Err(error.clone())).1));

@@ -26,7 +26,9 @@ static PAGE: LazyLock<(String, String)> = LazyLock::new(|| {
     let [script, style] = [SCRIPT, STYLE].map(|text| STANDARD.encode(Sha256::digest(text)));
     (
         html.replace("<script></script>", &format!("<script type=\"module\">{SCRIPT}</script>")),
-        format!("default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"),
+        format!(
+            "default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'; connect-src 'self'; img-src data:; form-action 'none'; frame-ancestors 'none'"
+        ),
     )
 });
 
@@ -42,7 +44,8 @@ pub(super) async fn overview(node: State<Arc<Node>>) -> Answer {
         let keys = usage::keys_of(&policy, allowance.id, key);
         json!({ "quota": allowance.name, "keys": keys, "limit": limit, "used": used, "refusals": refusals, "shadow": allowance.shadow, "secondsAgo": (now - *at).0 / 1_000_000 })
     };
-    let (mut pauses, (waiting, in_flight, _)) = (node.turns.paused(|_, _| false), node.turns.with(|scheduler, _| scheduler.load()));
+    let (mut pauses, (waiting, in_flight, _)) =
+        (node.turns.paused(|_, _| false), node.turns.with(|scheduler, _| scheduler.load()));
     pauses.sort_unstable_by_key(|(_, _, left)| std::cmp::Reverse(*left));
     let history = node.history.lock();
     Ok(Json(json!({

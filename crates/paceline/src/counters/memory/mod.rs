@@ -8,9 +8,9 @@ use std::hash::{BuildHasher, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use compact_str::CompactString;
-use paceline_core::limit::Usage;
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::decision::{Decision, Standing};
+use paceline_core::limit::Usage;
 use paceline_core::time::Now;
 use parking_lot::{Mutex, MutexGuard};
 use room::Room;
@@ -216,7 +216,8 @@ impl Memory {
         let mut found = Vec::new();
         for shard in self.shards.iter() {
             let shard = shard.0.lock();
-            let entries = shard.entries.iter().filter(|entry| wanted(entry.quota, &entry.key)).take(limit - found.len());
+            let entries =
+                shard.entries.iter().filter(|entry| wanted(entry.quota, &entry.key)).take(limit - found.len());
             found.extend(entries.map(|entry| (entry.quota, entry.key.clone(), entry.usage.clone())));
         }
         found
