@@ -21,6 +21,7 @@ const BENCHMARKS: &[Benchmark] = &[
     ("pacing", pacing::run),
     ("turns", turns::run),
     ("queue", queue::run),
+    ("admin", queue::admin),
     ("send", send::run),
 ];
 

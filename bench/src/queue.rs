@@ -23,7 +23,8 @@ pub fn run() -> Result<()> {
     let _upstream = gateway::start("upstream", "0,1", folder.path(), upstream, 0, 0)?;
     let mut rounds = Vec::new();
     for _ in 0..3 {
-        rounds.push([Node::start(tempfile::tempdir()?.path(), upstream)?.accept_and_drain(1_000)?, bullmq(upstream)?]);
+        let store = tempfile::tempdir()?;
+        rounds.push([Node::start(store.path(), upstream, POLICY)?.accept_and_drain(1_000)?, bullmq(upstream)?]);
     }
     table_head(&["1,000 senders, a second", "paceline", "BullMQ", "Times as fast"]);
     for (column, job) in ["Durable accepts", "Deliveries"].into_iter().enumerate() {
@@ -35,14 +36,40 @@ pub fn run() -> Result<()> {
     table_head(&["10,000 senders", "Accepts a second", "Deliveries a second", "Ready after, s", "Peak resident, MB"]);
     for backlog in [0, 1_000_000] {
         let folder = tempfile::tempdir()?;
-        Node::start(folder.path(), upstream)?.accept(10_000, backlog)?;
+        Node::start(folder.path(), upstream, POLICY)?.accept(10_000, backlog)?;
         let began = Instant::now();
-        let node = Node::start(folder.path(), upstream)?;
+        let node = Node::start(folder.path(), upstream, POLICY)?;
         let (ready, [accepts, deliveries]) = (began.elapsed().as_secs_f64(), node.accept_and_drain(10_000)?);
         println!(
             "| {backlog} waiting | {accepts:.0} | {deliveries:.0} | {ready:.2} | {:.0} |",
             process::peak_bytes(node.server.id())? as f64 / 1e6
         );
+    }
+    Ok(())
+}
+
+/// The admin listener's answers, with a million messages waiting and a counter for each of their recipients.
+pub fn admin() -> Result<()> {
+    let (folder, upstream) = (tempfile::tempdir()?, free_port()?);
+    let _upstream = gateway::start("upstream", "0,1", folder.path(), upstream, 0, 0)?;
+    let policy = POLICY
+        .replace("'sender'], limits = [{ rate = '100000/s'", "'sender', 'recipient'], limits = [{ rate = '9/day'");
+    let node = Node::start(folder.path(), upstream, &policy)?;
+    node.accept(10_000, 1_000_000)?;
+    table_head(&["Call", "ms"]);
+    for path in [
+        "/metrics",
+        "/api/overview",
+        "/api/usage/sender/15550000007",
+        "/api/queue/messages",
+        "/api/queue/messages?externalId=m7",
+        "/api/queue/messages?sender=15559999999",
+    ] {
+        let time = |_| {
+            let began = Instant::now();
+            node.admin("GET", path).map(|_| began.elapsed().as_secs_f64() * 1e3)
+        };
+        println!("| `{path}` | {:.0} |", median((0..7).map(time).collect::<Result<_>>()?));
     }
     Ok(())
 }
@@ -55,9 +82,9 @@ struct Node {
 
 impl Node {
     /// With its drain paused.
-    fn start(folder: &Path, upstream: u16) -> Result<Self> {
+    fn start(folder: &Path, upstream: u16, policy: &str) -> Result<Self> {
         let (port, admin) = (free_port()?, free_port()?);
-        std::fs::write(folder.join("policy.toml"), POLICY)?;
+        std::fs::write(folder.join("policy.toml"), policy)?;
         let mut command = Command::new(process::paceline()?);
         command.current_dir(folder).args([
             "serve",
@@ -74,12 +101,16 @@ impl Node {
     }
 
     #[tokio::main(flavor = "current_thread")]
-    async fn admin(&self, method: &str, path: &str) -> Result<Value> {
-        Ok(serde_json::from_slice(&Connection::open(self.admin).await?.call(method, path, "".into()).await?.1)?)
+    async fn admin(&self, method: &str, path: &str) -> Result<bytes::Bytes> {
+        let (status, body) = Connection::open(self.admin).await?.call(method, path, "".into()).await?;
+        ensure!(status == 200, "{path} answered {status}");
+        Ok(body)
     }
 
     fn count(&self, state: &str) -> Result<u64> {
-        self.admin("GET", "/api/queue")?[state].as_u64().context("the admin API gave no count")
+        serde_json::from_slice::<Value>(&self.admin("GET", "/api/queue")?)?[state]
+            .as_u64()
+            .context("the admin API gave no count")
     }
 
     /// How fast `state` grows by `more`.

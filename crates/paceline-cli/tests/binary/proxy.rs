@@ -93,7 +93,7 @@ async fn http_2_goes_in_and_out() {
 #[tokio::test]
 async fn a_failing_upstream_is_502_or_504_and_nothing_is_sent_twice() {
     let upstream = Upstream::start().await;
-    let gateway = Paceline::serve(&format!("{}upstream.timeout = '1s'", hourly(9)), &upstream.url).await;
+    let gateway = Paceline::serve(&format!("{}upstream.timeout = '1500ms'", hourly(9)), &upstream.url).await;
     upstream.answers([Answer::ok(), Answer::hang_up(), Answer::ok().after_millis(600_000)]);
     for expected in [200, 502, 504] {
         let reply = Reply::to(gateway.request(Method::POST, "/").body("x")).await;

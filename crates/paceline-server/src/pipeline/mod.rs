@@ -16,7 +16,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::request::Parts;
-use http::{HeaderValue, Request, Response, StatusCode};
+use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
@@ -30,23 +30,33 @@ use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::{Mono, Span};
 pub(crate) use proof::Flights;
 use tokio::task::{JoinError, spawn_local};
+use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use crate::listener::{Link, Watched};
 use crate::metrics::{Fate, Record};
 use crate::upstream::{Body, Failure};
 
-pub(crate) async fn handle(request: Request<Incoming>, link: Rc<Link>) -> Result<Response<Body>, JoinError> {
+/// Not an `async fn`, which would copy the whole of the exchange's future once more for each request.
+pub(crate) fn handle(
+    request: Request<Incoming>,
+    link: Rc<Link>,
+) -> impl Future<Output = Result<Response<Body>, JoinError>> {
     if !request.headers().contains_key(&idempotency::KEY) {
-        return Ok(exchange(request, link, None).await);
+        return Either::Left(exchange(request, link, None));
     }
     // Its caller may give up and ask again, so once it is sent its answer must be kept even if nobody is listening.
     let hung_up = CancellationToken::new();
-    let _when_dropped = hung_up.clone().drop_guard();
-    spawn_local(exchange(request, link, Some(hung_up))).await
+    let (when_dropped, task) =
+        (hung_up.clone().drop_guard(), spawn_local(Box::pin(exchange(request, link, Some(hung_up)))));
+    Either::Right(async move { (task.await?, when_dropped).0 })
 }
 
-async fn exchange(request: Request<Incoming>, link: Rc<Link>, hung_up: Option<CancellationToken>) -> Response<Body> {
+async fn exchange(
+    request: Request<Incoming>,
+    link: Rc<Link>,
+    hung_up: Option<CancellationToken>,
+) -> Result<Response<Body>, JoinError> {
     let _busy = link.busy();
     let policy = link.worker.policy();
     let (head, body) = request.into_parts();
@@ -89,7 +99,7 @@ async fn exchange(request: Request<Incoming>, link: Rc<Link>, hung_up: Option<Ca
     if policy.side == Side::Owner || !response.headers().contains_key(&policy.responses.request_id) {
         response.headers_mut().insert(&policy.responses.request_id, exchange.id.into());
     }
-    response
+    Ok(response)
 }
 
 /// One request, and what is needed to answer it. The rarer steps are boxed, so that the usual request does not carry
@@ -187,7 +197,9 @@ impl<'x> Exchange<'x> {
         if self.is_for_the_queue(request.route) {
             return Box::pin(self.enqueue(request, account)).await;
         }
-        if let Some(response) = self.status(account).await? {
+        if self.head.method == Method::GET
+            && let Some(response) = self.status(account).await?
+        {
             return Ok(response);
         }
         if self.is_paced(request.route) {

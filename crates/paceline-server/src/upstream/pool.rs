@@ -6,7 +6,6 @@ use std::cell::{Cell, RefCell};
 use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::header::UPGRADE;
 use http::{Request, Response};
@@ -15,8 +14,10 @@ use paceline::Clock;
 use paceline_core::policy::Upstream;
 use paceline_core::time::{Mono, Span};
 use tokio::task::spawn_local;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
+use tokio_util::either::Either;
 
+use super::patience::{Patience, TICK, patiently};
 use super::target::Sender;
 use super::{Body, Failure, Target};
 use crate::listener::{Link, Watched};
@@ -30,6 +31,7 @@ pub(crate) struct Pool {
     idle: RefCell<Vec<(http1::SendRequest<Body>, Mono)>>,
     /// Each request on one holds a reference to it.
     shared: RefCell<Vec<Rc<Shared>>>,
+    patience: Patience,
     clock: Clock,
 }
 
@@ -47,9 +49,14 @@ pub(crate) struct Connection {
 
 impl Pool {
     pub fn new(target: Arc<Target>) -> Rc<Self> {
-        let pool =
-            Rc::new(Self { target, idle: RefCell::default(), shared: RefCell::default(), clock: Clock::default() });
-        spawn_local(retire_idle(Rc::downgrade(&pool)));
+        let pool = Rc::new(Self {
+            target,
+            idle: RefCell::default(),
+            shared: RefCell::default(),
+            patience: Patience::default(),
+            clock: Clock::default(),
+        });
+        spawn_local(keep_house(Rc::downgrade(&pool)));
         pool
     }
 
@@ -70,12 +77,18 @@ impl Pool {
             };
             self.target.address(&mut request, &sender);
             before_writing();
-            let answer = match &mut sender {
-                Sender::Http1(sender) => {
-                    patiently(sender.try_send_request(request), settings.timeout, upload.as_deref()).await
-                }
-                Sender::Http2(sender) => {
-                    patiently(sender.try_send_request(request), settings.timeout, upload.as_deref()).await
+            let answer = {
+                let mut answer = pin!(match &mut sender {
+                    Sender::Http1(sender) => Either::Left(sender.try_send_request(request)),
+                    Sender::Http2(sender) => Either::Right(Box::pin(sender.try_send_request(request))),
+                });
+                let began = self.clock.now().mono;
+                match if settings.timeout > TICK.into() { self.patience.briefly(answer.as_mut()).await } else { None } {
+                    None => {
+                        Box::pin(patiently(answer, settings.timeout, self.clock.now().mono - began, upload.as_deref()))
+                            .await
+                    }
+                    answered => answered,
                 }
             };
             let mut error = match answer {
@@ -145,31 +158,13 @@ impl Shared {
     }
 }
 
-async fn retire_idle(pool: Weak<Pool>) {
+async fn keep_house(pool: Weak<Pool>) {
     loop {
-        sleep(Duration::from_secs(1)).await;
+        sleep(TICK).await;
         let Some(pool) = pool.upgrade() else { return };
+        pool.patience.tick();
         let now = pool.clock.now().mono;
         pool.idle.borrow_mut().retain(|(sender, retire_at)| now < *retire_at && !sender.is_closed());
         pool.shared.borrow_mut().retain(|shared| shared.is_usable(now));
     }
-}
-
-/// Waits for `answer`, for longer than `patience` only while the request's body keeps moving.
-async fn patiently<T>(answer: impl Future<Output = T>, patience: Span, upload: Option<&Cell<u64>>) -> Option<T> {
-    // An upload is looked at several times in one `patience`, so that the wait after its last byte is about right.
-    let steps = if upload.is_some() { 8 } else { 1 };
-    let step = Duration::from(patience) / steps;
-    let (mut answer, mut timer) = (pin!(answer), pin!(sleep(step)));
-    let (mut frames, mut still_for) = (0, 0);
-    while still_for < steps {
-        tokio::select! {
-            biased;
-            answer = &mut answer => return Some(answer),
-            () = &mut timer => timer.as_mut().reset(Instant::now() + step),
-        }
-        let moved = upload.is_some_and(|upload| std::mem::replace(&mut frames, upload.get()) != frames);
-        still_for = if moved { 0 } else { still_for + 1 };
-    }
-    None
 }

@@ -1,0 +1,65 @@
+//! Waiting for an answer, with no timer for the requests that are answered soon, as nearly all are.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use paceline_core::time::Span;
+use slab::Slab;
+
+/// How often [`Patience::tick`] is called.
+pub(super) const TICK: Duration = Duration::from_secs(1);
+
+/// The requests that have waited since the last tick. A place is emptied when its request is woken.
+#[derive(Default)]
+pub(super) struct Patience(RefCell<Slab<Option<Waker>>>);
+
+struct Place<'p>(&'p Patience, usize);
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.0.0.borrow_mut().remove(self.1);
+    }
+}
+
+impl Patience {
+    pub fn tick(&self) {
+        self.0.borrow_mut().iter_mut().filter_map(|(_, waker)| waker.take()).for_each(Waker::wake);
+    }
+
+    /// Waits for `answer` until the next tick.
+    pub async fn briefly<T>(&self, mut answer: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+        let mut place = None;
+        poll_fn(|cx| {
+            if let Poll::Ready(answer) = answer.as_mut().poll(cx) {
+                return Poll::Ready(Some(answer));
+            }
+            let Place(_, index) =
+                place.get_or_insert_with(|| Place(self, self.0.borrow_mut().insert(Some(cx.waker().clone()))));
+            if self.0.borrow()[*index].is_some() { Poll::Pending } else { Poll::Ready(None) }
+        })
+        .await
+    }
+}
+
+/// Waits for `answer`, of whose `patience` some is `spent`; for longer only while the request's body keeps moving.
+pub(super) async fn patiently<T>(
+    answer: impl Future<Output = T>,
+    patience: Span,
+    spent: Span,
+    upload: Option<&Cell<u64>>,
+) -> Option<T> {
+    // An upload is looked at several times in one `patience`, so that the wait after its last byte is about right.
+    let (steps, step) = if upload.is_some() { (8, Span(patience.0 / 8)) } else { (1, patience - spent) };
+    let (mut answer, mut frames, mut still_for) = (pin!(answer), 0, 0);
+    while still_for < steps {
+        if let Ok(answer) = tokio::time::timeout(step.into(), &mut answer).await {
+            return Some(answer);
+        }
+        let moved = upload.is_some_and(|upload| std::mem::replace(&mut frames, upload.get()) != frames);
+        still_for = if moved { 0 } else { still_for + 1 };
+    }
+    None
+}
