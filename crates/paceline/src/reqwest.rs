@@ -23,7 +23,7 @@ use crate::{Body, Call, Pacer};
 /// Paces a client's requests, obeys the upstream's headers, and retries what is safe to retry. Clones share one quota.
 ///
 /// A request that cannot go in time gets a 429 of the middleware's own making. Every response that is no success has
-/// the header `Paceline-Outcome`, and after an error the request's extensions hold its [`Outcome`](crate::Outcome).
+/// the header `Paceline-Outcome`, and after an error the request's extensions hold its [`Outcome`].
 ///
 /// ```
 /// let policy = paceline::parse_policy(r#"preset = "ycloud""#)?;
