@@ -1,3 +1,5 @@
 std = "luajit"
-globals = { "done", "init", "request" }
-read_globals = { "wrk" }
+files["bench/peers"] = { globals = { "done", "init", "request" }, read_globals = { "wrk" } }
+for _, scripts in ipairs({ "crates/paceline/src/redis", "bench/peers/one-call.lua" }) do
+  files[scripts] = { read_globals = { "ARGV", "KEYS", "cjson", "redis", "struct" } }
+end

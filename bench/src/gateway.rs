@@ -5,18 +5,18 @@
 
 use std::fs;
 use std::path::Path;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::process::{self, Server, free_port, on_cores};
-use crate::{median, table_head};
+use crate::{median, table_head, wait_out_the_hour};
 
 const ROUNDS: usize = 5;
 const GATEWAYS: [&str; 3] = ["paceline", "haproxy", "nginx"];
 
 pub fn run() -> Result<()> {
-    let (folder, upstream) = (tempfile::tempdir()?, free_port()?);
+    let (folder, upstream) = (tempfile::tempdir()?, free_port());
     let _upstream = start("upstream", "1", folder.path(), upstream, 0, 0)?;
     table_head(&["Job", "Gateway", "CPU, µs a request", "Requests a second", "p99, ms", "Its CPU over paceline's"]);
     for (job, hourly) in [("proxied", 1_000_000), ("refused", 1)] {
@@ -31,7 +31,7 @@ pub fn run() -> Result<()> {
             println!("| {job} | {name} | {cpu:.1} | {rate:.0} | {p99:.2} | {:.2} |", cpu / figure(0, 0));
         }
     }
-    let idle = start("paceline", "0", folder.path(), free_port()?, upstream, 1)?;
+    let idle = start("paceline", "0", folder.path(), free_port(), upstream, 1)?;
     std::thread::sleep(Duration::from_secs(2));
     println!("\nIdle, paceline is {:.1} MB resident.", process::resident_bytes(idle.id())? as f64 / 1e6);
     Ok(())
@@ -69,11 +69,8 @@ pub fn start(name: &str, cores: &str, folder: &Path, port: u16, upstream: u16, h
 
 /// Microseconds of CPU for each request, requests a second, and p99 in milliseconds.
 fn measure(name: &str, upstream: u16, hourly: u32) -> Result<[f64; 3]> {
-    let left_of_the_hour = 3_600 - SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs() % 3_600;
-    if left_of_the_hour < 8 {
-        std::thread::sleep(Duration::from_secs(left_of_the_hour));
-    }
-    let (folder, port) = (tempfile::tempdir()?, free_port()?);
+    wait_out_the_hour()?;
+    let (folder, port) = (tempfile::tempdir()?, free_port());
     let gateway = start(name, "0", folder.path(), port, upstream, hourly)?;
     load(folder.path(), port, 1)?;
     let before = gateway.cpu()?;

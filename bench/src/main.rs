@@ -2,10 +2,12 @@
 //!
 //! `paceline-bench [NAME…]` runs the named benchmarks, or all. `bench/run` builds what they need first.
 
+mod counters;
 mod gateway;
 mod http;
 mod limiter;
 mod pacing;
+mod postgres;
 mod process;
 mod queue;
 mod send;
@@ -23,6 +25,9 @@ const BENCHMARKS: &[Benchmark] = &[
     ("queue", queue::run),
     ("admin", queue::admin),
     ("send", send::run),
+    ("counters", counters::run),
+    ("together", pacing::together),
+    ("postgres", postgres::run),
 ];
 
 fn main() -> Result<()> {
@@ -45,6 +50,13 @@ fn main() -> Result<()> {
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
+}
+
+/// An hourly window must not turn during a run.
+fn wait_out_the_hour() -> Result<()> {
+    let left = 3_600 - std::time::UNIX_EPOCH.elapsed()?.as_secs() % 3_600;
+    std::thread::sleep(std::time::Duration::from_secs(if left < 8 { left } else { 0 }));
+    Ok(())
 }
 
 fn table_head(columns: &[&str]) {

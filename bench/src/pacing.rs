@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use governor::{DefaultDirectRateLimiter, Quota};
 use paceline::{Limit, Limiter};
+use paceline_servers::Redis;
+use tempfile::TempDir;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
@@ -26,13 +28,20 @@ struct Job {
     real: Limit,
     latency: Duration,
     seconds: u32,
+    /// How many nodes of `paceline pace` share the rate through Redis, if more than one.
+    nodes: usize,
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run() -> Result<()> {
     rlimit::increase_nofile_limit(u64::MAX)?;
-    let job =
-        |configured, real, millis, seconds| Job { configured, real, latency: Duration::from_millis(millis), seconds };
+    let job = |configured, real, millis, seconds| Job {
+        configured,
+        real,
+        latency: Duration::from_millis(millis),
+        seconds,
+        nodes: 1,
+    };
     let (bucket, sliding) = (|rate| Limit::token_bucket(rate, SECOND), |rate| Limit::sliding_window(rate, SECOND));
     let known =
         [80, 1_000, 10_000].into_iter().flat_map(|rate| [5, 500].map(|millis| job(rate, bucket(rate), millis, 6)));
@@ -62,9 +71,21 @@ pub async fn run() -> Result<()> {
     Ok(())
 }
 
+/// Several nodes, in front of an upstream that allows no burst at all.
+#[tokio::main(flavor = "current_thread")]
+pub async fn together() -> Result<()> {
+    table_head(&["Shared rate", "Nodes", "Share of it", "429s"]);
+    for (configured, nodes) in [(80, 2), (1_000, 2), (1_000, 5)] {
+        let (real, latency) = (Limit::sliding_window(configured, SECOND), Duration::from_millis(50));
+        let (share, throttles, _) = measure(Job { configured, real, latency, seconds: 8, nodes }, "paceline").await?;
+        println!("| {configured}/s | {nodes} | {:.1}% | {throttles} |", share * 100.0);
+    }
+    Ok(())
+}
+
 async fn measure(job: Job, client: &'static str) -> Result<(f64, usize, usize)> {
     let (limiter, seen) = (Limiter::builder().limit(job.real).build()?, Arc::new(Mutex::new((Vec::new(), 0))));
-    let (mut port, upstream) = serve(job.latency, {
+    let (port, upstream) = serve(job.latency, {
         let seen = seen.clone();
         move || {
             let (admitted, (times, throttles)) =
@@ -78,15 +99,18 @@ async fn measure(job: Job, client: &'static str) -> Result<(f64, usize, usize)> 
         }
     })
     .await?;
-    let folder = tempfile::tempdir()?;
-    let _proxy = if client == "paceline" { Some(start_proxy(folder.path(), job.configured, &mut port)?) } else { None };
+    let redis = (job.nodes > 1).then(|| Redis::start(&[]));
+    let proxies =
+        (0..job.nodes).filter(|_| client == "paceline").map(|_| start_proxy(job.configured, port, redis.as_ref()));
+    let proxies = proxies.collect::<Result<Vec<_>>>()?;
 
     // Told the same limit as paceline, with the burst that a careful user would choose.
     let [rate, burst] = [job.configured, job.configured / 50 + 1].map(|number| NonZero::new(number).expect("not zero"));
     let governor = Arc::new(DefaultDirectRateLimiter::direct(Quota::per_second(rate).allow_burst(burst)));
     let (total, taken) = ((job.real.quantity() * job.seconds) as usize, Arc::new(AtomicUsize::new(0)));
     let mut workers = JoinSet::new();
-    for _ in 0..(f64::from(job.configured) * job.latency.as_secs_f64() * 1.2) as usize + 128 {
+    for worker in 0..(f64::from(job.configured) * job.latency.as_secs_f64() * 1.2) as usize + 128 {
+        let port = proxies.get(worker % job.nodes).map_or(port, |(_, port, _)| *port);
         let (mut connection, governor, taken) = (Connection::open(port).await?, governor.clone(), taken.clone());
         workers.spawn(async move {
             while taken.fetch_add(1, Relaxed) < total {
@@ -113,15 +137,16 @@ async fn measure(job: Job, client: &'static str) -> Result<(f64, usize, usize)> 
     Ok((rate / f64::from(job.real.quantity()), *throttles, total - times.len()))
 }
 
-/// Starts `paceline pace` in front of `port`, and changes `port` to its own.
-fn start_proxy(folder: &std::path::Path, rate: u32, port: &mut u16) -> Result<Server> {
+/// `paceline pace`, its port and its folder.
+fn start_proxy(rate: u32, upstream: u16, redis: Option<&Redis>) -> Result<(Server, u16, TempDir)> {
+    let (folder, port) = (tempfile::tempdir()?, free_port());
     let policy = format!(
         "upstream.max_in_flight = 8000\nquotas.api = {{ per = [], limits = [{{ rate = '{rate}/s' }}] }}\nroutes.'/*'.pace = ['api']"
     );
-    std::fs::write(folder.join("policy.toml"), policy)?;
-    let upstream = format!("http://127.0.0.1:{}", std::mem::replace(port, free_port()?));
+    std::fs::write(folder.path().join("policy.toml"), policy)?;
+    let upstream = format!("http://127.0.0.1:{upstream}");
     let mut command = Command::new(process::paceline()?);
-    command.current_dir(folder).args([
+    command.envs(redis.map(|redis| ("PACELINE_COUNTERS", &redis.url))).current_dir(&folder).args([
         "pace",
         "policy.toml",
         "--threads",
@@ -131,5 +156,5 @@ fn start_proxy(folder: &std::path::Path, rate: u32, port: &mut u16) -> Result<Se
         "--upstream",
         &upstream,
     ]);
-    Server::start(command.args(["--listen", &port.to_string()]), *port)
+    Ok((Server::start(command.args(["--listen", &port.to_string()]), port)?, port, folder))
 }

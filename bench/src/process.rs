@@ -1,20 +1,17 @@
 //! The programs that a benchmark starts, all on loopback, and what Linux says they use.
 
 use std::fs;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+pub use paceline_servers::free_port;
 
 /// The release binary, which `bench/run` builds beside this one.
 pub fn paceline() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("paceline"))
-}
-
-pub fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
 }
 
 /// A command that runs on the listed cores.
@@ -49,14 +46,8 @@ impl Server {
         self.0.id()
     }
 
-    /// The time that its threads have spent on a processor.
     pub fn cpu(&self) -> Result<Duration> {
-        let mut nanos = 0;
-        for task in fs::read_dir(format!("/proc/{}/task", self.id()))? {
-            let stats = fs::read_to_string(task?.path().join("schedstat"))?;
-            nanos += stats.split(' ').next().unwrap_or_default().parse::<u64>()?;
-        }
-        Ok(Duration::from_nanos(nanos))
+        cpu(self.id())
     }
 }
 
@@ -65,6 +56,13 @@ impl Drop for Server {
         _ = self.0.kill();
         _ = self.0.wait();
     }
+}
+
+/// The time that a process's living threads have spent on a processor.
+pub fn cpu(process: u32) -> Result<Duration> {
+    let tasks = fs::read_dir(format!("/proc/{process}/task"))?.flatten();
+    let stats = tasks.filter_map(|task| fs::read_to_string(task.path().join("schedstat")).ok());
+    Ok(Duration::from_nanos(stats.filter_map(|stats| stats.split(' ').next()?.parse::<u64>().ok()).sum()))
 }
 
 pub fn resident_bytes(process: u32) -> Result<u64> {

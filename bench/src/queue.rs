@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use paceline_servers::{Postgres, Redis};
 use serde_json::Value;
 
 use crate::http::Connection;
@@ -19,7 +20,7 @@ const POLICY: &str = "preset = 'ycloud'\nqueue.max_waiting = 10000000\n[quotas]\
     whatsapp_queued = { per = ['account', 'sender'], limits = [{ rate = '100000/s' }] }\n";
 
 pub fn run() -> Result<()> {
-    let (folder, upstream) = (tempfile::tempdir()?, free_port()?);
+    let (folder, upstream) = (tempfile::tempdir()?, free_port());
     let _upstream = gateway::start("upstream", "0,1", folder.path(), upstream, 0, 0)?;
     let mut rounds = Vec::new();
     for _ in 0..3 {
@@ -48,9 +49,18 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
+/// Accepts and deliveries a second, with the counters in Redis and the queue in PostgreSQL.
+pub fn on_shared_stores() -> Result<[f64; 2]> {
+    let (folder, upstream) = (tempfile::tempdir()?, free_port());
+    let _upstream = gateway::start("upstream", "0,1", folder.path(), upstream, 0, 0)?;
+    let (redis, postgres, secret) = (Redis::start(&[]), Postgres::start(&[], &[]), "s".repeat(32));
+    let stores = [("PACELINE_COUNTERS", &redis.url), ("PACELINE_QUEUE", &postgres.url), ("PACELINE_SECRET", &secret)];
+    Node::start_with(folder.path(), upstream, POLICY, &stores)?.accept_and_drain(1_000)
+}
+
 /// The admin listener's answers, with a million messages waiting and a counter for each of their recipients.
 pub fn admin() -> Result<()> {
-    let (folder, upstream) = (tempfile::tempdir()?, free_port()?);
+    let (folder, upstream) = (tempfile::tempdir()?, free_port());
     let _upstream = gateway::start("upstream", "0,1", folder.path(), upstream, 0, 0)?;
     let policy = POLICY
         .replace("'sender'], limits = [{ rate = '100000/s'", "'sender', 'recipient'], limits = [{ rate = '9/day'");
@@ -83,10 +93,14 @@ struct Node {
 impl Node {
     /// With its drain paused.
     fn start(folder: &Path, upstream: u16, policy: &str) -> Result<Self> {
-        let (port, admin) = (free_port()?, free_port()?);
+        Self::start_with(folder, upstream, policy, &[])
+    }
+
+    fn start_with(folder: &Path, upstream: u16, policy: &str, variables: &[(&str, &String)]) -> Result<Self> {
+        let (port, admin) = (free_port(), free_port());
         std::fs::write(folder.join("policy.toml"), policy)?;
         let mut command = Command::new(process::paceline()?);
-        command.current_dir(folder).args([
+        command.current_dir(folder).envs(variables.iter().copied()).args([
             "serve",
             "policy.toml",
             "--threads",
@@ -146,11 +160,8 @@ impl Node {
 }
 
 fn bullmq(upstream: u16) -> Result<[f64; 2]> {
-    let (folder, port) = (tempfile::tempdir()?, free_port()?);
-    let mut redis = Command::new("redis-server");
-    redis.current_dir(&folder).args(["--bind", "127.0.0.1", "--port", &port.to_string(), "--save", ""]);
-    let _redis = Server::start(redis.args(["--appendonly", "yes", "--appendfsync", "always"]), port)?;
-    let args = [port.into(), upstream.into(), MESSAGES / 2].map(|number| number.to_string());
+    let redis = Redis::start(&["--appendonly", "yes", "--appendfsync", "always"]);
+    let args = [redis.port.into(), upstream.into(), MESSAGES / 2].map(|number| number.to_string());
     let output = Command::new("node").arg(format!("{PEERS}/bullmq.mjs")).args(args).output()?;
     let figures = String::from_utf8(output.stdout)?
         .split(' ')

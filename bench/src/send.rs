@@ -15,7 +15,7 @@ use crate::{gateway, table_head};
 const TEMPLATE: &str = r#"{"from":"+15550100001","to":"{{phone}}","type":"text","text":{"body":"Hello {{name}}, order {{order}} has shipped."}}"#;
 
 pub fn run() -> Result<()> {
-    let (folder, port) = (tempfile::tempdir()?, free_port()?);
+    let (folder, port) = (tempfile::tempdir()?, free_port());
     let (folder, _upstream) = (folder.path(), gateway::start("upstream", "0,1", folder.path(), port, 0, 0)?);
     std::fs::write(folder.join("template.json"), TEMPLATE)?;
     let row =

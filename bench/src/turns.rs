@@ -21,7 +21,7 @@ pub fn run() -> Result<()> {
         println!("| {waiters} | {keys} | {:.0} |", nanos_a_turn(waiters, keys)?);
     }
 
-    let (folder, port) = (tempfile::tempdir()?, free_port()?);
+    let (folder, port) = (tempfile::tempdir()?, free_port());
     let mut command = Command::new(process::paceline()?);
     command.current_dir(&folder).args([
         "pace",

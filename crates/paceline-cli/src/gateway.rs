@@ -16,6 +16,7 @@ use crate::args::{PolicyArgs, UpstreamArgs, address, duration};
 use crate::exit::{Failure, Outcome, say};
 use crate::secrets;
 use crate::signals::StopSignals;
+use crate::stores::StoreArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,6 +24,8 @@ pub struct Args {
     policy: PolicyArgs,
     #[command(flatten)]
     upstream: UpstreamArgs,
+    #[command(flatten)]
+    stores: StoreArgs,
     /// The address for requests [default: 127.0.0.1:8080 for serve, 127.0.0.1:8090 for pace]
     #[arg(long, env = "PACELINE_LISTEN", value_name = "ADDR", value_parser = address)]
     listen: Option<SocketAddr>,
@@ -96,9 +99,13 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
         secret: secrets::queue_secret()?,
         webhook_secret: secrets::variable("PACELINE_WEBHOOK_SECRET"),
         state: state.clone(),
+        counters: args.stores.counters()?,
+        queue: args.stores.queue(decide)?,
         threads: args.threads.map_or_else(cores, Into::into),
         drain_delay: args.drain_delay,
     };
+    let limits = if options.counters.is_some() { "shared with other nodes" } else { "local to this node" };
+    let queue = options.queue.as_ref().map(|url| format!("  queue     shared, in PostgreSQL at {url}"));
 
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
     if args.log_format == "json" {
@@ -128,8 +135,9 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
         format!("  admin     http://{}", admin.expect("it was asked for")),
         format!("  upstream  {upstream}"),
         format!("  state     {}", state.display()),
-        "  limits    local to this node".into(),
+        format!("  limits    {limits}"),
     ];
+    banner.extend(queue);
     banner.extend((side == Side::Caller).then(|| format!("Give your SDK the base URL {url}{version}")));
     say(format_args!("{}\nTry it:\n  curl -i {flags}{url}{path}", banner.join("\n")))?;
     loop {

@@ -9,6 +9,7 @@ mod queue;
 mod secrets;
 mod send;
 mod signals;
+mod stores;
 mod table;
 
 use std::process::ExitCode;

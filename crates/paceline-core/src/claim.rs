@@ -60,7 +60,7 @@ pub struct QuotaId(pub u32);
 pub(crate) const NAME_FORM: &str = "a name is a letter, then up to 63 letters, digits, `_` and `-`";
 
 /// Whether `name` can go into headers and metrics as it is.
-pub(crate) fn is_name(name: &str) -> bool {
+pub fn is_name(name: &str) -> bool {
     let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
     is_word && name.len() <= 64 && name.starts_with(|c: char| c.is_ascii_alphabetic())
 }
@@ -82,6 +82,8 @@ pub struct Allowance {
     pub limits_concurrency: bool,
     /// The error bodies by which the upstream says that it is used up, and the least wait after one.
     pub throttled_by: Option<(BodyMatch, Span)>,
+    /// Which of its keys places it in a cluster's shard. Without one, all its counters share a shard.
+    pub shard_key: Option<usize>,
     /// For each limit, what a refused caller is told.
     pub(crate) refusals: Vec<String>,
     /// `RateLimit-Policy` for a claim of this quota alone, unless that depends on the decision.
@@ -107,6 +109,7 @@ impl Allowance {
             level: per.last().copied().unwrap_or("global").into(),
             shadow: false,
             throttled_by: None,
+            shard_key: (!per.is_empty()).then_some(0),
             limits_concurrency: limits.iter().any(|limit| limit.algorithm == Algorithm::InFlight),
             refusals: limits.iter().map(|limit| format!("The {name} limit of {limit} is used up.")).collect(),
             limits,

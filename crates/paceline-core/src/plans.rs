@@ -1,11 +1,11 @@
 //! Plans given out while running, beside those that the policy assigns.
 
-use ahash::HashMap;
+use ahash::{HashMap, HashSet};
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
 /// Where a plan came from. An operator's word beats the policy's `[assign]`, which beats the upstream's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     /// The admin API.
@@ -21,7 +21,13 @@ pub struct Plans {
     upstream: ByKey,
     #[serde(skip)]
     revision: u64,
+    /// What other nodes have yet to hear of, if there are any.
+    #[serde(skip)]
+    unshared: Option<HashSet<Holder>>,
 }
+
+/// Who gave a plan, and to which value of which key.
+pub type Holder = (Source, CompactString, CompactString);
 
 type ByKey = HashMap<CompactString, HashMap<CompactString, CompactString>>;
 
@@ -44,8 +50,33 @@ impl Plans {
             Some(plan) => values.insert(value.into(), plan.into()),
             None => values.remove(value),
         };
-        self.revision += u64::from(earlier.as_deref() != plan);
+        if earlier.as_deref() != plan {
+            self.revision += 1;
+            self.unshared.iter_mut().for_each(|unshared| _ = unshared.insert((source, key.into(), value.into())));
+        }
         true
+    }
+
+    /// Follows another node, unless this one has a change of its own to tell.
+    pub fn follow(&mut self, holder: &Holder, plan: Option<&str>) {
+        let unshared = self.unshared.take();
+        if unshared.as_ref().is_none_or(|unshared| !unshared.contains(holder)) {
+            self.set(holder.0, &holder.1, &holder.2, plan);
+        }
+        self.unshared = unshared;
+    }
+
+    /// Whose plans have changed here and are still to be shared. They are noted from the first call on.
+    pub fn unshared(&mut self) -> &mut HashSet<Holder> {
+        self.unshared.get_or_insert_default()
+    }
+
+    /// All who have a plan.
+    pub fn holders(&self) -> impl Iterator<Item = Holder> {
+        let keys = [(Source::Operator, &self.operator), (Source::Upstream, &self.upstream)]
+            .into_iter()
+            .flat_map(|(source, given)| given.iter().map(move |(key, values)| (source, key, values)));
+        keys.flat_map(|(source, key, values)| values.keys().map(move |value| (source, key.clone(), value.clone())))
     }
 
     /// A number that changes whenever the plans do.

@@ -104,6 +104,11 @@ impl<'p> Problem<'p> {
         Self { quota: Some(&allowance.name), ..problem }
     }
 
+    /// The 503 while the shared counters cannot be reached, and the policy denies.
+    pub fn counters_away() -> Self {
+        Self::new(Kind::Unavailable, "The limits cannot be checked just now.").retry_after(Span::SECOND)
+    }
+
     /// Adds `Retry-After`.
     #[must_use]
     pub fn retry_after(self, wait: Span) -> Self {

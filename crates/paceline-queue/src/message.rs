@@ -120,6 +120,12 @@ pub struct Routing {
     pub keys: Vec<(CompactString, CompactString)>,
 }
 
+impl Routing {
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        postcard::to_extend(self, Vec::with_capacity(128)).expect("text always serialises")
+    }
+}
+
 /// A message to store.
 #[derive(Clone, Debug)]
 pub struct NewMessage {
@@ -235,6 +241,12 @@ pub enum Change {
 }
 
 impl Change {
+    /// What takes the place of the last attempt's receipt.
+    pub(crate) fn receipt(&self) -> Option<Receipt> {
+        let Self::Resolve(_, provider_id) = self else { return None };
+        Some(Receipt { provider_id: provider_id.clone(), note: Some("settled by an operator".into()), reply: None })
+    }
+
     /// The state that it leads to, if it applies to a message in `from`.
     pub fn leads(&self, from: State) -> Option<State> {
         match (self, from) {

@@ -110,12 +110,27 @@ impl Queue {
     /// Pauses lanes, or resumes all that `selection` covers. Resuming also cuts short the wait for a probe.
     pub async fn set_paused(&self, selection: Selection, paused: bool) -> Result<()> {
         let _one_at_a_time = self.board.changing.lock().await;
-        let mut all = self.board.paused.read().clone();
-        all.retain(|other| !selection.covers(other.account.as_deref(), other.sender.as_deref()));
-        all.extend(paused.then_some(selection));
-        self.store.set_paused(all.clone()).await?;
-        *self.board.paused.write() = all;
-        self.board.changed.notify_one();
+        loop {
+            let before = self.store.paused().await?;
+            let others =
+                before.iter().filter(|other| !selection.covers(other.account.as_deref(), other.sender.as_deref()));
+            let after: Vec<Selection> = others.chain(paused.then_some(&selection)).cloned().collect();
+            if self.store.set_paused(&before, &after).await? {
+                *self.board.paused.write() = after;
+                self.board.changed.notify_one();
+                return Ok(());
+            }
+        }
+    }
+
+    /// Follows the pauses and holds on other nodes.
+    pub(crate) async fn catch_up(&self) -> Result<()> {
+        let _one_at_a_time = self.board.changing.lock().await;
+        let paused = self.store.paused().await?;
+        if std::mem::replace(&mut *self.board.paused.write(), paused.clone()) != paused {
+            self.board.changed.notify_one();
+        }
+        self.board.set_elsewhere(&self.store.compare_holds(self.board.own_holds()).await?);
         Ok(())
     }
 

@@ -54,7 +54,7 @@ impl drain::Courier for Courier {
     async fn send(
         &self,
         request: Request<Bytes>,
-        departing: impl FnMut(),
+        departing: impl FnMut() -> bool,
     ) -> Result<Response<Bytes>, (Outcome, String)> {
         self.pool
             .fetch(request, &self.policy().upstream, departing)

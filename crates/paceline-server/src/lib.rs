@@ -12,11 +12,13 @@ mod pipeline;
 mod reload;
 mod run;
 mod sandbox;
+mod shared;
 mod state;
+mod subject;
 mod threads;
 mod tls;
 mod upstream;
 
-pub use options::{Destination, Mode, Options, PolicySource};
+pub use options::{Destination, Mode, Options, PolicySource, QueueUrl};
 pub use paceline_queue::Secret;
 pub use run::{Gateway, Started};

@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::Uri;
 use paceline::{LoadError, Policy};
 use paceline_queue::Secret;
+pub use paceline_queue::store::postgres::Url as QueueUrl;
 
 /// How to run a gateway.
 pub struct Options {
@@ -30,6 +31,10 @@ pub struct Options {
     pub webhook_secret: Option<String>,
     /// The state folder.
     pub state: PathBuf,
+    /// The URL of the Redis that keeps the counters, if they are shared.
+    pub counters: Option<String>,
+    /// The PostgreSQL that keeps the queue, if it is shared.
+    pub queue: Option<QueueUrl>,
     /// How many threads serve requests.
     pub threads: usize,
     /// How long to keep serving after `/readyz` begins to fail.

@@ -42,7 +42,11 @@ impl Node {
             return Err("error: a change to `auth.lookup` needs a restart".into());
         }
         self.mode.allows(&new)?;
-        let warnings = new.warnings_after(&old);
+        let mut warnings = new.warnings_after(&old);
+        if self.enforcer.store.get().is_some_and(paceline::redis::Store::is_cluster) {
+            let moved = |quota| format!("{quota} is now linked to other quotas, and starts afresh in other shards");
+            warnings.extend(new.resharded_since(&old).map(moved));
+        }
         self.enforcer.counters.set_max_keys(new.server.max_keys);
         self.turns.with(|scheduler, now| scheduler.set_bounds(Bounds::of(&new), now));
         self.policy.store(Arc::new(new));

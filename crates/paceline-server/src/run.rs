@@ -21,7 +21,7 @@ use crate::options::{Destination, Options, PolicySource};
 use crate::state::{Folder, PlanFile, Saver};
 use crate::threads::Threads;
 use crate::upstream::Target;
-use crate::{admin, courier, listener, reload, sandbox, tls};
+use crate::{admin, courier, listener, reload, sandbox, shared, tls};
 
 /// A running gateway.
 pub struct Gateway {
@@ -60,7 +60,14 @@ impl Gateway {
         let url = format!("{}://{}", if acceptor.is_some() { "https" } else { "http" }, main.local_addr()?);
 
         let (plan_file, plans) = PlanFile::open(&folder)?;
-        let queue = folder.open_queue(options.secret).await?;
+        let counters = match &options.counters {
+            Some(url) => Some(shared::connect_counters(url, &policy).await?),
+            None => None,
+        };
+        let queue = match options.queue {
+            Some(url) => shared::open_queue(url, options.secret.context("--queue needs a secret")?, &folder).await?,
+            None => folder.open_queue(options.secret).await?,
+        };
         let enforcer = Enforcer::new(Counters::new(policy.server.max_keys, Clock::default()));
         *enforcer.plans.write() = plans;
         let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
@@ -92,6 +99,9 @@ impl Gateway {
             reload_failed: false.into(),
         });
         let saver = Saver::start(&folder, node.clone())?;
+        if let Some(store) = counters {
+            shared::share_counters(&node, store).await?;
+        }
         paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.turns, &node.enforcer).await?;
         let upstream = match options.destination {
             Destination::Url(url) => url,
@@ -143,6 +153,11 @@ impl Gateway {
             _ = hurry => {}
         }
         self.threads.stop();
+        self.node.queue.store.leave().await;
+        if let Some(store) = self.node.enforcer.store.get() {
+            // So that the last pauses, plans and places in flight reach the other nodes.
+            _ = store.publish().await;
+        }
         self.saver.finish()
     }
 }

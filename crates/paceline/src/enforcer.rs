@@ -2,6 +2,7 @@
 //! then enforce its route's quotas.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, Entry};
@@ -28,7 +29,10 @@ pub struct Enforcer {
     /// The usage.
     pub counters: Counters,
     /// The plans given out while running.
-    pub plans: RwLock<Plans>,
+    pub plans: Arc<RwLock<Plans>>,
+    /// With a store, `counters` are this node's copy of it.
+    #[cfg(feature = "redis")]
+    pub store: std::sync::OnceLock<crate::redis::Store>,
     proven: Proven,
 }
 
@@ -49,7 +53,19 @@ pub struct Enforced<'p> {
 impl Enforcer {
     /// An enforcer on `counters`.
     pub fn new(counters: Counters) -> Self {
-        Self { counters, plans: RwLock::default(), proven: Proven::default() }
+        Self {
+            counters,
+            plans: Arc::default(),
+            #[cfg(feature = "redis")]
+            store: Default::default(),
+            proven: Proven::default(),
+        }
+    }
+
+    /// Counts in `store` from now on, and keeps the plans there.
+    #[cfg(feature = "redis")]
+    pub fn share(&self, store: crate::redis::Store) {
+        self.store.get_or_init(|| store).share_plans(&self.plans);
     }
 
     /// Who sent a request. `known` must not outlive the policy.
@@ -101,16 +117,18 @@ impl Enforcer {
         body.whole().ok_or_else(too_large)
     }
 
-    /// The claim on some of the route's quotas, under the plans in force.
-    pub fn claim<'p>(&self, request: &Classified<'p>, quotas: &[usize]) -> Claim<'p> {
-        request.claim(quotas, &self.plans.read())
-    }
-
     /// Takes the request's claim on its route's `enforce` quotas.
-    pub fn enforce<'p>(&self, request: &Classified<'p>) -> Enforced<'p> {
-        let claim = self.claim(request, &request.route.enforce);
+    pub async fn enforce<'p>(&self, request: &Classified<'p>) -> Result<Enforced<'p>, Problem<'static>> {
+        let claim = request.claim(&request.route.enforce, &self.plans.read());
+        #[cfg(feature = "redis")]
+        if let Some(store) = self.store.get() {
+            let taken = Box::pin(store.take(&self.counters, &claim)).await;
+            return taken
+                .map(|(decision, permit)| Enforced { claim, decision, permit })
+                .map_err(|_| Problem::counters_away());
+        }
         let (decision, permit) = self.counters.take(&claim);
-        Enforced { claim, decision, permit }
+        Ok(Enforced { claim, decision, permit })
     }
 
     /// Notes that the upstream accepted the credential of the account that made `claim`.
@@ -118,6 +136,8 @@ impl Enforcer {
         if !account.owner.proven {
             self.proven.insert(&account.name);
             self.counters.vouch(claim);
+            #[cfg(feature = "redis")]
+            self.store.get().inspect(|store| store.vouch(&self.counters, claim));
         }
     }
 

@@ -22,6 +22,7 @@
 //! | decide for a key | [`Limiter`] |
 //! | protect an axum, hyper or tonic service | [`tower::LimitLayer`], or [`tower::PolicyLayer`] with a policy file |
 //! | stay inside another's limit | [`Pacer`] for any async call, or [`reqwest::Pace`] with the feature `reqwest` |
+//! | share any of these between nodes | [`redis::Store`], with the feature `redis` |
 //! | test without sleeping | [`Clock::manual`] |
 
 mod body;
@@ -33,6 +34,8 @@ mod limits;
 mod pacing;
 mod policy_file;
 mod proven;
+#[cfg(feature = "redis")]
+pub mod redis;
 mod request_id;
 #[cfg(feature = "reqwest")]
 pub mod reqwest;
@@ -41,6 +44,8 @@ pub mod tower;
 
 pub use body::Body;
 pub use clock::Clock;
+#[cfg(feature = "redis")]
+pub use limiter::SharedLimiter;
 pub use limiter::{Limiter, LimiterBuilder, Verdict};
 pub use paceline_core::headers::Dialect;
 pub use paceline_core::judge::Outcome;

@@ -14,6 +14,8 @@ use paceline_core::policy::Policy;
 use crate::Clock;
 use crate::counters::{ClaimRef, Counters, Permit};
 use crate::limits::Limits;
+#[cfg(feature = "redis")]
+use crate::redis::{Store, Unreachable};
 
 /// Counts each key against the same limits, all or nothing. Clones share the counts.
 ///
@@ -75,6 +77,37 @@ impl Limiter {
     /// How many keys it holds now.
     pub fn keys(&self) -> usize {
         self.0.counters.keys()
+    }
+}
+
+/// A [`Limiter`] whose counts are shared with other nodes.
+#[cfg(feature = "redis")]
+#[derive(Clone)]
+pub struct SharedLimiter(Limiter, Store);
+
+#[cfg(feature = "redis")]
+impl Limiter {
+    /// Counts in `store`, together with every limiter that uses one of the same name.
+    pub fn shared(self, store: Store) -> SharedLimiter {
+        SharedLimiter(self, store)
+    }
+}
+
+#[cfg(feature = "redis")]
+impl SharedLimiter {
+    /// Takes one unit for `key`.
+    pub async fn check(&self, key: &str) -> Result<Verdict<'_>, Unreachable> {
+        self.check_cost(key, 1).await
+    }
+
+    /// Takes `cost` units for `key`.
+    pub async fn check_cost(&self, key: &str, cost: u32) -> Result<Verdict<'_>, Unreachable> {
+        let Self(Limiter(limiter), store) = self;
+        let part = limiter.limits.part(key);
+        let (allowance, claim) =
+            (part.allowance, paceline_core::claim::Claim { cost, owner: OWNER, parts: [part].into_iter().collect() });
+        let (decision, permit) = store.take(&limiter.counters, &claim).await?;
+        Ok(Verdict { limiter, allowance, decision, permit })
     }
 }
 

@@ -41,7 +41,7 @@ type KeyOf = Box<dyn Fn(&Request) -> String + Send + Sync>;
 
 enum Rules {
     Keyed(Pacer, KeyOf),
-    Policy(Box<Policy>, Turns, Box<RwLock<Plans>>),
+    Policy(Box<Policy>, Turns, Arc<RwLock<Plans>>),
 }
 
 impl Pace {
@@ -54,9 +54,23 @@ impl Pace {
     pub fn from_policy(policy: Policy) -> Self {
         let turns = Turns::new(Bounds::of(&policy));
         Self {
-            rules: Rules::Policy(policy.for_caller().into(), turns, Box::default()).into(),
+            rules: Rules::Policy(policy.for_caller().into(), turns, Arc::default()).into(),
             follows_no_redirect: false,
         }
+    }
+
+    /// Shares its rates, pauses and plans with other nodes.
+    #[cfg(feature = "redis")]
+    #[must_use]
+    pub fn shared(self, store: crate::redis::Store) -> Self {
+        match &*self.rules {
+            Rules::Keyed(pacer, _) => pacer.share(store),
+            Rules::Policy(_, turns, plans) => {
+                store.share_plans(plans);
+                turns.share(store);
+            }
+        }
+        self
     }
 
     /// Builds a client with this middleware, and without reqwest's own retries and redirects, which would send

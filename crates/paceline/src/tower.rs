@@ -19,7 +19,7 @@ use tower::{Layer, Service};
 use crate::counters::Counters;
 use crate::enforcer::{Enforcer, KnownCaller};
 use crate::request_id::RequestId;
-use crate::{Body, Clock, Limiter};
+use crate::{Body, Clock, Limiter, Verdict};
 
 type Answer<B, E> = Pin<Box<dyn Future<Output = Result<Response<Body<B>>, E>> + Send>>;
 
@@ -36,14 +36,39 @@ type Answer<B, E> = Pin<Box<dyn Future<Output = Result<Response<Body<B>>, E>> + 
 /// ```
 #[derive(Clone)]
 pub struct LimitLayer<F> {
-    limiter: Limiter,
+    limiter: AnyLimiter,
     key: F,
 }
 
 impl<F: Fn(&Parts) -> Option<K>, K: AsRef<str>> LimitLayer<F> {
     /// Counts each request under the key that `key` gives it.
     pub fn new(limiter: Limiter, key: F) -> Self {
-        Self { limiter, key }
+        Self { limiter: AnyLimiter::Local(limiter), key }
+    }
+
+    /// The same, for a limiter that several nodes share.
+    #[cfg(feature = "redis")]
+    pub fn shared(limiter: crate::SharedLimiter, key: F) -> Self {
+        Self { limiter: AnyLimiter::Shared(limiter), key }
+    }
+}
+
+#[derive(Clone)]
+enum AnyLimiter {
+    Local(Limiter),
+    #[cfg(feature = "redis")]
+    Shared(crate::SharedLimiter),
+}
+
+impl AnyLimiter {
+    async fn check(&self, key: Option<impl AsRef<str>>) -> Result<Verdict<'_>, Problem<'static>> {
+        let key =
+            key.ok_or_else(|| Problem::new(Kind::KeyMissing, "The request lacks the key that it is counted by."))?;
+        match self {
+            Self::Local(limiter) => Ok(limiter.check(key.as_ref())),
+            #[cfg(feature = "redis")]
+            Self::Shared(limiter) => Box::pin(limiter.check(key.as_ref())).await.map_err(|_| Problem::counters_away()),
+        }
     }
 }
 
@@ -76,6 +101,14 @@ impl PolicyLayer {
     pub fn with_clock(policy: Policy, clock: Clock) -> Self {
         let enforcer = Enforcer::new(Counters::new(policy.server.max_keys, clock));
         Self { shared: Arc::new((policy, enforcer)), peer: |head| head.extensions.get().map(SocketAddr::ip) }
+    }
+
+    /// Keeps usage and plans in `store`, together with other nodes.
+    #[cfg(feature = "redis")]
+    #[must_use]
+    pub fn shared(self, store: crate::redis::Store) -> Self {
+        self.shared.1.share(store);
+        self
     }
 
     /// Where to find the peer's address, for the key `client_ip`. By default it is a [`SocketAddr`] among the
@@ -137,11 +170,10 @@ where
         let (head, body) = request.into_parts();
         let (key, limiter, mut inner) = ((self.layer.key)(&head), self.layer.limiter.clone(), self.take_ready());
         Box::pin(async move {
-            let Some(key) = key else {
-                let problem = Problem::new(Kind::KeyMissing, "The request lacks the key that it is counted by.");
-                return Ok(refuse(&problem, &Responses::default(), &head));
+            let mut verdict = match limiter.check(key).await {
+                Ok(verdict) => verdict,
+                Err(problem) => return Ok(refuse(&problem, &Responses::default(), &head)),
             };
-            let mut verdict = limiter.check(key.as_ref());
             let mut response = match verdict.decision.problem() {
                 Some(problem) => refuse(&problem, &Responses::default(), &head),
                 None => inner.call(Request::from_parts(head, body)).await?.map(Body::streaming),
@@ -174,13 +206,13 @@ where
             let classified = async {
                 let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
                 let account = enforcer.identify(policy, route, &head.headers, &mut KnownCaller::default())?;
-                Ok((Enforcer::classify(policy, route, &head, &mut body, &account, peer(&head)).await?, account))
+                let request = Enforcer::classify(policy, route, &head, &mut body, &account, peer(&head)).await?;
+                Ok((enforcer.enforce(&request).await?, request, account))
             };
-            let (classified, account) = match classified.await {
+            let (mut enforced, classified, account) = match classified.await {
                 Ok(found) => found,
                 Err(problem) => return Ok(refuse(&problem, &policy.responses, &head)),
             };
-            let mut enforced = enforcer.enforce(&classified);
             let mut response = match enforced.decision.problem() {
                 Some(problem) => refuse(&problem, &policy.responses, &head),
                 None => inner.call(Request::from_parts(head, body)).await?.map(Body::streaming),

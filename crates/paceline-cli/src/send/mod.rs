@@ -182,6 +182,8 @@ async fn start_own_queue(args: &Args, destination: Destination) -> Outcome<Gatew
     let options = Options {
         source: args.policy_source(),
         watch: false,
+        counters: None,
+        queue: None,
         mode: Default::default(),
         state: args.state(destination.name()).join("queue"),
         destination,

@@ -8,57 +8,84 @@ use tokio::task::JoinSet;
 
 use crate::harness::*;
 
-/// `PACELINE_CRASH_ROUNDS=200 cargo test crashes` runs it for longer.
-#[tokio::test(flavor = "multi_thread")]
-async fn crashes_lose_nothing_and_repeat_nothing() {
-    let rounds = std::env::var("PACELINE_CRASH_ROUNDS").map_or(6, |rounds| rounds.parse().unwrap());
-    let (upstream, mut random) = (Upstream::start().await, fastrand::Rng::with_seed(rounds));
-    let mut latencies = random.fork();
-    upstream.script(move |_| Answer::ok().after_millis(latencies.u64(..30)));
-    let (setup, mut accepted) = (Setup::new("serve", PRESET, &upstream.url), HashSet::new());
-    for round in 0..rounds {
-        let gateway = setup.start().await;
-        let producer = |sender| {
-            let request = gateway.request(Method::POST, QUEUED);
-            async move {
-                let mut accepted = Vec::new();
-                for number in 0..60 {
-                    let (mut body, name) = (message(number % 7), format!("{round}/{sender}/{number}"));
-                    (body["from"], body["externalId"]) = (format!("+1555010{sender:04}").into(), name.as_str().into());
-                    let Ok(response) = request.try_clone().unwrap().body(body.to_string()).send().await else { break };
-                    accepted.extend((response.status() == 200).then_some(name));
-                    tokio::time::sleep(Duration::from_millis(10)).await;
-                }
-                accepted
-            }
-        };
-        let producers: JoinSet<_> = (0..16).map(producer).collect();
-        tokio::time::sleep(Duration::from_millis(random.u64(..900))).await;
-        gateway.kill().await;
-        accepted.extend(producers.join_all().await.concat());
-    }
+/// `PACELINE_CRASH_ROUNDS=200 cargo test crashes` runs them for longer.
+fn rounds(usual: u64) -> u64 {
+    std::env::var("PACELINE_CRASH_ROUNDS").map_or(usual, |rounds| rounds.parse().unwrap())
+}
 
-    let gateway = setup.start().await;
+async fn uneven_upstream() -> Upstream {
+    let (upstream, mut latencies) = (Upstream::start().await, fastrand::Rng::with_seed(1));
+    upstream.script(move |_| Answer::ok().after_millis(latencies.u64(..30)));
+    upstream
+}
+
+/// Sixteen senders post to the gateways until they are done or cut off. Each returns what was accepted.
+fn produce(gateways: &[Paceline], round: u64) -> JoinSet<Vec<String>> {
+    let producer = |sender: usize| {
+        let request = gateways[(sender + round as usize) % gateways.len()].request(Method::POST, QUEUED);
+        async move {
+            let mut accepted = Vec::new();
+            for number in 0..60 {
+                let (mut body, name) = (message(number % 7), format!("{round}/{sender}/{number}"));
+                (body["from"], body["externalId"]) = (format!("+1555010{sender:04}").into(), name.as_str().into());
+                let Ok(response) = request.try_clone().unwrap().body(body.to_string()).send().await else { break };
+                accepted.extend((response.status() == 200).then_some(name));
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+            accepted
+        }
+    };
+    (0..16).map(producer).collect()
+}
+
+async fn assert_none_lost_or_repeated(gateway: &Paceline, upstream: &Upstream, accepted: &[String]) {
     gateway.drained().await;
-    let (mut unknown, mut before) = (HashSet::new(), String::new());
-    loop {
-        let page = gateway.admin_get(&format!("/api/queue/messages?state=unknown&limit=1000{before}")).await.json();
-        unknown.extend(
-            page["messages"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|message| message["externalId"].as_str().unwrap().to_owned()),
-        );
-        let Some(next) = page["next"].as_str() else { break };
-        before = format!("&before={next}");
-    }
-    let ledger = upstream.external_ids();
+    let (unknown, ledger) =
+        (HashSet::<String>::from_iter(gateway.external_ids("unknown").await), upstream.external_ids());
     let delivered: HashSet<&String> = ledger.iter().collect();
     println!("{} accepted, {} delivered, {} unknown", accepted.len(), delivered.len(), unknown.len());
     assert!(!accepted.is_empty() && !unknown.is_empty(), "the crashes came too early to prove anything");
     assert_eq!(delivered.len(), ledger.len(), "a message was sent twice");
     assert!(accepted.iter().all(|name| delivered.contains(name) || unknown.contains(name)), "a message was lost");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn crashes_lose_nothing_and_repeat_nothing() {
+    let (upstream, mut random) = (uneven_upstream().await, fastrand::Rng::with_seed(rounds(6)));
+    let (setup, mut accepted) = (Setup::new("serve", PRESET, &upstream.url), Vec::new());
+    for round in 0..rounds(6) {
+        let gateway = [setup.start().await];
+        let producers = produce(&gateway, round);
+        tokio::time::sleep(Duration::from_millis(random.u64(..900))).await;
+        let [gateway] = gateway;
+        gateway.kill().await;
+        accepted.extend(producers.join_all().await.concat());
+    }
+    assert_none_lost_or_repeated(&setup.start().await, &upstream, &accepted).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn crashes_of_three_nodes_and_their_stores_lose_nothing_and_repeat_nothing() {
+    let (upstream, mut random, mut stores) =
+        (uneven_upstream().await, fastrand::Rng::with_seed(rounds(6)), Stores::start());
+    let setup = || stores.share(Setup::new("serve", PRESET, &upstream.url));
+    let (mut nodes, mut accepted) = ([setup().start().await, setup().start().await, setup().start().await], Vec::new());
+    for round in 0..rounds(6) {
+        let (producers, victim) = (produce(&nodes, round), random.usize(..3));
+        tokio::time::sleep(Duration::from_millis(random.u64(200..900))).await;
+        match round % 6 {
+            1 => tokio::task::block_in_place(|| stores.redis.restart()),
+            3 => tokio::task::block_in_place(|| stores.postgres.restart()),
+            4 => {
+                nodes[victim].signal("STOP");
+                tokio::time::sleep(Duration::from_secs(8)).await;
+                nodes[victim].signal("CONT");
+            }
+            _ => nodes[victim].restart("KILL").await,
+        }
+        accepted.extend(producers.join_all().await.concat());
+    }
+    assert_none_lost_or_repeated(&nodes[0], &upstream, &accepted).await;
 }
 
 #[tokio::test]

@@ -9,6 +9,7 @@ mod faults;
 mod harness;
 mod idempotency;
 mod lifecycle;
+mod nodes;
 mod operate;
 mod pace;
 mod proxy;

@@ -1,7 +1,4 @@
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
-
 use reqwest::Method;
-use ring::hmac;
 use serde_json::{Value, json};
 use tokio::task::JoinSet;
 
@@ -212,15 +209,11 @@ async fn only_a_fresh_signed_webhook_settles_an_unknown_message() {
     gateway.drained().await;
     let mut about = message(0);
     about["id"] = "theirs".into();
-    let body = json!({ "id": "evt", "type": "whatsapp.message.updated", "whatsappMessage": about }).to_string();
+    let body = json!({ "id": "evt", "type": "whatsapp.message.updated", "whatsappMessage": about });
     for (secret, age, status, unknown) in
         [("forged", 0, 401, 1), ("whsec", 400, 401, 1), ("whsec", 0, 200, 0), ("whsec", 0, 200, 0)]
     {
-        let time = (SystemTime::now() - Duration::from_secs(age)).duration_since(UNIX_EPOCH).unwrap().as_secs();
-        let tag =
-            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), format!("{time}.{body}").as_bytes());
-        let request = gateway.client.post(format!("{}/_paceline/webhooks", gateway.url)).body(body.clone());
-        let reply = Reply::to(request.header("ycloud-signature", format!("t={time},s={}", hex::encode(tag)))).await;
+        let reply = gateway.webhook(secret, age, &body).await;
         assert_eq!((reply.status, gateway.count("unknown").await), (status, unknown));
     }
     assert!(gateway.queue(&["show", &id]).await.contains("providerId  theirs"));

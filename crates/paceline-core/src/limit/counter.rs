@@ -102,6 +102,15 @@ impl Counter {
         }
     }
 
+    /// Gives back `cost` units of a bucket or a fixed window that were just charged.
+    pub(crate) fn refund(&mut self, limit: &Limit, cost: u32) {
+        match self {
+            Self::Bucket { used, .. } => *used = used.saturating_sub(u64::from(cost) * limit.period.0),
+            Self::Window { used, .. } => *used = used.saturating_sub(cost.into()),
+            Self::Sliding { .. } | Self::InFlight { .. } | Self::Unused => {}
+        }
+    }
+
     /// The whole units that fit now.
     #[inline(always)]
     pub fn remaining(&self, limit: &Limit) -> u32 {
@@ -124,6 +133,15 @@ impl Counter {
             Self::InFlight { used: 1.. } => limit.period,
             Self::Window { .. } | Self::InFlight { .. } | Self::Unused => Span::ZERO,
         }
+    }
+
+    /// A copy, without the charges that have left a sliding window.
+    pub fn without_expired(&self, now: Mono) -> Self {
+        let mut copy = self.clone();
+        if let Self::Sliding { seconds, log } = &mut copy {
+            log.expire(Span::secs((*seconds).into()), now);
+        }
+        copy
     }
 
     /// What a journal must add, if it has everything before `since`. Requests in flight end with the process.

@@ -19,16 +19,19 @@ impl Log {
         self.charges.back().map_or(self.expired, |&(_, total)| total)
     }
 
-    pub(super) fn used(&self) -> u64 {
+    /// The units in the window.
+    pub fn used(&self) -> u64 {
         self.total() - self.expired
     }
 
-    pub(super) fn newest(&self) -> Option<Mono> {
+    /// When the last of them was charged.
+    pub fn newest(&self) -> Option<Mono> {
         self.charges.back().map(|&(at, _)| at)
     }
 
+    /// Adds a charge, no earlier than the last.
     #[inline(never)]
-    pub(super) fn push(&mut self, at: Mono, units: u64) {
+    pub fn push(&mut self, at: Mono, units: u64) {
         let total = self.total() + units;
         match self.charges.back_mut() {
             Some(last) if last.0 >= at => last.1 = total,
@@ -48,6 +51,15 @@ impl Log {
     pub(super) fn time_of(&self, units: u64) -> Option<Mono> {
         let index = self.charges.partition_point(|&(_, total)| total - self.expired < units);
         self.charges.get(index).map(|&(at, _)| at)
+    }
+
+    /// Comes to hold as much as `seen` does, keeping its own times for as much of that as it has.
+    pub(super) fn level_with(&mut self, seen: &Self) {
+        if let Some(at) = seen.newest().filter(|_| seen.used() > self.used()) {
+            self.push(at, seen.used() - self.used());
+        }
+        self.expired = self.total() - seen.used();
+        while self.charges.pop_front_if(|(_, total)| *total <= self.expired).is_some() {}
     }
 
     /// The charges from `since` on.

@@ -9,6 +9,7 @@ use std::fmt;
 use std::time::Duration;
 
 pub use counter::Counter;
+pub use log::Log;
 pub use parse::parse_span;
 pub use usage::Usage;
 
@@ -29,6 +30,8 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
+    pub(crate) const ALL: [Self; 4] = [Self::TokenBucket, Self::FixedWindow, Self::SlidingWindow, Self::InFlight];
+
     /// The name in policies and headers.
     pub const fn name(self) -> &'static str {
         match self {
@@ -47,7 +50,7 @@ impl Algorithm {
 /// # use std::time::Duration;
 /// assert_eq!("200/s".parse(), Ok(Limit::token_bucket(200, Duration::from_secs(1))));
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Limit {
     pub(crate) algorithm: Algorithm,
     pub(crate) quantity: u32,
@@ -138,8 +141,9 @@ impl Limit {
         (self.algorithm, self.period) == (other.algorithm, other.period)
     }
 
+    #[doc(hidden)]
     #[inline]
-    pub(crate) fn seconds(&self) -> u32 {
+    pub fn seconds(&self) -> u32 {
         (self.period.0 / Span::SECOND.0) as u32
     }
 

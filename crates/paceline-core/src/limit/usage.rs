@@ -20,6 +20,12 @@ impl Default for Usage {
     }
 }
 
+impl FromIterator<Counter> for Usage {
+    fn from_iter<I: IntoIterator<Item = Counter>>(counters: I) -> Self {
+        Self(Slots::Spilled(counters.into_iter().collect()))
+    }
+}
+
 impl Usage {
     /// The counters. After [`Usage::advance`], they begin with those of its limits, in order.
     #[inline]
@@ -77,6 +83,19 @@ impl Usage {
         for counter in self.counters_mut() {
             if let Counter::InFlight { used } = counter {
                 *used = used.saturating_sub(cost.into());
+            }
+        }
+    }
+
+    /// Copies what a shared store holds. Units in flight stay this node's own, and grow by `held`.
+    pub fn follow(&mut self, seen: &Self, held: u64) {
+        for counter in seen.counters() {
+            let slot = self.slot_for(counter);
+            match (&mut self.counters_mut()[slot], counter) {
+                (Counter::InFlight { used }, _) => *used += held,
+                (own, Counter::InFlight { .. }) => *own = Counter::InFlight { used: held },
+                (Counter::Sliding { log, .. }, Counter::Sliding { log: seen, .. }) => log.level_with(seen),
+                (own, seen) => *own = seen.clone(),
             }
         }
     }

@@ -34,7 +34,18 @@ impl Policy {
         if self.tls != old.tls || reach(self) != reach(old) {
             warnings.push("[tls], and the upstream's url, ca_file and http2, change only at a restart".into());
         }
+        if self.counters != old.counters {
+            warnings.push("[counters] changes only at a restart".into());
+        }
         warnings
+    }
+
+    /// The quotas that a cluster would keep in other shards than under `old`, where they start afresh.
+    pub fn resharded_since<'p>(&'p self, old: &Self) -> impl Iterator<Item = &'p str> + use<'p> {
+        let before: ahash::HashMap<_, _> = old.quotas.iter().map(|old| (old.base.id, old.base.shard_key)).collect();
+        let has_moved =
+            move |quota: &&Quota| before.get(&quota.base.id).is_some_and(|key| *key != quota.base.shard_key);
+        self.quotas.iter().filter(has_moved).map(|quota| quota.base.name.as_str())
     }
 
     /// Why it cannot be used to answer another proxy's questions, which come with no body and have no end to wait for.

@@ -17,7 +17,7 @@ use compact_str::CompactString;
 pub use faults::PolicyError;
 use http::{HeaderName, Method};
 pub use presets::{PRESETS, preset};
-pub use settings::{Auth, BodyMatch, QueueSettings, Responses, Server, Tls, Upstream};
+pub use settings::{Auth, BodyMatch, CounterSettings, QueueSettings, Responses, Server, Tls, Upstream};
 
 use crate::claim::Allowance;
 use crate::classify::{JsonKeys, Pointer, Router};
@@ -37,6 +37,8 @@ pub struct Policy {
     pub responses: Responses,
     /// `[queue]`.
     pub queue: QueueSettings,
+    /// `[counters]`.
+    pub counters: CounterSettings,
     /// The built-in keys, then `[keys]`.
     pub keys: Vec<Key>,
     /// `[quotas]`.

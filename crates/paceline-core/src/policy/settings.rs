@@ -128,6 +128,25 @@ pub struct QueueSettings {
     pub max_waiting: u64,
 }
 
+/// `[counters]`, which applies when they are in a shared store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CounterSettings {
+    /// Nodes that have the same name share their counters.
+    pub name: Option<String>,
+    /// How long to wait for the store.
+    pub timeout: Span,
+    /// Whether requests get 503 while it is away, in place of a decision by this node alone.
+    pub deny_on_failure: bool,
+    /// A PEM file of the authorities to trust, in place of the system's.
+    pub ca_file: Option<String>,
+}
+
+impl Default for CounterSettings {
+    fn default() -> Self {
+        Self { name: None, timeout: Span::millis(250), deny_on_failure: false, ca_file: None }
+    }
+}
+
 /// Recognises an error by a code in its JSON body.
 #[derive(Clone, Debug)]
 pub struct BodyMatch {

@@ -1,7 +1,7 @@
 //! Limits as a caller must keep them. The upstream counts a request when it arrives, not when it leaves, so each
 //! limit is kept with some room for the network's jitter.
 
-use super::CATCH_UP;
+use super::{CATCH_UP, SharedGates};
 use crate::limit::{Algorithm, Counter, Limit};
 use crate::time::{Mono, Now, Span, Wall};
 
@@ -21,6 +21,10 @@ impl Spacing {
         let (now, earliest) = (now.0.saturating_mul(1_000), (now - catch_up).0.saturating_mul(1_000));
         let slot = if waited || self.next >= earliest { self.next.max(earliest) } else { now };
         self.next = slot.saturating_add(nanos);
+    }
+
+    pub fn refund(&mut self, nanos: u64) {
+        self.next = self.next.saturating_sub(nanos);
     }
 }
 
@@ -170,6 +174,26 @@ impl Gates {
     /// Gives back the places of a request that never left.
     pub fn stay(&mut self, cost: u32) {
         self.leaving = self.leaving.saturating_sub(cost);
+    }
+
+    /// Undoes [`Gates::charge`], but for the places that [`Gates::stay`] gives back.
+    pub fn refund(&mut self, cost: u32) {
+        self.spacing.refund(self.interval.saturating_mul(cost.into()));
+        for gate in &mut self.gates {
+            gate.counter.refund(&gate.limit, cost);
+            gate.straddling = gate.straddling.saturating_sub(cost);
+        }
+    }
+
+    /// A store cannot see when a request leaves, so shared spacing leaves twice the usual room for jitter.
+    pub fn shared(&self, now: Mono) -> SharedGates {
+        let limit = |gate: &Gate| match gate.counter {
+            Counter::Window { ends, .. } => (gate.limit, ends - now),
+            _ => (gate.limit, gate.margin()),
+        };
+        let places = (self.concurrency < u32::MAX).then(|| (Limit::in_flight(self.concurrency), Span::ZERO));
+        let limits = self.gates.iter().map(limit).chain(places).collect();
+        SharedGates { interval: self.interval + self.interval / 64, limits }
     }
 
     /// The counters of limits long enough for a restart to matter.

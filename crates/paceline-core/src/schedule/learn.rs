@@ -90,7 +90,8 @@ impl<T> Scheduler<T> {
             let left = scope.closed_until() - now.mono;
             match &scope.allowance {
                 Some(allowance) if forget(allowance.id, &scope.key) => {
-                    (scope.paused_until, scope.budgets, scope.slowdown, scope.advertised) = Default::default();
+                    (scope.paused_until, scope.taken_until) = Default::default();
+                    (scope.budgets, scope.slowdown, scope.advertised) = Default::default();
                     scope.rebuild_gates(now);
                     self.wake(id);
                 }

@@ -13,6 +13,7 @@ mod lines;
 mod saving;
 mod scope;
 mod serve;
+mod sharing;
 mod slowdown;
 
 use std::collections::BTreeSet;
@@ -26,6 +27,7 @@ pub use learn::Paused;
 use lines::{Lines, Place};
 pub use saving::SavedScope;
 use scope::Scope;
+pub use sharing::{Lesson, SharedGates};
 use slab::Slab;
 use smallvec::SmallVec;
 
@@ -105,22 +107,35 @@ pub struct Grant {
 /// Why a request gets no turn.
 #[derive(Clone, Debug)]
 pub struct Refusal {
-    /// Whether too many were waiting.
-    pub is_full: bool,
-    /// Otherwise the quota that it could not pass in time; `None` stands for `max_in_flight`.
+    cause: Cause,
+    /// The quota that it could not pass in time, if it was one.
     pub quota: Option<Arc<Allowance>>,
     /// When it may be worth asking again.
     pub retry_after: Span,
 }
 
-impl Refusal {
-    const FULL: Self = Self { is_full: true, quota: None, retry_after: Span::SECOND };
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Cause {
+    TooLate,
+    Full,
+    StoreAway,
+}
 
-    fn too_late(quota: Option<Arc<Allowance>>, retry_after: Span) -> Self {
-        Self { is_full: false, quota, retry_after }
+impl Refusal {
+    const FULL: Self = Self { cause: Cause::Full, quota: None, retry_after: Span::SECOND };
+    /// The shared counters cannot be reached, and the policy denies.
+    pub const STORE_AWAY: Self = Self { cause: Cause::StoreAway, quota: None, retry_after: Span::SECOND };
+
+    /// Whether too many were waiting.
+    pub fn is_full(&self) -> bool {
+        self.cause == Cause::Full
     }
 
-    /// The 429.
+    fn too_late(quota: Option<Arc<Allowance>>, retry_after: Span) -> Self {
+        Self { cause: Cause::TooLate, quota, retry_after }
+    }
+
+    /// The answer for its caller.
     pub fn problem(&self) -> Problem<'_> {
         let problem = match &self.quota {
             Some(quota) => {
@@ -128,7 +143,8 @@ impl Refusal {
                     format!("The {} quota has no room for this request in time. It was not sent.", quota.name);
                 Problem { quota: Some(&quota.name), ..Problem::new(Kind::limited_at(&quota.level), message) }
             }
-            None if self.is_full => {
+            None if self.cause == Cause::StoreAway => Problem::counters_away(),
+            None if self.is_full() => {
                 Problem::new(Kind::TooManyRequests, "Too many requests are waiting. This one was not sent.")
             }
             None => Problem::new(Kind::TooManyRequests, "Too many requests are in flight. This one was not sent."),

@@ -36,6 +36,10 @@ pub(super) struct Scope {
     pub budgets: Budgets,
     pub slowdown: Slowdown,
     pub paused_until: Mono,
+    /// Other nodes have its turns until then.
+    pub taken_until: Mono,
+    /// The stamp of the last lesson from another node.
+    pub last_lesson: u64,
     /// Units granted, ever.
     pub granted: u64,
     pub in_flight: u64,
@@ -89,7 +93,7 @@ impl Scope {
     /// The part of the wait that nothing but time shortens.
     pub fn firm_wait(&mut self, cost: u32, now: Now) -> Span {
         let budget = self.budgets.wait(self.granted, cost, now.mono);
-        self.gates.wait(cost, now).max(budget).max(self.paused_until - now.mono)
+        self.gates.wait(cost, now).max(budget).max(self.paused_until.max(self.taken_until) - now.mono)
     }
 
     pub fn wait(&mut self, ticket: Ticket, cost: u32, hurried: bool, now: Now) -> Wait {

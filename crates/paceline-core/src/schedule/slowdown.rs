@@ -45,9 +45,35 @@ struct Cut {
     is_guess: bool,
 }
 
+impl Cut {
+    fn to(rate: f64, now: Mono) -> Self {
+        let (at, climbed_at, struck_at, spacing) = (now, now, now, Spacing::default());
+        Self { rate, ceiling: None, at, successes: 0.0, climbed_at, spacing, strikes: 1, struck_at, is_guess: false }
+    }
+}
+
 impl Slowdown {
     pub fn is_active(&self) -> bool {
         self.cut.is_some()
+    }
+
+    pub fn rate(&self) -> Option<f64> {
+        self.cut.as_ref().map(|cut| cut.rate)
+    }
+
+    /// Comes down to the rate that another node has cut to.
+    pub fn follow(&mut self, rate: f64, now: Mono) {
+        let cut = self.cut.get_or_insert_with(|| Cut::to(rate, now).into());
+        if rate < cut.rate {
+            (cut.ceiling, cut.rate, cut.at, cut.successes) = (Some(cut.rate), rate, now, 0.0);
+        }
+    }
+
+    pub fn refund(&mut self, cost: u32) {
+        self.recent.1 = self.recent.1.saturating_sub(cost.into());
+        if let Some(cut) = &mut self.cut {
+            cut.spacing.refund((f64::from(cost) * 1e9 / cut.rate) as u64);
+        }
     }
 
     pub fn next_at(&self) -> Mono {
@@ -81,12 +107,8 @@ impl Slowdown {
         let got_through = self.recent.1.max(self.recent.2).max(1) as f64;
 
         let Some(cut) = &mut self.cut else {
-            let (rate, spacing) = (limit.unwrap_or(got_through) * DEEP_CUT, Spacing::default());
-            let (at, climbed_at, struck_at, is_guess) = (now, now, now, limit.is_none());
-            self.cut = Some(
-                Cut { rate, ceiling: None, at, successes: 0.0, climbed_at, spacing, strikes: 1, struck_at, is_guess }
-                    .into(),
-            );
+            let cut = Cut::to(limit.unwrap_or(got_through) * DEEP_CUT, now);
+            self.cut = Some(Cut { is_guess: limit.is_none(), ..cut }.into());
             return FIRST_PAUSE;
         };
         if cut.is_guess && sent_at <= cut.at {

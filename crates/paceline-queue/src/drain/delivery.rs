@@ -21,6 +21,7 @@ use tokio::time::{Instant, sleep};
 use super::lane::LaneState;
 use super::{Courier, Drain, STORE_PAUSE};
 use crate::message::{Payload, Ready, Receipt, Seq, Settlement, State, StoredThrottle};
+use crate::store::Begun;
 
 static MESSAGE_ID: HeaderName = HeaderName::from_static("paceline-message-id");
 
@@ -113,8 +114,8 @@ impl<C: Courier> Drain<C> {
             begun = &mut begin => begun,
             _ = async { started.send(Start::Next) } => begin.await,
         };
-        let payload = match begun {
-            Ok(Some(payload)) => payload,
+        let Begun { payload, send_by } = match begun {
+            Ok(Some(begun)) => begun,
             not_begun => {
                 drop((turn, departing));
                 if not_begun.is_err() {
@@ -136,6 +137,7 @@ impl<C: Courier> Drain<C> {
                     .send(request, || {
                         turn.depart();
                         departing = None;
+                        send_by.is_none_or(|by| std::time::Instant::now() < by)
                     })
                     .await;
                 if let (Ok(response), Some(credential)) = (&mut answer, credential) {
@@ -296,7 +298,7 @@ impl<C: Courier> Drain<C> {
         else {
             return true;
         };
-        let status = self.courier.send(request, || {}).await.map(|response| response.status());
+        let status = self.courier.send(request, || true).await.map(|response| response.status());
         if status == Ok(StatusCode::UNAUTHORIZED) && policy.auth.names_accounts() {
             self.defer(message.seq, STAND_ASIDE).await;
         }

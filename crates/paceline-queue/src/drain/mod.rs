@@ -35,6 +35,9 @@ const MAX_DEPARTING: usize = 256;
 /// How long to wait before asking a store again that has failed.
 const STORE_PAUSE: Duration = Duration::from_secs(1);
 
+/// How late an operator's pause may reach the other nodes.
+const CATCH_UP_EVERY: Duration = Duration::from_millis(500);
+
 /// The drain's way to the upstream, and to the rest of the gateway.
 pub trait Courier: 'static {
     /// The queue.
@@ -47,11 +50,11 @@ pub trait Courier: 'static {
     fn enforcer(&self) -> &Enforcer;
     /// Hears of each attempt, and how long it took.
     fn attempted(&self, policy: &Arc<Policy>, course: &Course, took: Duration);
-    /// Sends a request once, calling `departing` just before it is written. The error is the outcome and its cause.
+    /// Sends a request once, if `departing` agrees just before it is written. The error is the outcome and its cause.
     fn send(
         &self,
         request: Request<Bytes>,
-        departing: impl FnMut(),
+        departing: impl FnMut() -> bool,
     ) -> impl Future<Output = std::result::Result<Response<Bytes>, (Outcome, String)>>;
 }
 
@@ -67,7 +70,7 @@ struct Drain<C> {
 pub async fn run(courier: impl Courier, stopping: CancellationToken) {
     let (lanes, accounts) = Default::default();
     let drain = Rc::new(Drain { courier, lanes, accounts, departing: Semaphore::new(MAX_DEPARTING), stopping });
-    drain.stopping.run_until_cancelled(async { tokio::join!(drain.dispatch(), drain.tidy()) }).await;
+    drain.stopping.run_until_cancelled(async { tokio::join!(drain.dispatch(), drain.tidy(), drain.catch_up()) }).await;
     drain.lanes.borrow().values().for_each(|lane| lane.stir(None));
     // Each task holds a reference.
     while Rc::strong_count(&drain) > 1 {
@@ -76,8 +79,7 @@ pub async fn run(courier: impl Courier, stopping: CancellationToken) {
 }
 
 /// Gives the pacer back the pauses that the upstream asked for before a restart, and the enforcer the credentials
-/// that
-/// have been good for a message.
+/// that have been good for a message.
 pub async fn restore(queue: &Queue, policy: &Policy, turns: &Turns, enforcer: &Enforcer) -> Result<()> {
     for throttle in queue.store.throttles().await? {
         let Some(quota) = policy.quotas.iter().find(|quota| quota.base.id == throttle.quota) else { continue };
@@ -119,6 +121,13 @@ impl<C: Courier> Drain<C> {
         if Rc::strong_count(&lane.halt) == 1 {
             self.accounts.borrow_mut().remove(&lane.names.account);
             board.set_halted(&lane.names.account, None);
+        }
+    }
+
+    async fn catch_up(&self) {
+        loop {
+            tokio::time::sleep(CATCH_UP_EVERY).await;
+            _ = self.courier.queue().catch_up().await;
         }
     }
 

@@ -1,6 +1,9 @@
 //! What the queue needs of a database. Each method is atomic, and durable when it returns.
 
+pub mod postgres;
 pub mod sqlite;
+
+use std::time::Instant;
 
 use ahash::HashMap;
 use async_trait::async_trait;
@@ -13,10 +16,36 @@ use crate::message::{
 };
 use crate::reconcile::Event;
 
-/// The store could not do it, and nothing has changed.
+/// How many messages one round of tidying touches, so that it stalls no commit for long.
+const TIDY_BATCH: usize = 500;
+
+/// The store could not do it.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct StoreError(pub String);
+#[error("{cause}")]
+pub struct StoreError {
+    cause: String,
+    /// Whether a new message may have been stored all the same, because the answer to its commit was lost.
+    pub is_in_doubt: bool,
+}
+
+impl StoreError {
+    fn new(cause: impl Into<String>) -> Self {
+        Self { cause: cause.into(), is_in_doubt: false }
+    }
+}
+
+fn other_secret() -> StoreError {
+    StoreError::new("it was sealed with another secret; set PACELINE_SECRET to the one that it was made with")
+}
+
+fn newer_format(found: i32, own: i32) -> StoreError {
+    StoreError::new(format!("it has format version {found}, from a newer paceline; this one reads version {own}"))
+}
+
+/// Both databases' integers are signed.
+fn time(wall: Wall) -> i64 {
+    wall.0.try_into().unwrap_or(i64::MAX)
+}
 
 /// What a store's methods return.
 pub type Result<T> = std::result::Result<T, StoreError>;
@@ -43,6 +72,29 @@ pub enum Recalled {
     Unknown,
     /// Its request got this answer, sealed.
     Answered(Vec<u8>),
+}
+
+/// A stored key: whether it came with the same request, its message, and its answer.
+type KnownKey = (bool, Option<Seq>, Option<Vec<u8>>);
+
+impl Recalled {
+    fn of(known: KnownKey) -> Self {
+        match known {
+            (true, None, None) => Self::InProgress,
+            (true, None, Some(answer)) if answer.is_empty() => Self::Unknown,
+            (true, None, Some(answer)) => Self::Answered(answer),
+            _ => Self::KeyReused,
+        }
+    }
+}
+
+/// A message that is now `sending`.
+#[derive(Debug)]
+pub struct Begun {
+    /// What to send.
+    pub payload: Payload,
+    /// After this another node may have taken the lane over, so it must not be written.
+    pub send_by: Option<Instant>,
 }
 
 /// The front of a lane.
@@ -115,7 +167,7 @@ impl Bell {
     }
 }
 
-/// A place to keep messages. On opening, it makes `unknown` whatever was `sending`, and rings for every lane.
+/// A place to keep messages. What a dead process had `sending` becomes `unknown`, and its lanes are rung for.
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Rung when a lane may have a message to send that it did not have before.
@@ -128,7 +180,7 @@ pub trait Store: Send + Sync {
     async fn front(&self, lane: i64, limit: usize) -> Result<Front>;
 
     /// Moves a message from `waiting` to `sending`. `None` if it has expired or been withdrawn meanwhile.
-    async fn begin(&self, seq: Seq) -> Result<Option<Payload>>;
+    async fn begin(&self, seq: Seq) -> Result<Option<Begun>>;
 
     /// Ends an attempt.
     async fn settle(&self, seq: Seq, settlement: Settlement) -> Result<()>;
@@ -172,12 +224,20 @@ pub trait Store: Send + Sync {
     /// What operators have paused.
     async fn paused(&self) -> Result<Vec<Selection>>;
 
-    /// Replaces what operators have paused.
-    async fn set_paused(&self, paused: Vec<Selection>) -> Result<()>;
+    /// Replaces what operators have paused. Returns false, and changes nothing, if that is no longer `before`.
+    async fn set_paused(&self, before: &[Selection], after: &[Selection]) -> Result<bool>;
 
     /// What is known of a live request's key. If nothing is and `record` is set, it is recorded as in progress.
     async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>>;
 
     /// Gives a key that is in progress its sealed answer, or with `None` frees it.
     async fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()>;
+
+    /// Tells the other nodes what is holding this one's lanes back, and returns what they have told.
+    async fn compare_holds(&self, _own: String) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+
+    /// Hands this node's lanes to the others at once. Nothing is accepted or sent afterwards.
+    async fn leave(&self) {}
 }

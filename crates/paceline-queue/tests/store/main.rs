@@ -1,5 +1,6 @@
 //! What every store must do. A new store implements [`Place`], and gets the whole suite from `suite!`.
 
+mod nodes;
 mod suite;
 
 use paceline::Clock;
@@ -10,7 +11,7 @@ use paceline_queue::store::sqlite::Sqlite;
 trait Place {
     fn new() -> Self;
     /// As after a crash, if it has been open before.
-    fn open(&self, clock: &Clock) -> Box<dyn Store>;
+    async fn open(&self, clock: &Clock) -> Box<dyn Store>;
 }
 
 impl Place for tempfile::TempDir {
@@ -18,8 +19,19 @@ impl Place for tempfile::TempDir {
         tempfile::tempdir().unwrap()
     }
 
-    fn open(&self, clock: &Clock) -> Box<dyn Store> {
+    async fn open(&self, clock: &Clock) -> Box<dyn Store> {
         Box::new(Sqlite::open(&self.path().join("queue.db"), b"check", clock.clone()).unwrap())
+    }
+}
+
+impl Place for paceline_servers::Postgres {
+    fn new() -> Self {
+        Self::start(&["fsync=off"], &[])
+    }
+
+    async fn open(&self, clock: &Clock) -> Box<dyn Store> {
+        nodes::end_all_leases(self);
+        Box::new(nodes::join(self, b"check", clock).await.unwrap())
     }
 }
 
@@ -35,6 +47,7 @@ macro_rules! suite {
             an_account_has_a_cap_of_its_own
             messages_expire_and_only_the_unknown_are_kept_for_ever
             a_webhook_settles_only_what_it_proves
+            any_text_is_kept_as_it_is
             whatever_happens_the_states_add_up_and_can_be_listed
         );
     };
@@ -42,10 +55,11 @@ macro_rules! suite {
         mod $store {
             $(#[tokio::test]
             async fn $test() {
-                crate::suite::$test(crate::suite::Bench::<$place>::new()).await;
+                crate::suite::$test(crate::suite::Bench::<$place>::new().await).await;
             })+
         }
     };
 }
 
 suite!(sqlite, tempfile::TempDir);
+suite!(postgres, paceline_servers::Postgres);

@@ -11,27 +11,27 @@ use paceline_queue::store::{Accepted, Filter, Recalled, Store};
 use crate::Place;
 
 pub struct Bench<P> {
-    store: Box<dyn Store>,
-    place: P,
-    clock: Clock,
+    pub store: Box<dyn Store>,
+    pub place: P,
+    pub clock: Clock,
 }
 
-fn lane(account: &str) -> Lane {
+pub fn lane(account: &str) -> Lane {
     Lane { account: account.into(), route: "POST /v2/whatsapp/messages".into(), sender: "+15550100001".into() }
 }
 
 impl<P: Place> Bench<P> {
-    pub fn new() -> Self {
+    pub async fn new() -> Self {
         let (place, clock) = (P::new(), Clock::manual(UNIX_EPOCH + Duration::from_secs(1_800_000_000)));
-        Self { store: place.open(&clock), place, clock }
+        Self { store: place.open(&clock).await, place, clock }
     }
 
-    fn restart(self) -> Self {
+    async fn restart(self) -> Self {
         drop(self.store);
-        Self { store: self.place.open(&self.clock), ..self }
+        Self { store: self.place.open(&self.clock).await, ..self }
     }
 
-    fn after(&self, seconds: u64) -> Wall {
+    pub fn after(&self, seconds: u64) -> Wall {
         self.clock.now().wall + Span::secs(seconds)
     }
 
@@ -39,7 +39,7 @@ impl<P: Place> Bench<P> {
         self.clock.advance(Duration::from_secs(seconds));
     }
 
-    fn message(&self, to: &str) -> NewMessage {
+    pub fn message(&self, to: &str) -> NewMessage {
         NewMessage {
             lane: lane("acme"),
             routing: Routing {
@@ -59,22 +59,22 @@ impl<P: Place> Bench<P> {
         }
     }
 
-    async fn add(&self, message: NewMessage) -> Seq {
+    pub async fn add(&self, message: NewMessage) -> Seq {
         let Accepted::Stored(seq, _) = self.store.accept(message, 10_000).await.unwrap() else { panic!("not stored") };
         seq
     }
 
-    async fn to(&self, recipient: &str) -> Seq {
+    pub async fn to(&self, recipient: &str) -> Seq {
         self.add(self.message(recipient)).await
     }
 
-    async fn front(&self) -> Vec<Seq> {
+    pub async fn front(&self) -> Vec<Seq> {
         // A store may show new messages to the drain a little late, but never later than to a list.
         self.store.list(Filter::default()).await.unwrap();
         self.store.front(lane("acme").id(), 10_000).await.unwrap().ready.iter().map(|ready| ready.seq).collect()
     }
 
-    async fn settle(&self, seq: Seq, state: State) {
+    pub async fn settle(&self, seq: Seq, state: State) {
         let receipt = Receipt { provider_id: (state == State::Sent).then(|| format!("up{seq}")), ..Receipt::default() };
         self.store
             .settle(seq, Settlement { state, not_before: Wall(0), receipt, throttles: Vec::new() })
@@ -82,7 +82,7 @@ impl<P: Place> Bench<P> {
             .unwrap();
     }
 
-    async fn begin(&self, seq: Seq) -> bool {
+    pub async fn begin(&self, seq: Seq) -> bool {
         self.front().await;
         self.store.begin(seq).await.unwrap().is_some()
     }
@@ -93,7 +93,7 @@ impl<P: Place> Bench<P> {
         seq
     }
 
-    async fn state(&self, seq: Seq) -> Option<State> {
+    pub async fn state(&self, seq: Seq) -> Option<State> {
         self.store.get(vec![seq]).await.unwrap().pop().map(|message| message.state)
     }
 }
@@ -101,8 +101,8 @@ impl<P: Place> Bench<P> {
 pub async fn a_message_goes_once_and_then_loses_its_headers(bench: Bench<impl Place>) {
     let (seq, store) = (bench.to("a").await, &bench.store);
     assert_eq!(store.bell().heard().await.into_values().collect::<Vec<_>>(), [(lane("acme"), 5)]);
-    assert_eq!(store.begin(seq).await.unwrap(), Some(bench.message("a").payload));
-    assert_eq!((store.begin(seq).await.unwrap(), bench.front().await), (None, vec![]));
+    assert_eq!(store.begin(seq).await.unwrap().unwrap().payload, bench.message("a").payload);
+    assert_eq!((bench.begin(seq).await, bench.front().await), (false, vec![]));
     bench.settle(seq, State::Sent).await;
     bench.settle(seq, State::Waiting).await;
     let message = store.get(vec![seq]).await.unwrap().remove(0);
@@ -116,9 +116,10 @@ pub async fn a_message_goes_once_and_then_loses_its_headers(bench: Bench<impl Pl
 pub async fn a_crash_makes_the_sending_unknown_and_keeps_the_rest(bench: Bench<impl Place>) {
     let (first, second) = (bench.to("a").await, bench.to("a").await);
     assert!(bench.begin(first).await);
-    bench.store.set_paused(vec![Selection::default()]).await.unwrap();
+    assert!(bench.store.set_paused(&[], &[Selection::default()]).await.unwrap());
+    assert!(!bench.store.set_paused(&[], &[]).await.unwrap(), "another operator came first");
     let last = bench.to("b").await;
-    let bench = bench.restart();
+    let bench = bench.restart().await;
     assert_eq!(bench.store.bell().heard().await.len(), 1);
     assert_eq!((bench.state(first).await, bench.front().await), (Some(State::Unknown), vec![second, last]));
     assert_eq!(bench.store.counts().await.unwrap().by_state, [2, 0, 0, 0, 0, 0, 1]);
@@ -161,7 +162,7 @@ pub async fn a_wait_is_a_time_that_outlasts_a_restart(bench: Bench<impl Place>) 
     };
     bench.store.settle(seq, settlement).await.unwrap();
     bench.pass(49);
-    let bench = bench.restart();
+    let bench = bench.restart().await;
     let front = bench.store.front(lane("acme").id(), 9).await.unwrap();
     assert_eq!(
         (front.ready.len(), front.next_due, bench.store.throttles().await.unwrap()),
@@ -179,7 +180,7 @@ pub async fn an_idempotency_key_makes_one_message(bench: Bench<impl Place>) {
         ..message.clone()
     };
     let (first, twin) = tokio::join!(bench.add(keyed(1)), bench.add(keyed(1)));
-    let bench = bench.restart();
+    let bench = bench.restart().await;
     assert_eq!((twin, bench.add(keyed(1)).await), (first, first));
     assert!(
         matches!(bench.store.accept(keyed(1), 0).await.unwrap(), Accepted::Stored(..)),
@@ -202,7 +203,7 @@ pub async fn a_live_key_keeps_its_first_outcome(bench: Bench<impl Place>) {
     }
     bench.store.conclude(keys[0].key, Some(b"answer".into())).await.unwrap();
     bench.store.conclude(keys[1].key, None).await.unwrap();
-    let bench = bench.restart();
+    let bench = bench.restart().await;
     let other_request = Idempotency { request: [9; 32], ..keys[0] };
     let expected =
         [Some(Recalled::Answered(b"answer".into())), None, Some(Recalled::Unknown), Some(Recalled::KeyReused)];
@@ -213,7 +214,7 @@ pub async fn a_live_key_keeps_its_first_outcome(bench: Bench<impl Place>) {
 
 pub async fn an_account_has_a_cap_of_its_own(bench: Bench<impl Place>) {
     let (first, _) = (bench.to("a").await, bench.to("b").await);
-    let bench = bench.restart();
+    let bench = bench.restart().await;
     let is_full = async |account| {
         bench.store.accept(NewMessage { lane: lane(account), ..bench.message("c") }, 2).await.unwrap() == Accepted::Full
     };
@@ -281,10 +282,25 @@ pub async fn a_webhook_settles_only_what_it_proves(bench: Bench<impl Place>) {
     assert!(bench.begin(early).await);
     bench.store.witness(event("d", "y")).await.unwrap();
     assert_eq!(
-        bench.restart().state(early).await,
+        bench.restart().await.state(early).await,
         Some(State::Sent),
         "an event may come before the answer is given up on"
     );
+}
+
+pub async fn any_text_is_kept_as_it_is(bench: Bench<impl Place>) {
+    let text = "a\0'b\"; --\u{1f600}";
+    let names = Lane { sender: text.into(), ..lane("acme") };
+    let seq = bench.add(NewMessage { lane: names.clone(), external_id: Some(text.into()), ..bench.message("a") }).await;
+    let receipt = Receipt { provider_id: Some(text.into()), note: Some(text.into()), reply: Some((200, text.into())) };
+    assert!(bench.begin(seq).await);
+    let settlement =
+        Settlement { state: State::Sent, not_before: Wall(0), receipt: receipt.clone(), throttles: Vec::new() };
+    bench.store.settle(seq, settlement).await.unwrap();
+    let lanes = Selection { account: None, sender: Some(text.into()) };
+    let found = bench.store.list(Filter { lanes, external_id: Some(text.into()), limit: 9, ..Filter::default() }).await;
+    let found = found.unwrap().remove(0);
+    assert_eq!((found.lane, found.receipt), (names, receipt));
 }
 
 pub async fn whatever_happens_the_states_add_up_and_can_be_listed(mut bench: Bench<impl Place>) {
@@ -293,7 +309,7 @@ pub async fn whatever_happens_the_states_add_up_and_can_be_listed(mut bench: Ben
         let some = random.choice(model.keys().rev().take(40).copied().collect::<Vec<_>>());
         match (random.u8(..100), some) {
             (0, _) => {
-                bench = bench.restart();
+                bench = bench.restart().await;
                 model
                     .values_mut()
                     .filter(|(state, _)| *state == State::Sending)

@@ -82,6 +82,12 @@ impl From<StoreError> for Refusal {
     }
 }
 
+impl From<paceline::redis::Unreachable> for Refusal {
+    fn from(_: paceline::redis::Unreachable) -> Self {
+        Self(StatusCode::SERVICE_UNAVAILABLE, "The shared counters cannot be reached just now.".into())
+    }
+}
+
 impl From<std::io::Error> for Refusal {
     fn from(error: std::io::Error) -> Self {
         Self(StatusCode::SERVICE_UNAVAILABLE, format!("The change is in force, but cannot be saved yet: {error}."))

@@ -9,16 +9,18 @@ use bytes::Bytes;
 use compact_str::CompactString;
 use http::StatusCode;
 use paceline::Policy;
-use paceline_core::claim::{Allowance, KEY_SEPARATOR, QuotaId};
+use paceline_core::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part, QuotaId};
 use paceline_core::classify::DIGEST_PREFIX;
+use paceline_core::limit::Usage;
 use paceline_core::plans::Source;
-use paceline_core::policy::{ACCOUNT, KeyIndex, Quota};
+use paceline_core::policy::ACCOUNT;
 use paceline_core::time::Span;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Answer, Refusal, parse};
 use crate::node::Node;
+use crate::subject::Subject;
 
 /// An account may have a counter for each of a million recipients.
 const MAX_LISTED: usize = 200;
@@ -26,19 +28,15 @@ const MAX_LISTED: usize = 200;
 type Named = Path<(String, String)>;
 
 pub(super) fn routes() -> Router<Arc<Node>> {
-    Router::new()
-        .route(
-            "/api/usage/{key}/{value}",
-            get(|node, named| usage(node, named, false)).delete(|node, named| usage(node, named, true)),
-        )
-        .route(
-            "/api/plans/{key}/{value}",
-            put(give_plan).delete(async |node: State<_>, named| set_plan(&node, named, None).await),
-        )
+    Router::new().route("/api/usage/{key}/{value}", get(show).delete(reset)).route(
+        "/api/plans/{key}/{value}",
+        put(give_plan).delete(async |node: State<_>, named| set_plan(&node, named, None).await),
+    )
 }
 
 /// The key, and its value as counters have it.
-fn subject(policy: &Policy, Path((name, value)): Named) -> Result<(KeyIndex, CompactString), Refusal> {
+fn subject(node: &Node, Path((name, value)): Named) -> Result<Subject, Refusal> {
+    let policy = node.policy.load_full();
     let names = || policy.keys.iter().map(|key| key.name.as_str()).collect::<Vec<_>>().join(", ");
     let key = policy.key(&name).ok_or_else(|| {
         Refusal::new(StatusCode::NOT_FOUND, format!("There is no key {name:?}. The keys are {}.", names()))
@@ -56,7 +54,7 @@ fn subject(policy: &Policy, Path((name, value)): Named) -> Result<(KeyIndex, Com
         let form = "An account is called by its name or, where it has none, key_ and the first 32 hex digits of its key's SHA-256.";
         return Err(Refusal::new(StatusCode::NOT_FOUND, format!("There is no such account. {form}")));
     }
-    Ok((key, value))
+    Ok(Subject::new(policy, key, value))
 }
 
 /// A counter's key, as the names and values of its quota's keys.
@@ -69,64 +67,65 @@ pub(super) fn pause(policy: &Policy, (allowance, key, left): &(Arc<Allowance>, C
     json!({ "quota": allowance.name, "keys": keys_of(policy, allowance.id, key), "seconds": left.ceil_secs() })
 }
 
-async fn usage(State(node): State<Arc<Node>>, named: Named, reset: bool) -> Answer {
-    let policy = node.policy.load_full();
-    let (key, value) = subject(&policy, named)?;
-    let look = move || {
-        let mut places: Vec<(&Quota, usize)> = policy
-            .quotas
-            .iter()
-            .filter_map(|quota| Some((quota, quota.per.iter().position(|&own| own == key)?)))
-            .collect();
-        places.sort_unstable_by_key(|(quota, _)| quota.base.id);
-        let quota_of = |id: QuotaId, joined: &str| {
-            let (quota, place) = places[places.binary_search_by_key(&id, |(quota, _)| quota.base.id).ok()?];
-            (joined.contains(value.as_str()) && joined.split(KEY_SEPARATOR).nth(place) == Some(&value)).then_some(quota)
-        };
-        let is_meant = |id, joined: &str| quota_of(id, joined).is_some();
-        if reset {
-            node.enforcer.counters.reset(is_meant);
-            node.turns.paused(is_meant);
-            for source in [Source::Operator, Source::Upstream] {
-                node.enforcer.plans.write().set(source, &policy.keys[key].name, &value, None);
-            }
-            node.save_plans()?;
-        }
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    tokio::task::spawn_blocking(work).await.expect("it does not panic")
+}
 
-        let (found, now, plans) =
-            (node.enforcer.counters.find(is_meant, MAX_LISTED), node.turns.now(), node.enforcer.plans.read());
-        let counter = |(id, joined, mut usage): (QuotaId, CompactString, paceline_core::limit::Usage)| {
-            let quota = quota_of(id, &joined)?;
-            let allowance = policy.allowance(
-                quota,
-                |key| joined.split(KEY_SEPARATOR).nth(quota.per.iter().position(|&own| own == key)?),
-                &plans,
-            );
-            usage.advance(&allowance.limits, now);
-            let limits = allowance.limits.iter().zip(usage.counters()).map(|(limit, counter)| {
-                json!({ "limit": limit.to_string(), "size": limit.burst(), "remaining": counter.remaining(limit), "reset": counter.reset(limit, now.mono).ceil_secs() })
-            });
-            Some(
-                json!({ "quota": allowance.name, "keys": keys_of(&policy, id, &joined), "shadow": allowance.shadow, "limits": limits.collect::<Value>() }),
-            )
+async fn show(State(node): State<Arc<Node>>, named: Named) -> Answer {
+    let subject = subject(&node, named)?;
+    if let Some(store) = node.enforcer.store.get() {
+        let found = store.find(&subject.value, |id, joined| subject.has(id, joined)).await?;
+        let look = |(id, key): (QuotaId, CompactString)| {
+            let allowance = subject.allowance(id, &key, &node.enforcer.plans.read())?;
+            let (owner, parts) = (Owner::named(&subject.value, true), [Part { allowance, key }].into_iter().collect());
+            Some(store.look(&node.enforcer.counters, &Claim { cost: 1, owner, parts }))
         };
-        let counters: Value = found.into_iter().filter_map(counter).collect();
-        let plan = policy.plan(key, &value, &plans).map(
-            |(name, source)| json!({ "name": name, "source": source.map_or(json!("policy"), |source| json!(source)) }),
-        );
-        drop(plans);
-        let pauses = node.turns.paused(|_, _| false);
-        let pauses: Value = pauses
-            .iter()
-            .filter(|(allowance, joined, _)| is_meant(allowance.id, joined))
-            .take(MAX_LISTED)
-            .map(|paused| pause(&policy, paused))
-            .collect();
-        Ok(Json(
-            json!({ "key": policy.keys[key].name, "value": value, "plan": plan, "counters": counters, "pauses": pauses }),
-        ))
+        for look in found.into_iter().take(MAX_LISTED).filter_map(look).collect::<Vec<_>>() {
+            look.await;
+        }
+    }
+    Ok(Json(blocking(move || usage(&node, &subject)).await))
+}
+
+fn usage(node: &Node, subject: &Subject) -> Value {
+    let (policy, now) = (&subject.policy, node.turns.now());
+    let found = node.enforcer.counters.find(|id, joined| subject.has(id, joined), MAX_LISTED);
+    let pauses = node.turns.paused(|_, _| false);
+    let pauses = pauses.iter().filter(|(allowance, joined, _)| subject.has(allowance.id, joined)).take(MAX_LISTED);
+    let plans = node.enforcer.plans.read();
+    let counter = |(id, joined, mut usage): (QuotaId, CompactString, Usage)| {
+        let allowance = subject.allowance(id, &joined, &plans)?;
+        usage.advance(&allowance.limits, now);
+        let limits = allowance.limits.iter().zip(usage.counters()).map(|(limit, counter)| {
+            let (remaining, reset) = (counter.remaining(limit), counter.reset(limit, now.mono).ceil_secs());
+            json!({ "limit": limit.to_string(), "size": limit.burst(), "remaining": remaining, "reset": reset })
+        });
+        let (keys, limits) = (keys_of(policy, id, &joined), limits.collect::<Value>());
+        Some(json!({ "quota": allowance.name, "keys": keys, "shadow": allowance.shadow, "limits": limits }))
     };
-    tokio::task::spawn_blocking(look).await.expect("it does not panic")
+    let plan = policy.plan(subject.key, &subject.value, &plans);
+    json!({
+        "key": subject.key_name(),
+        "value": subject.value,
+        "plan": plan.map(|(name, source)| json!({ "name": name, "source": source.map_or(json!("policy"), |s| json!(s)) })),
+        "counters": found.into_iter().filter_map(counter).collect::<Value>(),
+        "pauses": pauses.map(|paused| pause(policy, paused)).collect::<Value>(),
+    })
+}
+
+async fn reset(State(node): State<Arc<Node>>, named: Named) -> Answer {
+    let subject = subject(&node, named)?;
+    for source in [Source::Operator, Source::Upstream] {
+        node.enforcer.plans.write().set(source, subject.key_name(), &subject.value, None);
+    }
+    if let Some(store) = node.enforcer.store.get() {
+        store.reset(subject.key_name(), &subject.value, |id, joined| subject.has(id, joined)).await?;
+    }
+    let forget = move || {
+        node.forget(&subject);
+        node.save_plans().map(|()| usage(&node, &subject))
+    };
+    Ok(Json(blocking(forget).await?))
 }
 
 async fn give_plan(node: State<Arc<Node>>, named: Named, body: Bytes) -> Answer {
@@ -139,8 +138,7 @@ async fn give_plan(node: State<Arc<Node>>, named: Named, body: Bytes) -> Answer 
 }
 
 async fn set_plan(node: &Arc<Node>, named: Named, plan: Option<String>) -> Answer {
-    let policy = node.policy.load_full();
-    let (key, value) = subject(&policy, named)?;
+    let Subject { policy, key, value, .. } = subject(node, named)?;
     let name = &policy.keys[key].name;
     let fault = match &plan {
         Some(plan) if !policy.plans.contains(plan) => {
@@ -157,7 +155,11 @@ async fn set_plan(node: &Arc<Node>, named: Named, plan: Option<String>) -> Answe
     if let Some(fault) = fault {
         return Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, fault));
     }
-    let node = node.clone();
-    tokio::task::spawn_blocking(move || node.save_plans()).await.expect("it does not panic")?;
+    let saving = node.clone();
+    blocking(move || saving.save_plans()).await?;
+    if let Some(store) = node.enforcer.store.get() {
+        let unshared = "The change is in force here, and reaches the other nodes when the shared counters are back.";
+        store.publish().await.map_err(|_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, unshared))?;
+    }
     Ok(Json(json!({ "key": name, "value": value, "plan": plan })))
 }

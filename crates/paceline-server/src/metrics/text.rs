@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 
+use paceline::redis::Store;
 use paceline_core::classify::mask_phone;
 use paceline_queue::message::State;
 
@@ -86,8 +87,9 @@ pub(crate) async fn exposition(node: &Node) -> String {
 
     let store = &node.queue.store;
     let (counts, mut backlogs) = (store.counts().await.ok(), store.backlogs().await.unwrap_or_default());
+    let counters_are_up = node.enforcer.store.get().map_or(!node.saving_fails.load(Relaxed), Store::is_reachable);
     page.family("store_up", "gauge", "1 if the store's last write worked.");
-    page.series("store_up", &[("store", "counters")], u8::from(!node.saving_fails.load(Relaxed)));
+    page.series("store_up", &[("store", "counters")], u8::from(counters_are_up));
     page.series("store_up", &[("store", "queue")], u8::from(counts.is_some_and(|counts| !counts.is_failing)));
     let Some(counts) = counts else { return page.0 };
     page.family("queue_messages", "gauge", "Messages in each state.");

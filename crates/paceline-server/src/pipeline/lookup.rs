@@ -99,7 +99,7 @@ impl Exchange<'_> {
         let request = Request::get(url.path()).header(header, &self.head.headers[header]).body(Default::default());
         let _call = worker.node.lookups.calls.acquire().await;
         let response = pool
-            .fetch(request.map_err(|error| error.to_string())?, &self.policy.upstream, || {})
+            .fetch(request.map_err(|error| error.to_string())?, &self.policy.upstream, || true)
             .await
             .map_err(|failure| failure.cause)?;
         match response.status() {

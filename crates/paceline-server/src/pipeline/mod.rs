@@ -134,15 +134,18 @@ impl<'x> Exchange<'x> {
             self.take_as_question()?;
         }
         self.receive()?;
-        let (request, account) = match self.classify().await {
+        let enforcer = &worker.node.enforcer;
+        let decide = async {
+            let (request, account) = self.classify().await?;
+            Ok((enforcer.enforce(&request).await?, request, account))
+        };
+        let (enforced, request, account) = match decide.await {
             Err(_) if mode.shadow => {
                 self.record.would_refuse = true;
                 return Ok(self.forward().await);
             }
-            classified => classified?,
+            decided => decided?,
         };
-        let enforcer = &worker.node.enforcer;
-        let enforced = enforcer.enforce(&request);
         worker.recorder.watch(&enforced, self.began);
         self.record.classified(&request);
         self.record.would_refuse =
@@ -214,7 +217,7 @@ impl<'x> Exchange<'x> {
         if self.link.worker.node.mode.decide {
             return Response::default();
         }
-        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), || {}).await;
+        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), || true).await;
         self.pass_on(answer)
     }
 

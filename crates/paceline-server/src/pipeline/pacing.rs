@@ -8,7 +8,6 @@ use paceline_core::problem::{Kind, Problem};
 use paceline_core::schedule::Step;
 
 use super::{Exchange, leftover, with_outcome};
-use crate::metrics::Fate;
 use crate::upstream::{Body, Sent};
 
 impl Exchange<'_> {
@@ -46,8 +45,8 @@ impl Exchange<'_> {
                 (_, Some(sent)) => break (sent, None),
                 (None, None) => return Err(Problem::new(Kind::RequestTimeout, "The caller has hung up.")),
                 (Some(Err(refusal)), None) => {
-                    (self.body, self.record.fate) = (body, Fate::Refused);
-                    return Ok(with_outcome(self.refuse(&refusal.problem()), Outcome::NotSent));
+                    self.body = body;
+                    return Ok(with_outcome(self.turn_away(&refusal.problem()), Outcome::NotSent));
                 }
             };
             // Only now, so that a crash while it waits leaves the key free.

@@ -52,7 +52,7 @@ impl Exchange<'_> {
             return Err(Problem::new(Kind::Forbidden, message));
         };
         let verify = async {
-            let status = worker.pool.fetch(request, &self.policy.upstream, || {}).await.ok()?.status();
+            let status = worker.pool.fetch(request, &self.policy.upstream, || true).await.ok()?.status();
             status.is_success().then(|| enforcer.prove(&account.name));
             Some(status)
         };

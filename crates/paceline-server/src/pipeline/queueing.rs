@@ -5,6 +5,7 @@ use http::header::{ACCEPT_ENCODING, LOCATION};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use paceline_core::classify::{Account, Classified};
 use paceline_core::headers::Wishes;
+use paceline_core::judge::Outcome;
 use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::Span;
@@ -14,7 +15,7 @@ use paceline_queue::ycloud::{Fields, timestamp};
 use serde_json::json;
 
 use super::own::MESSAGES;
-use super::{Exchange, idempotency, json_response};
+use super::{Exchange, idempotency, json_response, with_outcome};
 use crate::metrics::Fate;
 use crate::upstream::Body;
 
@@ -69,10 +70,15 @@ impl Exchange<'_> {
             expires,
             idempotency,
         };
-        let (seq, created) = match node.queue.accept(submission).await.map_err(unavailable)? {
-            Accepted::Stored(seq, created) => (seq, timestamp(created)),
-            Accepted::KeyReused => return Err(idempotency::reused()),
-            Accepted::Full => {
+        let (seq, created) = match node.queue.accept(submission).await {
+            Err(error) if error.is_in_doubt => {
+                let message = "The queue's database went away while this was being stored. It may yet be sent.";
+                return Ok(with_outcome(self.turn_away(&Problem::new(Kind::Unavailable, message)), Outcome::Unknown));
+            }
+            Err(error) => return Err(unavailable(error)),
+            Ok(Accepted::Stored(seq, created)) => (seq, timestamp(created)),
+            Ok(Accepted::KeyReused) => return Err(idempotency::reused()),
+            Ok(Accepted::Full) => {
                 let message = format!("This account has {} messages waiting, which is the most.", settings.max_waiting);
                 return Err(Problem::new(Kind::AccountLimited, message).retry_after(Span::SECOND));
             }
@@ -122,5 +128,7 @@ fn ttl(headers: &HeaderMap) -> Result<Option<Span>, Problem<'static>> {
 }
 
 pub(super) fn unavailable(error: StoreError) -> Problem<'static> {
-    Problem::new(Kind::Unavailable, format!("The queue cannot be used just now: {error}.")).retry_after(Span::SECOND)
+    // The cause is in the log: it may name the database, which is no business of a caller.
+    tracing::debug!(%error, "the queue cannot be used");
+    Problem::new(Kind::Unavailable, "The queue cannot be used just now.").retry_after(Span::SECOND)
 }

@@ -20,6 +20,12 @@ impl Folder {
         Ok(Queue::new(Box::new(store), secret).await?)
     }
 
+    /// How many messages the embedded queue has yet to send, if there is one.
+    pub fn messages_in_line(&self) -> Result<u64> {
+        let path = self.file(STORE);
+        Ok(if path.exists() { Sqlite::count_in_line(&path)? } else { 0 })
+    }
+
     fn own_secret(&self) -> Result<Secret> {
         let path = self.file("secret");
         let text = match fs::read_to_string(&path) {

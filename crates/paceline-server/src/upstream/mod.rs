@@ -45,6 +45,10 @@ impl Failure {
         Self { maybe_sent: !unprocessed, ..Self::not_sent(error) }
     }
 
+    fn held_back() -> Self {
+        Self { maybe_sent: false, timed_out: false, cause: "this node's lease ran out first".into() }
+    }
+
     fn timed_out(maybe_sent: bool) -> Self {
         let cause = if maybe_sent { "no answer in time" } else { "no connection in time" };
         Self { maybe_sent, timed_out: true, cause: cause.into() }

@@ -66,7 +66,7 @@ impl Pool {
         mut request: Request<Body>,
         settings: &Upstream,
         link: Option<&Rc<Link>>,
-        mut before_writing: impl FnMut(),
+        mut may_write: impl FnMut() -> bool,
     ) -> Result<Response<Body>, Failure> {
         let is_upgrade = request.headers().contains_key(UPGRADE);
         let upload = request.body_mut().rest().map(Watched::count_frames);
@@ -76,7 +76,9 @@ impl Pool {
                 None => Box::pin(self.connect(is_upgrade, settings)).await?,
             };
             self.target.address(&mut request, &sender);
-            before_writing();
+            if !may_write() {
+                return Err(Failure::held_back());
+            }
             let answer = {
                 let mut answer = pin!(match &mut sender {
                     Sender::Http1(sender) => Either::Left(sender.try_send_request(request)),

@@ -25,7 +25,11 @@ impl Sent {
         settings: &Upstream,
         link: &Rc<Link>,
     ) -> Self {
-        let mut answer = pool.send(request, settings, Some(link), || turn.depart()).await;
+        let depart = || {
+            turn.depart();
+            true
+        };
+        let mut answer = pool.send(request, settings, Some(link), depart).await;
         let error_body = match &mut answer {
             Ok(response) if response.status().as_u16() >= 400 => beginning(response, settings).await,
             _ => Bytes::new(),
@@ -50,9 +54,9 @@ impl Pool {
         self: &Rc<Self>,
         request: Request<Bytes>,
         settings: &Upstream,
-        before_writing: impl FnMut(),
+        may_write: impl FnMut() -> bool,
     ) -> Result<Response<Bytes>, Failure> {
-        let mut response = self.send(request.map(Body::from), settings, None, before_writing).await?;
+        let mut response = self.send(request.map(Body::from), settings, None, may_write).await?;
         let body = beginning(&mut response, settings).await;
         // A copy, because the bytes themselves would keep the connection's buffer alive.
         Ok(response.map(|_| Bytes::copy_from_slice(&body[..body.len().min(MAX_ERROR_BODY)])))

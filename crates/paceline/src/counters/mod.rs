@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use compact_str::CompactString;
 pub(crate) use memory::ClaimRef;
+#[cfg(feature = "redis")]
+pub(crate) use memory::Fit;
 use memory::Memory;
 pub use memory::{SHARDS, Saved};
 use paceline_core::claim::{Claim, QuotaId};
@@ -43,7 +45,21 @@ impl Counters {
         let held =
             claim.parts.iter().enumerate().filter(|(i, p)| p.allowance.limits_concurrency && shadowed & 1 << i == 0);
         let keys = held.map(|(_, part)| (part.allowance.id, part.key.as_ref().into())).collect();
-        Permit(Box::new(Held { counters: self.clone(), cost: claim.cost, keys }))
+        Permit(Box::new(Held { counters: self.clone(), cost: claim.cost, keys, also: None }))
+    }
+}
+
+#[cfg(feature = "redis")]
+impl Counters {
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// For a claim that a shared store has decided.
+    pub(crate) fn permit_for(&self, claim: &Claim, decision: &Decision) -> Option<Permit> {
+        let in_flight = !decision.refused && claim.parts.iter().any(|part| part.allowance.limits_concurrency);
+        let claim = ClaimRef { cost: claim.cost, owner: claim.owner, parts: &claim.parts };
+        in_flight.then(|| self.permit(claim, decision.shadowed))
     }
 }
 
@@ -62,6 +78,15 @@ struct Held {
     counters: Counters,
     cost: u32,
     keys: Vec<(QuotaId, CompactString)>,
+    also: Option<Box<dyn Send + Sync>>,
+}
+
+#[cfg(feature = "redis")]
+impl Permit {
+    pub(crate) fn along_with(mut self, guard: impl Send + Sync + 'static) -> Self {
+        self.0.also = Some(Box::new(guard));
+        self
+    }
 }
 
 impl Drop for Permit {
@@ -69,5 +94,6 @@ impl Drop for Permit {
         for (quota, key) in &self.0.keys {
             self.0.counters.release(*quota, key, self.0.cost);
         }
+        drop(self.0.also.take());
     }
 }

@@ -56,6 +56,19 @@ impl Pacer {
         Some(Self(Arc::new(Shared { turns: Turns::new(bounds), limits, max_wait, max_attempts })))
     }
 
+    /// Shares its rate, its pauses and what it learns with every pacer that uses a store of the same name.
+    #[cfg(feature = "redis")]
+    #[must_use]
+    pub fn shared(self, store: crate::redis::Store) -> Self {
+        self.share(store);
+        self
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn share(&self, store: crate::redis::Store) {
+        self.0.turns.share(store);
+    }
+
     /// Waits for one turn. Dropping the future gives up the place in line, at no charge.
     pub async fn turn<'k>(&self, call: impl Into<Call<'k>>) -> Result<Turn, NoTurn> {
         let mut turn = self.course(call.into(), None, |_| {}).turn().await?;
@@ -205,7 +218,7 @@ impl<T> Tried<T> {
     }
 }
 
-/// A call was not made: it could not go within `max_wait`, or too many were waiting.
+/// A call was not made: it could not go within `max_wait`, too many were waiting, or a shared store denied it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("no turn for this call; try again in {retry_after:?}")]
 #[non_exhaustive]

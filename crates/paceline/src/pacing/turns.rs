@@ -15,6 +15,8 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
 use crate::Clock;
+#[cfg(feature = "redis")]
+use crate::redis::{Confirmed, SharedTurn, Store};
 
 /// Turns that fall due within this are given together. The scheduler makes up for the lateness.
 const SHORTEST_SLEEP: Span = Span(500);
@@ -29,6 +31,8 @@ struct Shared {
     alarm: Condvar,
     clock: Clock,
     arrivals: AtomicU64,
+    #[cfg(feature = "redis")]
+    store: std::sync::OnceLock<Store>,
 }
 
 struct State {
@@ -49,6 +53,8 @@ impl Turns {
             alarm: Condvar::new(),
             clock: Clock::default(),
             arrivals: 0.into(),
+            #[cfg(feature = "redis")]
+            store: Default::default(),
         });
         let timer = shared.clone();
         std::thread::Builder::new()
@@ -56,6 +62,12 @@ impl Turns {
             .spawn(move || timer.keep_time())
             .expect("a thread can be started");
         Self(shared)
+    }
+
+    /// Has `store` confirm each turn from now on.
+    #[cfg(feature = "redis")]
+    pub fn share(&self, store: Store) {
+        _ = self.0.store.set(store);
     }
 
     /// The time.
@@ -79,6 +91,31 @@ impl Turns {
 
     /// Waits for a turn. Dropping the future gives up the place in line.
     pub(super) async fn take(&self, claim: &Claim<'_>, ask: impl FnOnce(Mono) -> Arrival) -> Result<Turn, Refusal> {
+        #[cfg(feature = "redis")]
+        if let Some(store) = self.0.store.get().filter(|_| !claim.parts.is_empty()) {
+            return Box::pin(self.take_with_others(store, claim, ask(self.now().mono))).await;
+        }
+        self.take_here(claim, ask).await
+    }
+
+    /// A turn that the store does not confirm goes back to its place in line.
+    #[cfg(feature = "redis")]
+    async fn take_with_others(&self, store: &Store, claim: &Claim<'_>, arrival: Arrival) -> Result<Turn, Refusal> {
+        loop {
+            let mut turn = self.take_here(claim, |_| arrival).await?;
+            let confirmed = store.confirm(&mut turn, claim).await;
+            if let Confirmed::Yes(shared) = confirmed {
+                turn.held().with_others = Some(shared);
+                return Ok(turn);
+            }
+            turn.with(|scheduler, grant, _| scheduler.take_back(grant));
+            if matches!(confirmed, Confirmed::Unreachable) {
+                return Err(Refusal::STORE_AWAY);
+            }
+        }
+    }
+
+    async fn take_here(&self, claim: &Claim<'_>, ask: impl FnOnce(Mono) -> Arrival) -> Result<Turn, Refusal> {
         let mut waiting = None;
         let at_once = self.with(|scheduler, now| {
             let arrival = ask(now.mono);
@@ -127,7 +164,12 @@ impl Shared {
     }
 
     fn turn(self: &Arc<Self>, grant: Grant) -> Turn {
-        Turn(Some(Box::new((self.clone(), grant))))
+        Turn(Some(Box::new(Held {
+            shared: self.clone(),
+            grant,
+            #[cfg(feature = "redis")]
+            with_others: None,
+        })))
     }
 
     fn keep_time(self: Arc<Self>) {
@@ -157,11 +199,22 @@ impl Drop for InLine<'_> {
 
 /// Leave to make one call. The call is in flight until this is dropped.
 #[must_use]
-pub struct Turn(Option<Box<(Arc<Shared>, Grant)>>);
+pub struct Turn(Option<Box<Held>>);
+
+struct Held {
+    shared: Arc<Shared>,
+    grant: Grant,
+    #[cfg(feature = "redis")]
+    with_others: Option<SharedTurn>,
+}
 
 impl Turn {
-    fn with<R>(&mut self, act: impl FnOnce(&mut Scheduler<Reply>, &mut Grant, Now) -> R) -> R {
-        let (shared, grant) = &mut **self.0.as_mut().expect("it is taken only when dropped");
+    fn held(&mut self) -> &mut Held {
+        self.0.as_mut().expect("it is taken only when dropped")
+    }
+
+    pub(crate) fn with<R>(&mut self, act: impl FnOnce(&mut Scheduler<Reply>, &mut Grant, Now) -> R) -> R {
+        let Held { shared, grant, .. } = self.held();
         shared.with(|scheduler, now| act(scheduler, grant, now))
     }
 
@@ -178,13 +231,18 @@ impl Turn {
     }
 
     pub(super) fn learn(&mut self, judgement: &Judgement) {
+        #[cfg(feature = "redis")]
+        if let Some(with_others) = self.held().with_others.take() {
+            with_others.learn(self, judgement);
+            return self.held().with_others = Some(with_others);
+        }
         self.with(|scheduler, grant, now| scheduler.learn(grant, judgement, now));
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        if let Some((shared, grant)) = self.0.take().map(|held| *held) {
+        if let Some(Held { shared, grant, .. }) = self.0.take().map(|held| *held) {
             shared.with(|scheduler, now| scheduler.release(grant, now));
         }
     }

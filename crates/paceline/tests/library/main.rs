@@ -5,6 +5,8 @@ mod enforcing;
 mod layers;
 mod model;
 mod pacing;
+mod shared;
+mod stores;
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -1,13 +1,16 @@
 mod process;
 mod program;
+mod stores;
 mod upstream;
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-pub use process::{Paceline, Reply, Setup, command, run, send_signal};
-pub use program::{free_port, project_file, serve_with, spawn};
+pub use paceline_servers::{free_port, signal as send_signal};
+pub use process::{Paceline, Reply, Setup, command, run};
+pub use program::{project_file, serve_with, spawn};
 use serde_json::{Value, json};
+pub use stores::{SECRET, Stores};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 pub use upstream::{Answer, Seen, Upstream};

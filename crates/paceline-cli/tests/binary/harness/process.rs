@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use reqwest::header::HeaderMap;
 use reqwest::{Client, Method, RequestBuilder};
+use ring::hmac;
 use serde_json::Value;
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 
-use super::KEY;
+use super::{KEY, send_signal};
 
 /// The binary, with nothing from the environment that the tests run in.
 pub fn command(folder: &Path) -> Command {
@@ -23,12 +24,6 @@ pub fn command(folder: &Path) -> Command {
 pub async fn run(command: &mut Command) -> (i32, String) {
     let output = command.output().await.unwrap();
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
-}
-
-pub fn send_signal(process: u32, name: &str) {
-    assert!(
-        std::process::Command::new("sh").args(["-c", &format!("kill -{name} {process}")]).status().unwrap().success()
-    );
 }
 
 /// A folder with a policy, and the way to start a gateway in it.
@@ -136,6 +131,15 @@ impl Paceline {
         Reply::to(self.client.get(format!("{}{path}", self.admin))).await
     }
 
+    /// Posts an event that was signed `age` seconds ago.
+    pub async fn webhook(&self, secret: &str, age: u64, event: &Value) -> Reply {
+        let time = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs() - age;
+        let tag =
+            hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), format!("{time}.{event}").as_bytes());
+        let request = self.client.post(format!("{}/_paceline/webhooks", self.url)).body(event.to_string());
+        Reply::to(request.header("ycloud-signature", format!("t={time},s={}", hex::encode(tag)))).await
+    }
+
     /// What `paceline queue` prints.
     pub async fn queue(&self, args: &[&str]) -> String {
         run(command(&self.setup.path("")).args(["queue", "--admin", &self.admin]).args(args)).await.1
@@ -143,6 +147,21 @@ impl Paceline {
 
     pub async fn count(&self, state: &str) -> usize {
         self.admin_get("/api/queue").await.json()[state].as_u64().unwrap() as usize
+    }
+
+    /// The `externalId` of each message in a state.
+    pub async fn external_ids(&self, state: &str) -> Vec<String> {
+        let (mut all, mut before) = (Vec::new(), String::new());
+        loop {
+            let page = self.admin_get(&format!("/api/queue/messages?state={state}&limit=1000{before}")).await.json();
+            all.extend(page["messages"].as_array().unwrap().iter().map(|m| m["externalId"].as_str().unwrap().into()));
+            let Some(next) = page["next"].as_str() else { return all };
+            before = format!("&before={next}");
+        }
+    }
+
+    pub async fn admin(&self, method: Method, path: &str, body: &str) -> Reply {
+        Reply::to(self.client.request(method, format!("{}{path}", self.admin)).body(body.to_owned())).await
     }
 
     pub async fn drained(&self) {

@@ -5,10 +5,6 @@ use std::process::Stdio;
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 
-pub fn free_port() -> u16 {
-    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
-}
-
 pub fn spawn(command: &mut Command) -> Child {
     let name = command.as_std().get_program().to_owned();
     command

@@ -6,6 +6,7 @@ mod keys;
 mod quotas;
 mod routes;
 mod settings;
+mod shards;
 
 use super::document::{Field, Node};
 use super::faults::{Faults, Text};
@@ -20,6 +21,7 @@ const TABLES: &[&str] = &[
     "accounts",
     "responses",
     "queue",
+    "counters",
     "keys",
     "quotas",
     "plans",
@@ -56,11 +58,13 @@ fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
     let plans = quotas::plans(root, &mut quotas, &keys, responses.headers);
     quotas::assign(root, &mut keys, &quotas, &plans, &auth);
     let (routes, router, status_router) = routes::routes(root, &keys, &quotas);
+    shards::place(&mut quotas, &routes, &keys);
     Policy {
         server: settings::server(root),
         tls: settings::tls(root),
         upstream: settings::upstream(root),
         queue: settings::queue(root),
+        counters: settings::counters(root),
         auth,
         responses,
         keys,

@@ -7,8 +7,9 @@ use ipnet::IpNet;
 
 use super::keys::pointer;
 use super::{Field, section};
+use crate::claim::is_name;
 use crate::headers::Dialect;
-use crate::policy::{BodyMatch, QueueSettings, Responses, Server, Tls, Upstream};
+use crate::policy::{BodyMatch, CounterSettings, QueueSettings, Responses, Server, Tls, Upstream};
 use crate::problem::ErrorStyle;
 use crate::time::Span;
 
@@ -79,6 +80,18 @@ pub(super) fn queue(root: Field) -> QueueSettings {
         ttl: get("ttl").and_then(Field::span).unwrap_or(Span::secs(86_400)),
         retention: get("retention").and_then(Field::span).unwrap_or(Span::secs(7 * 86_400)),
         max_waiting: get("max_waiting").and_then(Field::count).unwrap_or(1_000_000).into(),
+    }
+}
+
+pub(super) fn counters(root: Field) -> CounterSettings {
+    let get = section(root, "counters", &["name", "timeout", "on_failure", "ca_file"]);
+    let name = |text: &str| is_name(text).then(|| text.to_owned());
+    let choices = [("local", false), ("deny", true)];
+    CounterSettings {
+        name: get("name").and_then(|field| field.parsed("one word, such as \"production\"", name)),
+        timeout: get("timeout").and_then(Field::span).unwrap_or(CounterSettings::default().timeout),
+        deny_on_failure: get("on_failure").and_then(|field| field.choice(&choices)).unwrap_or(false),
+        ca_file: get("ca_file").and_then(Field::text).map(Into::into),
     }
 }
 

@@ -5,13 +5,10 @@ use rusqlite::Result;
 
 use super::{Tx, time};
 use crate::message::{Idempotency, Seq};
-use crate::store::{Accepted, Recalled};
-
-/// Whether it was the same request, its message, and its answer.
-type Known = (bool, Option<Seq>, Option<Vec<u8>>);
+use crate::store::{Accepted, KnownKey, Recalled};
 
 impl Tx {
-    fn known(&self, Idempotency { key, request, .. }: &Idempotency) -> Result<Option<Known>> {
+    fn known(&self, Idempotency { key, request, .. }: &Idempotency) -> Result<Option<KnownKey>> {
         let sql = "SELECT request = ?, seq, answer FROM idempotency WHERE key = ?";
         self.one(sql, (request, key), |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)))
     }
@@ -32,12 +29,7 @@ impl Tx {
         if known.is_none() && record {
             self.record_key(idempotency, None)?;
         }
-        Ok(known.map(|known| match known {
-            (true, None, None) => Recalled::InProgress,
-            (true, None, Some(answer)) if answer.is_empty() => Recalled::Unknown,
-            (true, None, Some(answer)) => Recalled::Answered(answer),
-            _ => Recalled::KeyReused,
-        }))
+        Ok(known.map(Recalled::of))
     }
 
     pub fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()> {

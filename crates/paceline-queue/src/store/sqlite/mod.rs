@@ -18,10 +18,8 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 use writer::{Tx, Writer};
 
-use super::{Accepted, Backlog, Bell, Counts, Filter, Front, Recalled, Result, Store, StoreError};
-use crate::message::{
-    Change, Idempotency, Message, NewMessage, Payload, Selection, Seq, Settlement, State, StoredThrottle,
-};
+use super::{Accepted, Backlog, Begun, Bell, Counts, Filter, Front, Recalled, Result, Store, StoreError, time};
+use crate::message::{Change, Idempotency, Message, NewMessage, Selection, Seq, Settlement, State, StoredThrottle};
 use crate::reconcile::Event;
 
 /// The embedded store. The caller makes sure that no other process has the file.
@@ -34,7 +32,7 @@ pub struct Sqlite {
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
-        Self(error.to_string())
+        Self::new(error.to_string())
     }
 }
 
@@ -47,13 +45,20 @@ impl Sqlite {
         Ok(Self { reader: Arc::new(open::for_reading(path)?.into()), writer, bell })
     }
 
+    /// How many messages in the file are still to be sent. It takes no secret, and changes nothing.
+    pub fn count_in_line(path: &Path) -> Result<u64> {
+        let sql = "SELECT (SELECT count(*) FROM line)
+                        + (SELECT count(*) FROM messages WHERE seq > coalesce((SELECT value FROM meta WHERE name = 'filed'), 0))";
+        Ok(open::for_reading(path)?.query_row(sql, [], |row| row.get::<_, i64>(0))?.unsigned_abs())
+    }
+
     async fn read<T: Send + 'static>(
         &self,
         read: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
         let reader = self.reader.clone();
         let in_one_snapshot = move || read(&*reader.lock().transaction()?);
-        Ok(tokio::task::spawn_blocking(in_one_snapshot).await.map_err(|error| StoreError(error.to_string()))??)
+        Ok(tokio::task::spawn_blocking(in_one_snapshot).await.map_err(|error| StoreError::new(error.to_string()))??)
     }
 }
 
@@ -72,8 +77,8 @@ impl Store for Sqlite {
         self.writer.peek(move |tx| tx.front(lane, limit)).await
     }
 
-    async fn begin(&self, seq: Seq) -> Result<Option<Payload>> {
-        self.writer.write(move |tx| tx.begin(seq)).await
+    async fn begin(&self, seq: Seq) -> Result<Option<Begun>> {
+        Ok(self.writer.write(move |tx| tx.begin(seq)).await?.map(|payload| Begun { payload, send_by: None }))
     }
 
     async fn settle(&self, seq: Seq, settlement: Settlement) -> Result<()> {
@@ -137,11 +142,16 @@ impl Store for Sqlite {
 
     async fn paused(&self) -> Result<Vec<Selection>> {
         let text = self.writer.peek(|tx| tx.meta::<String>("paused")).await?;
-        serde_json::from_str(text.as_deref().unwrap_or("[]")).map_err(|error| StoreError(error.to_string()))
+        serde_json::from_str(text.as_deref().unwrap_or("[]")).map_err(|error| StoreError::new(error.to_string()))
     }
 
-    async fn set_paused(&self, paused: Vec<Selection>) -> Result<()> {
-        self.writer.write(move |tx: &mut Tx| tx.set_meta("paused", serde_json::json!(paused).to_string())).await
+    async fn set_paused(&self, before: &[Selection], after: &[Selection]) -> Result<bool> {
+        let [before, after] = [before, after].map(|all| serde_json::json!(all).to_string());
+        let swap = move |tx: &mut Tx| {
+            let is_unchanged = tx.meta::<String>("paused")?.as_deref().unwrap_or("[]") == before;
+            is_unchanged.then(|| tx.set_meta("paused", after)).transpose().map(|_| is_unchanged)
+        };
+        self.writer.write(swap).await
     }
 
     async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>> {
@@ -151,11 +161,6 @@ impl Store for Sqlite {
     async fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()> {
         self.writer.write(move |tx| tx.conclude(key, answer)).await
     }
-}
-
-/// SQLite's integers are signed.
-fn time(wall: Wall) -> i64 {
-    wall.0.try_into().unwrap_or(i64::MAX)
 }
 
 fn wall(row: &rusqlite::Row, column: usize) -> rusqlite::Result<Wall> {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags};
 
-use crate::store::{Result, StoreError};
+use crate::store::{Result, StoreError, newer_format, other_secret};
 
 const VERSION: i32 = 1;
 
@@ -16,7 +16,7 @@ pub(super) fn for_reading(path: &Path) -> Result<Connection> {
 pub(super) fn for_writing(path: &Path, check: &[u8]) -> Result<Connection> {
     // SQLite gives its log the file's mode.
     let file = std::fs::File::options().create(true).append(true).mode(0o600).open(path);
-    drop(file.map_err(|error| StoreError(error.to_string()))?);
+    drop(file.map_err(|error| StoreError::new(error.to_string()))?);
     // Read-only first: a writer would fold the log into the file just by closing.
     let is_new = is_new(&for_reading(path)?, check)?;
 
@@ -44,11 +44,7 @@ fn is_new(db: &Connection, check: &[u8]) -> Result<bool> {
     match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
         0 => Ok(true),
         VERSION if stored_check()? == check => Ok(false),
-        VERSION => Err(StoreError(
-            "it was sealed with another secret; set PACELINE_SECRET to the one that it was made with".into(),
-        )),
-        newer => Err(StoreError(format!(
-            "it has format version {newer}, from a newer paceline; this one reads version {VERSION}"
-        ))),
+        VERSION => Err(other_secret()),
+        newer => Err(newer_format(newer, VERSION)),
     }
 }

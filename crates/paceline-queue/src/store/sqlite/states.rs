@@ -9,10 +9,7 @@ use super::line::Entrant;
 use super::{Tx, read, state, text, time, wall};
 use crate::message::{Change, NewMessage, Payload, Receipt, Seq, Settlement, State, StoredThrottle, fingerprint};
 use crate::reconcile::{Event, MAX_NAMESAKES, Proof};
-use crate::store::Accepted;
-
-/// How many messages one round of tidying touches, so that it stalls no commit for long.
-const TIDY_BATCH: usize = 500;
+use crate::store::{Accepted, TIDY_BATCH};
 
 /// A new message, with all that can be worked out before it reaches the writer's thread.
 pub(super) struct NewRow {
@@ -29,7 +26,7 @@ impl NewRow {
             lane: message.lane.id(),
             ord: message.order.as_ref().map(|value| fingerprint(&[value.as_bytes()])),
             who: read::who(Some(&message.lane.account), Some(&message.lane.sender)).0,
-            routing: postcard::to_extend(&message.routing, Vec::with_capacity(128)).expect("text always serialises"),
+            routing: message.routing.encode(),
             message,
         }
     }
@@ -150,16 +147,10 @@ impl Tx {
         self.file()?;
         let from = self.one("SELECT state FROM messages WHERE seq = ?", [seq], |row| state(row, 0))?;
         let Some((from, to)) = from.and_then(|from| Some((from, change.leads(from)?))) else { return Ok(from) };
-        match change {
-            Change::Retry(expires) => {
-                _ = self.run("UPDATE messages SET expires = ? WHERE seq = ?", (time(*expires), seq))?
-            }
-            Change::Resolve(_, id) => self.keep(
-                seq,
-                &Receipt { provider_id: id.clone(), note: Some("settled by an operator".into()), reply: None },
-            )?,
-            Change::Cancel => {}
+        if let Change::Retry(expires) = change {
+            self.run("UPDATE messages SET expires = ? WHERE seq = ?", (time(*expires), seq))?;
         }
+        change.receipt().map(|receipt| self.keep(seq, &receipt)).transpose()?;
         self.move_to(seq, from, to).map(|_| Some(from))
     }
 

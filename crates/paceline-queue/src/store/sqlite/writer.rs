@@ -48,7 +48,7 @@ impl Writer {
         let (jobs, inbox) = mpsc::sync_channel(BACKLOG);
         let thread =
             std::thread::Builder::new().name("paceline-store".into()).spawn(move || tx.serve(&inbox, &bell, &clock));
-        Ok(Self { jobs: Some(jobs), thread: Some(thread.map_err(|error| StoreError(error.to_string()))?) })
+        Ok(Self { jobs: Some(jobs), thread: Some(thread.map_err(|error| StoreError::new(error.to_string()))?) })
     }
 
     /// Answers after the commit.
@@ -80,8 +80,8 @@ impl Writer {
 
     async fn submit<T>(&self, job: Job, answer: oneshot::Receiver<Result<T>>) -> Result<T> {
         let jobs = self.jobs.as_ref().expect("it is taken only when dropped");
-        jobs.try_send(job).map_err(|_| StoreError("the disk is not keeping up".into()))?;
-        answer.await.map_err(|_| StoreError("the store has stopped".into()))?
+        jobs.try_send(job).map_err(|_| StoreError::new("the disk is not keeping up"))?;
+        answer.await.map_err(|_| StoreError::new("the store has stopped"))?
     }
 }
 

@@ -1,5 +1,7 @@
 //! Counters in memory: a sharded table with one entry for all of a key's limits.
 
+#[cfg(feature = "redis")]
+mod following;
 mod room;
 mod saving;
 mod shard;
@@ -8,6 +10,8 @@ use std::hash::{BuildHasher, Hasher};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use compact_str::CompactString;
+#[cfg(feature = "redis")]
+pub(crate) use following::Fit;
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::decision::{Decision, Standing};
 use paceline_core::limit::Usage;

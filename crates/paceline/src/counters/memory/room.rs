@@ -31,10 +31,14 @@ impl Room {
         &self.held[usize::from(owner.slot) % SLOTS]
     }
 
-    pub fn take(&self, owner: Owner, keys: usize) -> bool {
+    pub fn has(&self, owner: Owner, keys: usize) -> bool {
         let (max, total) = (self.max.load(Relaxed), self.total.load(Relaxed));
         let reserve_left = max.saturating_add(max.div_ceil(10)).saturating_sub(total);
-        let fits = total + keys <= max || self.held_by(owner).load(Relaxed) as usize + keys <= reserve_left;
+        total + keys <= max || self.held_by(owner).load(Relaxed) as usize + keys <= reserve_left
+    }
+
+    pub fn take(&self, owner: Owner, keys: usize) -> bool {
+        let fits = self.has(owner, keys);
         if fits {
             self.add(owner, keys);
         }

@@ -83,10 +83,15 @@ impl Shard {
         }
     }
 
+    /// Whether another unproven key would evict one.
+    pub fn is_crowded(&self) -> bool {
+        self.unproven >= MAX_UNPROVEN
+    }
+
     pub fn insert(&mut self, hash: u64, mut entry: Entry, hasher: &KeyHasher) -> usize {
         entry.starts_afresh = self.unsaved.is_some();
         if !entry.owner.proven {
-            if self.unproven >= MAX_UNPROVEN {
+            if self.is_crowded() {
                 self.evict_unproven(hasher);
             }
             self.unproven += 1;

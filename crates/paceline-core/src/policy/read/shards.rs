@@ -1,0 +1,40 @@
+//! Which key places each quota in a cluster. One script call can reach one slot, so quotas that a route takes together
+//! must be placed by a key that they all have.
+
+use std::sync::Arc;
+
+use crate::policy::{ACCOUNT, Key, KeyIndex, Quota, Route};
+
+pub(super) fn place(quotas: &mut [Quota], routes: &[Route], keys: &[Key]) {
+    let mut leaders: Vec<usize> = (0..quotas.len()).collect();
+    for route in routes {
+        // A caller paces both lists together.
+        let mut linked = route.enforce.iter().chain(&route.pace);
+        let Some(first) = linked.next().map(|&quota| leader(&mut leaders, quota)) else { continue };
+        for &quota in linked {
+            let other = leader(&mut leaders, quota);
+            leaders[other] = first;
+        }
+    }
+
+    let mut common: Vec<Vec<KeyIndex>> = quotas.iter().map(|quota| quota.per.clone()).collect();
+    for (index, quota) in quotas.iter().enumerate() {
+        common[leader(&mut leaders, index)].retain(|key| quota.per.contains(key));
+    }
+    for (index, Quota { per, base, plans }) in quotas.iter_mut().enumerate() {
+        // Not by the order in the file, which an edit may change.
+        let key = common[leader(&mut leaders, index)].iter().min_by_key(|&&key| (key != ACCOUNT, &keys[key].name));
+        for allowance in [base].into_iter().chain(plans.iter_mut().map(|(_, allowance)| allowance)) {
+            Arc::get_mut(allowance).expect("nothing shares it yet").shard_key =
+                per.iter().position(|own| Some(own) == key);
+        }
+    }
+}
+
+fn leader(leaders: &mut [usize], mut quota: usize) -> usize {
+    while leaders[quota] != quota {
+        leaders[quota] = leaders[leaders[quota]];
+        quota = leaders[quota];
+    }
+    quota
+}

@@ -1,0 +1,99 @@
+//! Pacing together with other nodes. Each keeps its own lines, and has each grant confirmed by a shared store.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Grant, Scheduler, units};
+use crate::limit::{Algorithm, Limit};
+use crate::time::{Mono, Now, Span};
+
+/// One scope's limits, as the nodes must keep them between them.
+#[derive(Clone, Debug, Default)]
+pub struct SharedGates {
+    /// Nanoseconds from one unit to the next; zero if nothing is spread.
+    pub interval: u64,
+    /// With a fixed window goes the time until it ends, and with a sliding one the room for jitter.
+    pub limits: Vec<(Limit, Span)>,
+}
+
+/// What a node has learned of a scope that the others should know. Its fields are part of the store's format.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Lesson {
+    /// The upstream's own limits: each one's algorithm, quantity, burst and seconds.
+    limits: Vec<(String, u32, u32, u32)>,
+    /// The rate after a throttle, in units a second.
+    rate: Option<f64>,
+}
+
+/// After this long a rate has climbed or been cut again, and says nothing.
+const RATE_IS_NEWS: Span = Span::secs(5);
+
+impl<T> Scheduler<T> {
+    /// For each part of a granted claim, what the store must check.
+    pub fn shared_gates(&self, grant: &Grant, now: Now) -> Vec<SharedGates> {
+        let gates = |&id: &usize| {
+            let (mut gates, slowed) = (self.scopes[id].gates.shared(now.mono), self.scopes[id].slowdown.rate());
+            gates.interval = gates.interval.max(slowed.map_or(0, |rate| (1e9 / rate) as u64));
+            gates
+        };
+        grant.scopes[1..].iter().map(gates).collect()
+    }
+
+    /// Notes the store's word on one part of a grant: it is not worth asking again before `taken_until`.
+    pub fn hold_back(&mut self, grant: &Grant, part: usize, taken_until: Mono, paused_until: Mono) {
+        let scope = &mut self.scopes[grant.scopes[part + 1]];
+        scope.taken_until = scope.taken_until.max(taken_until);
+        scope.paused_until = scope.paused_until.max(paused_until);
+        // Those who have joined the line since it was last cleared may not outlast this.
+        scope.waiters_outlast = Mono(0);
+    }
+
+    /// Whether the upstream has paused any part of a grant.
+    pub fn is_paused(&self, grant: &Grant, now: Now) -> bool {
+        grant.scopes.iter().any(|&id| self.scopes[id].paused_until > now.mono)
+    }
+
+    /// Undoes the charges of a grant that the store did not confirm. It must still be released.
+    pub fn take_back(&mut self, grant: &Grant) {
+        for &id in &grant.scopes {
+            let (scope, cost) = (&mut self.scopes[id], units(id, grant.cost));
+            scope.gates.refund(cost);
+            scope.slowdown.refund(cost);
+            scope.granted -= u64::from(cost);
+        }
+    }
+
+    /// What is known of one part of a grant, and until when the upstream has closed it.
+    pub fn lesson(&self, grant: &Grant, part: usize) -> (Lesson, Mono) {
+        let scope = &self.scopes[grant.scopes[part + 1]];
+        let told = |limit: &Limit| (limit.algorithm.name().into(), limit.quantity, limit.capacity, limit.seconds());
+        (
+            Lesson { limits: scope.advertised.iter().map(told).collect(), rate: scope.slowdown.rate() },
+            scope.closed_until(),
+        )
+    }
+
+    /// Takes in, once, what a node learned `age` ago. `stamp` tells one lesson from the next.
+    pub fn follow(&mut self, grant: &Grant, part: usize, (stamp, age, lesson): (u64, Span, &Lesson), now: Now) {
+        let scope = &mut self.scopes[grant.scopes[part + 1]];
+        if std::mem::replace(&mut scope.last_lesson, stamp) == stamp {
+            return;
+        }
+        let limit = |(name, quantity, capacity, seconds): &(String, u32, u32, u32)| {
+            let algorithm = Algorithm::ALL.into_iter().find(|algorithm| algorithm.name() == name)?;
+            let period = Span::secs((*seconds).into());
+            Some(Limit { algorithm, quantity: *quantity, capacity: *capacity, period }).filter(|l| l.validate().is_ok())
+        };
+        scope.advertised = lesson.limits.iter().filter_map(limit).collect();
+        scope.rebuild_gates(now);
+        if let Some(rate) = lesson.rate.filter(|&rate| age < RATE_IS_NEWS && rate > 0.0) {
+            scope.slowdown.follow(rate, now.mono);
+        }
+    }
+}
+
+impl Lesson {
+    /// Whether the other nodes should hear of the change from `before`. A climbing rate is each node's own affair.
+    pub fn is_news_after(&self, before: &Self) -> bool {
+        self.limits != before.limits || self.rate.is_some_and(|rate| before.rate.is_none_or(|before| rate < before))
+    }
+}

@@ -1,0 +1,133 @@
+//! Connections, and bringing the schema up to date.
+
+use std::time::Duration;
+
+use deadpool_postgres::{Hook, HookError, Manager, Object, Pool};
+use rustls::{ClientConfig, RootCertStore};
+use tokio_postgres::{AsyncMessage, Client};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::Url;
+use crate::store::{Result, StoreError, newer_format, other_secret};
+
+/// Each takes the schema from the version of its place to the next.
+const MIGRATIONS: [&str; 1] = [concat!(include_str!("tables.sql"), include_str!("functions.sql"))];
+
+/// Longer than `statement_timeout`, so that a slow statement fails for certain before it is given up on.
+const PATIENCE: Duration = Duration::from_secs(6);
+/// Beside the writer's own.
+const POOL_SIZE: usize = 4;
+
+/// A queue's tables swing between empty and huge faster than statistics follow, so the planner is left no choice but
+/// the indexes. And an answer must mean that the message is on disk, whatever the database's default.
+const SESSION: &str = "
+    SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
+    SET jit = off; SET plan_cache_mode = force_generic_plan; SET statement_timeout = '5s';
+    SET default_transaction_isolation = 'read committed'; SET idle_in_transaction_session_timeout = '5s';
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'";
+
+impl From<tokio_postgres::Error> for StoreError {
+    fn from(error: tokio_postgres::Error) -> Self {
+        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source());
+        Self::new(match error.as_db_error() {
+            Some(refusal) => refusal.message().into(),
+            None => causes.map(ToString::to_string).collect::<Vec<_>>().join(": "),
+        })
+    }
+}
+
+pub(super) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(PATIENCE, work).await.map_err(|_| StoreError::new("the database does not answer"))?
+}
+
+/// The driver must be given TLS settings even when it is told not to use them.
+#[expect(deprecated, reason = "it is the provider that the binary is built with")]
+fn trusting_nobody() -> ClientConfig {
+    let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
+    let builder = builder.with_safe_default_protocol_versions().expect("ring has them all");
+    builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth()
+}
+
+#[derive(Clone)]
+pub(super) struct Database {
+    url: Url,
+    tls: MakeRustlsConnect,
+    pool: Pool,
+}
+
+impl Database {
+    pub fn new(url: Url, tls: Option<ClientConfig>) -> Self {
+        let tls = MakeRustlsConnect::new(tls.unwrap_or_else(trusting_nobody));
+        let prepare = Hook::async_fn(|client, _| {
+            Box::pin(async move { client.batch_execute(SESSION).await.map_err(HookError::Backend) })
+        });
+        let pool =
+            Pool::builder(Manager::new(url.config.clone(), tls.clone())).max_size(POOL_SIZE).post_create(prepare);
+        Self { url, tls, pool: pool.build().expect("it has no time-outs, which would need a runtime") }
+    }
+
+    /// A connection that is not the pool's. `hear` is given each notification, and `None` when it closes.
+    pub async fn connect(&self, mut hear: impl FnMut(Option<&str>) + Send + 'static) -> Result<Client> {
+        let (client, mut connection) = self.url.config.connect(self.tls.clone()).await?;
+        tokio::spawn(async move {
+            while let Some(Ok(message)) = std::future::poll_fn(|cx| connection.poll_message(cx)).await {
+                if let AsyncMessage::Notification(notification) = message {
+                    hear(Some(notification.payload()));
+                }
+            }
+            drop(connection);
+            hear(None);
+        });
+        client.batch_execute(SESSION).await?;
+        Ok(client)
+    }
+
+    /// Runs one statement on the pool.
+    pub async fn query(&self, sql: &str, values: &super::Values) -> Result<Vec<tokio_postgres::Row>> {
+        let get = async {
+            self.pool.get().await.map_err(|error| match error {
+                deadpool_postgres::PoolError::Backend(error) => error.into(),
+                other => StoreError::new(other.to_string()),
+            })
+        };
+        let client = in_time(get).await?;
+        let rows = in_time(async {
+            let values = values.iter().map(|value| &**value as _).collect::<Vec<_>>();
+            Ok(client.query(&client.prepare_cached(sql).await?, &values).await?)
+        });
+        rows.await.inspect_err(|_| drop(Object::take(client)))
+    }
+
+    /// Nodes that start together take turns here. A database with another secret or a newer format is left untouched.
+    pub async fn migrate(&self, check: &[u8]) -> Result<()> {
+        let mut client = in_time(self.connect(|_| {})).await?;
+        let transaction = client.transaction().await?;
+        transaction
+            .batch_execute("SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(1885430629, 0)")
+            .await?;
+        let exists = "SELECT FROM pg_tables WHERE schemaname = 'paceline' AND tablename = 'meta'";
+        let stored = match transaction.query_opt(exists, &[]).await? {
+            Some(_) => Some(transaction.query_one("SELECT version, secret_check FROM paceline.meta", &[]).await?),
+            None => None,
+        };
+        let (version, latest) = (stored.as_ref().map_or(0, |meta| meta.get(0)), MIGRATIONS.len() as i32);
+        if version > latest {
+            return Err(newer_format(version, latest));
+        }
+        if stored.as_ref().is_some_and(|meta| meta.get::<_, &[u8]>(1) != check) {
+            return Err(other_secret());
+        }
+        // A role may own the schema without the right to create one.
+        if transaction.query_opt("SELECT FROM pg_namespace WHERE nspname = 'paceline'", &[]).await?.is_none() {
+            transaction.batch_execute("CREATE SCHEMA paceline").await?;
+        }
+        for migration in &MIGRATIONS[version as usize..] {
+            transaction.batch_execute(migration).await?;
+        }
+        if stored.is_none() {
+            transaction.execute("INSERT INTO paceline.meta VALUES (0, $1)", &[&check]).await?;
+        }
+        transaction.execute("UPDATE paceline.meta SET version = $1 WHERE version < $1", &[&latest]).await?;
+        Ok(transaction.commit().await?)
+    }
+}

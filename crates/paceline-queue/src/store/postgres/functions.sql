@@ -1,0 +1,395 @@
+-- Format version 1. Every change of state is one call of one of these functions, which take turns under one lock. So
+-- no client is ever waited for while the lock is held, and a frozen node holds up nobody.
+--
+-- Where a row is wanted by its `seq`, its state is compared as `state + 0`: with stale statistics, the planner might
+-- otherwise read all of an index on the state.
+
+CREATE FUNCTION paceline.take_turn() RETURNS void LANGUAGE sql AS 'SELECT pg_advisory_xact_lock(1885430629, 1)';
+
+-- Tells the lanes' owners that they have news, and how urgent it is. A notification holds 8,000 bytes.
+CREATE FUNCTION paceline.announce(ids bigint[], urgencies smallint[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_notify('paceline_' || owner, string_agg(id || ' ' || urgency, ','))
+    FROM (
+        SELECT id, owner, urgency, row_number() OVER () / 300 AS chunk
+        FROM unnest(ids, urgencies) AS news(id, urgency) JOIN paceline.lanes USING (id)
+    ) AS news
+    GROUP BY owner, chunk;
+END $$;
+
+-- Lets the first in line with each of these `ords` go.
+CREATE FUNCTION paceline.release(ords bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    lanes bigint[];
+    urgencies smallint[];
+BEGIN
+    WITH released AS (
+        UPDATE paceline.messages SET held = false
+        WHERE seq = ANY (ARRAY(
+            SELECT (SELECT seq FROM paceline.messages WHERE ord = freed AND state < 2 ORDER BY ord, seq LIMIT 1)
+            FROM unnest(ords) AS freed
+        ))
+        RETURNING lane, urgency
+    )
+    SELECT array_agg(lane), array_agg(urgency) INTO lanes, urgencies FROM released;
+    IF lanes IS NOT NULL THEN
+        PERFORM paceline.announce(lanes, urgencies);
+    END IF;
+END $$;
+
+-- An urgent message cannot overtake those to the same recipient, so it hurries them along.
+CREATE FUNCTION paceline.hurry(seqs bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    urgent record;
+BEGIN
+    FOR urgent IN
+        SELECT seq, ord, urgency FROM paceline.messages AS own
+        WHERE seq = ANY (seqs) AND urgency < (
+            SELECT urgency FROM paceline.messages WHERE ord = own.ord AND state < 2 AND seq < own.seq
+            ORDER BY ord DESC, seq DESC LIMIT 1
+        )
+    LOOP
+        UPDATE paceline.messages SET urgency = urgent.urgency
+        WHERE ord = urgent.ord AND state < 2 AND seq + 0 < urgent.seq AND urgency > urgent.urgency;
+    END LOOP;
+END $$;
+
+-- The one place where a state changes. The caller has made sure that each move is allowed.
+CREATE FUNCTION paceline.move(me bigint, now bigint, seqs bigint[], states smallint[], waits bigint[] DEFAULT NULL)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    freed bigint[];
+    emptied bigint[];
+    lanes bigint[];
+    urgencies smallint[];
+BEGIN
+    WITH moves AS MATERIALIZED (
+        SELECT seq, target, wait, (SELECT state FROM paceline.messages WHERE seq = asked.seq) AS source
+        FROM unnest(seqs, states, waits) AS asked(seq, target, wait)
+    ), moved AS (
+        UPDATE paceline.messages AS own SET
+            state = target,
+            updated = now,
+            not_before = coalesce(wait, 0),
+            attempts = attempts + (target = 1)::integer,
+            node = CASE WHEN target = 1 THEN me ELSE node END,
+            sealed = CASE WHEN target NOT IN (2, 5) THEN sealed END
+        FROM moves WHERE own.seq = moves.seq
+        RETURNING source, target, lane, ord, held, urgency, account, route, sender,
+            (target < 2)::integer - (source < 2)::integer AS joined
+    ), counted AS (
+        UPDATE paceline.counts SET messages = messages + change
+        FROM (
+            SELECT state, sum(change) AS change
+            FROM moved, LATERAL (VALUES (source, -1), (target, 1)) AS each(state, change) GROUP BY state
+        ) AS changes
+        WHERE counts.state = changes.state
+    ), by_account AS (
+        UPDATE paceline.accounts SET in_line = in_line + change
+        FROM (SELECT account, sum(joined) AS change FROM moved WHERE joined <> 0 GROUP BY account) AS changes
+        WHERE accounts.account = changes.account
+    ), by_lane AS (
+        INSERT INTO paceline.lanes
+        SELECT lane, me, sum(joined), account, route, sender FROM moved WHERE joined <> 0
+        GROUP BY lane, account, route, sender
+        ON CONFLICT (id) DO UPDATE SET in_line = paceline.lanes.in_line + excluded.in_line
+        RETURNING id, in_line
+    )
+    SELECT
+        array_agg(ord) FILTER (WHERE joined < 0 AND NOT held AND ord IS NOT NULL),
+        array_agg(lane) FILTER (WHERE target = 0),
+        array_agg(urgency) FILTER (WHERE target = 0),
+        (SELECT array_agg(id) FROM by_lane WHERE in_line = 0)
+    INTO freed, lanes, urgencies, emptied FROM moved;
+
+    IF emptied IS NOT NULL THEN
+        DELETE FROM paceline.lanes WHERE id = ANY (emptied);
+    END IF;
+    IF freed IS NOT NULL THEN
+        PERFORM paceline.release(freed);
+    END IF;
+    IF lanes IS NOT NULL THEN
+        PERFORM paceline.announce(lanes, urgencies);
+    END IF;
+END $$;
+
+CREATE FUNCTION paceline.move_all(me bigint, now bigint, seqs bigint[], state integer) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    IF cardinality(seqs) > 0 THEN
+        PERFORM paceline.move(me, now, seqs, array_fill(state::smallint, ARRAY[cardinality(seqs)]));
+    END IF;
+END $$;
+
+CREATE FUNCTION paceline.keep(receipts paceline.ending[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO paceline.receipts SELECT seq, provider_id, note, status, reply FROM unnest(receipts)
+    ON CONFLICT (seq) DO UPDATE SET
+        provider_id = excluded.provider_id, note = excluded.note, status = excluded.status, reply = excluded.reply;
+END $$;
+
+CREATE FUNCTION paceline.noted(seq bigint, provider_id bytea, note bytea) RETURNS paceline.ending LANGUAGE sql
+AS 'SELECT seq, NULL::smallint, NULL::bigint, provider_id, note, NULL::smallint, NULL::bytea';
+
+-- For each arrival: its number, 0 if its account is full, or -1 if its key came with another request. No two arrivals
+-- have the same key.
+CREATE FUNCTION paceline.accept(me bigint, now bigint, arrivals paceline.arrival[]) RETURNS bigint[]
+LANGUAGE plpgsql AS $$
+DECLARE
+    base bigint;
+    results bigint[];
+    stored bigint;
+    followers bigint[];
+    lanes bigint[];
+    urgencies smallint[];
+BEGIN
+    UPDATE paceline.meta SET last_seq = greatest(last_seq, now - 1) + cardinality(arrivals)
+    RETURNING last_seq - cardinality(arrivals) INTO base;
+
+    SELECT array_agg(result ORDER BY place) INTO results FROM (
+        SELECT place, CASE
+            WHEN known IS NOT NULL THEN known
+            WHEN count(*) FILTER (WHERE known IS NULL) OVER (PARTITION BY account ORDER BY place)
+                + coalesce((SELECT in_line FROM paceline.accounts WHERE account = asked.account), 0) > max_waiting THEN 0
+            ELSE base + place
+        END AS result
+        FROM (
+            SELECT ordinality AS place, account, max_waiting, CASE WHEN key IS NOT NULL THEN (
+                SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN seq ELSE -1 END
+                FROM paceline.idempotency WHERE key = own.key
+            ) END AS known
+            FROM unnest(arrivals) WITH ORDINALITY AS own
+        ) AS asked
+    ) AS decided;
+
+    WITH new AS (
+        SELECT * FROM unnest(arrivals) WITH ORDINALITY WHERE results[ordinality] = base + ordinality
+    ), inserted AS (
+        INSERT INTO paceline.messages
+            (seq, lane, updated, expires, ord, namesake, urgency, held, account, route, sender, external_id, routing, sealed, body)
+        SELECT base + ordinality, lane, now, expires, ord, namesake, urgency,
+            ord IS NOT NULL AND (
+                follows_another AND EXISTS (SELECT FROM new AS other WHERE other.ord = new.ord AND other.ordinality < new.ordinality OFFSET 0)
+                OR (SELECT seq FROM paceline.messages WHERE ord = new.ord AND state < 2 ORDER BY ord DESC, seq DESC LIMIT 1) IS NOT NULL
+            ),
+            account, route, sender, external_id, routing, sealed, body
+        FROM new
+        RETURNING seq, held
+    ), keyed AS (
+        INSERT INTO paceline.idempotency SELECT key, request, key_expires, base + ordinality FROM new WHERE key IS NOT NULL
+        ON CONFLICT DO NOTHING
+    ), by_lane AS (
+        SELECT lane, count(*) AS added, min(urgency) AS urgency, account, route, sender FROM new
+        GROUP BY lane, account, route, sender
+    ), laned AS (
+        INSERT INTO paceline.lanes SELECT lane, me, added, account, route, sender FROM by_lane
+        ON CONFLICT (id) DO UPDATE SET in_line = paceline.lanes.in_line + excluded.in_line
+    ), by_account AS (
+        INSERT INTO paceline.accounts SELECT account, sum(added), true FROM by_lane GROUP BY account
+        ON CONFLICT (account) DO UPDATE SET
+            in_line = accounts.in_line + excluded.in_line, is_proven = accounts.is_proven OR accounts.in_line = 0
+    )
+    SELECT sum(added), array_agg(lane), array_agg(urgency), (SELECT array_agg(seq) FROM inserted WHERE held)
+    INTO stored, lanes, urgencies, followers FROM by_lane;
+
+    IF stored IS NOT NULL THEN
+        UPDATE paceline.counts SET messages = messages + stored WHERE state = 0;
+        PERFORM paceline.announce(lanes, urgencies);
+    END IF;
+    IF followers IS NOT NULL THEN
+        PERFORM paceline.hurry(followers);
+    END IF;
+    RETURN results;
+END $$;
+
+-- The fence: a node begins only the messages of lanes that it owns. Returns those that it has begun.
+CREATE FUNCTION paceline.begin(me bigint, now bigint, seqs bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    begun bigint[];
+    expired bigint[];
+BEGIN
+    SELECT array_agg(seq) FILTER (WHERE expires > now), array_agg(seq) FILTER (WHERE expires <= now) INTO begun, expired
+    FROM paceline.messages
+    WHERE seq = ANY (seqs) AND state + 0 = 0 AND NOT held AND me = (SELECT owner FROM paceline.lanes WHERE id = lane);
+    PERFORM paceline.move_all(me, now, begun, 1), paceline.move_all(me, now, expired, 4);
+    RETURN begun;
+END $$;
+
+-- A node that was given up for dead may still say how its attempt ended, but never have it made again.
+CREATE FUNCTION paceline.settle(me bigint, now bigint, endings paceline.ending[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE paceline.accounts SET is_proven = false WHERE account = ANY (ARRAY(
+        SELECT (SELECT account FROM paceline.messages WHERE seq = own.seq) FROM unnest(endings) AS own WHERE status = 401
+    ));
+    endings := ARRAY(
+        SELECT own FROM unnest(endings) AS own
+        WHERE (
+            SELECT node = me AND (state = 1 OR state = 6 AND own.state IN (2, 3)) FROM paceline.messages WHERE seq = own.seq
+        )
+    );
+    PERFORM paceline.move(me, now, array_agg(seq), array_agg(state), array_agg(not_before)) FROM unnest(endings);
+    PERFORM paceline.keep(endings);
+END $$;
+
+-- Takes over from the nodes whose lease has run out, and deals their lanes out among the living.
+CREATE FUNCTION paceline.reap(me bigint, now bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    dead bigint[];
+    living bigint[];
+    lost bigint[];
+    lanes bigint[];
+BEGIN
+    WITH reaped AS (
+        UPDATE paceline.nodes SET is_alive = false, holds = NULL
+        WHERE is_alive AND expires < clock_timestamp() AND id <> me RETURNING id
+    )
+    SELECT array_agg(id) INTO dead FROM reaped;
+    IF dead IS NULL THEN
+        RETURN;
+    END IF;
+    lost := ARRAY(SELECT seq FROM paceline.messages WHERE state = 1 AND node = ANY (dead));
+    PERFORM paceline.move_all(me, now, lost, 6);
+    PERFORM paceline.keep(ARRAY(
+        SELECT paceline.noted(seq, NULL, 'its node stopped while it was being sent') FROM unnest(lost) AS seq
+    ));
+    UPDATE paceline.idempotency SET answer = '' WHERE node = ANY (dead) AND seq IS NULL AND answer IS NULL;
+
+    living := ARRAY(SELECT id FROM paceline.nodes WHERE is_alive);
+    WITH dealt AS (
+        UPDATE paceline.lanes SET owner = living[1 + abs(id % cardinality(living))] WHERE owner = ANY (dead) RETURNING id
+    )
+    SELECT array_agg(id) INTO lanes FROM dealt;
+    PERFORM paceline.announce(lanes, array_fill(0::smallint, ARRAY[coalesce(cardinality(lanes), 0)]));
+    DELETE FROM paceline.nodes WHERE NOT is_alive AND expires < clock_timestamp() - interval '7 days';
+END $$;
+
+-- One round of a node: it renews the lease, and does all that has gathered since the last. Returns the results of
+-- `accept` and then of `begin`. A round that is sent again returns its first result.
+CREATE FUNCTION paceline.work(
+    me bigint, this_round bigint, lease_seconds float8, now bigint, arrivals paceline.arrival[], beginnings bigint[],
+    endings paceline.ending[], throttles paceline.throttle[]
+) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    lease constant interval := make_interval(secs => lease_seconds);
+    node paceline.nodes;
+    results bigint[] := '{}';
+BEGIN
+    PERFORM paceline.take_turn();
+    SELECT * INTO node FROM paceline.nodes WHERE id = me;
+    IF NOT FOUND THEN
+        INSERT INTO paceline.nodes (id, expires) VALUES (me, clock_timestamp() + lease) RETURNING * INTO node;
+    ELSIF node.round >= this_round THEN
+        RETURN node.result;
+    ELSIF node.expires < clock_timestamp() + lease / 2 THEN
+        -- It has been cut off. If that was the database's doing, the others need a moment to come back too.
+        node.reaps_from := clock_timestamp() + lease / 2;
+    END IF;
+
+    IF cardinality(endings) > 0 THEN
+        PERFORM paceline.settle(me, now, endings);
+    END IF;
+    IF cardinality(throttles) > 0 THEN
+        INSERT INTO paceline.throttles AS own SELECT quota, key, max(until) FROM unnest(throttles) GROUP BY quota, key
+        ON CONFLICT (quota, key) DO UPDATE SET until = greatest(own.until, excluded.until);
+    END IF;
+    IF cardinality(arrivals) > 0 THEN
+        results := paceline.accept(me, now, arrivals);
+    END IF;
+    IF cardinality(beginnings) > 0 THEN
+        results := results || paceline.begin(me, now, beginnings);
+    END IF;
+
+    UPDATE paceline.nodes SET
+        is_alive = true, expires = clock_timestamp() + lease, reaps_from = node.reaps_from, round = this_round, result = results
+    WHERE id = me;
+    IF node.reaps_from < clock_timestamp() THEN
+        PERFORM paceline.reap(me, now);
+    END IF;
+    RETURN results;
+END $$;
+
+CREATE FUNCTION paceline.defer(wanted bigint, until bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    deferred record;
+BEGIN
+    PERFORM paceline.take_turn();
+    UPDATE paceline.messages SET not_before = until WHERE seq = wanted AND state + 0 = 0 RETURNING lane, urgency INTO deferred;
+    PERFORM paceline.announce(ARRAY[deferred.lane], ARRAY[deferred.urgency]);
+END $$;
+
+-- Moves a message to `targets[its state + 1]`, unless that is NULL. Returns the state that it was in.
+CREATE FUNCTION paceline.change(
+    me bigint, now bigint, wanted bigint, targets smallint[], new_expiry bigint, provider_id bytea, note bytea
+) RETURNS smallint LANGUAGE plpgsql AS $$
+DECLARE
+    own paceline.messages;
+    free record;
+BEGIN
+    PERFORM paceline.take_turn();
+    SELECT * INTO own FROM paceline.messages WHERE seq = wanted;
+    IF targets[own.state + 1] IS NULL THEN
+        RETURN own.state;
+    END IF;
+    IF targets[own.state + 1] = 0 THEN
+        -- A retried message goes before the later ones with its `ord`, unless one is on its way already.
+        SELECT seq, state = 0 AND seq > wanted AS yields INTO free FROM paceline.messages
+        WHERE ord = own.ord AND state < 2 AND NOT held ORDER BY ord, seq LIMIT 1;
+        UPDATE paceline.messages SET held = true WHERE seq = free.seq AND free.yields;
+        UPDATE paceline.messages SET expires = new_expiry, held = coalesce(NOT free.yields, false) WHERE seq = wanted;
+    END IF;
+    PERFORM paceline.move_all(me, now, ARRAY[wanted], targets[own.state + 1]);
+    IF note IS NOT NULL THEN
+        PERFORM paceline.keep(ARRAY[paceline.noted(wanted, provider_id, note)]);
+    END IF;
+    RETURN own.state;
+END $$;
+
+-- Settles `proved` as sent, if its namesakes are still in the states that the proof was made from.
+CREATE FUNCTION paceline.witness(
+    me bigint, now bigint, proved bigint, provider_id bytea, seqs bigint[], states smallint[]
+) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM paceline.take_turn();
+    IF EXISTS (
+        SELECT FROM unnest(seqs, states) AS seen(seq, state)
+        WHERE state IS DISTINCT FROM (SELECT state FROM paceline.messages WHERE seq = seen.seq)
+    ) THEN
+        RETURN false;
+    END IF;
+    PERFORM paceline.move_all(me, now, ARRAY[proved], 2);
+    PERFORM paceline.keep(ARRAY[paceline.noted(proved, provider_id, 'settled by a webhook')]);
+    RETURN true;
+END $$;
+
+-- Expires and deletes up to about `batch` of each kind that is due. Returns whether more may be.
+CREATE FUNCTION paceline.tidy(me bigint, now bigint, cutoff bigint, batch integer) RETURNS boolean
+LANGUAGE plpgsql AS $$
+DECLARE
+    due bigint[];
+    most integer;
+    deleted integer;
+BEGIN
+    PERFORM paceline.take_turn();
+    due := ARRAY(SELECT seq FROM paceline.messages WHERE state = 0 AND expires <= now ORDER BY expires LIMIT batch);
+    PERFORM paceline.move_all(me, now, due, 4);
+    most := cardinality(due);
+    FOR finished IN 2..5 LOOP
+        -- Only the oldest are looked at, so one that finished late keeps those behind it a little longer.
+        due := ARRAY(
+            SELECT seq FROM (
+                SELECT seq, updated FROM paceline.messages WHERE (state, seq) >= (finished::smallint, 0) AND (state, seq) <= (finished::smallint, cutoff)
+                ORDER BY state, seq LIMIT 2 * batch
+            ) AS oldest WHERE updated <= cutoff
+        );
+        CONTINUE WHEN cardinality(due) = 0;
+        DELETE FROM paceline.messages WHERE seq = ANY (due);
+        DELETE FROM paceline.receipts WHERE seq = ANY (due);
+        UPDATE paceline.counts SET messages = messages - cardinality(due) WHERE state = finished;
+        most := greatest(most, cardinality(due));
+    END LOOP;
+    DELETE FROM paceline.throttles WHERE until <= now;
+    DELETE FROM paceline.idempotency
+    WHERE key = ANY (ARRAY(SELECT key FROM paceline.idempotency WHERE expires <= now ORDER BY expires LIMIT batch));
+    GET DIAGNOSTICS deleted = ROW_COUNT;
+    RETURN greatest(most, deleted) >= batch;
+END $$;

@@ -1,0 +1,293 @@
+//! The queue in PostgreSQL, for several nodes. Any node accepts, and each lane is drained by the node that owns it.
+//!
+//! `functions.sql` changes the states. Accepting, beginning and settling go through one [`writer`] for each node, in
+//! rounds; everything else takes a connection from a small pool.
+
+mod connect;
+mod round;
+mod rows;
+mod session;
+mod shared;
+mod url;
+mod webhooks;
+mod writer;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use connect::Database;
+use paceline::Clock;
+use paceline_core::claim::QuotaId;
+use paceline_core::time::{Span, Wall};
+use round::Job;
+use rows::{Arrival, Ending, MESSAGES};
+use shared::Shared;
+use tokio::runtime::Runtime;
+use tokio_postgres::Row;
+use tokio_postgres::types::ToSql;
+pub use url::Url;
+use writer::Writer;
+
+use super::{
+    Accepted, Backlog, Begun, Bell, Counts, Filter, Front, Recalled, Result, Store, StoreError, TIDY_BATCH, time,
+};
+use crate::message::{Change, Idempotency, Message, NewMessage, Selection, Seq, Settlement, State, StoredThrottle};
+use crate::reconcile::Event;
+
+/// A statement's parameters.
+type Values = Vec<Box<dyn ToSql + Send + Sync>>;
+
+macro_rules! values {
+    ($($value:expr),*) => { vec![$(Box::new($value) as _),*] };
+}
+use values;
+
+/// The shared store.
+pub struct Postgres {
+    shared: Arc<Shared>,
+    /// Its connections belong to no caller's runtime.
+    runtime: Option<Runtime>,
+    writer: tokio::task::AbortHandle,
+}
+
+impl Postgres {
+    /// Connects, creates or migrates the schema `paceline`, and joins the nodes. Without `tls`, it trusts no server.
+    pub async fn open(url: Url, tls: Option<rustls::ClientConfig>, check: &[u8], clock: Clock) -> Result<Self> {
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let runtime = builder.worker_threads(1).thread_name("paceline-store").enable_all().build();
+        let runtime = runtime.map_err(|error| StoreError::new(error.to_string()))?;
+        let (shared, check) = (Arc::new(Shared::new(Database::new(url, tls), clock)), check.to_vec());
+        let mut store =
+            Self { shared: shared.clone(), writer: runtime.spawn(async {}).abort_handle(), runtime: Some(runtime) };
+        let start = async move {
+            shared.database.migrate(&check).await?;
+            Ok(tokio::spawn(Writer::start(shared).await?.run()).abort_handle())
+        };
+        store.writer = store.spawn(start).await?;
+        store.reconsider_events().await.map(|()| store)
+    }
+
+    fn spawn<T: Send + 'static, W>(&self, work: W) -> impl Future<Output = Result<T>> + use<T, W>
+    where
+        W: Future<Output = Result<T>> + Send + 'static,
+    {
+        let task = self.runtime.as_ref().expect("it is taken only when dropped").spawn(work);
+        async { task.await.map_err(|_| StoreError::new("the store has stopped"))? }
+    }
+
+    async fn query(&self, sql: impl Into<String>, values: Values) -> Result<Vec<Row>> {
+        let (shared, sql) = (self.shared.clone(), sql.into());
+        shared.check()?;
+        self.spawn(async move { shared.database.query(&sql, &values).await }).await
+    }
+
+    async fn messages(&self, sql: String, values: Values) -> Result<Vec<Message>> {
+        self.query(sql, values).await?.iter().map(rows::message).collect()
+    }
+
+    fn now(&self) -> i64 {
+        time(self.shared.clock.now().wall)
+    }
+
+    /// After a failure the key may have been recorded all the same, and would stay in progress for good.
+    async fn record(&self, Idempotency { key, request, expires }: Idempotency) -> Result<bool> {
+        let (shared, token) = (self.shared.clone(), fastrand::i64(..));
+        shared.check()?;
+        let sql =
+            "INSERT INTO paceline.idempotency VALUES ($1, $2, $3, NULL, $4, $5) ON CONFLICT DO NOTHING RETURNING true";
+        let inserted = self.query(sql, values![key, request, time(expires), shared.node, token]).await;
+        if inserted.is_err() {
+            drop(self.spawn(async move {
+                let undo = "DELETE FROM paceline.idempotency WHERE key = $1 AND token = $2";
+                while shared.database.query(undo, &values![key, token]).await.is_err() {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                Ok(())
+            }));
+        }
+        Ok(!inserted?.is_empty())
+    }
+}
+
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+#[async_trait]
+impl Store for Postgres {
+    fn bell(&self) -> &Bell {
+        &self.shared.bell
+    }
+
+    async fn accept(&self, message: NewMessage, max_waiting: u64) -> Result<Accepted> {
+        let arrival = Box::new(Arrival::of(message, max_waiting));
+        self.shared.submit(|reply| Job::Accept(arrival, reply)).await
+    }
+
+    async fn front(&self, lane: i64, limit: usize) -> Result<Front> {
+        self.shared.submit(|reply| Job::Front(lane, limit, reply)).await
+    }
+
+    async fn begin(&self, seq: Seq) -> Result<Option<Begun>> {
+        self.shared.submit(|reply| Job::Begin(seq, reply)).await
+    }
+
+    async fn settle(&self, seq: Seq, settlement: Settlement) -> Result<()> {
+        let (ending, throttles) = Ending::of(seq, settlement);
+        self.shared.submit(|reply| Job::Settle(ending, throttles, reply)).await
+    }
+
+    async fn defer(&self, seq: Seq, not_before: Wall) -> Result<()> {
+        self.query("SELECT paceline.defer($1, $2)", values![seq, time(not_before)]).await.map(drop)
+    }
+
+    async fn sealed(&self, seq: Seq) -> Result<Option<Vec<u8>>> {
+        let rows = self.query("SELECT sealed FROM paceline.messages WHERE seq = $1", values![seq]).await?;
+        Ok(rows.first().and_then(|row| row.get(0)))
+    }
+
+    async fn change(&self, seq: Seq, change: Change) -> Result<Option<State>> {
+        let targets = State::ALL.map(|from| change.leads(from).map(|to| to as i16));
+        let expires = if let Change::Retry(expires) = change { Some(time(expires)) } else { None };
+        let receipt = change.receipt().unwrap_or_default();
+        let [provider_id, note] = [receipt.provider_id, receipt.note].map(|text| text.map(String::into_bytes));
+        let values = values![self.shared.node, self.now(), seq, targets, expires, provider_id, note];
+        let rows = self.query("SELECT paceline.change($1, $2, $3, $4, $5, $6, $7)", values).await?;
+        rows[0].get::<_, Option<i16>>(0).map(rows::state).transpose()
+    }
+
+    async fn witness(&self, event: Event) -> Result<()> {
+        self.weigh(&event).await
+    }
+
+    async fn tidy(&self, retention: Span) -> Result<bool> {
+        self.reconsider_events().await?;
+        let values =
+            values![self.shared.node, self.now(), time(self.shared.clock.now().wall - retention), TIDY_BATCH as i32];
+        Ok(self.query("SELECT paceline.tidy($1, $2, $3, $4)", values).await?[0].get(0))
+    }
+
+    async fn get(&self, seqs: Vec<Seq>) -> Result<Vec<Message>> {
+        self.messages(
+            format!(
+                "{MESSAGES} JOIN unnest($1::bigint[]) WITH ORDINALITY AS asked(seq) USING (seq) ORDER BY ordinality"
+            ),
+            values![seqs],
+        )
+        .await
+    }
+
+    async fn list(&self, Filter { state, lanes, external_id, before, limit }: Filter) -> Result<Vec<Message>> {
+        // Each index is asked for by the order that only it has.
+        let (range, order) = match (&external_id, state) {
+            (Some(_), _) => ("namesake = $7 AND seq + 0 < $1", "namesake DESC, seq DESC"),
+            (None, Some(_)) => ("(state, seq) >= ($3, 0) AND (state, seq) < ($3, $1)", "state DESC, seq DESC"),
+            (None, None) => ("seq < $1", "seq DESC"),
+        };
+        let sql = format!(
+            "{MESSAGES} WHERE coalesce(state = $3, true) AND coalesce(account = $4, true) AND coalesce(sender = $5, true)
+             AND ($6::bytea IS NULL OR external_id = $6 AND namesake + 0 = $7::bigint) AND {range} ORDER BY {order} LIMIT $2"
+        );
+        let namesake = external_id.as_deref().map(rows::namesake);
+        let [account, sender, external_id] =
+            [lanes.account, lanes.sender, external_id].map(|text| text.map(String::into_bytes));
+        let (before, state) = (before.unwrap_or(Seq::MAX), state.map(|state| state as i16));
+        self.messages(sql, values![before, limit as i64, state, account, sender, external_id, namesake]).await
+    }
+
+    async fn counts(&self) -> Result<Counts> {
+        let sql = "SELECT messages, CASE WHEN state < 2 AND messages > 0 THEN (
+                       SELECT seq FROM paceline.messages WHERE (state, seq) >= (counts.state, 0) ORDER BY state, seq LIMIT 1
+                   ) END FROM paceline.counts ORDER BY state";
+        let rows = self.query(sql, values![]).await?;
+        let by_state =
+            std::array::from_fn(|state| rows.get(state).map_or(0, |row| row.get::<_, i64>(0).unsigned_abs()));
+        let oldest = rows.iter().filter_map(|row| row.get::<_, Option<i64>>(1)).min().map(rows::wall);
+        Ok(Counts { by_state, oldest, is_failing: false })
+    }
+
+    async fn backlogs(&self) -> Result<Vec<Backlog>> {
+        let rows = self.query("SELECT in_line, account, route, sender FROM paceline.lanes", values![]).await?;
+        Ok(rows
+            .iter()
+            .map(|row| Backlog { lane: rows::lane(row), messages: row.get::<_, i64>(0).unsigned_abs() })
+            .collect())
+    }
+
+    async fn throttles(&self) -> Result<Vec<StoredThrottle>> {
+        let rows = self.query("SELECT quota, key, until FROM paceline.throttles WHERE until > $1", values![self.now()]);
+        let throttle = |row: &Row| StoredThrottle {
+            quota: QuotaId(row.get::<_, i64>(0) as u32),
+            key: rows::text(row.get(1)),
+            until: rows::wall(row.get(2)),
+        };
+        Ok(rows.await?.iter().map(throttle).collect())
+    }
+
+    async fn proven(&self) -> Result<Vec<String>> {
+        let rows = self.query("SELECT account FROM paceline.accounts WHERE is_proven", values![]).await?;
+        Ok(rows.iter().map(|row| rows::text(row.get(0))).collect())
+    }
+
+    async fn accepted_with(&self, keys: Vec<[u8; 32]>) -> Result<Vec<Option<Seq>>> {
+        let sql = "SELECT (SELECT seq FROM paceline.idempotency WHERE key = asked) FROM unnest($1::bytea[]) AS asked";
+        Ok(self.query(sql, values![keys]).await?.iter().map(|row| row.get(0)).collect())
+    }
+
+    async fn paused(&self) -> Result<Vec<Selection>> {
+        let rows = self.query("SELECT paused FROM paceline.meta", values![]).await?;
+        serde_json::from_str(rows[0].get(0)).map_err(|error| StoreError::new(error.to_string()))
+    }
+
+    async fn set_paused(&self, before: &[Selection], after: &[Selection]) -> Result<bool> {
+        let [before, after] = [before, after].map(|all| serde_json::json!(all).to_string());
+        let sql = "UPDATE paceline.meta SET paused = $2 WHERE paused = $1 RETURNING true";
+        Ok(!self.query(sql, values![before, after]).await?.is_empty())
+    }
+
+    async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>> {
+        let sql = "SELECT request = $2, seq, answer FROM paceline.idempotency WHERE key = $1";
+        loop {
+            if record && self.record(idempotency).await? {
+                return Ok(None);
+            }
+            let rows = self.query(sql, values![idempotency.key, idempotency.request]).await?;
+            let known = rows.first().map(|row| Recalled::of((row.get(0), row.get(1), row.get(2))));
+            // Otherwise it was freed between the two statements.
+            if known.is_some() || !record {
+                return Ok(known);
+            }
+        }
+    }
+
+    async fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()> {
+        let (own, node) = ("key = $1 AND node = $2 AND seq IS NULL", self.shared.node);
+        match answer {
+            Some(answer) => {
+                self.query(
+                    format!("UPDATE paceline.idempotency SET answer = $3 WHERE {own}"),
+                    values![key, node, answer],
+                )
+                .await
+            }
+            None => self.query(format!("DELETE FROM paceline.idempotency WHERE {own}"), values![key, node]).await,
+        }
+        .map(drop)
+    }
+
+    async fn compare_holds(&self, own: String) -> Result<Vec<String>> {
+        let sql = "WITH told AS (UPDATE paceline.nodes SET holds = $2 WHERE id = $1 AND holds IS DISTINCT FROM $2)
+                   SELECT holds FROM paceline.nodes WHERE id <> $1 AND holds IS NOT NULL";
+        Ok(self.query(sql, values![self.shared.node, own]).await?.iter().map(|row| row.get(0)).collect())
+    }
+
+    async fn leave(&self) {
+        self.writer.abort();
+        // No round that is still on its way may renew the lease.
+        let sql = "UPDATE paceline.nodes SET expires = now(), round = round + 2 WHERE id = $1";
+        _ = self.query(sql, values![self.shared.node]).await;
+    }
+}

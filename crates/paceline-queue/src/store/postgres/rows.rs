@@ -1,0 +1,148 @@
+//! Messages as rows.
+
+use paceline_core::time::Wall;
+use postgres_types::ToSql;
+use tokio_postgres::Row;
+
+use crate::message::{Lane, Message, NewMessage, Receipt, Routing, Seq, Settlement, State, fingerprint};
+use crate::store::{Result, StoreError, time};
+
+/// The type `paceline.arrival`.
+#[derive(Debug, ToSql)]
+#[postgres(name = "arrival")]
+pub(super) struct Arrival {
+    lane: i64,
+    pub ord: Option<i64>,
+    namesake: Option<i64>,
+    expires: i64,
+    max_waiting: i64,
+    urgency: i16,
+    /// Whether an earlier arrival of its round has the same `ord`.
+    pub follows_another: bool,
+    account: Vec<u8>,
+    route: Vec<u8>,
+    sender: Vec<u8>,
+    external_id: Option<Vec<u8>>,
+    routing: Vec<u8>,
+    sealed: Vec<u8>,
+    pub body: Vec<u8>,
+    pub key: Option<Vec<u8>>,
+    request: Option<Vec<u8>>,
+    key_expires: Option<i64>,
+}
+
+impl Arrival {
+    pub fn of(message: NewMessage, max_waiting: u64) -> Self {
+        let NewMessage { lane, routing, urgency, order, external_id, payload, expires, idempotency } = message;
+        let id = lane.id();
+        Self {
+            lane: id,
+            ord: order.map(|value| fingerprint(&[&id.to_be_bytes(), value.as_bytes()])),
+            namesake: external_id.as_deref().map(namesake),
+            expires: time(expires),
+            max_waiting: max_waiting.try_into().unwrap_or(i64::MAX),
+            urgency: urgency.into(),
+            follows_another: false,
+            account: lane.account.as_bytes().into(),
+            route: lane.route.as_bytes().into(),
+            sender: lane.sender.as_bytes().into(),
+            external_id: external_id.map(Into::into),
+            routing: routing.encode(),
+            sealed: payload.sealed,
+            body: payload.body.into(),
+            key: idempotency.map(|idempotency| idempotency.key.into()),
+            request: idempotency.map(|idempotency| idempotency.request.into()),
+            key_expires: idempotency.map(|idempotency| time(idempotency.expires)),
+        }
+    }
+}
+
+pub(super) fn namesake(external_id: &str) -> i64 {
+    fingerprint(&[external_id.as_bytes()])
+}
+
+/// The type `paceline.ending`.
+#[derive(Debug, ToSql)]
+#[postgres(name = "ending")]
+pub(super) struct Ending {
+    seq: i64,
+    state: i16,
+    not_before: i64,
+    provider_id: Option<Vec<u8>>,
+    note: Option<Vec<u8>>,
+    status: Option<i16>,
+    reply: Option<Vec<u8>>,
+}
+
+/// The type `paceline.throttle`.
+#[derive(Debug, ToSql)]
+#[postgres(name = "throttle")]
+pub(super) struct Throttle {
+    quota: i64,
+    key: Vec<u8>,
+    until: i64,
+}
+
+impl Ending {
+    pub fn of(seq: Seq, Settlement { state, not_before, receipt, throttles }: Settlement) -> (Self, Vec<Throttle>) {
+        let (status, reply) = receipt.reply.map(|(status, body)| (status as i16, body.into())).unzip();
+        let (provider_id, note) = (receipt.provider_id.map(Into::into), receipt.note.map(Into::into));
+        let throttles = throttles.iter().map(|throttle| Throttle {
+            quota: throttle.quota.0.into(),
+            key: throttle.key.as_bytes().into(),
+            until: time(throttle.until),
+        });
+        let ending = Self { seq, state: state as i16, not_before: time(not_before), provider_id, note, status, reply };
+        (ending, throttles.collect())
+    }
+}
+
+pub(super) fn wall(micros: i64) -> Wall {
+    Wall(micros.unsigned_abs())
+}
+
+pub(super) fn text<T: for<'a> From<&'a str>>(bytes: &[u8]) -> T {
+    (*String::from_utf8_lossy(bytes)).into()
+}
+
+pub(super) fn state(number: i16) -> Result<State> {
+    State::ALL.get(number as usize).copied().ok_or_else(damaged)
+}
+
+pub(super) fn routing(row: &Row) -> Result<Routing> {
+    postcard::from_bytes(row.get("routing")).map_err(|_| damaged())
+}
+
+fn damaged() -> StoreError {
+    StoreError::new("a stored message is damaged")
+}
+
+pub(super) fn lane(row: &Row) -> Lane {
+    Lane { account: text(row.get("account")), route: text(row.get("route")), sender: text(row.get("sender")) }
+}
+
+/// What [`message`] reads.
+pub(super) const MESSAGES: &str = "
+    SELECT seq, account, route, sender, routing, state, external_id, updated, attempts, body, provider_id, note, status, reply
+    FROM paceline.messages LEFT JOIN paceline.receipts USING (seq)";
+
+pub(super) fn message(row: &Row) -> Result<Message> {
+    let optional = |column| row.get::<_, Option<&[u8]>>(column).map(text);
+    let reply = row.get::<_, Option<i16>>("status").zip(row.get::<_, Option<Vec<u8>>>("reply"));
+    Ok(Message {
+        seq: row.get("seq"),
+        lane: lane(row),
+        routing: routing(row)?,
+        state: state(row.get("state"))?,
+        external_id: optional("external_id"),
+        created: wall(row.get("seq")),
+        updated: wall(row.get("updated")),
+        attempts: row.get::<_, i32>("attempts").unsigned_abs(),
+        body: row.get::<_, Vec<u8>>("body").into(),
+        receipt: Receipt {
+            provider_id: optional("provider_id"),
+            note: optional("note"),
+            reply: reply.map(|(status, body)| (status.unsigned_abs(), body.into())),
+        },
+    })
+}

@@ -1,0 +1,116 @@
+//! The writer's connection, and the statements that it runs.
+
+use std::sync::Arc;
+
+use ahash::HashMap;
+use paceline_core::time::Wall;
+use tokio_postgres::{Client, Statement};
+
+use super::connect::in_time;
+use super::round::{Reply, Round};
+use super::writer::LEASE;
+use super::{Shared, rows};
+use crate::message::{Lane, Payload, Ready, Seq};
+use crate::store::{Front, Result, time};
+
+const WORK: &str = "SELECT paceline.work($1, $2, $3, $4, $5, $6, $7, $8)";
+const PAYLOADS: &str =
+    "SELECT seq, sealed, body FROM paceline.messages WHERE seq = ANY ($2) AND state + 0 = 1 AND node = $1";
+const LANES: &str = "SELECT id, account, route, sender FROM paceline.lanes WHERE id = ANY ($1)";
+/// A row for each message that may go and, for a lane that has too few, one with the time of its next.
+const FRONTS: &str = "
+    SELECT place, seq, urgency, attempts, routing, not_before
+    FROM unnest($3::bigint[], $4::bigint[]) WITH ORDINALITY AS asked(id, wanted, place), LATERAL (
+        (SELECT seq, urgency, attempts, routing, NULL::bigint AS not_before FROM paceline.messages
+         WHERE lane = id AND state = 0 AND NOT held AND not_before <= $2 ORDER BY lane, urgency, seq LIMIT wanted)
+        UNION ALL
+        (SELECT NULL, NULL, NULL, NULL, min(not_before) FROM (
+            SELECT not_before FROM paceline.messages WHERE lane = id AND state = 0 AND NOT held AND not_before > $2
+            ORDER BY lane, urgency, seq
+        ) AS later)
+        LIMIT wanted
+    ) AS front
+    WHERE $1 = (SELECT owner FROM paceline.lanes WHERE id = asked.id)";
+
+pub(super) struct Session {
+    client: Client,
+    work: Statement,
+    payloads: Statement,
+    lanes: Statement,
+    fronts: Statement,
+}
+
+impl Session {
+    /// Notifications are lost with a connection, so every lane that this node owns counts as news.
+    pub async fn open(shared: &Arc<Shared>) -> Result<Self> {
+        let listener = Arc::downgrade(shared);
+        let hear = move |payload: Option<&str>| _ = listener.upgrade().map(|shared| shared.hear(payload));
+        in_time(async {
+            let client = shared.database.connect(hear).await?;
+            client.batch_execute(&format!("LISTEN paceline_{}", shared.node)).await?;
+            let owned = client.query("SELECT id FROM paceline.lanes WHERE owner = $1", &[&shared.node]).await?;
+            shared.news.lock().extend(owned.iter().map(|row| (row.get::<_, i64>(0), 0)));
+            let prepare = |sql| client.prepare(sql);
+            let (work, payloads, lanes, fronts) =
+                tokio::try_join!(prepare(WORK), prepare(PAYLOADS), prepare(LANES), prepare(FRONTS))?;
+            Ok(Self { client, work, payloads, lanes, fronts })
+        })
+        .await
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    /// After the inner error the round has certainly not been committed. After the outer one, it may have been.
+    pub async fn work(&self, node: i64, number: i64, now: Wall, round: &Round) -> Result<Result<Vec<i64>>> {
+        let Round { arrivals, beginnings, endings, throttles, .. } = round;
+        let (lease, now) = (LEASE.as_secs_f64(), time(now));
+        in_time(async {
+            match self
+                .client
+                .query_one(&self.work, &[&node, &number, &lease, &now, arrivals, beginnings, endings, throttles])
+                .await
+            {
+                Ok(row) => Ok(Ok(row.get(0))),
+                Err(error) if error.as_db_error().is_some_and(is_rollback) => Ok(Err(error.into())),
+                Err(error) => Err(error.into()),
+            }
+        })
+        .await
+    }
+
+    pub async fn payloads(&self, node: i64, seqs: &[Seq]) -> Result<HashMap<Seq, Payload>> {
+        let rows = in_time(async { Ok(self.client.query(&self.payloads, &[&node, &seqs]).await?) }).await?;
+        let payload = |row: &tokio_postgres::Row| Payload { sealed: row.get(1), body: row.get::<_, Vec<u8>>(2).into() };
+        Ok(rows.iter().map(|row| (row.get(0), payload(row))).collect())
+    }
+
+    pub async fn lanes(&self, ids: &[i64]) -> Result<Vec<(i64, Lane)>> {
+        let rows = in_time(async { Ok(self.client.query(&self.lanes, &[&ids]).await?) }).await?;
+        Ok(rows.iter().map(|row| (row.get("id"), rows::lane(row))).collect())
+    }
+
+    /// A lane that is another node's has an empty front.
+    pub async fn fronts(&self, node: i64, now: Wall, asked: &[(i64, usize, Reply<Front>)]) -> Result<Vec<Front>> {
+        let (lanes, limits): (Vec<i64>, Vec<i64>) = asked.iter().map(|&(lane, limit, _)| (lane, limit as i64)).unzip();
+        let rows = in_time(async { Ok(self.client.query(&self.fronts, &[&node, &time(now), &lanes, &limits]).await?) });
+        let mut fronts: Vec<Front> = asked.iter().map(|_| Front::default()).collect();
+        for row in rows.await? {
+            let front = &mut fronts[row.get::<_, i64>("place") as usize - 1];
+            let Some(seq) = row.get("seq") else {
+                front.next_due = row.get::<_, Option<i64>>("not_before").map(rows::wall);
+                continue;
+            };
+            let (urgency, attempts) =
+                (row.get::<_, i16>("urgency") as u8, row.get::<_, i32>("attempts").unsigned_abs());
+            front.ready.push(Ready { seq, urgency, attempts, routing: rows::routing(&row)? });
+        }
+        Ok(fronts)
+    }
+}
+
+/// A `FATAL` error may also come just after the commit.
+fn is_rollback(error: &tokio_postgres::error::DbError) -> bool {
+    error.parsed_severity() == Some(tokio_postgres::error::Severity::Error)
+}

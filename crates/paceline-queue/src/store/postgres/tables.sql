@@ -1,0 +1,97 @@
+-- Format version 1. Times are microseconds since the Unix epoch, and states are the numbers of `State`: 0 is waiting,
+-- 1 sending and 6 unknown. What users wrote is bytea, because text cannot hold a NUL.
+
+CREATE TABLE paceline.meta (
+    version integer NOT NULL,
+    secret_check bytea NOT NULL,
+    last_seq bigint NOT NULL DEFAULT 0,
+    paused text NOT NULL DEFAULT '[]'
+);
+
+CREATE TABLE paceline.counts (state smallint PRIMARY KEY, messages bigint NOT NULL DEFAULT 0);
+INSERT INTO paceline.counts SELECT generate_series(0, 6);
+
+-- A row for each process. Its lease runs by the database's clock.
+CREATE TABLE paceline.nodes (
+    id bigint PRIMARY KEY,
+    is_alive boolean NOT NULL DEFAULT true,
+    expires timestamptz NOT NULL,
+    reaps_from timestamptz NOT NULL DEFAULT '-infinity',
+    -- Its last round and that round's result, for when the answer is lost.
+    round bigint NOT NULL DEFAULT 0,
+    result bigint[],
+    holds text
+);
+
+CREATE TABLE paceline.accounts (account bytea PRIMARY KEY, in_line bigint NOT NULL, is_proven boolean NOT NULL);
+
+-- The senders that have messages in line. Only its owner may begin to send a lane's messages.
+CREATE TABLE paceline.lanes (
+    id bigint PRIMARY KEY,
+    owner bigint NOT NULL,
+    in_line bigint NOT NULL,
+    account bytea NOT NULL,
+    route bytea NOT NULL,
+    sender bytea NOT NULL
+) WITH (fillfactor = 70);
+CREATE INDEX lanes_by_owner ON paceline.lanes (owner);
+
+-- `seq` is the time of acceptance, made unique. Of the messages in line with one `ord`, exactly one is not `held`.
+CREATE TABLE paceline.messages (
+    seq bigint PRIMARY KEY,
+    lane bigint NOT NULL,
+    updated bigint NOT NULL,
+    expires bigint NOT NULL,
+    not_before bigint NOT NULL DEFAULT 0,
+    ord bigint,              -- a fingerprint of the lane and the value of `ordered_by`
+    namesake bigint,         -- a fingerprint of `external_id`
+    node bigint,             -- the last to begin an attempt
+    attempts integer NOT NULL DEFAULT 0,
+    state smallint NOT NULL DEFAULT 0,
+    urgency smallint NOT NULL,
+    held boolean NOT NULL,
+    account bytea NOT NULL,
+    route bytea NOT NULL,
+    sender bytea NOT NULL,
+    external_id bytea,
+    routing bytea NOT NULL,
+    sealed bytea,
+    body bytea NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 100000);
+CREATE INDEX messages_front ON paceline.messages (lane, urgency, seq, not_before) WHERE state = 0 AND NOT held;
+CREATE INDEX messages_in_order ON paceline.messages (ord, seq) WHERE state < 2 AND ord IS NOT NULL;
+CREATE INDEX messages_expiry ON paceline.messages (expires) WHERE state = 0;
+CREATE INDEX messages_by_state ON paceline.messages (state, seq);
+CREATE INDEX messages_namesakes ON paceline.messages (namesake, seq) WHERE namesake IS NOT NULL;
+
+CREATE TABLE paceline.receipts (seq bigint PRIMARY KEY, provider_id bytea, note bytea, status smallint, reply bytea);
+
+-- With a `seq`, the key of a queued message. Otherwise that of a live request: in progress on `node` while `answer`
+-- is NULL, and of unknown outcome if it is empty.
+CREATE TABLE paceline.idempotency (
+    key bytea PRIMARY KEY,
+    request bytea NOT NULL,
+    expires bigint NOT NULL,
+    seq bigint,
+    node bigint,
+    token bigint,
+    answer bytea
+);
+CREATE INDEX idempotency_expiry ON paceline.idempotency (expires);
+CREATE INDEX idempotency_in_progress ON paceline.idempotency (node) WHERE seq IS NULL AND answer IS NULL;
+
+CREATE TABLE paceline.throttles (quota bigint, key bytea, until bigint NOT NULL, PRIMARY KEY (quota, key));
+
+-- Webhooks that may be about a message that is still sending.
+CREATE TABLE paceline.events (provider_id bytea PRIMARY KEY, event bytea NOT NULL);
+
+-- The arguments of `work`; `rows.rs` has the same fields.
+CREATE TYPE paceline.arrival AS (
+    lane bigint, ord bigint, namesake bigint, expires bigint, max_waiting bigint, urgency smallint,
+    follows_another boolean, account bytea, route bytea, sender bytea, external_id bytea, routing bytea, sealed bytea,
+    body bytea, key bytea, request bytea, key_expires bigint
+);
+CREATE TYPE paceline.ending AS (
+    seq bigint, state smallint, not_before bigint, provider_id bytea, note bytea, status smallint, reply bytea
+);
+CREATE TYPE paceline.throttle AS (quota bigint, key bytea, until bigint);

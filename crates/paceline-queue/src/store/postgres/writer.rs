@@ -1,0 +1,145 @@
+//! This node's one writer. Whatever arrives during one commit shares the next, and each commit renews the lease.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ahash::HashMap;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::Shared;
+use super::round::Round;
+use super::session::Session;
+use crate::message::{Lane, Seq};
+use crate::store::{Begun, Result, StoreError};
+
+/// With [`RENEW_EVERY`], how long a dead node's senders wait for another.
+pub(super) const LEASE: Duration = Duration::from_secs(6);
+const RENEW_EVERY: Duration = Duration::from_secs(1);
+/// Room for two clocks that run at different speeds, and for the write itself.
+const LEASE_MARGIN: Duration = Duration::from_millis(500);
+const RETRY_EVERY: Duration = Duration::from_millis(250);
+/// How long an accept waits to hear whether a commit that lost its connection went through.
+const DOUBT: Duration = Duration::from_secs(5);
+const MAX_KNOWN_LANES: usize = 100_000;
+
+pub(super) struct Writer {
+    shared: Arc<Shared>,
+    session: Session,
+    rounds: i64,
+    /// When the last round that was committed began.
+    renewed_at: Instant,
+    lanes: HashMap<i64, Lane>,
+}
+
+impl Writer {
+    pub async fn start(shared: Arc<Shared>) -> Result<Self> {
+        let session = Session::open(&shared).await?;
+        let mut writer = Self { shared, session, rounds: 0, renewed_at: Instant::now(), lanes: HashMap::default() };
+        writer.commit(&mut Round::default()).await.map(|_| writer)
+    }
+
+    pub async fn run(mut self) {
+        loop {
+            _ = timeout_at(self.renewed_at + RENEW_EVERY, self.shared.stirred.notified()).await;
+            let mut round = self.shared.gather();
+            let Err(error) = self.serve(&mut round).await else { continue };
+            round.fail(&error);
+            self.shared.set_failing(Some(error));
+            while self.commit(&mut Round::default()).await.is_err() {
+                sleep(RETRY_EVERY).await;
+            }
+            self.shared.set_failing(None);
+        }
+    }
+
+    async fn serve(&mut self, round: &mut Round) -> Result<()> {
+        if !round.changes_nothing() || self.renewed_at.elapsed() >= RENEW_EVERY || self.session.is_closed() {
+            let results = self.commit(round).await?;
+            let begun = round.committed(&results);
+            self.hand_out(round, begun).await;
+        }
+        if !round.fronts.is_empty() {
+            let fronts = self.session.fronts(self.shared.node, self.shared.clock.now().wall, &round.fronts).await?;
+            round.fronts.drain(..).zip(fronts).for_each(|((_, _, reply), front)| _ = reply.send(Ok(front)));
+        }
+        self.ring().await
+    }
+
+    /// After an error the round has certainly not been committed.
+    async fn commit(&mut self, round: &mut Round) -> Result<Vec<i64>> {
+        if self.session.is_closed() {
+            self.session = Session::open(&self.shared).await?;
+        }
+        self.rounds += 1;
+        let (began, node, now) = (Instant::now(), self.shared.node, self.shared.clock.now().wall);
+        let mut outcome = self.session.work(node, self.rounds, now, round).await;
+        if let Err(error) = outcome.clone() {
+            // The same round again is harmless, and is the only way to find out.
+            self.shared.set_failing(Some(error.clone()));
+            let doubted_at = Instant::now();
+            while !matches!(outcome, Ok(Ok(_))) {
+                if doubted_at.elapsed() > DOUBT {
+                    round.leave_in_doubt(&error);
+                }
+                outcome = match self.reconnect().await {
+                    // A refusal now says nothing about the first try, unless that is known to have ended.
+                    Ok(()) => match self.session.work(node, self.rounds, now, round).await {
+                        Ok(Err(refusal)) if self.rule_out().await => return Err(refusal),
+                        outcome => outcome,
+                    },
+                    Err(error) => Err(error),
+                };
+            }
+            self.shared.set_failing(None);
+        }
+        outcome?.inspect(|_| self.renewed_at = began)
+    }
+
+    /// Uses up the round's number with an empty round. Returns whether that shows that the round was not committed.
+    async fn rule_out(&self) -> bool {
+        let (node, now) = (self.shared.node, self.shared.clock.now().wall);
+        matches!(self.session.work(node, self.rounds, now, &Round::default()).await, Ok(Ok(results)) if results.is_empty())
+    }
+
+    async fn reconnect(&mut self) -> Result<()> {
+        sleep(RETRY_EVERY).await;
+        self.session = Session::open(&self.shared).await?;
+        Ok(())
+    }
+
+    /// These are `sending` now, so their callers must get them, however long that takes.
+    async fn hand_out(&mut self, round: &mut Round, begun: &[Seq]) {
+        let mut payloads = HashMap::default();
+        while !begun.is_empty() {
+            match self.session.payloads(self.shared.node, begun).await {
+                Ok(found) => {
+                    payloads = found;
+                    break;
+                }
+                Err(error) => self.shared.set_failing(Some(error)),
+            }
+            _ = self.reconnect().await;
+        }
+        self.shared.set_failing(None);
+        let send_by = Some((self.renewed_at + LEASE - LEASE_MARGIN).into());
+        for (seq, reply) in round.beginnings.iter().zip(round.beginning.drain(..)) {
+            _ = reply.send(Ok(payloads.remove(seq).map(|payload| Begun { payload, send_by })));
+        }
+    }
+
+    async fn ring(&mut self) -> std::result::Result<(), StoreError> {
+        let news = std::mem::take(&mut *self.shared.news.lock());
+        if self.lanes.len() > MAX_KNOWN_LANES {
+            self.lanes = HashMap::default();
+        }
+        let unknown: Vec<i64> = news.keys().copied().filter(|id| !self.lanes.contains_key(id)).collect();
+        if !unknown.is_empty() {
+            let found = self.session.lanes(&unknown).await;
+            self.lanes.extend(found.inspect_err(|_| self.shared.news.lock().extend(&news))?);
+        }
+        self.shared
+            .bell
+            .ring(news.into_iter().filter_map(|(id, urgency)| Some((id, self.lanes.get(&id)?.clone(), urgency))));
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! What only a store with several nodes must do.
+
+use futures_util::future::join_all;
+use paceline::Clock;
+use paceline_core::time::Wall;
+use paceline_queue::message::*;
+use paceline_queue::store::postgres::Postgres;
+use paceline_queue::store::{Accepted, Recalled, Result, Store};
+use paceline_servers::Postgres as Server;
+
+use crate::suite::{Bench, lane};
+
+pub async fn join(server: &Server, check: &[u8], clock: &Clock) -> Result<Postgres> {
+    Postgres::open(server.url.parse().unwrap(), None, check, clock.clone()).await
+}
+
+pub fn end_all_leases(server: &Server) {
+    server.sql("DO $$ BEGIN UPDATE paceline.nodes SET expires = now(); EXCEPTION WHEN undefined_table THEN END $$");
+}
+
+async fn two_nodes() -> (Bench<Server>, Postgres) {
+    let bench = Bench::<Server>::new().await;
+    let other = join(&bench.place, b"check", &bench.clock).await.unwrap();
+    (bench, other)
+}
+
+#[tokio::test]
+async fn nodes_that_start_together_migrate_once() {
+    let (server, clock) = (Server::start(&[], &[]), Clock::default());
+    let nodes = join_all((0..6).map(|_| join(&server, b"check", &clock))).await;
+    assert!(nodes.iter().all(Result::is_ok));
+    assert_eq!(server.sql("SELECT count(*), min(version) FROM paceline.meta"), "1|1");
+}
+
+#[tokio::test]
+async fn another_secret_or_a_newer_format_is_refused_untouched() {
+    let (server, clock) = (Server::start(&[], &[]), Clock::default());
+    drop(join(&server, b"check", &clock).await.unwrap());
+    let refusal = async |check: &[u8]| {
+        // A dump has a random token in the lines that begin with a backslash.
+        let contents = || server.dump().lines().filter(|line| !line.starts_with('\\')).collect::<String>();
+        let (before, error) = (contents(), join(&server, check, &clock).await.err().unwrap());
+        assert_eq!(contents(), before);
+        error.to_string()
+    };
+    assert!(refusal(b"other").await.contains("another secret"));
+    server.sql("UPDATE paceline.meta SET version = 2");
+    assert!(refusal(b"check").await.contains("format version 2"));
+}
+
+#[tokio::test]
+async fn any_node_accepts_and_only_the_owner_sends() {
+    let (bench, other) = two_nodes().await;
+    let first = bench.to("a").await;
+    bench.store.bell().heard().await;
+    let Accepted::Stored(second, _) = other.accept(bench.message("b"), 9).await.unwrap() else { panic!("not stored") };
+    assert_eq!(bench.store.bell().heard().await.len(), 1, "the owner hears of it");
+    assert_eq!(bench.front().await, [first, second]);
+    assert!(other.front(lane("acme").id(), 9).await.unwrap().ready.is_empty());
+    assert!(other.begin(first).await.unwrap().is_none() && bench.begin(first).await);
+}
+
+#[tokio::test]
+async fn parallel_accepts_on_two_nodes_keep_the_cap_the_order_and_one_message_for_a_key() {
+    let (bench, other) = two_nodes().await;
+    let stores: [&dyn Store; 2] = [&*bench.store, &other];
+    let idempotency = Some(Idempotency { key: [1; 32], request: [1; 32], expires: bench.after(9) });
+    let keyed = (0..20).map(|n| stores[n % 2].accept(NewMessage { idempotency, ..bench.message("0") }, 100));
+    let mut answers: Vec<Accepted> = join_all(keyed).await.into_iter().map(Result::unwrap).collect();
+    answers.dedup();
+    assert!(matches!(answers[..], [Accepted::Stored(..)]));
+
+    let answers = join_all((0..300).map(|n| stores[n % 2].accept(bench.message(&(n % 5).to_string()), 100))).await;
+    assert_eq!(answers.iter().filter(|answer| matches!(answer, Ok(Accepted::Stored(..)))).count(), 99);
+    let fronts = join_all(stores.map(|store| store.front(lane("acme").id(), 99))).await;
+    assert_eq!(fronts.into_iter().map(|front| front.unwrap().ready.len()).sum::<usize>(), 5);
+}
+
+#[tokio::test]
+async fn a_node_that_lost_its_lease_is_fenced_off_but_may_tell_how_its_attempts_ended() {
+    let bench = Bench::<Server>::new().await;
+    let (sent, throttled, waiting) = (bench.to("a").await, bench.to("b").await, bench.to("c").await);
+    assert!(bench.begin(sent).await && bench.begin(throttled).await);
+    let key = Idempotency { key: [1; 32], request: [1; 32], expires: bench.after(9) };
+    bench.store.recall(key, true).await.unwrap();
+    // The first node renews its lease each second, and so may now and then come between these two steps.
+    let mut heir = None;
+    while bench.state(sent).await == Some(State::Sending) {
+        drop(heir.take());
+        end_all_leases(&bench.place);
+        heir = join(&bench.place, b"check", &bench.clock).await.ok();
+    }
+    let heir = heir.unwrap();
+    assert_eq!(heir.recall(key, true).await.unwrap(), Some(Recalled::Unknown));
+    assert!(!bench.begin(waiting).await && heir.begin(waiting).await.unwrap().is_some());
+
+    bench.settle(sent, State::Sent).await;
+    bench.settle(throttled, State::Waiting).await;
+    bench.settle(waiting, State::Failed).await;
+    let states = join_all([sent, throttled, waiting].map(|seq| bench.state(seq))).await;
+    assert_eq!(states, [State::Sent, State::Unknown, State::Sending].map(Some));
+}
+
+#[tokio::test]
+async fn a_commit_whose_answer_is_lost_is_neither_lost_nor_repeated() {
+    let bench = Bench::<Server>::new().await;
+    let cut = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE application_name = 'paceline'";
+    let (mut stored, is_cutting) = (0, std::sync::atomic::AtomicBool::new(true));
+    let message = NewMessage { order: None, expires: Wall(u64::MAX), ..bench.message("a") };
+    std::thread::scope(|scope| {
+        let (store, is_cutting) = (&bench.store, &is_cutting);
+        let accepting = scope.spawn(move || {
+            let mut stored = 0;
+            let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            while is_cutting.load(std::sync::atomic::Ordering::Relaxed) {
+                let answers =
+                    runtime.block_on(async { join_all((0..8).map(|_| store.accept(message.clone(), u64::MAX))).await });
+                assert!(answers.iter().all(|answer| !answer.as_ref().is_err_and(|error| error.is_in_doubt)));
+                stored += answers.iter().flatten().count();
+                std::thread::sleep(std::time::Duration::from_micros(100));
+            }
+            stored
+        });
+        for _ in 0..8 {
+            std::thread::sleep(std::time::Duration::from_millis(400));
+            bench.place.sql(cut);
+        }
+        is_cutting.store(false, std::sync::atomic::Ordering::Relaxed);
+        stored = accepting.join().unwrap();
+    });
+    assert!(stored > 0);
+    assert_eq!(bench.place.sql("SELECT count(*) FROM paceline.messages"), stored.to_string());
+}

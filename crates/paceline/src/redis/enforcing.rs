@@ -1,0 +1,221 @@
+//! Taking a claim from the store. The script decides; the same arithmetic as in memory then works out what to say.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use ahash::HashMap;
+use compact_str::CompactString;
+use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::decision::{Decision, Standing};
+use paceline_core::limit::Algorithm;
+use paceline_core::time::{Mono, Span};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+
+use super::call::{Form, Found, PartForm};
+use super::inbox::Job;
+use super::leases::Lease;
+use super::names::Scope;
+use super::{Shared, Store, Unreachable};
+use crate::counters::{Counters, Fit, Permit};
+
+/// Other nodes can only add to usage, so a refusal holds until its wait is over. But an operator may reset it.
+const REMEMBER_REFUSALS: Span = Span::SECOND;
+/// Under a flood of junk credentials, how long the store keeps a key that the upstream has not accepted.
+const JUNK_KEPT_FOR: Span = Span::secs(60);
+
+/// A claim that can cross threads. Equal ones are decided together.
+#[derive(Clone)]
+pub(super) struct OwnedClaim {
+    /// This node's copy of the usage.
+    pub counters: Counters,
+    cost: u32,
+    owner: Owner,
+    is_junk: bool,
+    parts: SmallVec<[(Arc<Allowance>, CompactString); 2]>,
+}
+
+impl OwnedClaim {
+    pub fn of(counters: &Counters, claim: &Claim) -> Self {
+        let parts = claim.parts.iter().map(|part| (part.allowance.clone(), part.key.clone())).collect();
+        Self { counters: counters.clone(), cost: claim.cost, owner: claim.owner, is_junk: false, parts }
+    }
+
+    fn identity(&self) -> impl Iterator<Item = (*const Allowance, &str, u32)> {
+        self.parts.iter().map(|(allowance, key)| (Arc::as_ptr(allowance), key.as_str(), self.cost))
+    }
+
+    fn borrowed(&self) -> Claim<'_> {
+        let parts = self.parts.iter().map(|(allowance, key)| Part { allowance, key: key.clone() }).collect();
+        Claim { cost: self.cost, owner: self.owner, parts }
+    }
+
+    pub fn scopes(&self) -> SmallVec<[Scope; 2]> {
+        self.borrowed().parts.iter().map(|part| Scope::of(part, false)).collect()
+    }
+
+    pub fn form(&self) -> Form {
+        let part = |(allowance, _): &(Arc<Allowance>, _)| PartForm {
+            shadow: allowance.shadow,
+            interval: None,
+            limits: allowance.limits.iter().map(|&limit| (limit, Span::ZERO)).collect(),
+        };
+        let (brief, parts) = (self.is_junk.then_some(JUNK_KEPT_FOR), self.parts.iter().map(part).collect());
+        Form { cost: self.cost, horizon: None, brief, parts }
+    }
+}
+
+impl PartialEq for OwnedClaim {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity().eq(other.identity())
+    }
+}
+
+impl Eq for OwnedClaim {}
+
+impl Hash for OwnedClaim {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().for_each(|part| part.hash(state));
+    }
+}
+
+/// A [`Decision`] that names its quota by its place in the claim.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Ruling {
+    refused: bool,
+    /// The part, the limit, the units left and the reset.
+    standing: Option<(usize, u32, u32, Span)>,
+    wait: Span,
+    shadowed: u32,
+}
+
+pub(super) type Decided = (Ruling, Option<Permit>);
+
+impl Ruling {
+    fn of(Decision { refused, standing, wait, shadowed }: Decision, claim: &Claim) -> Self {
+        let standing = standing.and_then(|Standing { allowance, index, remaining, reset }| {
+            Some((claim.parts.iter().position(|part| part.allowance.id == allowance.id)?, index, remaining, reset))
+        });
+        Self { refused, standing, wait, shadowed }
+    }
+
+    fn on<'p>(self, claim: &Claim<'p>) -> Decision<'p> {
+        let Self { refused, standing, wait, shadowed } = self;
+        let standing = standing.map(|(part, index, remaining, reset)| Standing {
+            allowance: claim.parts[part].allowance,
+            index,
+            remaining,
+            reset,
+        });
+        Decision { refused, standing, wait, shadowed }
+    }
+}
+
+/// Recent refusals, and when each was made.
+#[derive(Default)]
+pub(super) struct Refusals(Mutex<HashMap<OwnedClaim, (Ruling, Mono)>>);
+
+impl Refusals {
+    fn recall(&self, claim: &OwnedClaim, now: Mono) -> Option<Ruling> {
+        let (ruling, at) = *self.0.lock().get(claim)?;
+        let (age, wait) = (now - at, ruling.wait - (now - at));
+        let standing = ruling.standing.map(|(part, index, remaining, _)| (part, index, remaining, wait));
+        (age < ruling.wait.min(REMEMBER_REFUSALS)).then_some(Ruling { standing, wait, ..ruling })
+    }
+
+    pub fn forget_old(&self, now: Mono) {
+        self.0.lock().retain(|_, (_, at)| now - *at < REMEMBER_REFUSALS);
+    }
+
+    pub fn forget_all(&self) {
+        self.0.lock().clear();
+    }
+}
+
+impl Store {
+    /// Takes a claim. `counters` follow the store, and decide while it is away.
+    pub(crate) async fn take<'p>(
+        &self,
+        counters: &Counters,
+        claim: &Claim<'p>,
+    ) -> Result<(Decision<'p>, Option<Permit>), Unreachable> {
+        if claim.parts.iter().all(|part| part.allowance.limits.is_empty()) {
+            return Ok(Default::default());
+        }
+        let (shared, mut owned) = (self.shared(), OwnedClaim::of(counters, claim));
+        if let Some(ruling) = shared.refusals.recall(&owned, counters.clock().now().mono) {
+            return Ok((ruling.on(claim), None));
+        }
+        match counters.fit(claim) {
+            Fit::No => return Ok((Decision::no_room(), None)),
+            fit => owned.is_junk = fit == Fit::ByEvicting,
+        }
+        let (reply, answer) = oneshot::channel();
+        shared.inbox.submit(Job::Take(owned, reply));
+        match answer.await {
+            Ok((ruling, permit)) => Ok((ruling.on(claim), permit)),
+            Err(_) if shared.settings.deny_on_failure => Err(Unreachable),
+            Err(_) => {
+                let (decision, permit) = counters.take(claim);
+                Ok((decision, permit.map(|permit| leased(permit, shared, claim, &decision))))
+            }
+        }
+    }
+
+    /// Has the store keep a claim's counters until they are whole, now that its credential has proved good.
+    pub(crate) fn vouch(&self, counters: &Counters, claim: &Claim) {
+        if !claim.parts.is_empty() {
+            self.shared().inbox.submit(Job::Look(OwnedClaim::of(counters, claim), oneshot::channel().0));
+        }
+    }
+}
+
+fn leased(permit: Permit, shared: &Arc<Shared>, claim: &Claim, decision: &Decision) -> Permit {
+    let held =
+        claim.parts.iter().enumerate().filter(|(i, part)| part.allowance.limits_concurrency && decision.charges(*i));
+    permit.along_with(Lease::of(shared, held.map(|(_, part)| Scope::of(part, false)), claim.cost))
+}
+
+/// Answers each of `count` equal claims in turn, from what the script found before the first.
+pub(super) fn decide(shared: &Arc<Shared>, owned: &OwnedClaim, count: usize, mut found: Found) -> Vec<Decided> {
+    let (claim, now) = (owned.borrowed(), found.at);
+    let mut held = SmallVec::<[u64; 2]>::from_elem(0, claim.parts.len());
+    let mut decisions = Vec::with_capacity(count);
+    for position in 0..count {
+        let mut decision = Decision::default();
+        for (index, (part, found)) in claim.parts.iter().zip(&mut found.parts).enumerate() {
+            decision.check(index, part.allowance, &mut found.usage, claim.cost, now);
+        }
+        // Lua's numbers round beyond 2^53, and where that makes a difference the script has the last word.
+        match position < found.admitted {
+            true => decision = Decision { shadowed: decision.shadowed, ..Decision::default() },
+            false => (decision.refused, decision.wait) = (true, decision.wait.max(Span(1))),
+        }
+        for (index, (part, found)) in claim.parts.iter().zip(&mut found.parts).enumerate() {
+            if decision.charges(index) {
+                decision.charge(part.allowance, &mut found.usage, claim.cost, now.mono);
+                held[index] += u64::from(claim.cost);
+            }
+        }
+        decisions.push(decision);
+    }
+
+    for ((part, found), held) in claim.parts.iter().zip(&mut found.parts).zip(held) {
+        found.usage.advance(&part.allowance.limits, now);
+        owned.counters.follow(part, claim.owner, &found.usage, held, now.mono);
+    }
+    // A place in flight may free at any moment, and what is left of a dearer claim's limit grows while it waits.
+    let is_timed = |standing: Standing| match standing.limit().algorithm() {
+        Algorithm::InFlight => false,
+        algorithm => claim.cost == 1 || algorithm == Algorithm::FixedWindow,
+    };
+    if let Some(&last) = decisions.last().filter(|last| last.refused && last.standing.is_some_and(is_timed)) {
+        shared.refusals.0.lock().insert(owned.clone(), (Ruling::of(last, &claim), now.mono));
+    }
+    let answer = |decision: Decision| {
+        let permit = owned.counters.permit_for(&claim, &decision);
+        (Ruling::of(decision, &claim), permit.map(|permit| leased(permit, shared, &claim, &decision)))
+    };
+    decisions.into_iter().map(answer).collect()
+}
