@@ -31,12 +31,10 @@ enum Caller {
 }
 
 impl Caller {
-    async fn is_admitted(&mut self, key: &str, job: Job) -> Result<bool> {
+    async fn is_admitted(&mut self, key: &str) -> Result<bool> {
         Ok(match self {
             Self::Ours(limiter) => limiter.check(key).await?.is_admitted(),
-            Self::Theirs(connection, script) => {
-                script.key(key).arg(job.secondly).arg(job.hourly).invoke_async::<(bool, i64)>(connection).await?.0
-            }
+            Self::Theirs(connection, script) => script.key(key).invoke_async::<(bool, i64)>(connection).await?.0,
         })
     }
 }
@@ -82,8 +80,9 @@ async fn measure(job: Job, is_ours: bool) -> Result<[f64; 3]> {
     let store = Store::builder(&server.url, "bench").deny_on_failure(true).timeout(second).connect().await?;
     let limits = Limiter::builder().limit(Limit::token_bucket(job.secondly, second));
     let limiter = limits.limit(Limit::fixed_window(job.hourly, 3_600 * second)).build()?.shared(store);
-    let (client, script) =
-        (redis::Client::open(&*server.url)?, Arc::new(redis::Script::new(include_str!("../peers/one-call.lua"))));
+    let script =
+        include_str!("../peers/one-call.lua").replace("200, 10000", &format!("{}, {}", job.secondly, job.hourly));
+    let (client, script) = (redis::Client::open(&*server.url)?, Arc::new(redis::Script::new(&script)));
     let mut callers = Vec::new();
     for _ in 0..job.callers {
         callers.push(match is_ours {
@@ -107,7 +106,7 @@ async fn call_for(time: Duration, callers: &[Caller], job: Job) -> Result<(u32, 
     let call = async move |mut caller: Caller| {
         let (mut decisions, mut admitted) = (0, 0);
         while Instant::now() < until {
-            admitted += u32::from(caller.is_admitted(&format!("+1555{:07}", fastrand::u32(..job.keys)), job).await?);
+            admitted += u32::from(caller.is_admitted(&format!("+1555{:07}", fastrand::u32(..job.keys))).await?);
             decisions += 1;
             tokio::task::coop::consume_budget().await;
         }

@@ -206,9 +206,9 @@ pub(super) fn decide(shared: &Arc<Shared>, owned: &OwnedClaim, count: usize, mut
         owned.counters.follow(part, claim.owner, &found.usage, held, now.mono);
     }
     // A place in flight may free at any moment, and what is left of a dearer claim's limit grows while it waits.
-    let is_timed = |standing: Standing| match standing.limit().algorithm() {
-        Algorithm::InFlight => false,
-        algorithm => claim.cost == 1 || algorithm == Algorithm::FixedWindow,
+    let is_timed = |standing: Standing| {
+        let is_steady = claim.cost == 1 || standing.limit().algorithm() == Algorithm::FixedWindow;
+        is_steady && !claim.parts.iter().any(|part| part.allowance.limits_concurrency)
     };
     if let Some(&last) = decisions.last().filter(|last| last.refused && last.standing.is_some_and(is_timed)) {
         shared.refusals.0.lock().insert(owned.clone(), (Ruling::of(last, &claim), now.mono));

@@ -1,10 +1,13 @@
 //! What waits for the next round.
 
 use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 use paceline_core::schedule::Lesson;
 use paceline_core::time::Mono;
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, oneshot};
 
 use super::enforcing::{Decided, OwnedClaim};
@@ -13,6 +16,8 @@ use super::pacing::TurnWanted;
 
 /// So that a round ends well within its time-out.
 const MAX_ROUND: usize = 2_048;
+const CROWD: usize = 8;
+const LINGER: Duration = Duration::from_micros(100);
 
 /// A job that is dropped unanswered tells its caller that the store is away.
 pub(super) enum Job {
@@ -30,7 +35,9 @@ pub(super) enum Job {
 pub(super) struct Inbox {
     /// `None` during an outage. Each job has a caller who waits, or follows an answer, and that bounds them.
     jobs: Mutex<Option<VecDeque<Job>>>,
-    is_closed: std::sync::atomic::AtomicBool,
+    last_taken: AtomicUsize,
+    has_gathered: Condvar,
+    is_closed: AtomicBool,
     pub bell: Notify,
 }
 
@@ -38,16 +45,25 @@ impl Inbox {
     pub fn submit(&self, job: Job) {
         if let Some(jobs) = &mut *self.jobs.lock() {
             jobs.push_back(job);
+            if jobs.len() == self.last_taken.load(Relaxed) {
+                self.has_gathered.notify_one();
+            }
         }
         self.bell.notify_one();
     }
 
+    /// Those who were answered together come back together, and a call costs the store as much as ten claims. So
+    /// after a crowd it waits a moment for as many. A lone claim waits for nothing.
     pub fn take(&self) -> Vec<Job> {
-        let mut jobs = self.jobs.lock();
+        let (mut jobs, expected) = (self.jobs.lock(), self.last_taken.load(Relaxed));
+        if expected >= CROWD && jobs.as_ref().is_some_and(|jobs| jobs.len() < expected) {
+            self.has_gathered.wait_for(&mut jobs, LINGER);
+        }
         let Some(jobs) = &mut *jobs else { return Vec::new() };
         if jobs.len() > MAX_ROUND {
             self.bell.notify_one();
         }
+        self.last_taken.store(jobs.len().min(MAX_ROUND), Relaxed);
         jobs.drain(..jobs.len().min(MAX_ROUND)).collect()
     }
 
@@ -61,11 +77,11 @@ impl Inbox {
 
     /// For good.
     pub fn close(&self) {
-        self.is_closed.store(true, std::sync::atomic::Ordering::Relaxed);
+        self.is_closed.store(true, Relaxed);
         self.bell.notify_one();
     }
 
     pub fn is_closed(&self) -> bool {
-        self.is_closed.load(std::sync::atomic::Ordering::Relaxed)
+        self.is_closed.load(Relaxed)
     }
 }

@@ -7,14 +7,18 @@
 CREATE FUNCTION paceline.take_turn() RETURNS void LANGUAGE sql AS 'SELECT pg_advisory_xact_lock(1885430629, 1)';
 
 -- Tells the lanes' owners that they have news, and how urgent it is. A notification holds 8,000 bytes.
+CREATE FUNCTION paceline.tell(owners bigint[], ids bigint[], urgencies smallint[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM pg_notify('paceline_' || owner, string_agg(concat(id, ' ', urgency), ','))
+    FROM unnest(owners, ids, urgencies) WITH ORDINALITY AS news(owner, id, urgency) WHERE owner IS NOT NULL
+    GROUP BY owner, ordinality / 300;
+END $$;
+
 CREATE FUNCTION paceline.announce(ids bigint[], urgencies smallint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM pg_notify('paceline_' || owner, string_agg(id || ' ' || urgency, ','))
-    FROM (
-        SELECT id, owner, urgency, row_number() OVER () / 300 AS chunk
-        FROM unnest(ids, urgencies) AS news(id, urgency) JOIN paceline.lanes USING (id)
-    ) AS news
-    GROUP BY owner, chunk;
+    PERFORM paceline.tell(
+        ARRAY(SELECT (SELECT owner FROM paceline.lanes WHERE id = asked) FROM unnest(ids) AS asked), ids, urgencies
+    );
 END $$;
 
 -- Lets the first in line with each of these `ords` go.
@@ -131,70 +135,96 @@ END $$;
 CREATE FUNCTION paceline.noted(seq bigint, provider_id bytea, note bytea) RETURNS paceline.ending LANGUAGE sql
 AS 'SELECT seq, NULL::smallint, NULL::bigint, provider_id, note, NULL::smallint, NULL::bytea';
 
--- For each arrival: its number, 0 if its account is full, or -1 if its key came with another request. No two arrivals
--- have the same key.
+-- For each arrival: `base` plus its place if it is to be stored; the number that its key has already; 0 if its account
+-- is full; or -1 if its key came with another request. No two arrivals have the same key.
+CREATE FUNCTION paceline.admit(base bigint, arrivals paceline.arrival[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+DECLARE
+    results bigint[];
+BEGIN
+    SELECT
+        array_agg(CASE WHEN key IS NULL THEN base + ordinality ELSE coalesce((
+            SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN seq ELSE -1 END
+            FROM paceline.idempotency WHERE key = own.key
+        ), base + ordinality) END)
+    INTO results FROM unnest(arrivals) WITH ORDINALITY AS own
+    HAVING min(max_waiting) >= count(*) + (SELECT sum(messages) FROM paceline.counts WHERE state < 2);
+    IF FOUND THEN
+        RETURN results;
+    END IF;
+
+    -- Only now can an account be full.
+    RETURN ARRAY(
+        SELECT CASE
+            WHEN known IS NOT NULL THEN known
+            WHEN count(*) FILTER (WHERE known IS NULL) OVER (PARTITION BY account ORDER BY place)
+                + coalesce((SELECT in_line FROM paceline.accounts WHERE account = asked.account), 0) > max_waiting THEN 0
+            ELSE base + place
+        END
+        FROM (
+            SELECT ordinality AS place, account, max_waiting, (
+                SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN seq ELSE -1 END
+                FROM paceline.idempotency WHERE key = own.key
+            ) AS known
+            FROM unnest(arrivals) WITH ORDINALITY AS own OFFSET 0
+        ) AS asked
+        ORDER BY place
+    );
+END $$;
+
+-- Stores the arrivals that `admit` allows, and returns what it said.
 CREATE FUNCTION paceline.accept(me bigint, now bigint, arrivals paceline.arrival[]) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
     base bigint;
     results bigint[];
-    stored bigint;
     followers bigint[];
+    owners bigint[];
     lanes bigint[];
-    urgencies smallint[];
+    urgency_of_all smallint;
 BEGIN
     UPDATE paceline.meta SET last_seq = greatest(last_seq, now - 1) + cardinality(arrivals)
     RETURNING last_seq - cardinality(arrivals) INTO base;
+    results := paceline.admit(base, arrivals);
 
-    SELECT array_agg(result ORDER BY place) INTO results FROM (
-        SELECT place, CASE
-            WHEN known IS NOT NULL THEN known
-            WHEN count(*) FILTER (WHERE known IS NULL) OVER (PARTITION BY account ORDER BY place)
-                + coalesce((SELECT in_line FROM paceline.accounts WHERE account = asked.account), 0) > max_waiting THEN 0
-            ELSE base + place
-        END AS result
-        FROM (
-            SELECT ordinality AS place, account, max_waiting, CASE WHEN key IS NOT NULL THEN (
-                SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN seq ELSE -1 END
-                FROM paceline.idempotency WHERE key = own.key
-            ) END AS known
-            FROM unnest(arrivals) WITH ORDINALITY AS own
-        ) AS asked
-    ) AS decided;
-
-    WITH new AS (
-        SELECT * FROM unnest(arrivals) WITH ORDINALITY WHERE results[ordinality] = base + ordinality
-    ), inserted AS (
-        INSERT INTO paceline.messages
-            (seq, lane, updated, expires, ord, namesake, urgency, held, account, route, sender, external_id, routing, sealed, body)
+    WITH inserted AS (
+        INSERT INTO paceline.messages (
+            seq, lane, updated, expires, ord, namesake, urgency, held, account, route, sender, external_id, routing,
+            sealed, body
+        )
         SELECT base + ordinality, lane, now, expires, ord, namesake, urgency,
             ord IS NOT NULL AND (
-                follows_another AND EXISTS (SELECT FROM new AS other WHERE other.ord = new.ord AND other.ordinality < new.ordinality OFFSET 0)
-                OR (SELECT seq FROM paceline.messages WHERE ord = new.ord AND state < 2 ORDER BY ord DESC, seq DESC LIMIT 1) IS NOT NULL
+                (SELECT seq FROM paceline.messages WHERE ord = new.ord AND state < 2 ORDER BY ord DESC, seq DESC LIMIT 1) IS NOT NULL
+                OR follows_another AND EXISTS (
+                    SELECT FROM unnest(arrivals) WITH ORDINALITY AS other
+                    WHERE ord = new.ord AND ordinality < new.ordinality AND results[ordinality] = base + ordinality OFFSET 0
+                )
             ),
             account, route, sender, external_id, routing, sealed, body
-        FROM new
-        RETURNING seq, held
-    ), keyed AS (
-        INSERT INTO paceline.idempotency SELECT key, request, key_expires, base + ordinality FROM new WHERE key IS NOT NULL
-        ON CONFLICT DO NOTHING
+        FROM unnest(arrivals) WITH ORDINALITY AS new WHERE results[ordinality] = base + ordinality
+        RETURNING seq, held, lane, urgency, account, route, sender
     ), by_lane AS (
-        SELECT lane, count(*) AS added, min(urgency) AS urgency, account, route, sender FROM new
-        GROUP BY lane, account, route, sender
+        SELECT lane, count(*) AS added, account, route, sender FROM inserted GROUP BY lane, account, route, sender
     ), laned AS (
         INSERT INTO paceline.lanes SELECT lane, me, added, account, route, sender FROM by_lane
         ON CONFLICT (id) DO UPDATE SET in_line = paceline.lanes.in_line + excluded.in_line
+        RETURNING id, owner
     ), by_account AS (
         INSERT INTO paceline.accounts SELECT account, sum(added), true FROM by_lane GROUP BY account
         ON CONFLICT (account) DO UPDATE SET
             in_line = accounts.in_line + excluded.in_line, is_proven = accounts.is_proven OR accounts.in_line = 0
+    ), counted AS (
+        UPDATE paceline.counts SET messages = messages + (SELECT count(*) FROM inserted) WHERE state = 0
     )
-    SELECT sum(added), array_agg(lane), array_agg(urgency), (SELECT array_agg(seq) FROM inserted WHERE held)
-    INTO stored, lanes, urgencies, followers FROM by_lane;
+    SELECT * INTO owners, lanes, urgency_of_all, followers
+    FROM (SELECT array_agg(owner) AS owners, array_agg(id) AS ids FROM laned) AS news,
+        (SELECT min(urgency), array_agg(seq) FILTER (WHERE held) FROM inserted) AS stored;
 
-    IF stored IS NOT NULL THEN
-        UPDATE paceline.counts SET messages = messages + stored WHERE state = 0;
-        PERFORM paceline.announce(lanes, urgencies);
+    INSERT INTO paceline.idempotency
+    SELECT key, request, key_expires, base + ordinality FROM unnest(arrivals) WITH ORDINALITY
+    WHERE key IS NOT NULL AND results[ordinality] = base + ordinality ON CONFLICT DO NOTHING;
+    IF lanes IS NOT NULL THEN
+        -- Too urgent a word only makes a lane look at its front again.
+        PERFORM paceline.tell(owners, lanes, array_fill(urgency_of_all, ARRAY[cardinality(lanes)]));
     END IF;
     IF followers IS NOT NULL THEN
         PERFORM paceline.hurry(followers);

@@ -44,6 +44,12 @@ impl Shared {
         answer.await.map_err(|_| self.check().err().unwrap_or_else(|| StoreError::new("the database is away")))?
     }
 
+    pub async fn until_waiting(&self, count: usize) {
+        while self.jobs.lock().as_ref().is_ok_and(|jobs| jobs.len() < count) {
+            self.stirred.notified().await;
+        }
+    }
+
     pub fn gather(&self) -> Round {
         let mut jobs = self.jobs.lock();
         let Ok(jobs) = &mut *jobs else { return Round::default() };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ahash::HashMap;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Shared;
 use super::round::Round;
@@ -20,6 +20,9 @@ const LEASE_MARGIN: Duration = Duration::from_millis(500);
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 /// How long an accept waits to hear whether a commit that lost its connection went through.
 const DOUBT: Duration = Duration::from_secs(5);
+/// After a round with this many accepts, the next waits this long for as many. A lone message waits for nothing.
+const CROWD: usize = 8;
+const LINGER: Duration = Duration::from_millis(1);
 const MAX_KNOWN_LANES: usize = 100_000;
 
 pub(super) struct Writer {
@@ -39,9 +42,15 @@ impl Writer {
     }
 
     pub async fn run(mut self) {
+        let mut last_accepts = 0;
         loop {
             _ = timeout_at(self.renewed_at + RENEW_EVERY, self.shared.stirred.notified()).await;
+            // Those who were answered together come back together, and a round costs as much as ten messages.
+            if last_accepts >= CROWD {
+                _ = timeout(LINGER, self.shared.until_waiting(last_accepts)).await;
+            }
             let mut round = self.shared.gather();
+            last_accepts = round.arrivals.len();
             let Err(error) = self.serve(&mut round).await else { continue };
             round.fail(&error);
             self.shared.set_failing(Some(error));
