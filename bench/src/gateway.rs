@@ -1,92 +1,130 @@
-//! The gateway beside HAProxy and nginx with Lua: a key from the JSON body, two limits, and the headers.
+//! The gateway beside HAProxy and nginx with Lua, and then on each of its other paths.
 //!
 //! The gateway has one core to itself, and the figure is its processor time for each request, so that a saturated
 //! load generator hides nothing.
 
-use std::fs;
-use std::path::Path;
-use std::time::Duration;
+use std::fmt::Write as _;
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
 
-use crate::process::{self, Server, free_port, on_cores};
-use crate::{median, table_head, wait_out_the_hour};
-
-const ROUNDS: usize = 5;
-const GATEWAYS: [&str; 3] = ["paceline", "haproxy", "nginx"];
+use crate::http::{self, Connection};
+use crate::proxies::{self, Job, Proxy, SERVE, USUAL, compare};
+use crate::{process, table_head};
 
 pub fn run() -> Result<()> {
-    let (folder, upstream) = (tempfile::tempdir()?, free_port());
-    let _upstream = start("upstream", "1", folder.path(), upstream, 0, 0)?;
+    let upstream = proxies::upstream("1")?;
     table_head(&["Job", "Gateway", "CPU, µs a request", "Requests a second", "p99, ms", "Its CPU over paceline's"]);
-    for (job, hourly) in [("proxied", 1_000_000), ("refused", 1)] {
-        let mut rounds = Vec::new();
-        for _ in 0..ROUNDS {
-            rounds.push(GATEWAYS.iter().map(|name| measure(name, upstream, hourly)).collect::<Result<Vec<_>>>()?);
-        }
-        let figure =
-            |gateway: usize, column: usize| median(rounds.iter().map(|round| round[gateway][column]).collect());
-        for (index, name) in GATEWAYS.iter().enumerate() {
-            let [cpu, rate, p99] = [0, 1, 2].map(|column| figure(index, column));
-            println!("| {job} | {name} | {cpu:.1} | {rate:.0} | {p99:.2} | {:.2} |", cpu / figure(0, 0));
+    for (name, job) in [("proxied", USUAL), ("refused", Job { hourly: 1, ..USUAL })] {
+        let figures = compare(&[SERVE, Proxy::HAProxy, Proxy::Nginx].map(|proxy| (proxy, job)), upstream.port, 5)?;
+        for (who, [cpu, rate, p99]) in ["paceline", "HAProxy", "nginx"].iter().zip(&figures) {
+            println!("| {name} | {who} | {cpu:.1} | {rate:.0} | {p99:.2} | {:.2} |", cpu / figures[0][0]);
         }
     }
-    let idle = start("paceline", "0", folder.path(), free_port(), upstream, 1)?;
+    let idle = proxies::start(SERVE, USUAL, upstream.port)?;
     std::thread::sleep(Duration::from_secs(2));
-    println!("\nIdle, paceline is {:.1} MB resident.", process::resident_bytes(idle.id())? as f64 / 1e6);
+    println!("\nIdle, paceline is {:.1} MB resident.", process::resident_bytes(idle.server.id())? as f64 / 1e6);
     Ok(())
 }
 
-pub fn start(name: &str, cores: &str, folder: &Path, port: u16, upstream: u16, hourly: u32) -> Result<Server> {
-    let template = match name {
-        "paceline" => include_str!("../peers/paceline.toml"),
-        "haproxy" => include_str!("../peers/haproxy.cfg"),
-        "nginx" => include_str!("../peers/nginx.conf"),
-        _ => include_str!("../peers/upstream.conf"),
-    };
-    let values = [("%PORT%", port.into()), ("%UPSTREAM%", upstream.into()), ("%HOURLY%", hourly)];
-    let config = folder.join(name);
-    fs::write(&config, values.iter().fold(template.to_owned(), |text, (mark, n)| text.replace(mark, &n.to_string())))?;
-
-    let mut command;
-    match name {
-        "paceline" => {
-            command = on_cores(cores, process::paceline()?);
-            command.arg("serve").arg(config).arg("--state").arg(folder.join("state"));
-            command.args(["--threads", "1", "--admin", "0", "--listen", &port.to_string()])
-        }
-        "haproxy" => {
-            command = on_cores(cores, "haproxy");
-            command.args(["-db", "-f"]).arg(config)
-        }
-        _ => {
-            command = on_cores(cores, "nginx");
-            command.args(["-e", "stderr", "-p"]).arg(folder).arg("-c").arg(config)
-        }
-    };
-    Server::start(&mut command, port)
+pub fn paths() -> Result<()> {
+    rlimit::increase_nofile_limit(u64::MAX)?;
+    let beside_haproxy = |name, job| (name, (SERVE, job), "HAProxy", (Proxy::HAProxy, job));
+    let with_keys = Job { senders: 5_000, header: Some("X-API-Key"), ..USUAL };
+    let direct = Job { path: "/v2/whatsapp/messages/sendDirectly", ..with_keys };
+    let (preset, large) = (format!("preset = 'ycloud'\n{}", accounts(5_000)), large_policy(1_000, 100_000));
+    let (small, routed) = (large_policy(1, 5_000), Job { path: "/r0/send", ..with_keys });
+    let (pace, serve) = (Proxy::Paceline("pace", None), |policy| Proxy::Paceline("serve", Some(policy)));
+    let paths = [
+        beside_haproxy("1 connection", Job { connections: 1, ..USUAL }),
+        beside_haproxy("5,000 connections", Job { connections: 5_000, ..USUAL }),
+        beside_haproxy("A connection for each request", Job { header: Some("Connection"), ..USUAL }),
+        beside_haproxy("TLS", Job { tls: true, ..USUAL }),
+        beside_haproxy("TLS, a connection for each request", Job { tls: true, header: Some("Connection"), ..USUAL }),
+        beside_haproxy("HTTP/2", Job { http2: true, ..USUAL }),
+        beside_haproxy(
+            "100 KiB of JSON, key last",
+            Job { text_bytes: 100 << 10, senders: 400, connections: 8, ..USUAL },
+        ),
+        beside_haproxy("1 MiB of JSON, key last", Job { text_bytes: 1 << 20, senders: 50, connections: 8, ..USUAL }),
+        ("The preset's `sendDirectly`, 5,000 accounts", (serve(&preset), direct), "the usual job", (SERVE, USUAL)),
+        ("`pace` with room to spare", (pace, USUAL), "`serve`", (SERVE, USUAL)),
+        ("`pace` with room to spare", (pace, USUAL), "no policy at all", (serve(""), USUAL)),
+        ("Two threads", (SERVE, Job { threads: 2, ..USUAL }), "one thread", (SERVE, USUAL)),
+        ("1,000 routes, 100,000 accounts", (serve(&large), routed), "1 route, 5,000 accounts", (serve(&small), routed)),
+    ];
+    let upstream = proxies::upstream("1")?;
+    table_head(&["Path", "CPU, µs a request", "Beside", "Its CPU", "Ratio"]);
+    for (name, ours, other, theirs) in paths {
+        let figures = compare(&[ours, theirs], upstream.port, 3)?;
+        let (ours, theirs) = (figures[0][0], figures[1][0]);
+        println!("| {name} | {ours:.1} | {other} | {theirs:.1} | {:.2} |", theirs / ours);
+    }
+    Ok(())
 }
 
-/// Microseconds of CPU for each request, requests a second, and p99 in milliseconds.
-fn measure(name: &str, upstream: u16, hourly: u32) -> Result<[f64; 3]> {
-    wait_out_the_hour()?;
-    let (folder, port) = (tempfile::tempdir()?, free_port());
-    let gateway = start(name, "0", folder.path(), port, upstream, hourly)?;
-    load(folder.path(), port, 1)?;
-    let before = gateway.cpu()?;
-    let [requests, refused, broken, p99] = load(folder.path(), port, 3)?;
-    let cpu = (gateway.cpu()? - before).as_secs_f64();
-    let expected = if hourly == 1 { requests } else { 0.0 };
-    ensure!(broken == 0.0 && (refused - expected).abs() < requests / 100.0, "{name} refused {refused} of {requests}");
-    Ok([cpu * 1e6 / requests, requests / 3.0, p99 / 1e3])
+fn accounts(count: u32) -> String {
+    (0..count).fold("[accounts]\n".into(), |mut text, number| {
+        _ = writeln!(
+            text,
+            "a{number}.keys = [{{ sha256 = '{}' }}]",
+            hex::encode(Sha256::digest(format!("key-{number}")))
+        );
+        text
+    })
 }
 
-fn load(folder: &Path, port: u16, seconds: u32) -> Result<[f64; 4]> {
-    let script = folder.join("load.lua");
-    fs::write(&script, include_str!("../peers/load.lua"))?;
-    let mut wrk = on_cores("1", "wrk");
-    wrk.args(["-t1", "-c64", &format!("-d{seconds}s"), "-s"]).arg(script).arg(format!("http://127.0.0.1:{port}"));
-    let output = String::from_utf8(wrk.output()?.stdout)?;
-    let figures = output.lines().last().unwrap_or_default().split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>();
-    figures.ok().and_then(|figures| figures.try_into().ok()).with_context(|| format!("wrk printed: {output}"))
+/// Each route has a quota of its own, and every tenth account a plan.
+fn large_policy(routes: u32, count: u32) -> String {
+    let mut text = String::from("auth.header = 'X-API-Key'\nplans.gold.q0 = [{ rate = '2000/s' }]\n");
+    for number in 0..routes {
+        _ = writeln!(text, "quotas.q{number} = {{ per = ['account'], limits = [{{ rate = '200/s' }}] }}");
+        _ = writeln!(text, "routes.'POST /r{number}/{{what}}'.enforce = ['q{number}']");
+    }
+    (0..count).step_by(10).for_each(|number| _ = writeln!(text, "assign.account.a{number} = 'gold'"));
+    text + &accounts(count)
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn policy() -> Result<()> {
+    table_head(&["Routes", "Accounts", "Start, s", "Reload, s", "Resident, MB"]);
+    for (routes, count) in [(100, 10_000), (1_000, 100_000), (10_000, 500_000)] {
+        let (policy, began) = (large_policy(routes, count), Instant::now());
+        let running = proxies::start(Proxy::Paceline("serve", Some(&policy)), USUAL, 1)?;
+        let (start, began) = (began.elapsed().as_secs_f64(), Instant::now());
+        ensure!(Connection::open(running.admin).await?.post("/api/reload", "".into()).await? == 200);
+        let reload = began.elapsed().as_secs_f64();
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        let resident = process::resident_bytes(running.server.id())? as f64 / 1e6;
+        println!("| {routes} | {count} | {start:.2} | {reload:.2} | {resident:.0} |");
+    }
+    Ok(())
+}
+
+pub fn stream() -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (upstream, serving) = runtime.block_on(http::serve(Duration::ZERO, || 200))?;
+    std::thread::spawn(move || runtime.block_on(serving));
+    table_head(&["Body", "Gateway", "Seconds", "CPU, s", "Peak resident, MB"]);
+    for (mebibytes, (who, proxy)) in
+        [100, 1_024].into_iter().flat_map(|size| [(size, ("paceline", SERVE)), (size, ("HAProxy", Proxy::HAProxy))])
+    {
+        let running = proxies::start(proxy, USUAL, upstream)?;
+        let (mut stream, began, before) =
+            (TcpStream::connect(("127.0.0.1", running.port))?, Instant::now(), running.server.cpu()?);
+        write!(stream, "PUT /file HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n", mebibytes << 20)?;
+        let (chunk, mut status) = (vec![b'x'; 1 << 20], [0; 12]);
+        (0..mebibytes).try_for_each(|_| stream.write_all(&chunk))?;
+        stream.read_exact(&mut status)?;
+        ensure!(status.ends_with(b"200"));
+        let (seconds, cpu) = (began.elapsed().as_secs_f64(), (running.server.cpu()? - before).as_secs_f64());
+        println!(
+            "| {mebibytes} MiB | {who} | {seconds:.2} | {cpu:.2} | {:.0} |",
+            process::peak_bytes(running.server.id())? as f64 / 1e6
+        );
+    }
+    Ok(())
 }

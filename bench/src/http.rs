@@ -50,7 +50,8 @@ pub async fn serve(
     let service = service_fn(move |request: Request<Incoming>| {
         let status = status();
         async move {
-            _ = request.collect().await;
+            let mut body = request.into_body();
+            while let Some(Ok(_)) = body.frame().await {}
             if !latency.is_zero() {
                 tokio::time::sleep(latency).await;
             }

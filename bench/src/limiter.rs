@@ -33,7 +33,7 @@ fn theirs() -> impl Fn(&String) -> bool + Sync {
     move |key| secondly.check_key(key).is_ok() && daily.check_key(key).is_ok()
 }
 
-fn key(number: usize) -> String {
+pub fn key(number: usize) -> String {
     format!("+1555{number:07}")
 }
 

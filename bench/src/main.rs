@@ -5,21 +5,31 @@
 mod counters;
 mod gateway;
 mod http;
+mod library;
 mod limiter;
 mod pacing;
 mod postgres;
 mod process;
+mod proxies;
 mod queue;
 mod send;
+mod table;
 mod turns;
 
 use anyhow::{Result, bail};
+
+const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
 
 type Benchmark = (&'static str, fn() -> Result<()>);
 
 const BENCHMARKS: &[Benchmark] = &[
     ("limiter", limiter::run),
+    ("library", library::run),
+    ("table", table::run),
     ("gateway", gateway::run),
+    ("paths", gateway::paths),
+    ("stream", gateway::stream),
+    ("policy", gateway::policy),
     ("pacing", pacing::run),
     ("turns", turns::run),
     ("queue", queue::run),

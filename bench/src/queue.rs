@@ -10,9 +10,8 @@ use serde_json::Value;
 
 use crate::http::Connection;
 use crate::process::{self, Server, free_port};
-use crate::{gateway, median, table_head};
+use crate::{PEERS, median, proxies, table_head};
 
-const PEERS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/peers");
 const MESSAGES: u64 = 100_000;
 
 /// The preset's queued route, with its rates out of the way.
@@ -20,8 +19,8 @@ const POLICY: &str = "preset = 'ycloud'\nqueue.max_waiting = 10000000\n[quotas]\
     whatsapp_queued = { per = ['account', 'sender'], limits = [{ rate = '100000/s' }] }\n";
 
 pub fn run() -> Result<()> {
-    let (folder, upstream) = (tempfile::tempdir()?, free_port());
-    let _upstream = gateway::start("upstream", "0,1", folder.path(), upstream, 0, 0)?;
+    let nginx = proxies::upstream("0,1")?;
+    let upstream = nginx.port;
     let mut rounds = Vec::new();
     for _ in 0..3 {
         let store = tempfile::tempdir()?;
@@ -51,8 +50,8 @@ pub fn run() -> Result<()> {
 
 /// Accepts and deliveries a second, with the counters in Redis and the queue in PostgreSQL.
 pub fn on_shared_stores() -> Result<[f64; 2]> {
-    let (folder, upstream) = (tempfile::tempdir()?, free_port());
-    let _upstream = gateway::start("upstream", "0,1", folder.path(), upstream, 0, 0)?;
+    let (folder, nginx) = (tempfile::tempdir()?, proxies::upstream("0,1")?);
+    let upstream = nginx.port;
     let (redis, postgres, secret) = (Redis::start(&[]), Postgres::start(&[], &[]), "s".repeat(32));
     let stores = [("PACELINE_COUNTERS", &redis.url), ("PACELINE_QUEUE", &postgres.url), ("PACELINE_SECRET", &secret)];
     Node::start_with(folder.path(), upstream, POLICY, &stores)?.accept_and_drain(1_000)
@@ -60,8 +59,8 @@ pub fn on_shared_stores() -> Result<[f64; 2]> {
 
 /// The admin listener's answers, with a million messages waiting and a counter for each of their recipients.
 pub fn admin() -> Result<()> {
-    let (folder, upstream) = (tempfile::tempdir()?, free_port());
-    let _upstream = gateway::start("upstream", "0,1", folder.path(), upstream, 0, 0)?;
+    let (folder, nginx) = (tempfile::tempdir()?, proxies::upstream("0,1")?);
+    let upstream = nginx.port;
     let policy = POLICY
         .replace("'sender'], limits = [{ rate = '100000/s'", "'sender', 'recipient'], limits = [{ rate = '9/day'");
     let node = Node::start(folder.path(), upstream, &policy)?;

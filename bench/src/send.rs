@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rust_xlsxwriter::Workbook;
 
-use crate::process::{self, free_port};
-use crate::{gateway, table_head};
+use crate::process::{self};
+use crate::{proxies, table_head};
 
 const TEMPLATE: &str = r#"{"from":"+15550100001","to":"{{phone}}","type":"text","text":{"body":"Hello {{name}}, order {{order}} has shipped."}}"#;
 
 pub fn run() -> Result<()> {
-    let (folder, port) = (tempfile::tempdir()?, free_port());
-    let (folder, _upstream) = (folder.path(), gateway::start("upstream", "0,1", folder.path(), port, 0, 0)?);
+    let (folder, upstream) = (tempfile::tempdir()?, proxies::upstream("0,1")?);
+    let (folder, port) = (folder.path(), upstream.port);
     std::fs::write(folder.join("template.json"), TEMPLATE)?;
     let row =
         |job: &str, (seconds, bytes): (f64, u64)| println!("| {job} | {seconds:.2} | {:.0} |", bytes as f64 / 1e6);

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use crate::headers::{self, Dialect};
 use crate::limit::{Algorithm, InvalidLimit, Limit};
 use crate::policy::BodyMatch;
+use crate::problem::Wording;
 use crate::time::Span;
 
 /// A cost, and the counters that it touches. It is taken all or not at all.
@@ -85,7 +86,7 @@ pub struct Allowance {
     /// Which of its keys places it in a cluster's shard. Without one, all its counters share a shard.
     pub shard_key: Option<usize>,
     /// For each limit, what a refused caller is told.
-    pub(crate) refusals: Vec<String>,
+    pub(crate) refusals: Vec<Wording>,
     /// `RateLimit-Policy` for a claim of this quota alone, unless that depends on the decision.
     pub(crate) policy_header: Option<(Dialect, HeaderValue)>,
 }
@@ -111,7 +112,10 @@ impl Allowance {
             throttled_by: None,
             shard_key: (!per.is_empty()).then_some(0),
             limits_concurrency: limits.iter().any(|limit| limit.algorithm == Algorithm::InFlight),
-            refusals: limits.iter().map(|limit| format!("The {name} limit of {limit} is used up.")).collect(),
+            refusals: limits
+                .iter()
+                .map(|limit| Wording::new(format!("The {name} limit of {limit} is used up.")))
+                .collect(),
             limits,
             policy_header: None,
         };

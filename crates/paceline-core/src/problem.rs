@@ -1,6 +1,7 @@
 //! The one place where paceline's own refusals and failures become responses.
 
 use std::borrow::Cow;
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
@@ -18,6 +19,13 @@ pub enum ErrorStyle {
     Problem,
     /// YCloud's `{"error": {…}}`.
     YCloud,
+}
+
+impl ErrorStyle {
+    /// What follows the request's id.
+    fn closing(self) -> &'static [u8] {
+        if self == Self::YCloud { b"\"}}" } else { b"\"}" }
+    }
 }
 
 /// What went wrong, in the terms that decide the status and the code.
@@ -77,6 +85,20 @@ impl Kind {
     }
 }
 
+/// The message of a refusal, and its body in each style once that has been needed: a flood of refusals is the load
+/// that a limiter must bear best.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Wording {
+    message: String,
+    bodies: [OnceLock<Vec<u8>>; 2],
+}
+
+impl Wording {
+    pub(crate) fn new(message: String) -> Self {
+        Self { message, bodies: Default::default() }
+    }
+}
+
 /// Why paceline answers a request itself. The message never quotes a credential or a key's value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
@@ -89,19 +111,21 @@ pub struct Problem<'p> {
     pub quota: Option<&'p str>,
     /// When to come back.
     pub retry_after: Option<Span>,
+    pub(crate) wording: Option<&'p Wording>,
 }
 
 impl<'p> Problem<'p> {
     /// A problem of `kind`.
     pub fn new(kind: Kind, message: impl Into<Cow<'p, str>>) -> Self {
-        Self { kind, message: message.into(), quota: None, retry_after: None }
+        Self { kind, message: message.into(), quota: None, retry_after: None, wording: None }
     }
 
     /// The 429 for a limit that is used up.
     pub fn refusal(standing: &Standing<'p>) -> Self {
         let Standing { allowance, index, .. } = *standing;
-        let problem = Self::new(Kind::limited_at(&allowance.level), &allowance.refusals[index as usize]);
-        Self { quota: Some(&allowance.name), ..problem }
+        let wording = &allowance.refusals[index as usize];
+        let problem = Self::new(Kind::limited_at(&allowance.level), &wording.message);
+        Self { quota: Some(&allowance.name), wording: Some(wording), ..problem }
     }
 
     /// The 503 while the shared counters cannot be reached, and the policy denies.
@@ -120,32 +144,41 @@ impl<'p> Problem<'p> {
         self.kind.wire().0
     }
 
-    /// The whole response.
-    pub fn response(&self, style: ErrorStyle, request_id: &str) -> Response<Bytes> {
-        let (status, code) = self.kind.wire();
-        let message = &*self.message;
-        let mut body = Vec::with_capacity(256);
-        let (written, content_type) = match style {
-            ErrorStyle::YCloud => {
-                let error = YCloudError { status: status.as_u16(), code, message, request_id };
-                (serde_json::to_writer(&mut body, &YCloudBody { error }), "application/json")
-            }
-            ErrorStyle::Problem => {
-                let details = Details {
-                    r#type: if self.quota.is_some() { QUOTA_EXCEEDED } else { "about:blank" },
-                    title: status.canonical_reason().unwrap_or_default(),
-                    status: status.as_u16(),
-                    detail: message,
-                    violated_policies: self.quota.map(|quota| [quota]),
-                    request_id,
-                };
-                (serde_json::to_writer(&mut body, &details), "application/problem+json")
-            }
+    /// The body up to the value of its last field, which is the request's id.
+    fn opening(&self, style: ErrorStyle) -> Vec<u8> {
+        let ((status, code), message, request_id) = (self.kind.wire(), &*self.message, "");
+        let body = match style {
+            ErrorStyle::YCloud => serde_json::to_vec(&YCloudBody {
+                error: YCloudError { status: status.as_u16(), code, message, request_id },
+            }),
+            ErrorStyle::Problem => serde_json::to_vec(&Details {
+                r#type: if self.quota.is_some() { QUOTA_EXCEEDED } else { "about:blank" },
+                title: status.canonical_reason().unwrap_or_default(),
+                status: status.as_u16(),
+                detail: message,
+                violated_policies: self.quota.map(|quota| [quota]),
+                request_id,
+            }),
         };
-        written.expect("strings and numbers always serialise");
+        let mut body = body.expect("strings and numbers always serialise");
+        body.truncate(body.len() - style.closing().len());
+        body
+    }
+
+    /// The whole response. A request id has no character that JSON escapes.
+    pub fn response(&self, style: ErrorStyle, request_id: &[u8]) -> Response<Bytes> {
+        let opening: Cow<[u8]> = match self.wording {
+            Some(wording) => wording.bodies[style as usize].get_or_init(|| self.opening(style)).into(),
+            None => self.opening(style).into(),
+        };
+        let (status, body) = (self.status(), [&opening, request_id, style.closing()].concat());
+        let content_type = match style {
+            ErrorStyle::YCloud => const { HeaderValue::from_static("application/json") },
+            ErrorStyle::Problem => const { HeaderValue::from_static("application/problem+json") },
+        };
 
         let mut headers = HeaderMap::with_capacity(8);
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+        headers.insert(CONTENT_TYPE, content_type);
         if let Some(wait) = self.retry_after {
             headers.insert(RETRY_AFTER, wait.ceil_secs().max(1).into());
         }

@@ -8,6 +8,7 @@ mod listener;
 mod metrics;
 mod node;
 mod options;
+mod outbox;
 mod pipeline;
 mod reload;
 mod run;

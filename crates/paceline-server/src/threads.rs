@@ -6,6 +6,9 @@ use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+/// How many tasks run between two looks for new events. Each look is a system call, and splits a batch of the outbox.
+const EVENT_INTERVAL: u32 = 512;
+
 #[derive(Default)]
 pub(crate) struct Threads {
     handles: Vec<JoinHandle<()>>,
@@ -23,7 +26,10 @@ impl Threads {
     ) -> Result<()> {
         let (finishing, stopping, running) = (self.finishing.clone(), self.stopping.clone(), self.running.token());
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build_local(Default::default());
+            let runtime = tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .event_interval(EVENT_INTERVAL)
+                .build_local(Default::default());
             let runtime = runtime.expect("a thread can have a runtime");
             runtime.block_on(stopping.run_until_cancelled(async { task(finishing).await }));
             drop(running);

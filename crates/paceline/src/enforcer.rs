@@ -2,7 +2,7 @@
 //! then enforce its route's quotas.
 
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, Entry};
@@ -119,7 +119,7 @@ impl Enforcer {
 
     /// Takes the request's claim on its route's `enforce` quotas.
     pub async fn enforce<'p>(&self, request: &Classified<'p>) -> Result<Enforced<'p>, Problem<'static>> {
-        let claim = request.claim(&request.route.enforce, &self.plans.read());
+        let claim = claim(request, &request.route.enforce, &self.plans);
         #[cfg(feature = "redis")]
         if let Some(store) = self.store.get() {
             let taken = Box::pin(store.take(&self.counters, &claim)).await;
@@ -158,6 +158,9 @@ impl Enforcer {
 
     /// Follows an answer's `Paceline-Plan: sender=high_throughput`, and removes it. `sender=` takes the plan back.
     pub fn take_plan(&self, request: &Classified, account: &str, headers: &mut HeaderMap) {
+        if !headers.contains_key(&PLAN_HEADER) {
+            return;
+        }
         let Entry::Occupied(lines) = headers.entry(&PLAN_HEADER) else { return };
         for line in lines.remove_entry_mult().1 {
             for (name, plan) in line.to_str().unwrap_or_default().split(',').filter_map(|pair| pair.split_once('=')) {
@@ -184,6 +187,15 @@ impl Enforcer {
         let quotas: SmallVec<[_; 4]> = enforced.claim.parts.iter().map(|part| &**part.allowance).collect();
         let now = || self.counters.clock().now().wall;
         headers::write(headers, policy.responses.headers, &quotas, &enforced.decision, now);
+    }
+}
+
+/// The claim on some of a route's quotas. Every thread would write to the plans' lock, so it is taken only if it matters.
+pub(crate) fn claim<'p>(request: &Classified<'p>, quotas: &[usize], plans: &RwLock<Plans>) -> Claim<'p> {
+    static NONE: LazyLock<Plans> = LazyLock::new(Plans::default);
+    match quotas.iter().any(|&quota| !request.policy.quotas[quota].plans.is_empty()) {
+        true => request.claim(quotas, &plans.read()),
+        false => request.claim(quotas, &NONE),
     }
 }
 

@@ -20,6 +20,11 @@ impl RequestId {
         (is_plain && (1..=128).contains(&value.len())).then(|| Self(value.clone()))
     }
 
+    /// As bytes, which JSON needs no escapes for.
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
     /// As text.
     pub fn as_str(&self) -> &str {
         self.0.to_str().unwrap_or_default()

@@ -241,5 +241,9 @@ impl Visitor<'_> for ChildOf<'_> {
 /// Folds as Go's JSON decoder does, which takes `ſ` for `s`.
 fn same_letters(a: &str, b: &str) -> bool {
     let folded = |text| str::chars(text).flat_map(char::to_uppercase).flat_map(char::to_lowercase);
-    if a.is_ascii() && b.is_ascii() { a.eq_ignore_ascii_case(b) } else { folded(a).eq(folded(b)) }
+    match (a.as_bytes().first(), b.as_bytes().first()) {
+        (Some(a @ ..128), Some(b @ ..128)) if !a.eq_ignore_ascii_case(b) => false,
+        _ if a.is_ascii() && b.is_ascii() => a.eq_ignore_ascii_case(b),
+        _ => folded(a).eq(folded(b)),
+    }
 }

@@ -1,9 +1,12 @@
 //! What a caller's own headers ask of the pacer.
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
 use sfv::{Dictionary, ListEntry, Parser};
 
 use crate::time::Span;
+
+static PRIORITY: HeaderName = HeaderName::from_static("priority");
+static PREFER: HeaderName = HeaderName::from_static("prefer");
 
 /// A request's `Priority` (RFC 9218) and `Prefer` (RFC 7240). What is malformed is ignored, as both require.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,13 +22,13 @@ pub struct Wishes {
 impl Wishes {
     /// Reads a request's headers.
     pub fn read(headers: &HeaderMap) -> Self {
-        let urgency = headers.get_all("priority").iter().rev().find_map(|value| {
+        let urgency = headers.get_all(&PRIORITY).iter().rev().find_map(|value| {
             let dictionary = Parser::new(value.as_bytes()).parse::<Dictionary>().ok()?;
             let ListEntry::Item(item) = dictionary.get("u")? else { return None };
             u8::try_from(i64::from(item.bare_item.as_integer()?)).ok().filter(|&urgency| urgency <= 7)
         });
         let mut wishes = Self { urgency, ..Self::default() };
-        let lines = headers.get_all("prefer").iter().filter_map(|value| value.to_str().ok());
+        let lines = headers.get_all(&PREFER).iter().filter_map(|value| value.to_str().ok());
         for preference in lines.flat_map(|line| line.split([',', ';'])) {
             let (name, value) = preference.split_once('=').unwrap_or((preference, ""));
             if name.trim().eq_ignore_ascii_case("wait") {

@@ -9,9 +9,9 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::TcpStream;
 
 use super::link::{Link, Order};
+use crate::outbox::Socket;
 use crate::pipeline;
 use crate::upstream::OnThisThread;
 
@@ -28,7 +28,7 @@ pub(super) fn http() -> Http {
     http
 }
 
-pub(super) async fn serve(stream: TcpStream, link: Rc<Link>) {
+pub(super) async fn serve(stream: Socket, link: Rc<Link>) {
     let Some(tls) = &link.worker.tls else { return speak(stream, &link).await };
     // Boxed, so that plain connections do not carry the room for it.
     Box::pin(async {

@@ -18,6 +18,7 @@ use super::connection::{self, Http};
 use super::link::Link;
 use crate::metrics::Recorder;
 use crate::node::Node;
+use crate::outbox::{self, Socket};
 use crate::upstream::{Pool, Target};
 
 type Accepted = (std::net::TcpStream, SocketAddr);
@@ -77,6 +78,7 @@ impl Worker {
     /// Serves until `draining`, and then until the last connection has finished.
     pub(super) async fn serve(self: &Rc<Self>, intake: Intake, draining: CancellationToken) {
         spawn_local(self.clone().close_stalled_connections());
+        spawn_local(outbox::run());
         match intake {
             Intake::Accept(listener, others) => _ = draining.run_until_cancelled(self.accept(listener, others)).await,
             Intake::Receive(mut inbox) => {
@@ -112,10 +114,9 @@ impl Worker {
     }
 
     fn adopt(self: &Rc<Self>, stream: TcpStream, peer: SocketAddr) {
-        _ = stream.set_nodelay(true);
         let link = Link::new(self.clone(), peer.ip());
         self.links.borrow_mut().push(Rc::downgrade(&link));
-        spawn_local(connection::serve(stream, link));
+        spawn_local(connection::serve(Socket::new(stream), link));
     }
 
     /// One timer for all connections, in place of one for each request.

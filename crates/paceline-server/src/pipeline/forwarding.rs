@@ -96,7 +96,8 @@ impl Exchange<'_> {
             peer.clone()
         };
         headers.insert(&FORWARDED_FOR, chain);
-        let scheme = HeaderValue::from_static(if self.link.is_tls() { "https" } else { "http" });
+        let [plain, secure] = const { [HeaderValue::from_static("http"), HeaderValue::from_static("https")] };
+        let scheme = if self.link.is_tls() { secure } else { plain };
         headers.entry(&FORWARDED_PROTO).or_insert(scheme);
         if let Some(host) = headers.get(HOST).cloned() {
             headers.entry(&FORWARDED_HOST).or_insert(host);

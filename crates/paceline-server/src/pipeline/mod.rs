@@ -10,6 +10,7 @@ mod proof;
 mod queueing;
 mod websocket;
 
+use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -30,26 +31,24 @@ use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::{Mono, Span};
 pub(crate) use proof::Flights;
 use tokio::task::{JoinError, spawn_local};
-use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use crate::listener::{Link, Watched};
 use crate::metrics::{Fate, Record};
 use crate::upstream::{Body, Failure};
 
-/// Not an `async fn`, which would copy the whole of the exchange's future once more for each request.
-pub(crate) fn handle(
-    request: Request<Incoming>,
-    link: Rc<Link>,
-) -> impl Future<Output = Result<Response<Body>, JoinError>> {
+type Answering = Pin<Box<dyn Future<Output = Result<Response<Body>, JoinError>>>>;
+
+/// Boxed, because hyper moves a future several times, and keeps room for it in every idle connection.
+pub(crate) fn handle(request: Request<Incoming>, link: Rc<Link>) -> Answering {
     if !request.headers().contains_key(&idempotency::KEY) {
-        return Either::Left(exchange(request, link, None));
+        return Box::pin(exchange(request, link, None));
     }
     // Its caller may give up and ask again, so once it is sent its answer must be kept even if nobody is listening.
     let hung_up = CancellationToken::new();
     let (when_dropped, task) =
         (hung_up.clone().drop_guard(), spawn_local(Box::pin(exchange(request, link, Some(hung_up)))));
-    Either::Right(async move { (task.await?, when_dropped).0 })
+    Box::pin(async move { (task.await?, when_dropped).0 })
 }
 
 async fn exchange(
@@ -251,7 +250,7 @@ impl<'x> Exchange<'x> {
     }
 
     fn refuse(&self, problem: &Problem) -> Response<Body> {
-        problem.response(self.policy.responses.errors, self.id.as_str()).map(Body::from)
+        problem.response(self.policy.responses.errors, self.id.as_bytes()).map(Body::from)
     }
 
     /// Refuses a request that has gone nowhere, and says so to whoever might otherwise wonder.

@@ -18,6 +18,7 @@ use tokio::task::spawn_local;
 use tokio_rustls::TlsConnector;
 
 use super::{Body, OnThisThread};
+use crate::outbox::Socket;
 use crate::tls;
 
 pub(crate) struct Target {
@@ -119,8 +120,7 @@ impl Target {
     }
 
     pub(super) async fn connect(&self, http1_only: bool) -> Result<Sender, Box<dyn Error>> {
-        let stream = TcpStream::connect((self.address.0.as_str(), self.address.1)).await?;
-        stream.set_nodelay(true)?;
+        let stream = Socket::new(TcpStream::connect((self.address.0.as_str(), self.address.1)).await?);
         let Some(secure) = &self.tls else { return Ok(handshake(stream, self.plain_http2 && !http1_only).await?) };
         let connector = if http1_only { &secure.http1_only } else { &secure.any_version };
         let stream = connector.connect(secure.name.clone(), stream).await?;

@@ -13,6 +13,7 @@ use paceline_core::schedule::{Attempts, Refusal, Step, Terms};
 use parking_lot::RwLock;
 
 use super::{Turn, Turns};
+use crate::enforcer::claim;
 use crate::request_id::RequestId;
 
 /// How much of an error's body is read to find its code.
@@ -69,7 +70,7 @@ impl<'c> Course<'c> {
         method: Method,
         terms: Terms,
     ) -> Self {
-        let claim = request.claim(&request.route.pace, &plans.read());
+        let claim = claim(request, &request.route.pace, plans);
         Self { under_policy: Some((request, plans)), ..Self::new(turns, claim, Some(method), terms) }
     }
 
@@ -107,7 +108,7 @@ impl<'c> Course<'c> {
 
     fn reclaim(&mut self) {
         if let Some((request, plans)) = self.under_policy {
-            self.claim = request.claim(&request.route.pace, &plans.read());
+            self.claim = claim(request, &request.route.pace, plans);
         }
     }
 

@@ -1,0 +1,122 @@
+//! The library's other interfaces: each algorithm, the tower layer, and the reqwest middleware.
+
+use std::convert::Infallible;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use axum::body::Body;
+use hyper::{Request, Response};
+use paceline::reqwest::Pace;
+use paceline::tower::LimitLayer;
+use paceline::{Limit, Limiter, Pacer};
+use tower::{Layer, Service, ServiceExt, service_fn};
+use tower_governor::governor::GovernorConfigBuilder;
+use tower_governor::key_extractor::KeyExtractor;
+use tower_governor::{GovernorError, GovernorLayer};
+
+use crate::limiter::key;
+use crate::{median, proxies, table_head};
+
+const PLENTY: u32 = 1_000_000_000;
+const SECOND: Duration = Duration::from_secs(1);
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn run() -> Result<()> {
+    table_head(&["Interface", "Keys", "paceline, ns", "Beside", "Its ns", "Ratio"]);
+    let row = |name: &str, keys: usize, other: &str, rounds: Vec<(f64, f64)>| {
+        let [ours, theirs] = <[Vec<f64>; 2]>::from(rounds.into_iter().unzip::<_, _, Vec<_>, Vec<_>>()).map(median);
+        println!("| {name} | {keys} | {ours:.0} | {other} | {theirs:.0} | {:.2} |", theirs / ours);
+    };
+    for keys in [100, 1_000_000] {
+        let trace: Vec<String> = (0..1_000_000).map(|_| key(fastrand::usize(..keys))).collect();
+        let limits =
+            [Limit::token_bucket, Limit::fixed_window, Limit::sliding_window].map(|limit| limit(PLENTY, 60 * SECOND));
+        for limit in limits.into_iter().chain([Limit::in_flight(PLENTY)]) {
+            let ours = Limiter::builder().limit(limit).build()?;
+            let theirs = governor::RateLimiter::keyed(governor::Quota::per_minute(PLENTY.try_into()?));
+            let round = |_| {
+                (time(&trace, |key| ours.check(key).is_admitted()), time(&trace, |key| theirs.check_key(key).is_ok()))
+            };
+            row(&format!("`Limiter`, {}", limit.algorithm().name()), keys, "governor", (0..5).map(round).collect());
+        }
+
+        let inner = service_fn(async |_: Request<Body>| Ok::<_, Infallible>(Response::new(Body::empty())));
+        let limiter = Limiter::builder().limit(limits[0]).build()?;
+        let mut ours = LimitLayer::new(limiter, |head| tenant(&head.headers)).layer(inner);
+        let config = GovernorConfigBuilder::default()
+            .per_nanosecond(60)
+            .burst_size(PLENTY)
+            .key_extractor(Tenant)
+            .use_headers()
+            .finish();
+        let mut theirs = GovernorLayer::new(config.context("it is valid")?).layer(inner);
+        let mut rounds = Vec::new();
+        for _ in 0..5 {
+            rounds.push((call_all(&mut ours, &trace).await?, call_all(&mut theirs, &trace).await?));
+        }
+        row("`LimitLayer`", keys, "tower_governor", rounds);
+    }
+
+    let upstream = proxies::upstream("1")?;
+    let (url, builder) = (format!("http://127.0.0.1:{}/", upstream.port), || reqwest::Client::builder().no_proxy());
+    for keys in [100, 10_000] {
+        let pacer = Pacer::builder().limit(Limit::token_bucket(1_000_000, SECOND)).build()?;
+        let (ours, bare) =
+            (Pace::new(pacer, move |_| key(fastrand::usize(..keys))).client(builder())?, builder().build()?);
+        let mut rounds = Vec::new();
+        for _ in 0..5 {
+            let paced = cpu_of(async || Ok(ours.get(&url).send().await?.bytes().await?)).await?;
+            rounds.push((paced, cpu_of(async || Ok(bare.get(&url).send().await?.bytes().await?)).await?));
+        }
+        row("`reqwest::Pace`", keys, "bare reqwest", rounds);
+    }
+    Ok(())
+}
+
+fn tenant(headers: &hyper::HeaderMap) -> Option<String> {
+    Some(headers.get("x-tenant")?.to_str().ok()?.into())
+}
+
+#[derive(Clone)]
+struct Tenant;
+
+impl KeyExtractor for Tenant {
+    type Key = String;
+
+    fn extract<T>(&self, request: &Request<T>) -> Result<String, GovernorError> {
+        tenant(request.headers()).ok_or(GovernorError::UnableToExtractKey)
+    }
+}
+
+fn time(trace: &[String], decide: impl Fn(&String) -> bool) -> f64 {
+    let began = Instant::now();
+    trace.iter().for_each(|key| assert!(decide(black_box(key))));
+    began.elapsed().as_nanos() as f64 / trace.len() as f64
+}
+
+/// With the making of the request, which is the same for both.
+async fn call_all<B>(
+    service: &mut impl Service<Request<Body>, Response = Response<B>, Error = Infallible>,
+    trace: &[String],
+) -> Result<f64> {
+    let began = Instant::now();
+    for key in trace {
+        let request = Request::builder().header("x-tenant", key).body(Body::empty())?;
+        ensure!(black_box(service.ready().await?.call(request).await?).status() == 200);
+    }
+    Ok(began.elapsed().as_nanos() as f64 / trace.len() as f64)
+}
+
+/// Nanoseconds of this process's CPU for a call, with 32 at a time.
+async fn cpu_of<T>(call: impl AsyncFn() -> Result<T>) -> Result<f64> {
+    let (before, each) = (crate::process::cpu(std::process::id())?, 1_000);
+    let caller = async |_| {
+        for _ in 0..each {
+            call().await?;
+        }
+        anyhow::Ok(())
+    };
+    futures_util::future::try_join_all((0..32).map(caller)).await?;
+    Ok((crate::process::cpu(std::process::id())? - before).as_nanos() as f64 / f64::from(32 * each))
+}
