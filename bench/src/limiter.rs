@@ -53,15 +53,14 @@ pub fn run() -> Result<()> {
         println!("| {keys} | {threads} | {a:.0} | {b:.0} | {:.2} |", b / a);
     }
 
-    let bytes = |who| -> Result<String> {
-        Ok(String::from_utf8(Command::new(std::env::current_exe()?).args([MEMORY_CHILD, who]).output()?.stdout)?)
-    };
-    println!(
-        "\nResident bytes a key at 1,000,000 keys: paceline {}, governor {}.",
-        bytes("paceline")?,
-        bytes("governor")?
-    );
+    let (ours, theirs) = (bytes_a_key("paceline", 1_000_000)?, bytes_a_key("governor", 1_000_000)?);
+    println!("\nResident bytes a key at 1,000,000 keys: paceline {ours}, governor {theirs}.");
     Ok(())
+}
+
+pub fn bytes_a_key(who: &str, keys: usize) -> Result<usize> {
+    let output = Command::new(std::env::current_exe()?).args([MEMORY_CHILD, who, &keys.to_string()]).output()?;
+    Ok(String::from_utf8(output.stdout)?.parse()?)
 }
 
 /// Nanoseconds for one decision on each thread.
@@ -76,10 +75,10 @@ fn time(decide: &(impl Fn(&String) -> bool + Sync), traces: &[Vec<String>]) -> f
 }
 
 /// Runs in a process of its own, so that no freed memory is reused.
-pub fn print_bytes_a_key(who: &str) -> Result<()> {
+pub fn print_bytes_a_key(who: &str, keys: usize) -> Result<()> {
     let before = process::resident_bytes(std::process::id())?;
     let decide: Box<dyn Fn(&String) -> bool> = if who == "paceline" { Box::new(ours()) } else { Box::new(theirs()) };
-    (0..1_000_000).for_each(|number| assert!(decide(&key(number))));
-    print!("{}", (process::resident_bytes(std::process::id())? - before) / 1_000_000);
+    (0..keys).for_each(|number| assert!(decide(&key(number))));
+    print!("{}", (process::resident_bytes(std::process::id())? - before) / keys as u64);
     Ok(())
 }

@@ -42,10 +42,10 @@ const BENCHMARKS: &[Benchmark] = &[
 
 fn main() -> Result<()> {
     let names: Vec<String> = std::env::args().skip(1).collect();
-    if let [mode, who] = &names[..]
+    if let [mode, who, keys] = &names[..]
         && mode == limiter::MEMORY_CHILD
     {
-        return limiter::print_bytes_a_key(who);
+        return limiter::print_bytes_a_key(who, keys.parse()?);
     }
     if let Some(unknown) = names.iter().find(|name| BENCHMARKS.iter().all(|(known, _)| known != name)) {
         bail!("unknown benchmark {unknown}; there are {:?}", BENCHMARKS.iter().map(|b| b.0).collect::<Vec<_>>());

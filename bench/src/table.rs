@@ -10,8 +10,8 @@ use paceline::engine::{Counters, SHARDS};
 use paceline::{Clock, Dialect, Limit};
 use paceline_core::claim::{Allowance, Claim, Owner, Part};
 
-use crate::limiter::key;
-use crate::{process, table_head};
+use crate::limiter::{self, key};
+use crate::table_head;
 
 const HOUR: Duration = Duration::from_secs(3_600);
 
@@ -28,7 +28,7 @@ pub fn run() -> Result<()> {
         vec![Limit::token_bucket(1_000_000_000, Duration::from_secs(1)), Limit::fixed_window(1_000_000_000, HOUR)];
     let allowance = &Arc::new(Allowance::new("api", &["key"], limits, Dialect::default())?);
     for keys in [500_000, 5_000_000] {
-        let (clock, before) = (Clock::manual(UNIX_EPOCH), process::resident_bytes(std::process::id())?);
+        let clock = Clock::manual(UNIX_EPOCH);
         let counters = Counters::new(keys, clock.clone());
         let take = |number| {
             let parts = [Part { allowance, key: key(number).into() }].into_iter().collect();
@@ -37,7 +37,7 @@ pub fn run() -> Result<()> {
             began.elapsed()
         };
         let growing = (0..keys).map(take).max().unwrap_or_default();
-        let resident = (process::resident_bytes(std::process::id())? - before) as f64 / 1e6;
+        let resident = (limiter::bytes_a_key("paceline", keys)? * keys) as f64 / 1e6;
         let longest_during = |work: &(dyn Fn() + Sync)| {
             let is_done = AtomicBool::new(false);
             std::thread::scope(|scope| {

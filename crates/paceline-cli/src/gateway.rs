@@ -140,8 +140,11 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
     banner.extend(queue);
     banner.extend((side == Side::Caller).then(|| format!("Give your SDK the base URL {url}{version}")));
     say(format_args!("{}\nTry it:\n  curl -i {flags}{url}{path}", banner.join("\n")))?;
+    let mut housekeeping = tokio::time::interval(Duration::from_secs(2));
     loop {
         tokio::select! {
+            // The allocator returns memory only while it is busy, so what a reload or a flood used would stay resident.
+            _ = housekeeping.tick() => mimalloc::collect(false),
             () = signals.next() => break,
             _ = hang_ups.recv() => gateway.reload().await,
         }

@@ -20,6 +20,38 @@ pub struct Decision<'p> {
     pub shadowed: u32,
 }
 
+/// A [`Decision`] that borrows nothing: it names its quota by its place in the claim.
+#[derive(Clone, Copy, Debug)]
+pub struct Ruling {
+    refused: bool,
+    /// The part, the limit, the units left and the reset.
+    standing: Option<(usize, u32, u32, Span)>,
+    wait: Span,
+    shadowed: u32,
+}
+
+impl Ruling {
+    /// The decision, given the quota of each part.
+    #[inline]
+    pub fn attach<'p>(self, quota: impl FnOnce(usize) -> &'p Allowance) -> Decision<'p> {
+        let Self { refused, standing, wait, shadowed } = self;
+        let standing = standing.map(|(part, index, remaining, reset)| Standing {
+            allowance: quota(part),
+            index,
+            remaining,
+            reset,
+        });
+        Decision { refused, standing, wait, shadowed }
+    }
+
+    /// A refusal as it stands `age` later, unless its wait is over.
+    pub fn after(self, age: Span) -> Option<Self> {
+        let wait = self.wait - age;
+        let standing = self.standing.map(|(part, index, remaining, _)| (part, index, remaining, wait));
+        (wait > Span::ZERO).then_some(Self { standing, wait, ..self })
+    }
+}
+
 /// Where a key stands against one limit.
 #[derive(Clone, Copy, Debug)]
 pub struct Standing<'p> {
@@ -104,6 +136,16 @@ impl<'p> Decision<'p> {
             }
         }
         now + whole_in
+    }
+
+    /// The ruling, given the place of each quota in the claim.
+    #[inline]
+    pub fn detach(self, place: impl FnOnce(&Allowance) -> Option<usize>) -> Ruling {
+        let Self { refused, standing, wait, shadowed } = self;
+        let standing = standing.and_then(|Standing { allowance, index, remaining, reset }| {
+            Some((place(allowance)?, index, remaining, reset))
+        });
+        Ruling { refused, standing, wait, shadowed }
     }
 
     /// The refusal of a claim whose new keys there is no room to count.

@@ -55,7 +55,6 @@ struct Wire {
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        _ = stream.set_nodelay(true);
         Self(Arc::new(Mutex::new(Wire { stream, held: Vec::new(), is_stuck: false, owner: Waker::noop().clone() })))
     }
 }

@@ -166,6 +166,8 @@ fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
+        // Accepted connections inherit it.
+        socket.set_nodelay(true)?;
         socket.bind(address)?;
         socket.listen(4_096)
     };

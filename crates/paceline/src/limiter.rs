@@ -166,7 +166,7 @@ pub struct Verdict<'l> {
     allowance: &'l Arc<Allowance>,
     pub(crate) decision: Decision<'l>,
     #[cfg_attr(not(feature = "tower"), expect(dead_code, reason = "it is held for its drop"))]
-    pub(crate) permit: Option<Permit>,
+    permit: Option<Permit>,
 }
 
 impl Verdict<'_> {
@@ -209,5 +209,30 @@ impl std::fmt::Debug for Verdict<'_> {
             .field("remaining", &self.remaining())
             .field("retry_after", &self.retry_after())
             .finish()
+    }
+}
+
+/// An admitting verdict that borrows nothing, for a future to keep until there is a response.
+#[cfg(feature = "tower")]
+pub(crate) struct Admission {
+    allowance: Arc<Allowance>,
+    dialect: Dialect,
+    ruling: paceline_core::decision::Ruling,
+    permit: Option<Permit>,
+}
+
+#[cfg(feature = "tower")]
+impl From<Verdict<'_>> for Admission {
+    fn from(Verdict { limiter, allowance, decision, permit }: Verdict) -> Self {
+        Self { allowance: allowance.clone(), dialect: limiter.dialect, ruling: decision.detach(|_| Some(0)), permit }
+    }
+}
+
+#[cfg(feature = "tower")]
+impl Admission {
+    pub fn write_headers(self, headers: &mut HeaderMap) -> Option<Permit> {
+        let (decision, now) = (self.ruling.attach(|_| &self.allowance), || Clock::default().now().wall);
+        headers::write(headers, self.dialect, &[&self.allowance], &decision, now);
+        self.permit
     }
 }

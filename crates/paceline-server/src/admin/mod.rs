@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
@@ -43,9 +42,7 @@ pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>, token: Option<
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
         .with_state(node);
-    axum::serve(listener.tap_io(|stream| _ = stream.set_nodelay(true)), router)
-        .await
-        .expect("axum retries a failed accept");
+    axum::serve(listener, router).await.expect("axum retries a failed accept");
 }
 
 async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, &'static str) {

@@ -18,7 +18,7 @@ use super::connection::{self, Http};
 use super::link::Link;
 use crate::metrics::Recorder;
 use crate::node::Node;
-use crate::outbox::{self, Socket};
+use crate::outbox::Socket;
 use crate::upstream::{Pool, Target};
 
 type Accepted = (std::net::TcpStream, SocketAddr);
@@ -78,7 +78,6 @@ impl Worker {
     /// Serves until `draining`, and then until the last connection has finished.
     pub(super) async fn serve(self: &Rc<Self>, intake: Intake, draining: CancellationToken) {
         spawn_local(self.clone().close_stalled_connections());
-        spawn_local(outbox::run());
         match intake {
             Intake::Accept(listener, others) => _ = draining.run_until_cancelled(self.accept(listener, others)).await,
             Intake::Receive(mut inbox) => {

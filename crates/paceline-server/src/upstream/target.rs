@@ -120,7 +120,9 @@ impl Target {
     }
 
     pub(super) async fn connect(&self, http1_only: bool) -> Result<Sender, Box<dyn Error>> {
-        let stream = Socket::new(TcpStream::connect((self.address.0.as_str(), self.address.1)).await?);
+        let stream = TcpStream::connect((self.address.0.as_str(), self.address.1)).await?;
+        stream.set_nodelay(true)?;
+        let stream = Socket::new(stream);
         let Some(secure) = &self.tls else { return Ok(handshake(stream, self.plain_http2 && !http1_only).await?) };
         let connector = if http1_only { &secure.http1_only } else { &secure.any_version };
         let stream = connector.connect(secure.name.clone(), stream).await?;

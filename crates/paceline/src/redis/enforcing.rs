@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ahash::HashMap;
 use compact_str::CompactString;
 use paceline_core::claim::{Allowance, Claim, Owner, Part};
-use paceline_core::decision::{Decision, Standing};
+use paceline_core::decision::{Decision, Ruling, Standing};
 use paceline_core::limit::Algorithm;
 use paceline_core::time::{Mono, Span};
 use parking_lot::Mutex;
@@ -80,37 +80,7 @@ impl Hash for OwnedClaim {
     }
 }
 
-/// A [`Decision`] that names its quota by its place in the claim.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Ruling {
-    refused: bool,
-    /// The part, the limit, the units left and the reset.
-    standing: Option<(usize, u32, u32, Span)>,
-    wait: Span,
-    shadowed: u32,
-}
-
 pub(super) type Decided = (Ruling, Option<Permit>);
-
-impl Ruling {
-    fn of(Decision { refused, standing, wait, shadowed }: Decision, claim: &Claim) -> Self {
-        let standing = standing.and_then(|Standing { allowance, index, remaining, reset }| {
-            Some((claim.parts.iter().position(|part| part.allowance.id == allowance.id)?, index, remaining, reset))
-        });
-        Self { refused, standing, wait, shadowed }
-    }
-
-    fn on<'p>(self, claim: &Claim<'p>) -> Decision<'p> {
-        let Self { refused, standing, wait, shadowed } = self;
-        let standing = standing.map(|(part, index, remaining, reset)| Standing {
-            allowance: claim.parts[part].allowance,
-            index,
-            remaining,
-            reset,
-        });
-        Decision { refused, standing, wait, shadowed }
-    }
-}
 
 /// Recent refusals, and when each was made.
 #[derive(Default)]
@@ -119,9 +89,7 @@ pub(super) struct Refusals(Mutex<HashMap<OwnedClaim, (Ruling, Mono)>>);
 impl Refusals {
     fn recall(&self, claim: &OwnedClaim, now: Mono) -> Option<Ruling> {
         let (ruling, at) = *self.0.lock().get(claim)?;
-        let (age, wait) = (now - at, ruling.wait - (now - at));
-        let standing = ruling.standing.map(|(part, index, remaining, _)| (part, index, remaining, wait));
-        (age < ruling.wait.min(REMEMBER_REFUSALS)).then_some(Ruling { standing, wait, ..ruling })
+        ruling.after(now - at).filter(|_| now - at < REMEMBER_REFUSALS)
     }
 
     pub fn forget_old(&self, now: Mono) {
@@ -144,8 +112,9 @@ impl Store {
             return Ok(Default::default());
         }
         let (shared, mut owned) = (self.shared(), OwnedClaim::of(counters, claim));
+        let quota = |part: usize| &**claim.parts[part].allowance;
         if let Some(ruling) = shared.refusals.recall(&owned, counters.clock().now().mono) {
-            return Ok((ruling.on(claim), None));
+            return Ok((ruling.attach(quota), None));
         }
         match counters.fit(claim) {
             Fit::No => return Ok((Decision::no_room(), None)),
@@ -154,7 +123,7 @@ impl Store {
         let (reply, answer) = oneshot::channel();
         shared.inbox.submit(Job::Take(owned, reply));
         match answer.await {
-            Ok((ruling, permit)) => Ok((ruling.on(claim), permit)),
+            Ok((ruling, permit)) => Ok((ruling.attach(quota), permit)),
             Err(_) if shared.settings.deny_on_failure => Err(Unreachable),
             Err(_) => {
                 let (decision, permit) = counters.take(claim);
@@ -205,17 +174,18 @@ pub(super) fn decide(shared: &Arc<Shared>, owned: &OwnedClaim, count: usize, mut
         found.usage.advance(&part.allowance.limits, now);
         owned.counters.follow(part, claim.owner, &found.usage, held, now.mono);
     }
+    let place = |quota: &Allowance| claim.parts.iter().position(|part| part.allowance.id == quota.id);
     // A place in flight may free at any moment, and what is left of a dearer claim's limit grows while it waits.
     let is_timed = |standing: Standing| {
         let is_steady = claim.cost == 1 || standing.limit().algorithm() == Algorithm::FixedWindow;
         is_steady && !claim.parts.iter().any(|part| part.allowance.limits_concurrency)
     };
     if let Some(&last) = decisions.last().filter(|last| last.refused && last.standing.is_some_and(is_timed)) {
-        shared.refusals.0.lock().insert(owned.clone(), (Ruling::of(last, &claim), now.mono));
+        shared.refusals.0.lock().insert(owned.clone(), (last.detach(place), now.mono));
     }
     let answer = |decision: Decision| {
         let permit = owned.counters.permit_for(&claim, &decision);
-        (Ruling::of(decision, &claim), permit.map(|permit| leased(permit, shared, &claim, &decision)))
+        (decision.detach(place), permit.map(|permit| leased(permit, shared, &claim, &decision)))
     };
     decisions.into_iter().map(answer).collect()
 }

@@ -1,0 +1,145 @@
+//! The layer for a keyed limiter.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use http::request::Parts;
+use http::{Request, Response};
+use paceline_core::policy::Responses;
+use paceline_core::problem::{Kind, Problem};
+use tower::{Layer, Service};
+
+use super::{Enforce, refuse};
+use crate::limiter::Admission;
+use crate::{Body, Limiter, Verdict};
+
+/// Enforces a [`Limiter`], with a closure for the key. A request without a key gets 400. With the feature `redis`,
+/// it also takes a `SharedLimiter`.
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use paceline::{Limiter, tower::LimitLayer};
+///
+/// let limiter = Limiter::builder().limit("100/min".parse()?).build()?;
+/// let by_tenant = LimitLayer::new(limiter, |request| Some(request.headers.get("x-tenant")?.to_str().ok()?.to_owned()));
+/// let app: Router = Router::new().route("/", get("hello")).layer(by_tenant);
+/// # Ok::<(), paceline::InvalidLimit>(())
+/// ```
+#[derive(Clone)]
+pub struct LimitLayer<F, L = Limiter> {
+    limiter: L,
+    key: F,
+}
+
+impl<F: Fn(&Parts) -> Option<K>, K: AsRef<str>, L> LimitLayer<F, L> {
+    /// Counts each request under the key that `key` gives it.
+    pub fn new(limiter: L, key: F) -> Self {
+        Self { limiter, key }
+    }
+}
+
+impl<S, F: Clone, L: Clone> Layer<S> for LimitLayer<F, L> {
+    type Service = Enforce<S, Self>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Enforce { inner, layer: self.clone() }
+    }
+}
+
+fn no_key() -> Problem<'static> {
+    Problem::new(Kind::KeyMissing, "The request lacks the key that it is counted by.")
+}
+
+impl<S, F, K, In, Out> Service<Request<In>> for Enforce<S, LimitLayer<F>>
+where
+    S: Service<Request<In>, Response = Response<Out>>,
+    F: Fn(&Parts) -> Option<K>,
+    K: AsRef<str>,
+    Out: http_body::Body,
+{
+    type Response = Response<Body<Out>>;
+    type Error = S::Error;
+    type Future = LimitFuture<S::Future, Out>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (head, body) = request.into_parts();
+        let verdict = (self.layer.key)(&head).map(|key| self.layer.limiter.check(key.as_ref())).ok_or_else(no_key);
+        LimitFuture::after(verdict, head, |head| self.inner.call(Request::from_parts(head, body)))
+    }
+}
+
+#[cfg(feature = "redis")]
+impl<S, F, K, In, Out> Service<Request<In>> for Enforce<S, LimitLayer<F, crate::SharedLimiter>>
+where
+    S: Service<Request<In>, Response = Response<Out>, Future: Send> + Clone + Send + 'static,
+    F: Fn(&Parts) -> Option<K>,
+    K: AsRef<str> + Send + 'static,
+    In: Send + 'static,
+    Out: http_body::Body<Error: Send> + Send,
+{
+    type Response = Response<Body<Out>>;
+    type Error = S::Error;
+    type Future = super::Answer<Out, S::Error>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (head, body) = request.into_parts();
+        let (key, limiter, mut inner) = ((self.layer.key)(&head), self.layer.limiter.clone(), self.take_ready());
+        Box::pin(async move {
+            let verdict = match key {
+                Some(key) => limiter.check(key.as_ref()).await.map_err(|_| Problem::counters_away()),
+                None => Err(no_key()),
+            };
+            LimitFuture::after(verdict, head, |head| inner.call(Request::from_parts(head, body))).await
+        })
+    }
+}
+
+pin_project_lite::pin_project! {
+    /// The answer of a service behind a [`LimitLayer`].
+    pub struct LimitFuture<F, B: http_body::Body> {
+        #[pin]
+        admitted: Option<F>,
+        admission: Option<Admission>,
+        refusal: Option<Box<Response<Body<B>>>>,
+    }
+}
+
+impl<F, B: http_body::Body> LimitFuture<F, B> {
+    fn after(verdict: Result<Verdict, Problem>, head: Parts, call: impl FnOnce(Parts) -> F) -> Self {
+        let refused = |problem: &Problem| refuse(problem, &Responses::default(), &head);
+        let refusal = match verdict {
+            Err(problem) => refused(&problem),
+            Ok(verdict) => match verdict.decision.problem() {
+                None => return Self { admitted: Some(call(head)), admission: Some(verdict.into()), refusal: None },
+                Some(problem) => {
+                    let mut response = refused(&problem);
+                    verdict.write_headers(response.headers_mut());
+                    response
+                }
+            },
+        };
+        Self { admitted: None, admission: None, refusal: Some(refusal.into()) }
+    }
+}
+
+impl<F: Future<Output = Result<Response<B>, E>>, B: http_body::Body, E> Future for LimitFuture<F, B> {
+    type Output = Result<Response<Body<B>>, E>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let Some(admitted) = this.admitted.as_pin_mut() else {
+            return Poll::Ready(Ok(*this.refusal.take().expect("it is not polled after its end")));
+        };
+        let mut response = ready!(admitted.poll(cx))?;
+        let permit = this.admission.take().and_then(|admission| admission.write_headers(response.headers_mut()));
+        Poll::Ready(Ok(response.map(|body| Body::streaming(body).holding(permit))))
+    }
+}
