@@ -14,7 +14,7 @@ mod table;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use paceline_core::policy::Side;
 
 /// A request makes a dozen small allocations, which this serves from the thread's own pages.
@@ -37,6 +37,10 @@ enum Command {
     Init(init::Args),
     /// Look at and steer the queue of a running paceline
     Queue(queue::Args),
+    /// Print the JSON Schema of the policy file, for editors
+    Schema,
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -48,6 +52,12 @@ async fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Init(args) => init::run(&args),
         Command::Queue(args) => queue::run(args).await,
+        Command::Schema => exit::say(include_str!("policy.schema.json").trim_end()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "paceline", &mut script);
+            exit::say(String::from_utf8_lossy(&script))
+        }
     };
     outcome.map_or_else(exit::Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -54,6 +54,14 @@ impl Owner {
     }
 }
 
+/// Whether an owner that holds `held` of a table's `total` keys may add `more`. A live key is never evicted, so at the
+/// bound somebody must be refused. It is whoever holds most: past `max`, a reserve of a tenth opens to the owners that
+/// hold fewer keys than it has left.
+#[inline]
+pub fn has_room(max: usize, total: usize, held: usize, more: usize) -> bool {
+    total + more <= max || held + more <= max.saturating_add(max.div_ceil(10)).saturating_sub(total)
+}
+
 /// Names a quota in a store. It follows from the quota's name and keys, so it outlives reloads and restarts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct QuotaId(pub u32);

@@ -133,6 +133,11 @@ impl<'p> Problem<'p> {
         Self::new(Kind::Unavailable, "The limits cannot be checked just now.").retry_after(Span::SECOND)
     }
 
+    /// The 400 for a body that could not be read to its end.
+    pub fn cut_short() -> Self {
+        Self::new(Kind::BadRequest, "The body ended before it was complete.")
+    }
+
     /// Adds `Retry-After`.
     #[must_use]
     pub fn retry_after(self, wait: Span) -> Self {

@@ -37,6 +37,8 @@ pub(crate) struct Node {
     pub metrics: Metrics,
     pub history: parking_lot::Mutex<History>,
     pub connections: AtomicUsize,
+    /// The bytes of large bodies in memory.
+    pub buffered: AtomicUsize,
     /// Whether `/readyz` asks for traffic.
     pub ready: AtomicBool,
     pub saving_fails: AtomicBool,

@@ -65,7 +65,9 @@ impl Gateway {
             None => None,
         };
         let queue = match options.queue {
-            Some(url) => shared::open_queue(url, options.secret.context("--queue needs a secret")?, &folder).await?,
+            Some(url) => {
+                shared::open_queue(url, options.secret.context("--queue needs a secret")?, &policy, &folder).await?
+            }
             None => folder.open_queue(options.secret).await?,
         };
         let enforcer = Enforcer::new(Counters::new(policy.server.max_keys, Clock::default()));
@@ -93,6 +95,7 @@ impl Gateway {
             metrics: Default::default(),
             history: Default::default(),
             connections: 0.into(),
+            buffered: 0.into(),
             ready: false.into(),
             saving_fails: false.into(),
             reloading: Default::default(),

@@ -10,12 +10,17 @@ use paceline_queue::store::postgres::{Postgres, Url};
 use paceline_queue::{Queue, Secret};
 
 use crate::node::Node;
+use crate::state::Folder;
 use crate::subject::Subject;
 use crate::tls;
 
+fn command(policy: &Policy) -> &'static str {
+    if policy.side == Side::Owner { "serve" } else { "pace" }
+}
+
 pub(crate) async fn connect_counters(url: &str, policy: &Policy) -> Result<Store> {
     let settings = &policy.counters;
-    let name = settings.name.as_deref().unwrap_or(if policy.side == Side::Owner { "serve" } else { "pace" });
+    let name = settings.name.as_deref().unwrap_or(command(policy));
     let builder = Store::builder(url, name).timeout(settings.timeout.into()).deny_on_failure(settings.deny_on_failure);
     let builder = settings.ca_file.iter().fold(builder, |builder, path| builder.ca_file(path));
     builder.connect().await.context("cannot use the store in --counters")
@@ -26,6 +31,10 @@ pub(crate) async fn share_counters(node: &Arc<Node>, store: Store) -> Result<()>
     let weak = Arc::downgrade(node);
     store.on_reset(move |key, value| {
         let Some(node) = weak.upgrade() else { return };
+        if key == Store::PROOF {
+            node.enforcer.revoke_here(value);
+            return;
+        }
         let policy = node.policy.load_full();
         policy.key(key).inspect(|&key| node.forget(&Subject::new(policy.clone(), key, value.into())));
     });
@@ -34,7 +43,7 @@ pub(crate) async fn share_counters(node: &Arc<Node>, store: Store) -> Result<()>
     store.publish().await.context("cannot use the store in --counters")
 }
 
-pub(crate) async fn open_queue(url: Url, secret: Secret, folder: &crate::state::Folder) -> Result<Queue> {
+pub(crate) async fn open_queue(url: Url, secret: Secret, policy: &Policy, folder: &Folder) -> Result<Queue> {
     let left_behind = folder.messages_in_line().context("cannot read the queue in the state folder")?;
     ensure!(
         left_behind == 0,
@@ -42,7 +51,10 @@ pub(crate) async fn open_queue(url: Url, secret: Secret, folder: &crate::state::
          let it drain without --queue first, or choose another folder with --state"
     );
     let (place, tls) = (url.to_string(), url.uses_tls().then(|| tls::client(url.ca_file.as_deref())).transpose()?);
-    let store = Postgres::open(url, tls, &secret.check(), Clock::default()).await;
+    let name = policy.counters.name.as_ref().map(|name| format!(" under the name {name}")).unwrap_or_default();
+    let store =
+        Postgres::open(url, tls, (&format!("paceline {}{name}", command(policy)), &secret.check()), Clock::default())
+            .await;
     let store = store.with_context(|| format!("cannot use the database in --queue, at {place}"))?;
     Ok(Queue::new(Box::new(store), secret).await?)
 }

@@ -60,8 +60,16 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> Body<B> {
     /// trailers of one that was read whole.
     #[doc(hidden)]
     pub async fn read_up_to(&mut self, limit: usize) -> Result<(), B::Error> {
+        self.read_while(limit, |_| true).await
+    }
+
+    /// The same, but it also stops when `may_hold` says no to the bytes that it has so far.
+    #[doc(hidden)]
+    pub async fn read_while(&mut self, limit: usize, mut may_hold: impl FnMut(usize) -> bool) -> Result<(), B::Error> {
         while let Some(rest) = &mut self.rest {
-            if rest.size_hint().lower().saturating_add(self.read.len() as u64) > limit as u64 {
+            if rest.size_hint().lower().saturating_add(self.read.len() as u64) > limit as u64
+                || !may_hold(self.read.len())
+            {
                 break;
             }
             let frame = if rest.is_end_stream() { None } else { rest.frame().await.transpose()? };

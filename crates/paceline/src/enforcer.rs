@@ -10,7 +10,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue};
 use paceline_core::claim::Claim;
 use paceline_core::classify::{Account, Classified, Facts};
-use paceline_core::decision::Decision;
+use paceline_core::decision::{Decision, Standing};
 use paceline_core::headers;
 use paceline_core::plans::{Plans, Source};
 use paceline_core::policy::{ACCOUNT, Policy, Route};
@@ -50,6 +50,15 @@ pub struct Enforced<'p> {
     pub permit: Option<Permit>,
 }
 
+impl Enforced<'_> {
+    /// Whether its key had been used before.
+    pub fn is_repeat(&self) -> bool {
+        let is_used =
+            |standing: Standing| standing.remaining.saturating_add(self.claim.cost) < standing.limit().burst();
+        self.decision.refused || self.decision.standing.is_some_and(is_used)
+    }
+}
+
 impl Enforcer {
     /// An enforcer on `counters`.
     pub fn new(counters: Counters) -> Self {
@@ -86,33 +95,30 @@ impl Enforcer {
         })
     }
 
-    /// Reads the route's keys, and the body first if one is in it.
-    pub async fn classify<'p, B: http_body::Body<Data = Bytes> + Unpin>(
+    /// Reads the route's keys. If one is in the body, that must have been read up to `max_body`.
+    pub fn classify<'p>(
         policy: &'p Policy,
         route: &'p Route,
         head: &Parts,
-        body: &mut Body<B>,
+        body: &Body<impl http_body::Body>,
         account: &Account,
         peer: Option<IpAddr>,
     ) -> Result<Classified<'p>, Problem<'static>> {
-        let body = if route.reads_body() { &Self::read_body(policy, head, body).await?[..] } else { &[][..] };
+        let body = if route.reads_body() { &Self::body_to_read(policy, head, body)?[..] } else { &[][..] };
         policy.classify(route, Facts { head, body, account, peer })
     }
 
-    /// Reads a body that must be understood, not just passed on.
-    pub async fn read_body<'b, B: http_body::Body<Data = Bytes> + Unpin>(
+    /// The bytes of a body that must be understood, not just passed on.
+    pub fn body_to_read<'b>(
         policy: &Policy,
         head: &Parts,
-        body: &'b mut Body<B>,
+        body: &'b Body<impl http_body::Body>,
     ) -> Result<&'b Bytes, Problem<'static>> {
         if head.headers.get_all(CONTENT_ENCODING).iter().any(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity"))
         {
             return Err(Problem::new(Kind::UnsupportedEncoding, "This route cannot take a compressed body."));
         }
         let limit = policy.server.max_body;
-        if body.read_up_to(limit).await.is_err() {
-            return Err(Problem::new(Kind::BadRequest, "The body ended before it was complete."));
-        }
         let too_large = || Problem::new(Kind::TooLarge, format!("This route takes a body of at most {limit} bytes."));
         body.whole().ok_or_else(too_large)
     }
@@ -153,7 +159,16 @@ impl Enforcer {
 
     /// Notes that the upstream answered an account's credential with 401.
     pub fn revoke(&self, account: &str) {
-        self.proven.remove(account);
+        // Only then, because junk keys would flood the store.
+        if self.revoke_here(account) {
+            #[cfg(feature = "redis")]
+            self.store.get().inspect(|store| store.announce_revoked(account));
+        }
+    }
+
+    /// The same, when another node has had the 401. Returns whether the credential was known to be good.
+    pub fn revoke_here(&self, account: &str) -> bool {
+        self.proven.remove(account)
     }
 
     /// Follows an answer's `Paceline-Plan: sender=high_throughput`, and removes it. `sender=` takes the plan back.

@@ -23,7 +23,9 @@ impl Proven {
         newer.insert(account.into());
     }
 
-    pub fn remove(&self, account: &str) {
-        self.0.write().iter_mut().for_each(|generation| _ = generation.remove(account));
+    /// Returns whether it was there.
+    pub fn remove(&self, account: &str) -> bool {
+        self.contains(account)
+            && self.0.write().iter_mut().fold(false, |was, generation| generation.remove(account) | was)
     }
 }

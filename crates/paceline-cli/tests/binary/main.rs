@@ -9,11 +9,15 @@ mod faults;
 mod harness;
 mod idempotency;
 mod lifecycle;
+#[cfg(target_os = "linux")]
+mod limits;
 mod nodes;
 mod operate;
 mod pace;
 mod proxy;
 mod queue;
 mod sandbox;
+mod schema;
 mod send;
+mod stored;
 mod tls;

@@ -232,3 +232,55 @@ async fn both_stores_speak_tls_and_their_certificates_are_verified() {
     assert_eq!(node.post(QUEUED, &message(0)).await.status, 200);
     node.drained().await;
 }
+
+#[tokio::test]
+async fn a_paced_limit_that_is_raised_frees_room_at_once_on_every_node() {
+    let (redis, upstream) = (Redis::start(&[]), Upstream::start().await);
+    for algorithm in ["sliding_window", "fixed_window", "token_bucket"] {
+        let policy = |quantity| {
+            format!("{PATIENT}{}", hourly(quantity).replace("sliding_window", algorithm).replace("/h", "/30 days"))
+        };
+        let nodes = two(|| Setup::new("pace", &policy(1), &upstream.url).env("PACELINE_COUNTERS", &redis.url)).await;
+        let get = |node: &Paceline| Reply::to(node.request_as(algorithm, Method::GET, "/").header("prefer", "wait=9"));
+        assert_eq!([get(&nodes[0]).await.status, get(&nodes[1]).await.status], [200, 429]);
+        for node in &nodes {
+            node.setup.write("policy.toml", policy(1_000_000));
+            assert_eq!(node.admin(Method::POST, "/api/reload", "").await.status, 200);
+        }
+        assert_eq!([get(&nodes[1]).await.status, get(&nodes[0]).await.status], [200, 200], "{algorithm}");
+    }
+}
+
+#[tokio::test]
+async fn a_401_on_one_node_stops_the_others_from_storing_for_that_key() {
+    let (stores, upstream) = (Stores::start(), Upstream::start().await);
+    let [one, other] = two(|| stores.share(Setup::new("serve", PRESET, &upstream.url))).await;
+    assert_eq!([one.get("/").await.status, other.get("/").await.status], [200, 200]);
+    one.queue(&["pause"]).await;
+    until("the pause arrives", async || other.admin_get("/api/queue/senders").await.json()["paused"] != json!([]))
+        .await;
+    upstream.script(|_| Answer::status(401));
+    assert_eq!(one.get("/").await.status, 401);
+    until("the other hears of it", async || other.post(QUEUED, &message(0)).await.status == 401).await;
+}
+
+#[tokio::test]
+async fn a_stopping_node_hands_its_senders_over_while_it_still_finishes_a_request() {
+    let (stores, upstream) = (Stores::start(), Upstream::start().await);
+    let policy = format!("{PRESET}server = {{ shutdown_timeout = '1h', client_timeout = '1h' }}");
+    let [one, other] = two(|| stores.share(Setup::new("serve", &policy, &upstream.url))).await;
+    let _slow =
+        connect(one.address(), &format!("POST {DIRECT} HTTP/1.1\r\nx-api-key: k\r\ncontent-length: 9\r\n\r\n{{")).await;
+    (0..150).map(|n| one.post(QUEUED, &message(n))).collect::<JoinSet<_>>().join_all().await;
+    one.signal("TERM");
+    other.drained().await;
+    assert_eq!((other.count("sent").await, upstream.posts().len()), (150, 150));
+}
+
+#[tokio::test]
+async fn serve_and_pace_cannot_share_a_queue() {
+    let stores = Stores::start();
+    let _serve = stores.share(Setup::new("serve", PRESET, "sandbox")).start().await;
+    let (code, said) = run(&mut stores.share(Setup::new("pace", PRESET, "sandbox")).command()).await;
+    assert!(code == 1 && said.contains("the queue of paceline serve"), "{said}");
+}

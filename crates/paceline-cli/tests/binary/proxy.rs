@@ -123,10 +123,45 @@ async fn what_could_be_read_in_two_ways_is_not_passed_on() {
     for request in [
         "POST / HTTP/1.1\r\ncontent-length: 3\r\ncontent-length: 4\r\n\r\nabcd",
         "POST / HTTP/1.1\r\ntransfer-encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
+        "POST / HTTP/1.1\r\ncontent-length: 5\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n",
+        "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\nContent-Length: 5\r\n\r\n0\r\n\r\n",
+        "POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n",
+        "POST / HTTP/1.1\r\ntransfer-encoding : chunked\r\n\r\n0\r\n\r\n",
+        "POST / HTTP/1.0\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n",
         "GET /a/../b HTTP/1.1\r\n\r\n",
         "CONNECT 127.0.0.1:1 HTTP/1.1\r\n\r\n",
     ] {
         assert!(read_until(&mut connect(gateway.address(), request).await, "\r\n").await.contains("400"), "{request}");
     }
     assert!(upstream.seen().is_empty());
+}
+
+#[tokio::test]
+async fn framing_is_judged_for_each_request_on_a_connection() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve("", &upstream.url).await;
+    let (sized, chunked) =
+        ("POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}", "POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n");
+    let mut client = connect(gateway.address(), "").await;
+    for request in [sized, &format!("{chunked}\r\n0\r\n\r\n")].repeat(2) {
+        write(&mut client, request).await;
+        assert!(read_until(&mut client, "}").await.starts_with("HTTP/1.1 200"), "{request}");
+    }
+    write(&mut client, &format!("{sized}{chunked}content-length: 5\r\n\r\n0\r\n\r\n")).await;
+    assert!(read_until(&mut client, "").await.contains("HTTP/1.1 400") && upstream.seen().len() == 5);
+}
+
+#[tokio::test]
+async fn many_small_answers_reach_a_client_that_reads_late() {
+    let gateway = Paceline::serve(&hourly(1), "sandbox").await;
+    let (mut answers, mut requests) = connect(gateway.address(), "").await.into_split();
+    let flood = "GET / HTTP/1.1\r\n\r\n".repeat(30_000) + "GET / HTTP/1.1\r\nconnection: close\r\n\r\n";
+    let read = async {
+        // Long enough for every buffer on the way to fill.
+        tokio::time::sleep(std::time::Duration::from_secs(4)).await;
+        let mut text = String::new();
+        tokio::io::AsyncReadExt::read_to_string(&mut answers, &mut text).await.map(|_| text).unwrap()
+    };
+    let (text, _) = tokio::join!(read, requests.write_all(flood.as_bytes()));
+    assert_eq!((text.matches("HTTP/1.1 401").count(), text.ends_with('}')), (30_001, true));
 }

@@ -329,3 +329,16 @@ async fn a_rehearsal_or_a_run_that_could_not_start_marks_nothing_as_sent() {
     campaign.send(&["--via", &elsewhere.url], 1, "have gone to 127.0.0.1").await;
     campaign.send(&["--via", &elsewhere.url, "--upstream-moved"], 0, "3 rows went in an earlier run").await;
 }
+
+#[tokio::test]
+async fn a_hidden_row_is_neither_sent_nor_left_out_in_silence() {
+    let campaign = Campaign::new("").await;
+    campaign.workbook(|sheet| {
+        (0..3).for_each(|row| _ = sheet.write_row(3 + row, 1, [format!("+1555020000{row}"), "n".into()]).unwrap());
+        sheet.set_name("A & B").unwrap().set_row_hidden(4).unwrap();
+    });
+    let (code, said) = run(&mut campaign.command(&[])).await;
+    assert!(code != 0 && said.contains("hidden or filtered") && campaign.upstream.posts().is_empty(), "{said}");
+    run(&mut campaign.command(&["--skip-invalid"])).await;
+    assert_eq!(campaign.recipients(), [0, 2]);
+}

@@ -51,8 +51,9 @@ impl Counter {
         Some((algorithm, Span::secs(seconds.into())))
     }
 
+    /// Whether it has the algorithm and period of `limit`.
     #[inline]
-    pub(crate) fn counts(&self, limit: &Limit) -> bool {
+    pub fn counts(&self, limit: &Limit) -> bool {
         self.shape() == Some((limit.algorithm, limit.period))
     }
 

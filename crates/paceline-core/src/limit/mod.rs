@@ -137,7 +137,8 @@ impl Limit {
     }
 
     /// Whether two limits would count on one counter.
-    pub(crate) fn shares_counter_with(&self, other: &Self) -> bool {
+    #[doc(hidden)]
+    pub fn shares_counter_with(&self, other: &Self) -> bool {
         (self.algorithm, self.period) == (other.algorithm, other.period)
     }
 

@@ -15,6 +15,8 @@ use crate::time::Span;
 pub struct Server {
     /// The largest body that is read into memory.
     pub max_body: usize,
+    /// The most bytes that all such bodies take together.
+    pub max_buffered: usize,
     /// The most keys that are counted at once.
     pub max_keys: usize,
     /// The most client connections.

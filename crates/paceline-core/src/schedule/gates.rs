@@ -91,7 +91,7 @@ impl Default for Gates {
 impl Gates {
     /// Usage carries over to the gates of the same algorithm and period.
     pub fn set_limits<'l>(&mut self, limits: impl Iterator<Item = &'l Limit>, now: Now) {
-        let mut old = std::mem::take(&mut self.gates);
+        let (mut old, old_interval) = (std::mem::take(&mut self.gates), self.interval);
         (self.concurrency, self.interval, self.catch_up) = (u32::MAX, 0, CATCH_UP);
         for &limit in limits {
             let nanos = (limit.period.0 * 1_000).div_ceil(limit.quantity.into());
@@ -114,6 +114,11 @@ impl Gates {
             }
         }
         self.gates.iter_mut().for_each(|gate| gate.advance(now));
+        if self.interval < old_interval {
+            // The gap after the last request shrinks with the interval, or a raised limit would wait out the old one.
+            let gap = self.spacing.next.saturating_sub(now.mono.0.saturating_mul(1_000));
+            self.spacing.refund(gap - (u128::from(gap) * u128::from(self.interval) / u128::from(old_interval)) as u64);
+        }
     }
 
     fn add(&mut self, limit: Limit, old: &mut Vec<Gate>) {
@@ -194,6 +199,32 @@ impl Gates {
         let places = (self.concurrency < u32::MAX).then(|| (Limit::in_flight(self.concurrency), Span::ZERO));
         let limits = self.gates.iter().map(limit).chain(places).collect();
         SharedGates { interval: self.interval + self.interval / 64, limits }
+    }
+
+    /// Takes on what all nodes have used of its buckets and windows, to go by if their store goes away.
+    pub fn follow(&mut self, shared: &Counter, cost: u32, now: Now) {
+        let Some(Gate { limit, counter, .. }) = self.gates.iter_mut().find(|gate| shared.counts(&gate.limit)) else {
+            return;
+        };
+        let mut shared = shared.clone();
+        shared.advance(limit, now);
+        shared.charge(limit, cost, now.mono);
+        match (&mut *counter, shared) {
+            (Counter::Bucket { used, .. }, Counter::Bucket { used: all, .. }) => *used = all.max(*used),
+            (Counter::Window { used, ends, .. }, Counter::Window { used: all, ends: theirs, .. })
+                if (*ends - theirs).max(theirs - *ends) < Span(limit.period.0 / 4).min(Span::secs(2)) =>
+            {
+                *used = all.max(*used);
+            }
+            _ => return,
+        }
+        self.whole_at = self.whole_at.max(now.mono + counter.reset(limit, now.mono));
+    }
+
+    /// Its buckets and windows.
+    pub fn counters(&self) -> Vec<(Limit, Counter)> {
+        let unspread = self.gates.iter().filter(|gate| gate.limit.algorithm != Algorithm::SlidingWindow);
+        unspread.map(|gate| (gate.limit, gate.counter.clone())).collect()
     }
 
     /// The counters of limits long enough for a restart to matter.

@@ -31,7 +31,7 @@ pub use sharing::{Lesson, SharedGates};
 use slab::Slab;
 use smallvec::SmallVec;
 
-use crate::claim::{Allowance, Claim, Part, QuotaId};
+use crate::claim::{Allowance, Claim, Part, QuotaId, has_room};
 use crate::policy::Policy;
 use crate::problem::{Kind, Problem};
 use crate::time::{Mono, Now, Span};
@@ -127,7 +127,7 @@ impl Refusal {
     pub const STORE_AWAY: Self = Self { cause: Cause::StoreAway, quota: None, retry_after: Span::SECOND };
 
     /// Whether too many were waiting.
-    pub fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.cause == Cause::Full
     }
 
@@ -190,6 +190,8 @@ pub struct Scheduler<T> {
     /// A scope is one quota for one set of key values.
     scopes: Slab<Scope>,
     by_key: HashMap<(QuotaId, CompactString), ScopeId>,
+    /// How many scopes each owner has made.
+    scopes_of: HashMap<u16, usize>,
     waiters: HashMap<Ticket, Waiter<T>>,
     lines: Lines,
     held: Held,
@@ -204,8 +206,8 @@ impl<T> Scheduler<T> {
     pub fn new(bounds: Bounds) -> Self {
         let mut scopes = Slab::new();
         scopes.insert(Scope::global(bounds.max_in_flight));
-        let (by_key, waiters, lines, held, timers, due, answers) = Default::default();
-        Self { bounds, scopes, by_key, waiters, lines, held, timers, due, answers }
+        let (by_key, scopes_of, waiters, lines, held, timers, due, answers) = Default::default();
+        Self { bounds, scopes, by_key, scopes_of, waiters, lines, held, timers, due, answers }
     }
 
     /// Changes the bounds. Those who wait already keep their places.
@@ -302,12 +304,18 @@ impl<T> Scheduler<T> {
     /// Finds or makes a claim's scopes, and keeps them from being forgotten.
     fn pin_scopes(&mut self, claim: &Claim, now: Now) -> Option<Scopes> {
         let keys = claim.parts.iter().map(|part| (part.allowance.id, part.key.clone()));
-        if self.by_key.len() >= self.bounds.max_scopes && keys.clone().any(|key| !self.by_key.contains_key(&key)) {
+        let (owner, scopes) = (claim.owner.slot, self.by_key.len());
+        let held = || self.scopes_of.get(&owner).copied().unwrap_or(0);
+        let new = || keys.clone().filter(|key| !self.by_key.contains_key(key)).count();
+        if scopes >= self.bounds.max_scopes && new() > 0 && !has_room(self.bounds.max_scopes, scopes, held(), new()) {
             return None;
         }
         let mut ids = SmallVec::from_elem(GLOBAL, 1);
         for (key, part) in keys.zip(&claim.parts) {
-            let id = *self.by_key.entry(key).or_insert_with(|| self.scopes.insert(Scope::new(part.key.clone())));
+            let id = *self.by_key.entry(key).or_insert_with(|| {
+                *self.scopes_of.entry(owner).or_default() += 1;
+                self.scopes.insert(Scope::new(part.key.clone(), owner))
+            });
             if self.scopes[id].set_allowance(part.allowance, now) {
                 self.wake(id);
             }
@@ -337,6 +345,7 @@ impl<T> Scheduler<T> {
             _ => {
                 self.set_timer(id, None);
                 let scope = self.scopes.remove(id);
+                self.scopes_of.entry(scope.owner).and_modify(|count| *count -= 1);
                 self.by_key.remove(&(scope.allowance.expect("only the global scope has none").id, scope.key));
             }
         }

@@ -29,6 +29,7 @@ pub(super) enum Wait {
 #[derive(Default)]
 pub(super) struct Scope {
     pub key: CompactString,
+    pub owner: u16,
     pub allowance: Option<Arc<Allowance>>,
     /// The upstream's own limits, where they are lower or further.
     pub advertised: Vec<Limit>,
@@ -58,8 +59,8 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    pub fn new(key: CompactString) -> Self {
-        Self { key, ..Self::default() }
+    pub fn new(key: CompactString, owner: u16) -> Self {
+        Self { key, owner, ..Self::default() }
     }
 
     pub fn global(max_in_flight: u32) -> Self {
@@ -74,7 +75,7 @@ impl Scope {
         if changed {
             if self.allowance.replace(allowance.clone()).is_some_and(|old| old.limits != allowance.limits) {
                 // It was learned under the old plan.
-                (self.advertised, self.slowdown) = Default::default();
+                (self.advertised, self.slowdown, self.taken_until) = Default::default();
             }
             self.rebuild_gates(now);
         }

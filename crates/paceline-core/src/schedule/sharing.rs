@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Grant, Scheduler, units};
-use crate::limit::{Algorithm, Limit};
+use crate::limit::{Algorithm, Counter, Limit, Usage};
 use crate::time::{Mono, Now, Span};
 
 /// One scope's limits, as the nodes must keep them between them.
@@ -45,6 +45,17 @@ impl<T> Scheduler<T> {
         scope.paused_until = scope.paused_until.max(paused_until);
         // Those who have joined the line since it was last cleared may not outlast this.
         scope.waiters_outlast = Mono(0);
+    }
+
+    /// Notes what all nodes had used of one part of a grant, before the store confirmed it.
+    pub fn note_usage(&mut self, grant: &Grant, part: usize, usage: &Usage, now: Now) {
+        let gates = &mut self.scopes[grant.scopes[part + 1]].gates;
+        usage.counters().iter().for_each(|counter| gates.follow(counter, grant.cost, now));
+    }
+
+    /// What this node has counted for one part of a grant.
+    pub fn usage(&self, grant: &Grant, part: usize) -> Vec<(Limit, Counter)> {
+        self.scopes[grant.scopes[part + 1]].gates.counters()
     }
 
     /// Whether the upstream has paused any part of a grant.

@@ -75,3 +75,14 @@ fn at_a_bound_the_account_that_holds_most_is_refused_first() {
         assert!(world.calls.iter().all(|call| call.succeeded() || call.ended.unwrap().0 == 0));
     }
 }
+
+#[test]
+fn an_account_with_endless_keys_leaves_room_for_another_accounts() {
+    let world = World::new(
+        "server.max_keys = 50\nkeys.k.query = 'k'\nquotas.q = { per = ['k'], limits = [{ rate = '9/h' }] }\n\
+         routes.'/*'.pace = ['q']",
+    );
+    let other = Call { account: "globex", ..Call::at(0, "/?k=theirs") };
+    let world = world.run((0..200).map(|n| Call::at(0, &format!("/?k={n}"))).chain([other]));
+    assert!(world.calls[200].succeeded() && world.failures() == 150);
+}

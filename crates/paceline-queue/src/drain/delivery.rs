@@ -210,6 +210,8 @@ impl<C: Courier> Drain<C> {
         let halts = is_revoked
             || upstream.halt_on.as_ref().zip(judgement.error.as_ref()).is_some_and(|(codes, body)| codes.matches(body));
         if is_revoked {
+            // It was good when its message was accepted, perhaps by a node that must now hear of this.
+            self.courier.enforcer().prove(account);
             self.courier.enforcer().revoke(account);
         }
         if halts && lane.halt.trip() {

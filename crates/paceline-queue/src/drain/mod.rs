@@ -76,6 +76,7 @@ pub async fn run(courier: impl Courier, stopping: CancellationToken) {
     while Rc::strong_count(&drain) > 1 {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
+    drain.courier.queue().store.resign().await;
 }
 
 /// Gives the pacer back the pauses that the upstream asked for before a restart, and the enforcer the credentials

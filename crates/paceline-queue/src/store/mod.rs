@@ -238,6 +238,9 @@ pub trait Store: Send + Sync {
         Ok(Vec::new())
     }
 
-    /// Hands this node's lanes to the others at once. Nothing is accepted or sent afterwards.
+    /// Hands this node's lanes to the others. It has nothing `sending`, and still accepts.
+    async fn resign(&self) {}
+
+    /// Ends this node's lease at once. Nothing is accepted or sent afterwards.
     async fn leave(&self) {}
 }

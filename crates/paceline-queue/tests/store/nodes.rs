@@ -11,7 +11,7 @@ use paceline_servers::Postgres as Server;
 use crate::suite::{Bench, lane};
 
 pub async fn join(server: &Server, check: &[u8], clock: &Clock) -> Result<Postgres> {
-    Postgres::open(server.url.parse().unwrap(), None, check, clock.clone()).await
+    Postgres::open(server.url.parse().unwrap(), None, ("test", check), clock.clone()).await
 }
 
 pub fn end_all_leases(server: &Server) {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue};
+use http::{HeaderMap, HeaderValue, Method};
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use paceline::Policy;
@@ -17,8 +17,10 @@ use paceline::engine::KnownCaller;
 use paceline_core::classify::Account;
 use paceline_core::policy::Route;
 use paceline_core::problem::Problem;
+use parking_lot::Mutex;
 
 use super::Worker;
+use super::tape::Tape;
 
 /// What the thread wants of a connection.
 #[derive(Clone, Copy)]
@@ -32,6 +34,7 @@ pub(crate) struct Link {
     pub worker: Rc<Worker>,
     pub peer: IpAddr,
     pub peer_header: HeaderValue,
+    pub(super) tape: Arc<Mutex<Tape>>,
     known: RefCell<(Weak<Policy>, KnownCaller)>,
     /// Seconds without progress.
     stalled_for: Cell<u64>,
@@ -49,6 +52,7 @@ impl Link {
             worker,
             peer,
             peer_header: peer.to_string().try_into().expect("an address is valid in a header"),
+            tape: Arc::default(),
             known: RefCell::default(),
             stalled_for: 0.into(),
             busy: 0.into(),
@@ -78,7 +82,14 @@ impl Link {
     /// Keeps the connection open for as long as the guard lives.
     pub fn busy(&self) -> Busy<'_> {
         self.busy.update(|busy| busy + 1);
+        let mut tape = self.tape.lock();
+        (tape.is_paused, tape.is_used) = (true, true);
         Busy(self)
+    }
+
+    /// Whether the chunked request that has just arrived is certain to have had no `Content-Length`.
+    pub fn had_no_length(&self, method: &Method) -> bool {
+        self.tape.lock().shows_no_length(method)
     }
 
     pub(super) fn tick(&self, patience: u64) {
@@ -118,6 +129,7 @@ impl Drop for Busy<'_> {
     fn drop(&mut self) {
         self.0.busy.update(|busy| busy - 1);
         self.0.stalled_for.set(0);
+        self.0.tape.lock().is_paused = self.0.busy.get() > 0;
     }
 }
 
@@ -145,7 +157,12 @@ impl Body for Watched {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let frame = std::task::ready!(Pin::new(&mut self.body).poll_frame(cx));
-        self.link.iter().for_each(|link| link.stalled_for.set(0));
+        if let Some(link) = &self.link {
+            link.stalled_for.set(0);
+            if link.busy.get() == 0 {
+                link.tape.lock().is_used = true;
+            }
+        }
         if let Some(frames) = &self.frames {
             frames.update(|frames| frames + 1);
         }

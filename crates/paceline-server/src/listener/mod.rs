@@ -5,6 +5,7 @@
 
 mod connection;
 mod link;
+mod tape;
 mod worker;
 
 use std::sync::Arc;

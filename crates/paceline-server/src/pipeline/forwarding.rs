@@ -14,6 +14,15 @@ static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 impl Exchange<'_> {
+    pub(super) fn check_framing(&self) -> Result<(), Problem<'static>> {
+        let mut codings = self.head.headers.get_all(TRANSFER_ENCODING).iter();
+        let Some(coding) = codings.next() else { return Ok(()) };
+        let is_plain = is(coding, "chunked") && codings.next().is_none() && self.link.had_no_length(&self.head.method);
+        let message = "The length of the request's body is ambiguous. A chunked request has no other coding and no \
+                       Content-Length, and is not pipelined.";
+        is_plain.then_some(()).ok_or_else(|| Problem::new(Kind::BadRequest, message))
+    }
+
     /// Makes the head that of the request which another proxy is asking about. Envoy sends that request's own line.
     pub(super) fn take_as_question(&mut self) -> Result<(), Problem<'static>> {
         let malformed = || Problem::new(Kind::BadRequest, "X-Forwarded-Method or X-Forwarded-Uri is malformed.");
@@ -46,12 +55,6 @@ impl Exchange<'_> {
         let unwanted = hop_by_hop(headers, |name| !is_trusted && is_spoofable(name));
         if unwanted.is_empty() {
             return Ok(());
-        }
-        let mut codings = headers.get_all(TRANSFER_ENCODING).iter();
-        if let Some(coding) = codings.next()
-            && (!is(coding, "chunked") || codings.next().is_some() || headers.contains_key(CONTENT_LENGTH))
-        {
-            return Err(bad("The length of the request's body is ambiguous."));
         }
         // No other upgrade goes through: after `h2c`, a caller could send any number of requests uncounted.
         let is_websocket = head.version == Version::HTTP_11

@@ -12,7 +12,6 @@ use http::request::Parts;
 use http::{HeaderValue, Response, Version};
 use http_body::Body as _;
 use http_body_util::BodyExt;
-use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::Span;
 
 use crate::upstream::Body;
@@ -36,10 +35,6 @@ pub(super) fn discard(mut body: Body, head: &Parts, response: &mut Response<Body
         }
     }
     tokio::task::spawn_local(within(MAX_WAIT, async move { while let Some(Ok(_)) = body.frame().await {} }));
-}
-
-pub(super) fn incomplete_body() -> Problem<'static> {
-    Problem::new(Kind::RequestTimeout, "The body did not arrive in time.")
 }
 
 /// A time-out that costs nothing when `work` is ready at once, as reading a small body is.

@@ -1,5 +1,6 @@
 //! The way of every request: classify, enforce, queue, pace, forward, learn.
 
+mod buffering;
 mod forwarding;
 mod idempotency;
 mod leftover;
@@ -77,6 +78,7 @@ async fn exchange(
         began,
         head,
         body,
+        share: buffering::Share::of(&node.buffered),
         id,
         is_trusted,
         upgrade,
@@ -111,6 +113,7 @@ struct Exchange<'x> {
     began: Mono,
     head: Parts,
     body: Body,
+    share: buffering::Share<'x>,
     id: RequestId,
     /// Whether the peer is one of `trusted_proxies`.
     is_trusted: bool,
@@ -129,6 +132,7 @@ impl<'x> Exchange<'x> {
             return Box::pin(self.answer_own()).await;
         }
         let (worker, mode) = (&self.link.worker, self.link.worker.node.mode);
+        self.check_framing()?;
         if mode.decide {
             self.take_as_question()?;
         }
@@ -161,6 +165,8 @@ impl<'x> Exchange<'x> {
         match self.upstream_said {
             Some(status) if status.is_success() && request.route.auth => enforcer.vouch(&account, &enforced.claim),
             Some(StatusCode::UNAUTHORIZED) => enforcer.revoke(&account.name),
+            // No upstream will ever vouch for it, and a flood of junk keys must not be a way to have its usage forgotten.
+            None if mode.decide && enforced.is_repeat() => enforcer.vouch(&account, &enforced.claim),
             _ => {}
         }
         if !mode.shadow {
@@ -177,9 +183,10 @@ impl<'x> Exchange<'x> {
         let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
         self.route = route;
         let account = self.identify(route).await?;
-        let classify = Enforcer::classify(policy, route, head, &mut self.body, &account, Some(self.link.peer));
-        let request =
-            leftover::within(policy.server.client_timeout, classify).await.ok_or_else(leftover::incomplete_body)??;
+        if route.reads_body() {
+            self.buffer().await?;
+        }
+        let request = Enforcer::classify(policy, route, &self.head, &self.body, &account, Some(self.link.peer))?;
         if self.hung_up.is_some() && (self.is_paced(route) || route.queue.is_some()) {
             idempotency::key(&self.head.headers)?;
         }

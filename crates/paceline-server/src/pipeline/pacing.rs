@@ -7,7 +7,7 @@ use paceline_core::judge::Outcome;
 use paceline_core::problem::{Kind, Problem};
 use paceline_core::schedule::Step;
 
-use super::{Exchange, leftover, with_outcome};
+use super::{Exchange, with_outcome};
 use crate::upstream::{Body, Sent};
 
 impl Exchange<'_> {
@@ -19,8 +19,7 @@ impl Exchange<'_> {
     ) -> Result<Response<Body>, Problem<'static>> {
         let (policy, link) = (self.policy, self.link);
         // Read first, so that it can be sent again, and so that a slow client wastes no turn.
-        let read = leftover::within(policy.server.client_timeout, self.body.read_up_to(policy.server.max_body)).await;
-        read.and_then(Result::ok).ok_or_else(leftover::incomplete_body)?;
+        self.buffer().await?;
         let idempotency = self.idempotency(account, self.body.whole())?;
         if let Some(idempotency) = idempotency
             && let Some(first) = self.recall(account, idempotency, false).await

@@ -1,6 +1,5 @@
 //! Storing a request, and answering for it at once.
 
-use bytes::Bytes;
 use http::header::{ACCEPT_ENCODING, LOCATION};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use paceline_core::classify::{Account, Classified};
@@ -109,14 +108,6 @@ impl Exchange<'_> {
 
     fn has_ycloud_reply(&self, route: &Route) -> bool {
         self.policy.side == Side::Owner && route.queue.as_ref().is_some_and(|queue| queue.ycloud_reply)
-    }
-
-    pub(super) async fn whole_body(&mut self) -> Result<Bytes, Problem<'static>> {
-        let read = paceline::engine::Enforcer::read_body(self.policy, &self.head, &mut self.body);
-        super::leftover::within(self.policy.server.client_timeout, read)
-            .await
-            .ok_or_else(super::leftover::incomplete_body)?
-            .cloned()
     }
 }
 

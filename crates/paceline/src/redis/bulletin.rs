@@ -51,6 +51,17 @@ impl Store {
         self.shared().subscribers.lock().resets.push(subject("reset", key, value));
     }
 
+    /// Has the other nodes stop taking an account's credential for good. They hear of it as a reset of [`Self::PROOF`].
+    pub(crate) fn announce_revoked(&self, account: &str) {
+        if self.is_reachable() {
+            self.announce_reset(Self::PROOF, account);
+        }
+    }
+
+    /// No key can have this name.
+    #[doc(hidden)]
+    pub const PROOF: &str = "proof of";
+
     /// Returns when this node's plans are in the store, and the store's are here.
     #[doc(hidden)]
     pub async fn publish(&self) -> Result<(), Unreachable> {

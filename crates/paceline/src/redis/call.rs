@@ -18,6 +18,7 @@ const WINDOW: u32 = 2;
 const SPACING: u32 = 3;
 const SLIDING: u32 = 4;
 const IN_FLIGHT: u32 = 5;
+const PAUSE: u32 = 6;
 
 /// All of a claim but its keys. Claims of one form cost the script only their keys.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -55,7 +56,7 @@ impl PartForm {
 
     /// A limit's `field` is its place in the unpacked string, or among the part's keys.
     fn json(&self) -> serde_json::Value {
-        let mut shapes = Vec::from_iter(self.interval.map(|_| SPACING));
+        let mut shapes = if self.interval.is_some() { vec![SPACING, PAUSE] } else { Vec::new() };
         let mut limits =
             Vec::from_iter(self.interval.map(|nanos| json!({ "kind": SPACING, "field": 3, "extra": nanos })));
         let mut own_keys = 0;
@@ -125,7 +126,7 @@ pub(super) struct Call {
     forms: HashMap<Form, usize>,
     claims: Vec<usize>,
     leases: Vec<(usize, u64)>,
-    raises: Vec<(usize, u32, u64, Wall, Wall)>,
+    raises: Vec<(usize, u32, u64, Wall, Wall, u32)>,
     lessons: Vec<(usize, String, Span)>,
 }
 
@@ -161,7 +162,7 @@ impl Call {
         // `Retry-After` saturates, and the script has four bytes for a second.
         let until = until.min(Wall(0) + Span::secs(u32::MAX.into()));
         let place = self.place(names.key(scope, Kind::Counters));
-        self.raises.push((place, SPACING, 0, until, until));
+        self.raises.push((place, PAUSE, 0, until, until, 0));
     }
 
     pub fn lesson(&mut self, names: &Names, scope: &Scope, lesson: &Lesson, kept_for: Span) {
@@ -170,21 +171,26 @@ impl Call {
     }
 
     /// Makes the store hold at least what `counter` does.
-    pub fn raise(&mut self, names: &Names, scope: &Scope, counter: &Counter, whole_at: Mono, clocks: Clocks) {
-        let (key, shape, used, time, whole_at) = match *counter {
-            Counter::Bucket { seconds, used: used @ 1.., at } => {
-                (Kind::Counters, 8 * seconds + BUCKET, used, at, whole_at)
+    pub fn raise(&mut self, names: &Names, scope: &Scope, (limit, counter): (&Limit, &Counter), clocks: Clocks) {
+        let (period, now) = (Span::from(limit.period()), clocks.0.mono);
+        let (key, used, time, whole_at) = match *counter {
+            Counter::Bucket { used: used @ 1.., at, .. } => {
+                (Kind::Counters, used, clocks.there(at), at + counter.reset(limit, now))
             }
-            Counter::Window { seconds, used: used @ 1.., ends } => {
-                (Kind::Counters, 8 * seconds + WINDOW, used, ends, ends)
+            Counter::Window { used: used @ 1.., ends, .. } if scope.is_paced => {
+                (Kind::Counters, used, clocks.there(ends), ends)
+            }
+            // This node's clock aligned it during the outage, and the store's does from now on.
+            Counter::Window { used: used @ 1.., ends, .. } => {
+                (Kind::Counters, used, Wall((clocks.there(ends).0 + period.0 / 2) / period.0 * period.0), ends)
             }
             Counter::Sliding { seconds, ref log } if let Some(newest) = log.newest() => {
-                (Kind::Log { seconds }, 8 * seconds + SLIDING, log.used(), newest, newest + Span::secs(seconds.into()))
+                (Kind::Log { seconds }, log.used(), clocks.there(newest), newest + period)
             }
             _ => return,
         };
-        let place = self.place(names.key(scope, key));
-        self.raises.push((place, shape, used, clocks.there(time), clocks.there(whole_at)));
+        let (place, shape) = (self.place(names.key(scope, key)), 8 * limit.seconds() + kind_of(limit));
+        self.raises.push((place, shape, used, time, clocks.there(whole_at), limit.quantity()));
     }
 
     /// The keys and the argument.
@@ -268,7 +274,7 @@ impl Reply {
         let mut records =
             text.get(4..)?.chunks_exact(20).filter_map(|record| double(&record[4..]).zip(double(&record[12..])));
         let (clocks, (next_turn, paused_until)) =
-            (self.clocks, if form.interval.is_some() { records.next()? } else { (0, 0) });
+            (self.clocks, if form.interval.is_some() { (records.next()?.0, records.next()?.1) } else { (0, 0) });
         let counter = |(limit, _): &(Limit, Span)| {
             let seconds = limit.seconds();
             Some(match kind_of(limit) {

@@ -5,9 +5,10 @@
 -- (shape, a, b) for each limit, where a shape is 8 * seconds + kind:
 --   BUCKET   a = units used times the period, b = as of when
 --   WINDOW   a = units used, b = until when
---   SPACING  a = when the next turn is, b = until when the upstream has paused it
+--   SPACING  a = when the next turn is, b = the nanoseconds for a unit at the last
+--   PAUSE    a = 0, b = until when the upstream has paused it
 -- A sliding window is a list of (time, units before, units after), and units in flight are a hash by node.
-local BUCKET, WINDOW, SPACING, SLIDING, IN_FLIGHT = 1, 2, 3, 4, 5
+local BUCKET, WINDOW, SPACING, SLIDING, IN_FLIGHT, PAUSE = 1, 2, 3, 4, 5, 6
 local RECORD, RECORD_SIZE = 'I4dd', 20
 local command, pack, unpack_from, floor, ceil = redis.call, struct.pack, struct.unpack, math.floor, math.ceil
 
@@ -95,7 +96,7 @@ local function read_leases(key)
 end
 
 -- Makes a counter hold at least what a node knows of. Saying it twice changes nothing.
-local function raise(key, shape, a, b, whole_at)
+local function raise(key, shape, a, b, whole_at, quantity)
   local kind, period = shape % 8, floor(shape / 8) * 1e6
   if whole_at <= now then return end
   if kind == SLIDING then
@@ -105,9 +106,13 @@ local function raise(key, shape, a, b, whole_at)
   end
   local text = line_up(command('GET', key), { shape })
   local kept, _, own_a, own_b = unpack_from('<I4' .. RECORD, text)
-  if kind == WINDOW then b = floor(b / period + 0.5) * period end
-  if kind == SPACING or b == own_b then
-    a, b = math.max(a, own_a), math.max(b, own_b)
+  if kind == BUCKET then
+    local later = math.max(b, own_b)
+    a, b = math.max(a - (later - b) * quantity, own_a - (later - own_b) * quantity), later
+  elseif kind == PAUSE then
+    b = math.max(b, own_b)
+  elseif math.abs(b - own_b) < period / 2 then
+    a, b = math.max(a, own_a), own_b
   elseif b < own_b then
     return
   end
@@ -149,8 +154,14 @@ while read < last do
     read, replied = read + part.keys, replied + 1
     reply[replied] = text
     if form.horizon then
+      local gap, interval = state[3] - now, part.limits[1].extra
+      if gap > form.horizon and interval < state[4] / 2 then
+        -- The limit has been raised since the last turn.
+        state[3], state[4] = now + gap * interval / state[4], interval
+        reply[replied] = pack(part.layout, unpack(state))
+      end
       -- A paced claim is given the next turn, if that is soon.
-      time, replied = math.max(time, state[3], state[4]), replied + 1
+      time, replied = math.max(time, state[3], state[7]), replied + 1
       reply[replied] = stored[claims[read]] or ''
     end
   end
@@ -209,7 +220,7 @@ while read < last do
         state[a] = state[a] + units
         whole = state[a] > 0 and state[a + 1] + (form.horizon and limit.period or 0) or 0
       elseif kind == SPACING then
-        if units * limit.extra > 0 then state[a] = time + units * limit.extra / 1e3 end
+        if units * limit.extra > 0 then state[a], state[a + 1] = time + units * limit.extra / 1e3, limit.extra end
         whole = state[a]
       elseif kind == SLIDING then
         -- Of the log, the caller needs only the charge that the next claim would wait for.

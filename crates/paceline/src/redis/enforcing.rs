@@ -22,6 +22,8 @@ use crate::counters::{Counters, Fit, Permit};
 
 /// Other nodes can only add to usage, so a refusal holds until its wait is over. But an operator may reset it.
 const REMEMBER_REFUSALS: Span = Span::SECOND;
+/// A caller may have its answer from one node, and be at the next, before the store hears that its place is free.
+const RELEASE_LAG: Span = Span::millis(25);
 /// Under a flood of junk credentials, how long the store keeps a key that the upstream has not accepted.
 const JUNK_KEPT_FOR: Span = Span::secs(60);
 
@@ -46,7 +48,7 @@ impl OwnedClaim {
         self.parts.iter().map(|(allowance, key)| (Arc::as_ptr(allowance), key.as_str(), self.cost))
     }
 
-    fn borrowed(&self) -> Claim<'_> {
+    pub fn borrowed(&self) -> Claim<'_> {
         let parts = self.parts.iter().map(|(allowance, key)| Part { allowance, key: key.clone() }).collect();
         Claim { cost: self.cost, owner: self.owner, parts }
     }
@@ -120,12 +122,28 @@ impl Store {
             Fit::No => return Ok((Decision::no_room(), None)),
             fit => owned.is_junk = fit == Fit::ByEvicting,
         }
-        let (reply, answer) = oneshot::channel();
-        shared.inbox.submit(Job::Take(owned, reply));
-        match answer.await {
+        let ask = |owned| {
+            let (reply, answer) = oneshot::channel();
+            shared.inbox.submit(Job::Take(owned, reply));
+            answer
+        };
+        let counts_in_flight = claim.parts.iter().any(|part| part.allowance.limits_concurrency);
+        let (again, mut answer) = (counts_in_flight.then(|| owned.clone()), ask(owned).await);
+        let lacks_a_place = |(ruling, _): &Decided| {
+            let Decision { refused, standing, .. } = ruling.attach(quota);
+            refused && standing.is_some_and(|standing| standing.limit().algorithm() == Algorithm::InFlight)
+        };
+        if let Some(owned) = again.filter(|_| answer.as_ref().is_ok_and(lacks_a_place)) {
+            shared.sleep(RELEASE_LAG).await;
+            answer = ask(owned).await;
+        }
+        match answer {
             Ok((ruling, permit)) => Ok((ruling.attach(quota), permit)),
-            Err(_) if shared.settings.deny_on_failure => Err(Unreachable),
+            Err(_) if shared.settings.deny_on_failure && !claim.parts.iter().all(|part| part.allowance.shadow) => {
+                Err(Unreachable)
+            }
             Err(_) => {
+                shared.arrears.lock().note_enforced(counters, claim);
                 let (decision, permit) = counters.take(claim);
                 Ok((decision, permit.map(|permit| leased(permit, shared, claim, &decision))))
             }

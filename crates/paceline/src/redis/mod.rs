@@ -13,8 +13,10 @@
 //! One thread talks to the store, and the claims that arrive during a round trip share the next script call. While the
 //! store is away, each node decides from the usage that it last saw, and hands that back afterwards.
 
+mod arrears;
 mod bulletin;
 mod call;
+mod calls;
 mod connection;
 mod enforcing;
 mod inbox;
@@ -33,6 +35,7 @@ use inbox::Inbox;
 use names::Names;
 use paceline_core::claim::is_name;
 use paceline_core::policy::CounterSettings;
+use paceline_core::time::Span;
 pub(crate) use pacing::{Confirmed, SharedTurn};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -59,9 +62,17 @@ struct Shared {
     runtime: Handle,
     connection: Mutex<Connection>,
     inbox: Inbox,
+    arrears: Mutex<arrears::Arrears>,
     leases: leases::Leases,
     refusals: enforcing::Refusals,
     subscribers: Mutex<bulletin::Subscribers>,
+}
+
+impl Shared {
+    /// On the store's runtime, because a caller need not have one.
+    async fn sleep(&self, time: Span) {
+        _ = self.runtime.spawn(async move { tokio::time::sleep(time.into()).await }).await;
+    }
 }
 
 impl Store {

@@ -58,13 +58,26 @@ impl Store {
         let (mut found, _lease) = match answer.await {
             Ok(answer) => answer,
             Err(_) if shared.settings.deny_on_failure => return Confirmed::Unreachable,
-            Err(_) => return Confirmed::Yes(SharedTurn { _lease: lease(&shared, &form, &scopes), shared, scopes }),
+            Err(_) => {
+                for (part, scope) in scopes.iter().enumerate() {
+                    let usage = turn.with(|scheduler, grant, _| scheduler.usage(grant, part));
+                    if !usage.is_empty()
+                        && let Some(paced) = shared.arrears.lock().paced(scope)
+                    {
+                        paced.usage = usage;
+                    }
+                }
+                return Confirmed::Yes(SharedTurn { _lease: lease(&shared, &form, &scopes), shared, scopes });
+            }
         };
 
         let wait = turn.with(|scheduler, grant, now| {
             for index in 0..found.parts.len() {
                 let taken_until = taken_until(&mut found, index, &form);
-                let PartFound { paused_until, lesson, .. } = &found.parts[index];
+                let PartFound { usage, paused_until, lesson, .. } = &found.parts[index];
+                if found.admitted > 0 {
+                    scheduler.note_usage(grant, index, usage, now);
+                }
                 scheduler.hold_back(grant, index, taken_until, *paused_until);
                 if let Some((stamp, age, lesson)) = lesson {
                     scheduler.follow(grant, index, (*stamp, *age, lesson), now);
@@ -76,8 +89,7 @@ impl Store {
             return Confirmed::NotYet;
         }
         if wait > Span::ZERO {
-            // On the store's runtime, because the caller need not have one.
-            _ = shared.runtime.spawn(async move { tokio::time::sleep(wait.into()).await }).await;
+            shared.sleep(wait).await;
             if turn.with(|scheduler, grant, now| scheduler.is_paused(grant, now)) {
                 return Confirmed::NotYet;
             }
@@ -129,6 +141,14 @@ impl SharedTurn {
             }
             news
         });
-        news.into_iter().for_each(|job| self.shared.inbox.submit(job));
+        for job in news {
+            if let Job::Pause(scope, until) = &job
+                && !self.shared.inbox.is_open()
+                && let Some(paced) = self.shared.arrears.lock().paced(scope)
+            {
+                paced.paused_until = *until;
+            }
+            self.shared.inbox.submit(job);
+        }
     }
 }

@@ -5,23 +5,23 @@ use std::time::Duration;
 
 use ahash::HashMap;
 use futures_util::future::join_all;
-use paceline_core::claim::QuotaId;
 use paceline_core::time::{Mono, Now, Span};
 use redis::{ErrorKind, RedisError, RedisResult};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::bulletin::Bulletin;
-use super::call::{Call, Clocks, Form, Heading, Reply};
+use super::call::{Call, Clocks, Heading, Reply};
+use super::calls::{Calls, Waiting};
 use super::connection::{Connection, Script, within};
-use super::enforcing::{self, Decided, OwnedClaim};
+use super::enforcing::{self, OwnedClaim};
 use super::inbox::Job;
 use super::leases::{LEASE, RENEW_EVERY};
-use super::names::{Names, Scope};
+use super::names::Names;
 use super::pacing::{self, TurnWanted};
 use super::{ConnectError, Shared, StoreBuilder};
 use crate::Clock;
-use crate::counters::{Counters, SHARDS};
+use crate::counters::SHARDS;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("counters.lua")));
 
@@ -38,30 +38,6 @@ pub(super) struct Rounds {
     clocks: Clocks,
     bulletin: Bulletin,
     renewed_at: Mono,
-    /// The copies of the usage, and what is needed to name their keys.
-    copies: Vec<Counters>,
-    shard_keys: HashMap<QuotaId, Option<usize>>,
-}
-
-/// Who waits for one claim of a call.
-enum Waiting {
-    /// The claim, its form, how many of it are taken, and their callers.
-    Takes(OwnedClaim, Form, usize, Vec<oneshot::Sender<Decided>>),
-    Turn(TurnWanted),
-}
-
-/// A round's calls: for each tag, the last one is still being filled.
-#[derive(Default)]
-struct Calls(HashMap<Option<u16>, Vec<(Call, Vec<Waiting>)>>);
-
-impl Calls {
-    fn with(&mut self, names: &Names, scope: &Scope) -> &mut (Call, Vec<Waiting>) {
-        let calls = self.0.entry(names.tag(scope)).or_default();
-        if calls.last().is_none_or(|(call, _)| call.is_full()) {
-            calls.push(Default::default());
-        }
-        calls.last_mut().expect("there is one now")
-    }
 }
 
 async fn connect(settings: &StoreBuilder) -> RedisResult<Connection> {
@@ -76,12 +52,21 @@ impl Rounds {
         let connection = connect(&settings).await?;
         let names = Names { name: settings.name.clone(), is_cluster: connection.is_cluster() };
         let (clock, runtime) = (settings.clock.clone().unwrap_or_default(), tokio::runtime::Handle::current());
-        let (inbox, leases, refusals, subscribers) = Default::default();
-        let shared =
-            Shared { settings, names, runtime, connection: connection.into(), inbox, leases, refusals, subscribers };
-        let (clocks, bulletin, renewed_at, copies, shard_keys) = Default::default();
+        let (inbox, arrears, leases, refusals, subscribers) = Default::default();
+        let shared = Shared {
+            settings,
+            names,
+            runtime,
+            connection: connection.into(),
+            inbox,
+            arrears,
+            leases,
+            refusals,
+            subscribers,
+        };
+        let (clocks, bulletin, renewed_at) = Default::default();
         let node = format!("{:016x}", fastrand::u64(..));
-        let mut rounds = Self { shared: shared.into(), node, clock, clocks, bulletin, renewed_at, copies, shard_keys };
+        let mut rounds = Self { shared: shared.into(), node, clock, clocks, bulletin, renewed_at };
         rounds.poll().await?;
         rounds.shared.inbox.set_open(true);
         Ok(rounds)
@@ -162,10 +147,7 @@ impl Rounds {
         }
         for ((claim, takes), replies) in claims {
             let (form, scopes, count) = (claim.form(), claim.scopes(), if takes { replies.len() } else { 0 });
-            self.shard_keys.extend(scopes.iter().map(|scope| (scope.quota, scope.shard_key)));
-            if !self.copies.iter().any(|copy| copy.is(&claim.counters)) {
-                self.copies.push(claim.counters.clone());
-            }
+            self.shared.arrears.lock().note_enforced(&claim.counters, &claim.borrowed());
             let (call, waiting) = calls.with(names, &scopes[0]);
             call.claim(names, &form, &scopes, count);
             waiting.push(Waiting::Takes(claim, form, count, replies));
@@ -215,18 +197,15 @@ impl Rounds {
             *self.shared.connection.lock() = connect(&self.shared.settings).await?;
             self.poll().await?;
         }
-        let names = &self.shared.names;
-        for (copy, shard) in self.copies.iter().flat_map(|copy| (0..SHARDS).map(move |shard| (copy, shard))) {
-            let mut calls = Calls::default();
-            for (quota, key, usage, whole_at) in copy.shard(shard) {
-                let Some(&shard_key) = self.shard_keys.get(&quota) else { continue };
-                let scope = Scope { is_paced: false, quota, shard_key, key };
-                for counter in usage.counters() {
-                    calls.with(names, &scope).0.raise(names, &scope, counter, whole_at, self.clocks);
-                }
-            }
+        let (names, arrears) = (&self.shared.names, &self.shared.arrears);
+        let copies = arrears.lock().copies.clone();
+        for (copy, shard) in copies.iter().flat_map(|copy| (0..SHARDS).map(move |shard| (copy, shard))) {
+            let calls = arrears.lock().enforced_calls(copy, shard, names, self.clocks);
             self.send(calls, LONG_TIMEOUT).await?;
         }
+        let calls = arrears.lock().paced_calls(names, self.clocks);
+        self.send(calls, LONG_TIMEOUT).await?;
+        arrears.lock().forget_paced();
         self.renewed_at = Mono(0);
         Ok(())
     }

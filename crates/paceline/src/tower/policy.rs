@@ -8,6 +8,7 @@ use bytes::Bytes;
 use http::request::Parts;
 use http::{Request, Response};
 use paceline_core::policy::Policy;
+use paceline_core::problem::Problem;
 use tower::{Layer, Service};
 
 use super::{Answer, Enforce, refuse};
@@ -92,7 +93,10 @@ where
             let classified = async {
                 let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
                 let account = enforcer.identify(policy, route, &head.headers, &mut KnownCaller::default())?;
-                let request = Enforcer::classify(policy, route, &head, &mut body, &account, peer(&head)).await?;
+                if route.reads_body() {
+                    body.read_up_to(policy.server.max_body).await.map_err(|_| Problem::cut_short())?;
+                }
+                let request = Enforcer::classify(policy, route, &head, &body, &account, peer(&head))?;
                 Ok((enforcer.enforce(&request).await?, request, account))
             };
             let (mut enforced, classified, account) = match classified.await {

@@ -204,3 +204,49 @@ async fn one_nodes_throttle_pauses_the_other_for_that_key_alone() {
     assert!(other.turn("key").await.unwrap_err().retry_after > HOUR - 60 * SECOND);
     assert!(other.turn("another key").await.is_ok());
 }
+
+#[tokio::test]
+async fn a_node_that_saw_little_before_an_outage_lowers_nothing_and_one_that_saw_nothing_hands_back_all() {
+    let (redis, limit) = (Redis::start(&[]), Limit::token_bucket(40, 24 * HOUR));
+    let [(stale, store), (busy, _), (fresh, fresh_store)] =
+        [node(&redis, limit).await, node(&redis, limit).await, node(&redis, limit).await];
+    assert_eq!([admitted(&stale, "a", 1).await, admitted(&busy, "a", 50).await], [1, 39]);
+    signal(redis.id(), "STOP");
+    until("they notice", async || !store.is_reachable() && !fresh_store.is_reachable()).await;
+    assert_eq!([admitted(&stale, "a", 1).await, admitted(&fresh, "b", 50).await], [1, 40]);
+    signal(redis.id(), "CONT");
+    until("they are back", async || store.is_reachable() && fresh_store.is_reachable()).await;
+    let (other, _) = node(&redis, limit).await;
+    assert_eq!([admitted(&other, "a", 9).await, admitted(&other, "b", 9).await], [0, 0]);
+}
+
+#[tokio::test]
+async fn a_pacer_in_an_outage_goes_by_what_it_saw_and_tells_the_rest_afterwards() {
+    let (redis, limit) = (Redis::start(&[]), Limit::fixed_window(10, 8_784 * HOUR));
+    let (store, [other, _]) = (connect(&redis).await, pacers(&redis, limit, SECOND).await);
+    let one = Pacer::builder().limit(limit).max_wait(SECOND).build().unwrap().shared(store.clone());
+    let turns =
+        async |pacer: &Pacer, key, count| join_all((0..count).map(|_| pacer.turn(key))).await.iter().flatten().count();
+    assert_eq!([turns(&other, "seen", 8).await, turns(&one, "seen", 1).await], [8, 1]);
+    signal(redis.id(), "STOP");
+    until("it notices", async || !store.is_reachable()).await;
+    assert_eq!([turns(&one, "seen", 9).await, turns(&one, "unseen", 7).await], [1, 7]);
+    one.run("paused", || async { Tried::Throttled((), Some(HOUR)) }).await.unwrap();
+    signal(redis.id(), "CONT");
+    until("it is back", async || store.is_reachable()).await;
+    let [newcomer, _] = pacers(&redis, limit, SECOND).await;
+    assert_eq!([turns(&newcomer, "unseen", 9).await, turns(&newcomer, "paused", 1).await], [3, 0]);
+}
+
+#[tokio::test]
+async fn the_tower_layer_takes_a_shared_limiter() {
+    use tower::{Layer, ServiceExt};
+    let (redis, mut statuses) = (Redis::start(&[]), Vec::new());
+    for _ in 0..3 {
+        let layer =
+            paceline::tower::LimitLayer::new(node(&redis, Limit::sliding_window(2, HOUR)).await.0, |_| Some("key"));
+        let inner = tower::service_fn(|_| async { Ok::<_, Unreachable>(http::Response::new(String::new())) });
+        statuses.push(layer.layer(inner).oneshot(http::Request::new(())).await.unwrap().status());
+    }
+    assert_eq!(statuses, [200, 200, 429]);
+}

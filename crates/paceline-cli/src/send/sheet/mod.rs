@@ -1,6 +1,7 @@
 //! Tables as people save them. What is ambiguous is a fault, never a guess: a misread reaches a customer's phone.
 
 mod csv;
+mod hidden;
 mod xlsx;
 
 use std::path::Path;

@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx};
 
-use super::{Cell, Header, Record, Table, likeliest_header, tidy};
+use super::{Cell, Header, Record, Table, hidden, likeliest_header, tidy};
 
 /// The most that a workbook may unpack to. Its shared strings are held in memory.
 const MAX_UNPACKED: u128 = 2 << 30;
@@ -18,6 +18,7 @@ const LARGEST_EXACT: f64 = 1e15;
 struct Sheet {
     workbook: Xlsx<BufReader<File>>,
     name: String,
+    hidden: Vec<u32>,
 }
 
 /// By its first bytes, whatever it is called.
@@ -38,7 +39,7 @@ pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result
     let sheets = workbook.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet).filter(is_meant);
     let names: Vec<String> = sheets.map(|sheet| sheet.name.clone()).collect();
 
-    let (mut sheet, mut headers) = (Sheet { workbook, name: String::new() }, Vec::new());
+    let (mut sheet, mut headers) = (Sheet { workbook, name: String::new(), hidden: Vec::new() }, Vec::new());
     for name in names {
         sheet.name = name.clone();
         headers.push((likeliest_header(&mut sheet, wanted)?, name));
@@ -51,7 +52,7 @@ pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result
     let best = headers.into_iter().rev().max_by_key(|(header, _)| header.places.len());
     let (header, name) =
         best.with_context(|| format!("it has no such sheet, only {:?}", sheet.workbook.sheet_names()))?;
-    Ok((Box::new(Sheet { name, ..sheet }), header))
+    Ok((Box::new(Sheet { hidden: hidden::rows(path, &name)?, name, ..sheet }), header))
 }
 
 impl Table for Sheet {
@@ -70,7 +71,13 @@ impl Table for Sheet {
             if column < MAX_COLUMNS && *cell.get_value() != DataRef::Empty {
                 record.cells.resize(record.cells.len().max(column as usize + 1), Ok(String::new()));
                 let format = cells.styles().get(style).and_then(|style| style.number_format.as_ref());
-                record.cells[column as usize] = text(cell.get_value(), format.map_or("", |format| &format.format_code));
+                record.cells[column as usize] = match self.hidden.binary_search(&record.number) {
+                    // Whoever filtered the sheet may mean the rows that show, or may have forgotten the filter.
+                    Ok(_) => {
+                        Err("is in a hidden or filtered row; show it to send it, or leave it out with --skip-invalid")
+                    }
+                    Err(_) => text(cell.get_value(), format.map_or("", |format| &format.format_code)),
+                };
             }
         }
         each(&record).map(drop)

@@ -14,11 +14,21 @@ use crate::problem::ErrorStyle;
 use crate::time::Span;
 
 pub(super) fn server(root: Field) -> Server {
-    let known = ["max_body", "max_keys", "max_connections", "client_timeout", "shutdown_timeout", "trusted_proxies"];
+    let known = [
+        "max_body",
+        "max_buffered",
+        "max_keys",
+        "max_connections",
+        "client_timeout",
+        "shutdown_timeout",
+        "trusted_proxies",
+    ];
     let get = section(root, "server", &known);
     let network = |text: &str| text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+    let max_body = get("max_body").and_then(Field::size).unwrap_or(1 << 20);
     Server {
-        max_body: get("max_body").and_then(Field::size).unwrap_or(1 << 20),
+        max_body,
+        max_buffered: get("max_buffered").and_then(Field::size).unwrap_or(512 << 20).max(max_body),
         max_keys: get("max_keys").and_then(Field::count).unwrap_or(5_000_000) as usize,
         max_connections: get("max_connections").and_then(Field::count).unwrap_or(50_000) as usize,
         // Longer than the 60 s for which load balancers keep idle connections, so that they close first.

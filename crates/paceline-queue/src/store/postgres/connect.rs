@@ -99,7 +99,7 @@ impl Database {
     }
 
     /// Nodes that start together take turns here. A database with another secret or a newer format is left untouched.
-    pub async fn migrate(&self, check: &[u8]) -> Result<()> {
+    pub async fn migrate(&self, fleet: &str, check: &[u8]) -> Result<()> {
         let mut client = in_time(self.connect(|_| {})).await?;
         let transaction = client.transaction().await?;
         transaction
@@ -107,15 +107,23 @@ impl Database {
             .await?;
         let exists = "SELECT FROM pg_tables WHERE schemaname = 'paceline' AND tablename = 'meta'";
         let stored = match transaction.query_opt(exists, &[]).await? {
-            Some(_) => Some(transaction.query_one("SELECT version, secret_check FROM paceline.meta", &[]).await?),
+            Some(_) => {
+                Some(transaction.query_one("SELECT version, fleet, secret_check FROM paceline.meta", &[]).await?)
+            }
             None => None,
         };
         let (version, latest) = (stored.as_ref().map_or(0, |meta| meta.get(0)), MIGRATIONS.len() as i32);
         if version > latest {
             return Err(newer_format(version, latest));
         }
-        if stored.as_ref().is_some_and(|meta| meta.get::<_, &[u8]>(1) != check) {
+        if stored.as_ref().is_some_and(|meta| meta.get::<_, &[u8]>(2) != check) {
             return Err(other_secret());
+        }
+        if let Some(theirs) = stored.as_ref().map(|meta| meta.get::<_, &str>(1)).filter(|theirs| *theirs != fleet) {
+            let cause = format!(
+                "it holds the queue of {theirs}, whose messages {fleet} must not deliver; use another database"
+            );
+            return Err(StoreError::new(cause));
         }
         // A role may own the schema without the right to create one.
         if transaction.query_opt("SELECT FROM pg_namespace WHERE nspname = 'paceline'", &[]).await?.is_none() {
@@ -125,7 +133,7 @@ impl Database {
             transaction.batch_execute(migration).await?;
         }
         if stored.is_none() {
-            transaction.execute("INSERT INTO paceline.meta VALUES (0, $1)", &[&check]).await?;
+            transaction.execute("INSERT INTO paceline.meta VALUES (0, $1, $2)", &[&check, &fleet]).await?;
         }
         transaction.execute("UPDATE paceline.meta SET version = $1 WHERE version < $1", &[&latest]).await?;
         Ok(transaction.commit().await?)

@@ -233,7 +233,8 @@ BEGIN
 END $$;
 
 -- The fence: a node begins only the messages of lanes that it owns. Returns those that it has begun.
-CREATE FUNCTION paceline.begin(me bigint, now bigint, seqs bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
+-- psql could not restore a dump with a function named just `begin`.
+CREATE FUNCTION paceline.begin_attempts(me bigint, now bigint, seqs bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     begun bigint[];
     expired bigint[];
@@ -261,11 +262,11 @@ BEGIN
     PERFORM paceline.keep(endings);
 END $$;
 
--- Takes over from the nodes whose lease has run out, and deals their lanes out among the living.
+-- Takes over from the nodes whose lease has run out, and deals out the lanes of all that no longer drain.
 CREATE FUNCTION paceline.reap(me bigint, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     dead bigint[];
-    living bigint[];
+    heirs bigint[];
     lost bigint[];
     lanes bigint[];
 BEGIN
@@ -274,23 +275,25 @@ BEGIN
         WHERE is_alive AND expires < clock_timestamp() AND id <> me RETURNING id
     )
     SELECT array_agg(id) INTO dead FROM reaped;
-    IF dead IS NULL THEN
-        RETURN;
+    IF dead IS NOT NULL THEN
+        lost := ARRAY(SELECT seq FROM paceline.messages WHERE state = 1 AND node = ANY (dead));
+        PERFORM paceline.move_all(me, now, lost, 6);
+        PERFORM paceline.keep(ARRAY(
+            SELECT paceline.noted(seq, NULL, 'its node stopped while it was being sent') FROM unnest(lost) AS seq
+        ));
+        UPDATE paceline.idempotency SET answer = '' WHERE node = ANY (dead) AND seq IS NULL AND answer IS NULL;
     END IF;
-    lost := ARRAY(SELECT seq FROM paceline.messages WHERE state = 1 AND node = ANY (dead));
-    PERFORM paceline.move_all(me, now, lost, 6);
-    PERFORM paceline.keep(ARRAY(
-        SELECT paceline.noted(seq, NULL, 'its node stopped while it was being sent') FROM unnest(lost) AS seq
-    ));
-    UPDATE paceline.idempotency SET answer = '' WHERE node = ANY (dead) AND seq IS NULL AND answer IS NULL;
 
-    living := ARRAY(SELECT id FROM paceline.nodes WHERE is_alive);
-    WITH dealt AS (
-        UPDATE paceline.lanes SET owner = living[1 + abs(id % cardinality(living))] WHERE owner = ANY (dead) RETURNING id
-    )
-    SELECT array_agg(id) INTO lanes FROM dealt;
-    PERFORM paceline.announce(lanes, array_fill(0::smallint, ARRAY[coalesce(cardinality(lanes), 0)]));
-    DELETE FROM paceline.nodes WHERE NOT is_alive AND expires < clock_timestamp() - interval '7 days';
+    heirs := ARRAY(SELECT id FROM paceline.nodes WHERE is_alive AND is_draining);
+    IF cardinality(heirs) > 0 THEN
+        WITH dealt AS (
+            UPDATE paceline.lanes SET owner = heirs[1 + abs(id % cardinality(heirs))]
+            WHERE owner = ANY (ARRAY(SELECT id FROM paceline.nodes WHERE id <> ALL (heirs))) RETURNING id
+        )
+        SELECT array_agg(id) INTO lanes FROM dealt;
+        PERFORM paceline.announce(lanes, array_fill(0::smallint, ARRAY[coalesce(cardinality(lanes), 0)]));
+        DELETE FROM paceline.nodes WHERE NOT is_alive AND expires < clock_timestamp() - interval '7 days';
+    END IF;
 END $$;
 
 -- One round of a node: it renews the lease, and does all that has gathered since the last. Returns the results of
@@ -303,6 +306,7 @@ DECLARE
     lease constant interval := make_interval(secs => lease_seconds);
     node paceline.nodes;
     results bigint[] := '{}';
+    reaps boolean;
 BEGIN
     PERFORM paceline.take_turn();
     SELECT * INTO node FROM paceline.nodes WHERE id = me;
@@ -326,13 +330,15 @@ BEGIN
         results := paceline.accept(me, now, arrivals);
     END IF;
     IF cardinality(beginnings) > 0 THEN
-        results := results || paceline.begin(me, now, beginnings);
+        results := results || paceline.begin_attempts(me, now, beginnings);
     END IF;
 
+    reaps := node.reaps_from < clock_timestamp();
     UPDATE paceline.nodes SET
-        is_alive = true, expires = clock_timestamp() + lease, reaps_from = node.reaps_from, round = this_round, result = results
+        is_alive = true, expires = clock_timestamp() + lease, round = this_round, result = results,
+        reaps_from = CASE WHEN reaps THEN clock_timestamp() + interval '0.5 s' ELSE node.reaps_from END
     WHERE id = me;
-    IF node.reaps_from < clock_timestamp() THEN
+    IF reaps THEN
         PERFORM paceline.reap(me, now);
     END IF;
     RETURN results;

@@ -52,16 +52,23 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// Connects, creates or migrates the schema `paceline`, and joins the nodes. Without `tls`, it trusts no server.
-    pub async fn open(url: Url, tls: Option<rustls::ClientConfig>, check: &[u8], clock: Clock) -> Result<Self> {
+    /// Connects, creates or migrates the schema `paceline`, and joins the nodes. All of them have the same `fleet` and
+    /// the same `check` of their secret. Without `tls`, it trusts no server.
+    pub async fn open(
+        url: Url,
+        tls: Option<rustls::ClientConfig>,
+        (fleet, check): (&str, &[u8]),
+        clock: Clock,
+    ) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(1).thread_name("paceline-store").enable_all().build();
         let runtime = runtime.map_err(|error| StoreError::new(error.to_string()))?;
-        let (shared, check) = (Arc::new(Shared::new(Database::new(url, tls), clock)), check.to_vec());
+        let (shared, fleet, check) =
+            (Arc::new(Shared::new(Database::new(url, tls), clock)), fleet.to_owned(), check.to_vec());
         let mut store =
             Self { shared: shared.clone(), writer: runtime.spawn(async {}).abort_handle(), runtime: Some(runtime) };
         let start = async move {
-            shared.database.migrate(&check).await?;
+            shared.database.migrate(&fleet, &check).await?;
             Ok(tokio::spawn(Writer::start(shared).await?.run()).abort_handle())
         };
         store.writer = store.spawn(start).await?;
@@ -282,6 +289,10 @@ impl Store for Postgres {
         let sql = "WITH told AS (UPDATE paceline.nodes SET holds = $2 WHERE id = $1 AND holds IS DISTINCT FROM $2)
                    SELECT holds FROM paceline.nodes WHERE id <> $1 AND holds IS NOT NULL";
         Ok(self.query(sql, values![self.shared.node, own]).await?.iter().map(|row| row.get(0)).collect())
+    }
+
+    async fn resign(&self) {
+        _ = self.query("UPDATE paceline.nodes SET is_draining = false WHERE id = $1", values![self.shared.node]).await;
     }
 
     async fn leave(&self) {

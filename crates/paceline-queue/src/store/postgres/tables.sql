@@ -4,6 +4,7 @@
 CREATE TABLE paceline.meta (
     version integer NOT NULL,
     secret_check bytea NOT NULL,
+    fleet text NOT NULL,     -- whose queue it is: any of them may deliver any message
     last_seq bigint NOT NULL DEFAULT 0,
     paused text NOT NULL DEFAULT '[]'
 );
@@ -15,6 +16,7 @@ INSERT INTO paceline.counts SELECT generate_series(0, 6);
 CREATE TABLE paceline.nodes (
     id bigint PRIMARY KEY,
     is_alive boolean NOT NULL DEFAULT true,
+    is_draining boolean NOT NULL DEFAULT true,
     expires timestamptz NOT NULL,
     reaps_from timestamptz NOT NULL DEFAULT '-infinity',
     -- Its last round and that round's result, for when the answer is lost.

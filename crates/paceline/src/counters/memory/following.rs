@@ -50,12 +50,12 @@ impl Memory {
         shard.changed(place, now + whole_in);
     }
 
-    /// One shard's keys as they are now, each with the time at which it is whole.
-    pub(crate) fn shard(&self, shard: usize) -> Vec<(QuotaId, CompactString, Usage, Mono)> {
+    /// One shard's keys as they are now.
+    pub(crate) fn shard(&self, shard: usize) -> Vec<(QuotaId, CompactString, Usage)> {
         let (now, shard) = (self.clock.now().mono, &mut *self.shards[shard].0.lock());
         let copy = |entry: &Entry| {
             let usage = entry.usage.counters().iter().map(|counter: &Counter| counter.without_expired(now)).collect();
-            (entry.quota, entry.key.clone(), usage, entry.whole_at())
+            (entry.quota, entry.key.clone(), usage)
         };
         shard.entries.iter().map(copy).collect()
     }

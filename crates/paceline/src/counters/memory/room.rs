@@ -1,12 +1,9 @@
 //! Who may add a key when the table is full.
-//!
-//! A live counter is never evicted, so at the bound somebody must be refused. It is whoever holds most: past
-//! `max_keys` a reserve of a tenth opens, to owners that hold fewer keys than it has left.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use paceline_core::claim::Owner;
+use paceline_core::claim::{Owner, has_room};
 
 /// Owners that share a slot share its fate, which at this size is rare.
 const SLOTS: usize = 1 << 14;
@@ -32,9 +29,7 @@ impl Room {
     }
 
     pub fn has(&self, owner: Owner, keys: usize) -> bool {
-        let (max, total) = (self.max.load(Relaxed), self.total.load(Relaxed));
-        let reserve_left = max.saturating_add(max.div_ceil(10)).saturating_sub(total);
-        total + keys <= max || self.held_by(owner).load(Relaxed) as usize + keys <= reserve_left
+        has_room(self.max.load(Relaxed), self.total.load(Relaxed), self.held_by(owner).load(Relaxed) as usize, keys)
     }
 
     pub fn take(&self, owner: Owner, keys: usize) -> bool {

@@ -1,0 +1,85 @@
+//! What the store must be told after an outage: it has missed calls, and may have lost everything.
+
+use ahash::HashMap;
+use paceline_core::claim::{Claim, QuotaId};
+use paceline_core::limit::{Counter, Limit};
+use paceline_core::time::Mono;
+
+use super::call::Clocks;
+use super::calls::Calls;
+use super::names::{Names, Scope};
+use crate::counters::Counters;
+
+/// Past this, paced scopes go untold, and the other nodes learn of them from the upstream.
+const MAX_PACED: usize = 100_000;
+
+#[derive(Default)]
+pub(super) struct Arrears {
+    /// This node's copies of the enforced usage.
+    pub copies: Vec<Counters>,
+    /// For each of their quotas, its `shard_key`, and the slowest that each of its limits has been under any plan.
+    quotas: HashMap<QuotaId, (Option<usize>, Vec<Limit>)>,
+    /// The pauses and the usage of the paced scopes that were used in the outage.
+    paced: HashMap<Scope, Paced>,
+}
+
+#[derive(Default)]
+pub(super) struct Paced {
+    pub paused_until: Mono,
+    pub usage: Vec<(Limit, Counter)>,
+}
+
+impl Arrears {
+    pub fn note_enforced(&mut self, counters: &Counters, claim: &Claim) {
+        if !self.copies.iter().any(|copy| copy.is(counters)) {
+            self.copies.push(counters.clone());
+        }
+        for allowance in claim.parts.iter().map(|part| part.allowance) {
+            let (shard_key, slowest) = self.quotas.entry(allowance.id).or_default();
+            *shard_key = allowance.shard_key;
+            for &limit in &allowance.limits {
+                match slowest.iter_mut().find(|known| known.shares_counter_with(&limit)) {
+                    Some(known) if limit.quantity() < known.quantity() => *known = limit,
+                    Some(_) => {}
+                    None => slowest.push(limit),
+                }
+            }
+        }
+    }
+
+    pub fn paced(&mut self, scope: &Scope) -> Option<&mut Paced> {
+        (self.paced.len() < MAX_PACED || self.paced.contains_key(scope))
+            .then(|| self.paced.entry(scope.clone()).or_default())
+    }
+
+    /// For one shard of one copy.
+    pub fn enforced_calls(&self, copy: &Counters, shard: usize, names: &Names, clocks: Clocks) -> Calls {
+        let mut calls = Calls::default();
+        for (quota, key, usage) in copy.shard(shard) {
+            let Some((shard_key, limits)) = self.quotas.get(&quota) else { continue };
+            let scope = Scope { is_paced: false, quota, shard_key: *shard_key, key };
+            for counted in usage
+                .counters()
+                .iter()
+                .filter_map(|counter| Some((limits.iter().find(|l| counter.counts(l))?, counter)))
+            {
+                calls.with(names, &scope).0.raise(names, &scope, counted, clocks);
+            }
+        }
+        calls
+    }
+
+    pub fn paced_calls(&self, names: &Names, clocks: Clocks) -> Calls {
+        let mut calls = Calls::default();
+        for (scope, Paced { paused_until, usage }) in &self.paced {
+            let (call, _) = calls.with(names, scope);
+            call.pause(names, scope, clocks.there(*paused_until));
+            usage.iter().for_each(|(limit, counter)| call.raise(names, scope, (limit, counter), clocks));
+        }
+        calls
+    }
+
+    pub fn forget_paced(&mut self) {
+        self.paced = HashMap::default();
+    }
+}
