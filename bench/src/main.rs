@@ -1,6 +1,7 @@
 //! Measures paceline beside its peers, in turns within one run, and prints Markdown tables.
 //!
-//! `paceline-bench [NAME…]` runs the named benchmarks, or all. `bench/run` builds what they need first.
+//! `paceline-bench [NAME…]` runs the named benchmarks, or all, and `paceline-bench soak [MINUTES]` runs the soak.
+//! `bench/run` builds what they need first.
 
 mod counters;
 mod gateway;
@@ -13,6 +14,7 @@ mod process;
 mod proxies;
 mod queue;
 mod send;
+mod soak;
 mod table;
 mod turns;
 
@@ -46,6 +48,11 @@ fn main() -> Result<()> {
         && mode == limiter::MEMORY_CHILD
     {
         return limiter::print_bytes_a_key(who, keys.parse()?);
+    }
+    if let [mode, minutes @ ..] = &names[..]
+        && mode == "soak"
+    {
+        return soak::run(minutes.first().map_or(Ok(20), |minutes| minutes.parse())?);
     }
     if let Some(unknown) = names.iter().find(|name| BENCHMARKS.iter().all(|(known, _)| known != name)) {
         bail!("unknown benchmark {unknown}; there are {:?}", BENCHMARKS.iter().map(|b| b.0).collect::<Vec<_>>());

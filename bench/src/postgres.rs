@@ -65,7 +65,7 @@ pub fn run() -> Result<()> {
 async fn round(senders: u32) -> Result<Vec<f64>> {
     let server = paceline_servers::Postgres::start(&[], &[]);
     let url = server.url.parse().map_err(anyhow::Error::msg)?;
-    let store = Arc::new(Postgres::open(url, None, b"", Clock::default()).await?);
+    let store = Arc::new(Postgres::open(url, None, ("bench", b""), Clock::default()).await?);
     let accept = move |store: Arc<Postgres>| async move {
         ensure!(matches!(store.accept(message(senders), u64::MAX).await?, Accepted::Stored(..)));
         Ok(())

@@ -1,0 +1,106 @@
+//! The soak's upstream, and what it and the callers saw.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::server::conn::http1::Builder;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tokio::net::TcpSocket;
+use tokio::task::{JoinHandle, JoinSet};
+
+pub const KEY: &str = "soak";
+pub const EMAILS_AN_HOUR: usize = 1_800;
+/// Arrivals are timed in a busy process, so the ceiling of 80 a second is checked over this long.
+const STRETCH: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Ledger(Mutex<Pages>);
+
+#[derive(Default)]
+struct Pages {
+    accepted: Vec<u64>,
+    said_not_sent: Vec<u64>,
+    deliveries: HashMap<u64, u32>,
+    first_sender: Vec<Instant>,
+    emails: Vec<Instant>,
+}
+
+impl Ledger {
+    fn pages(&self) -> MutexGuard<'_, Pages> {
+        self.0.lock().expect("no panic")
+    }
+
+    /// Aborting it closes the listener and every connection.
+    pub fn serve(self: &Arc<Self>, port: u16) -> Result<JoinHandle<()>> {
+        let socket = TcpSocket::new_v4()?;
+        socket.set_reuseaddr(true).and_then(|()| socket.set_nodelay(true))?;
+        socket.bind(([127, 0, 0, 1], port).into())?;
+        let (listener, ledger) = (socket.listen(1_024)?, self.clone());
+        Ok(tokio::spawn(async move {
+            let (mut connections, service) =
+                (JoinSet::new(), service_fn(move |request| ledger.clone().receive(request)));
+            while let Ok((stream, _)) = listener.accept().await {
+                connections.spawn(Builder::new().serve_connection(TokioIo::new(stream), service.clone()));
+                while connections.try_join_next().is_some() {}
+            }
+        }))
+    }
+
+    async fn receive(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<String>> {
+        if request.headers().get("x-api-key").is_none_or(|key| key != KEY) {
+            return Ok(Response::builder().status(401).body("{}".into())?);
+        }
+        let (head, body) = request.into_parts();
+        let body: Value = serde_json::from_slice(&body.collect().await?.to_bytes()).unwrap_or_default();
+        if let Some(id) = body["externalId"].as_str().and_then(|id| id.parse().ok()) {
+            let mut pages = self.pages();
+            *pages.deliveries.entry(id).or_default() += 1;
+            match head.uri.path() {
+                "/v2/emails" => pages.emails.push(Instant::now()),
+                path if path.contains("whatsapp") && body["from"] == "+15550000000" => {
+                    pages.first_sender.push(Instant::now())
+                }
+                _ => {}
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(..20))).await;
+        Ok(Response::new(r#"{"id":"theirs"}"#.into()))
+    }
+
+    pub fn answered(&self, id: u64, response: &reqwest::Response) {
+        if response.status().is_success() {
+            self.pages().accepted.push(id);
+        } else if response.headers().get("paceline-outcome").is_some_and(|outcome| outcome != "unknown") {
+            self.pages().said_not_sent.push(id);
+        }
+    }
+
+    pub fn audit(&self, unknown: &[u64]) -> Result<()> {
+        let (pages, unknown) = (self.pages(), unknown.iter().collect::<HashSet<_>>());
+        let Pages { accepted, said_not_sent, deliveries, first_sender, emails } = &*pages;
+        let lost = accepted.iter().filter(|id| !deliveries.contains_key(id) && !unknown.contains(id)).count();
+        let repeated = deliveries.values().filter(|&&times| times > 1).count();
+        let belied = said_not_sent.iter().filter(|id| deliveries.contains_key(id)).count();
+        let most = |times: &[Instant], stretch| {
+            let from = |(index, &at): (usize, &Instant)| times[index..].partition_point(|&later| later < at + stretch);
+            times.iter().enumerate().map(from).max().unwrap_or(0)
+        };
+        let (sends, emails) = (most(first_sender, STRETCH), most(emails, Duration::from_secs(3_600)));
+        println!(
+            "{} accepted, {} unknown, {lost} lost, {repeated} repeated, {belied} delivered though said not to be.\n\
+             At most {sends} of 800 sends in ten seconds for one number, and {emails} of {EMAILS_AN_HOUR} emails in an hour.",
+            accepted.len(),
+            unknown.len(),
+        );
+        ensure!(lost + repeated + belied == 0, "a promise was broken");
+        ensure!(sends <= 800 && emails <= EMAILS_AN_HOUR, "a limit was overrun");
+        Ok(())
+    }
+}

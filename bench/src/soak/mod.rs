@@ -1,0 +1,133 @@
+//! `pace` in front of `serve` for twenty minutes, with reloads, kills, upstream outages and one-off keys. It fails
+//! unless memory and descriptors stay flat, no limit is overrun, and nothing is lost or repeated.
+
+mod ledger;
+mod node;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use ledger::{EMAILS_AN_HOUR, Ledger};
+use node::Node;
+use serde_json::json;
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use crate::process::free_port;
+use crate::table_head;
+
+/// One kind of request, made by `workers` that each start one every `millis`.
+#[derive(Clone, Copy)]
+struct Stream {
+    path: &'static str,
+    prefer: &'static str,
+    senders: std::ops::RangeTo<u64>,
+    workers: usize,
+    millis: u64,
+}
+
+const STREAMS: [Stream; 5] = [
+    // Both share the first sender's ceiling.
+    Stream { path: "/v2/whatsapp/messages/sendDirectly", prefer: "wait=5", senders: ..1, workers: 8, millis: 100 },
+    Stream { path: "/v2/whatsapp/messages", prefer: "wait=5", senders: ..20, workers: 4, millis: 50 },
+    Stream {
+        path: "/v2/whatsapp/messages/sendDirectly",
+        prefer: "wait=5",
+        senders: ..9_999_999,
+        workers: 2,
+        millis: 50,
+    },
+    Stream { path: "/v2/sms", prefer: "respond-async", senders: ..1, workers: 1, millis: 50 },
+    Stream { path: "/v2/emails", prefer: "wait=1", senders: ..1, workers: 1, millis: 500 },
+];
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn run(minutes: u64) -> Result<()> {
+    let (ledger, upstream) = (Arc::new(Ledger::default()), free_port());
+    let mut serving = ledger.serve(upstream)?;
+    let emails = format!(
+        "quotas.emails = {{ per = ['account'], limits = [{{ rate = '{EMAILS_AN_HOUR}/h', algorithm = 'sliding_window' }}] }}"
+    );
+    let serve = Node::start("serve", &emails, upstream)?;
+    let mut nodes = [Node::start("pace", "", serve.port)?, serve];
+    let (client, mut traffic) =
+        (reqwest::Client::builder().no_proxy().retry(reqwest::retry::never()).build()?, JoinSet::new());
+    for stream in STREAMS.into_iter().flat_map(|stream| std::iter::repeat_n(stream, stream.workers)) {
+        traffic.spawn(send(stream, client.clone(), nodes[0].port, ledger.clone()));
+    }
+    (0..4).for_each(|_| _ = traffic.spawn(junk(client.clone(), nodes[1].port)));
+
+    // Kills would hide a leak, so the second half has none.
+    let (began, length, mut samples, mut kills) = (Instant::now(), Duration::from_secs(60 * minutes), Vec::new(), 0);
+    for step in (0..).take_while(|_| began.elapsed() < length) {
+        sleep(Duration::from_secs(5)).await;
+        match step % 6 {
+            1 | 4 if began.elapsed() < length / 2 => kills += nodes[step % 2].kill_and_restart().map(|()| 1)?,
+            2 => {
+                serving.abort();
+                sleep(Duration::from_millis(fastrand::u64(200..4_000))).await;
+                serving = ledger.serve(upstream)?;
+            }
+            _ => nodes[step % 2].reload(&client).await?,
+        }
+        samples.push([nodes[0].footprint()?, nodes[1].footprint()?]);
+    }
+    traffic.shutdown().await;
+
+    let mut unknown = Vec::new();
+    for node in &nodes {
+        unknown.extend(node.unknown_once_drained(&client).await?);
+    }
+    table_head(&[
+        "Process",
+        "Resident, MB: at 60 to 80%",
+        "At 80 to 100%",
+        "Descriptors: at 60 to 80%",
+        "At 80 to 100%",
+    ]);
+    let mut is_flat = true;
+    for (index, name) in ["pace", "serve"].into_iter().enumerate() {
+        let peak = |fifth: usize, what: usize| {
+            let part = &samples[samples.len() * fifth / 5..samples.len() * (fifth + 1) / 5];
+            part.iter().map(|sample| sample[index][what]).max().unwrap_or(0)
+        };
+        println!("| {name} | {} | {} | {} | {} |", peak(3, 0), peak(4, 0), peak(3, 1), peak(4, 1));
+        is_flat &= peak(4, 0) <= peak(3, 0) * 11 / 10 + 4 && peak(4, 1) <= peak(3, 1) + 32;
+    }
+    println!("\n{kills} kills.");
+    ledger.audit(&unknown)?;
+    ensure!(is_flat, "memory or descriptors grew");
+    Ok(())
+}
+
+async fn send(stream: Stream, client: reqwest::Client, port: u16, ledger: Arc<Ledger>) {
+    static NUMBERS: AtomicU64 = AtomicU64::new(0);
+    let mut ticks = interval(Duration::from_millis(stream.millis));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    loop {
+        ticks.tick().await;
+        let (id, from) = (NUMBERS.fetch_add(1, Relaxed), format!("+1555{:07}", fastrand::u64(stream.senders)));
+        let body = json!({ "from": from, "to": format!("+1556{id:07}"), "externalId": id.to_string() });
+        let request = client.post(format!("http://127.0.0.1:{port}{}", stream.path)).header("x-api-key", ledger::KEY);
+        if let Ok(response) = request.header("prefer", stream.prefer).body(body.to_string()).send().await {
+            ledger.answered(id, &response);
+        }
+    }
+}
+
+/// Credentials that are used once, and that the upstream refuses.
+async fn junk(client: reqwest::Client, port: u16) {
+    let mut ticks = interval(Duration::from_millis(4));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    loop {
+        ticks.tick().await;
+        _ = client
+            .get(format!("http://127.0.0.1:{port}/v2/balance"))
+            .header("x-api-key", fastrand::u64(..))
+            .send()
+            .await;
+    }
+}

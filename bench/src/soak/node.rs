@@ -1,0 +1,74 @@
+//! One gateway of the soak.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use reqwest::Client;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::process::{self, Server, free_port};
+
+pub struct Node {
+    pub port: u16,
+    admin: String,
+    command: Command,
+    server: Option<Server>,
+    _folder: TempDir,
+}
+
+impl Node {
+    pub fn start(side: &str, policy: &str, upstream: u16) -> Result<Self> {
+        let (folder, port, admin) = (tempfile::tempdir()?, free_port(), free_port());
+        std::fs::write(folder.path().join("policy.toml"), format!("preset = 'ycloud'\n{policy}"))?;
+        let mut command = Command::new(process::paceline()?);
+        command.current_dir(&folder).args([side, "policy.toml", &format!("--upstream=http://127.0.0.1:{upstream}")]);
+        command.args([format!("--listen={port}"), format!("--admin={admin}")]);
+        let server = Some(Server::start(&mut command, port)?);
+        Ok(Self { port, admin: format!("http://127.0.0.1:{admin}/api"), command, server, _folder: folder })
+    }
+
+    pub fn kill_and_restart(&mut self) -> Result<()> {
+        self.server = None;
+        self.server = Some(Server::start(&mut self.command, self.port)?);
+        Ok(())
+    }
+
+    pub async fn reload(&self, client: &Client) -> Result<()> {
+        ensure!(client.post(format!("{}/reload", self.admin)).send().await?.status() == 200, "a reload failed");
+        Ok(())
+    }
+
+    /// Resident megabytes, and descriptors.
+    pub fn footprint(&self) -> Result<[u64; 2]> {
+        let id = self.server.as_ref().context("it is not running")?.id();
+        Ok([process::resident_bytes(id)? / 1_000_000, std::fs::read_dir(format!("/proc/{id}/fd"))?.count() as u64])
+    }
+
+    async fn get(&self, client: &Client, path: &str) -> Result<Value> {
+        Ok(serde_json::from_slice(&client.get(format!("{}{path}", self.admin)).send().await?.bytes().await?)?)
+    }
+
+    pub async fn unknown_once_drained(&self, client: &Client) -> Result<Vec<u64>> {
+        for _ in 0..600 {
+            let counts = self.get(client, "/queue").await?;
+            if counts["waiting"] == 0 && counts["sending"] == 0 {
+                return self.unknown(client).await;
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+        bail!("the queue did not drain")
+    }
+
+    async fn unknown(&self, client: &Client) -> Result<Vec<u64>> {
+        let (mut all, mut before) = (Vec::new(), String::new());
+        loop {
+            let page = self.get(client, &format!("/queue/messages?state=unknown&limit=1000{before}")).await?;
+            let messages = page["messages"].as_array().into_iter().flatten();
+            all.extend(messages.filter_map(|message| message["externalId"].as_str()?.parse::<u64>().ok()));
+            let Some(next) = page["next"].as_str() else { return Ok(all) };
+            before = format!("&before={next}");
+        }
+    }
+}
