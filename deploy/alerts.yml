@@ -32,7 +32,7 @@ groups:
         expr: paceline_store_up == 0
         for: 1m
         annotations:
-          summary: "The {{ $labels.store }} store cannot write."
+          summary: "The {{ $labels.store }} store is away, or cannot write."
       - alert: PacelinePolicyIsStale
         expr: paceline_policy_reload_failed == 1
         for: 5m
