@@ -19,7 +19,7 @@ pub fn run() -> Result<()> {
     let upstream = proxies::upstream("1")?;
     table_head(&["Job", "Gateway", "CPU, µs a request", "Requests a second", "p99, ms", "Its CPU over paceline's"]);
     for (name, job) in [("proxied", USUAL), ("refused", Job { hourly: 1, ..USUAL })] {
-        let figures = compare(&[SERVE, Proxy::HAProxy, Proxy::Nginx].map(|proxy| (proxy, job)), upstream.port, 5)?;
+        let figures = compare(&[SERVE, Proxy::Haproxy, Proxy::Nginx].map(|proxy| (proxy, job)), upstream.port, 5)?;
         for (who, [cpu, rate, p99]) in ["paceline", "HAProxy", "nginx"].iter().zip(&figures) {
             println!("| {name} | {who} | {cpu:.1} | {rate:.0} | {p99:.2} | {:.2} |", cpu / figures[0][0]);
         }
@@ -32,7 +32,7 @@ pub fn run() -> Result<()> {
 
 pub fn paths() -> Result<()> {
     rlimit::increase_nofile_limit(u64::MAX)?;
-    let beside_haproxy = |name, job| (name, (SERVE, job), "HAProxy", (Proxy::HAProxy, job));
+    let beside_haproxy = |name, job| (name, (SERVE, job), "HAProxy", (Proxy::Haproxy, job));
     let with_keys = Job { senders: 5_000, header: Some("X-API-Key"), ..USUAL };
     let direct = Job { path: "/v2/whatsapp/messages/sendDirectly", ..with_keys };
     let (preset, large) = (format!("preset = 'ycloud'\n{}", accounts(5_000)), large_policy(1_000, 100_000));
@@ -110,7 +110,7 @@ pub fn stream() -> Result<()> {
     std::thread::spawn(move || runtime.block_on(serving));
     table_head(&["Body", "Gateway", "Seconds", "CPU, s", "Peak resident, MB"]);
     for (mebibytes, (who, proxy)) in
-        [100, 1_024].into_iter().flat_map(|size| [(size, ("paceline", SERVE)), (size, ("HAProxy", Proxy::HAProxy))])
+        [100, 1_024].into_iter().flat_map(|size| [(size, ("paceline", SERVE)), (size, ("HAProxy", Proxy::Haproxy))])
     {
         let running = proxies::start(proxy, USUAL, upstream)?;
         let (mut stream, began, before) =

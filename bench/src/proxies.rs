@@ -14,7 +14,7 @@ use crate::{PEERS, median, wait_out_the_hour};
 pub enum Proxy<'p> {
     /// `serve` or `pace`, with the job's own policy or another.
     Paceline(&'p str, Option<&'p str>),
-    HAProxy,
+    Haproxy,
     Nginx,
 }
 
@@ -77,7 +77,7 @@ pub fn start(proxy: Proxy, job: Job, upstream: u16) -> Result<Running> {
             "tls = { cert = 'tls.pem', key = 'tls.pem' }",
             on_cores(cores, process::paceline()?),
         ),
-        Proxy::HAProxy => (include_str!("../peers/haproxy.cfg"), "ssl crt tls.pem", on_cores(cores, "haproxy")),
+        Proxy::Haproxy => (include_str!("../peers/haproxy.cfg"), "ssl crt tls.pem", on_cores(cores, "haproxy")),
         Proxy::Nginx => (include_str!("../peers/nginx.conf"), "", on_cores(cores, "nginx")),
     };
     let secondly = if job.http2 { 1_000_000 } else { 200 };
@@ -98,7 +98,7 @@ pub fn start(proxy: Proxy, job: Job, upstream: u16) -> Result<Running> {
         Proxy::Paceline(side, _) => command
             .args([side, "config", &format!("--upstream=http://127.0.0.1:{upstream}")])
             .args([format!("--threads={}", job.threads), format!("--listen={port}"), format!("--admin={admin}")]),
-        Proxy::HAProxy => command.args(["-db", "-f", "config"]),
+        Proxy::Haproxy => command.args(["-db", "-f", "config"]),
         Proxy::Nginx => command.args(["-e", "stderr", "-p", ".", "-c", "config"]),
     };
     Ok(Running { server: Server::start(command.current_dir(&folder), port)?, port, admin, folder })

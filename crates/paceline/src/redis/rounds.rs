@@ -126,6 +126,7 @@ impl Rounds {
             calls.with(names, &scope).0.lease(names, &scope, units);
         }
 
+        #[expect(clippy::mutable_key_type, reason = "a claim is hashed by its keys and limits, which are fixed")]
         let mut claims = HashMap::<(OwnedClaim, bool), Vec<_>>::default();
         for job in jobs {
             match job {

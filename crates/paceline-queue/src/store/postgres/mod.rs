@@ -1,6 +1,6 @@
 //! The queue in PostgreSQL, for several nodes. Any node accepts, and each lane is drained by the node that owns it.
 //!
-//! `functions.sql` changes the states. Accepting, beginning and settling go through one [`writer`] for each node, in
+//! `functions.sql` changes the states. Accepting, beginning and settling go through one writer for each node, in
 //! rounds; everything else takes a connection from a small pool.
 
 mod connect;
