@@ -47,7 +47,7 @@ impl Node {
             let moved = |quota| format!("{quota} is now linked to other quotas, and starts afresh in other shards");
             warnings.extend(new.resharded_since(&old).map(moved));
         }
-        self.enforcer.counters.set_max_keys(new.server.max_keys);
+        self.enforcer.counters.set_policy(&new);
         self.turns.with(|scheduler, now| scheduler.set_bounds(Bounds::of(&new), now));
         self.policy.store(Arc::new(new));
         Ok(warnings)

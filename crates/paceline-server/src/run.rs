@@ -70,7 +70,7 @@ impl Gateway {
             }
             None => folder.open_queue(options.secret).await?,
         };
-        let enforcer = Enforcer::new(Counters::new(policy.server.max_keys, Clock::default()));
+        let enforcer = Enforcer::new(Counters::under(&policy, Clock::default()));
         *enforcer.plans.write() = plans;
         let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
         let node = Arc::new(Node {

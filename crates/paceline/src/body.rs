@@ -20,6 +20,8 @@ struct Extra<E> {
     held: Vec<Box<dyn Send + Sync>>,
     /// What ended the reading early, so that a body cut short never looks whole.
     fault: Option<E>,
+    /// Whether the server has had a turn to write out what came before the fault.
+    has_yielded: bool,
 }
 
 impl<B: http_body::Body> Body<B> {
@@ -39,7 +41,7 @@ impl<B: http_body::Body> Body<B> {
     }
 
     fn extra(&mut self) -> &mut Extra<B::Error> {
-        self.extra.get_or_insert_with(|| Box::new(Extra { held: Vec::new(), fault: None }))
+        self.extra.get_or_insert_with(|| Box::new(Extra { held: Vec::new(), fault: None, has_yielded: false }))
     }
 
     /// The part that is still to be read.
@@ -117,8 +119,12 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> http_body::Body for Body<B> {
         if !self.read.is_empty() {
             return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.read)))));
         }
-        if let Some(fault) = self.extra.as_mut().and_then(|extra| extra.fault.take()) {
-            return Poll::Ready(Some(Err(fault)));
+        if let Some(extra) = self.extra.as_mut().filter(|extra| extra.fault.is_some()) {
+            if !std::mem::replace(&mut extra.has_yielded, true) {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            return Poll::Ready(extra.fault.take().map(Err));
         }
         self.rest.as_mut().map_or(Poll::Ready(None), |rest| Pin::new(rest).poll_frame(cx))
     }

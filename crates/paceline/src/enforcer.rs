@@ -104,8 +104,10 @@ impl Enforcer {
         account: &Account,
         peer: Option<IpAddr>,
     ) -> Result<Classified<'p>, Problem<'static>> {
-        let body = if route.reads_body() { &Self::body_to_read(policy, head, body)?[..] } else { &[][..] };
-        policy.classify(route, Facts { head, body, account, peer })
+        route.or_without_shadow_keys(|route| {
+            let body = if route.reads_body() { &Self::body_to_read(policy, head, body)?[..] } else { &[][..] };
+            policy.classify(route, Facts { head, body, account, peer })
+        })
     }
 
     /// The bytes of a body that must be understood, not just passed on.

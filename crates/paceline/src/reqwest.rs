@@ -163,8 +163,10 @@ fn classify<'p>(
     let account = policy.auth.credential(route, &head.headers).ok().flatten().and_then(|key| policy.auth.account(key));
     let account = &account.unwrap_or_else(Account::anonymous);
     let streamed = || Problem::new(Kind::BadRequest, "This route has a key in its body, which cannot be a stream.");
-    let body = body.or((!route.reads_body()).then_some(&[])).ok_or_else(streamed)?;
-    policy.classify(route, Facts { head: &head, body, account, peer: Some(Ipv4Addr::LOCALHOST.into()) })
+    route.or_without_shadow_keys(|route| {
+        let body = body.or((!route.reads_body()).then_some(&[])).ok_or_else(streamed)?;
+        policy.classify(route, Facts { head: &head, body, account, peer: Some(Ipv4Addr::LOCALHOST.into()) })
+    })
 }
 
 /// The beginning of an error's body, and the response as it was.

@@ -1,9 +1,10 @@
-//! Keeping the queue supplied with a second or two of rows, and noting what becomes of them.
+//! Keeping the queue supplied with a few seconds of rows, and noting what becomes of them.
 //!
 //! The pacing and the retries are the queue's. Handing over no more than it needs is what makes stopping quick, and
 //! an edited file safe: the few rows that wait there are simply withdrawn.
 
 use std::cell::OnceCell;
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
@@ -115,14 +116,7 @@ impl<'f> Feed<'f> {
 
     /// Rows to one recipient go in one after another, to keep their order.
     async fn submit(&mut self, head: &Parts, rows: impl Iterator<Item = (Prepared, Open)>) -> Result<()> {
-        let (mut chains, mut by_recipient) = (Vec::<Vec<_>>::new(), HashMap::new());
-        for (row, entry) in rows {
-            let chain = *by_recipient
-                .entry(Some(row.recipient).filter(|&tag| tag != 0).ok_or(entry.id))
-                .or_insert(chains.len());
-            chains.resize_with(chains.len().max(chain + 1), Vec::new);
-            chains[chain].push((row.body, entry));
-        }
+        let chains = chains(rows.map(|(row, entry)| (row.body, entry)), |(_, entry)| entry);
         let (client, failure) = (self.client, OnceCell::new());
         let submit_chain = async |chain: Vec<(String, Open)>| {
             let mut entries = Vec::new();
@@ -189,13 +183,16 @@ impl<'f> Feed<'f> {
     async fn withdraw(&mut self) -> Result<()> {
         self.poll().await?;
         while !self.open.is_empty() {
-            let ids = self.open.iter().filter_map(|entry| entry.message_id.as_deref());
             // From the back, so that nothing overtakes a withdrawn message to the same recipient.
-            stream::iter(ids.rev())
-                .map(|id| self.client.cancel(id))
-                .buffer_unordered(AT_ONCE)
-                .try_collect::<()>()
-                .await?;
+            self.open.sort_unstable_by_key(|entry| Reverse(entry.id));
+            let cancel_chain = async |chain: Vec<&Open>| {
+                for id in chain.iter().filter_map(|entry| entry.message_id.as_deref()) {
+                    self.client.cancel(id).await?;
+                }
+                anyhow::Ok(())
+            };
+            let chains = chains(self.open.iter(), |entry| entry);
+            stream::iter(chains).map(cancel_chain).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
             self.poll().await?;
             if !self.open.is_empty() {
                 sleep(TICK).await;
@@ -212,6 +209,18 @@ impl<'f> Feed<'f> {
             fate.state.inspect(|&state| progress.add(state));
         }
     }
+}
+
+/// Each recipient's items, in their order.
+fn chains<T>(items: impl Iterator<Item = T>, entry: impl Fn(&T) -> &Open) -> Vec<Vec<T>> {
+    let (mut chains, mut by_recipient) = (Vec::<Vec<T>>::new(), HashMap::new());
+    for item in items {
+        let &Open { id, recipient, .. } = entry(&item);
+        let chain = *by_recipient.entry(Some(recipient).filter(|&tag| tag != 0).ok_or(id)).or_insert(chains.len());
+        chains.resize_with(chains.len().max(chain + 1), Vec::new);
+        chains[chain].push(item);
+    }
+    chains
 }
 
 fn forgotten() -> Fate {

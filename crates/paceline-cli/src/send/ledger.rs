@@ -71,6 +71,7 @@ pub struct Open {
     pub message_id: Option<String>,
     pub queue: String,
     pub age_in_seconds: i64,
+    pub recipient: u32,
 }
 
 /// What became of an entry.
@@ -143,7 +144,7 @@ impl Ledger {
         Ok(())
     }
 
-    /// Rows that went to a test server must not pass for sent.
+    /// Rows that went to a test server, or by another route, must not pass for sent.
     pub fn bind_to(&self, destination: &str, has_moved: bool) -> Result<()> {
         let sql = "SELECT destination FROM campaigns WHERE name = ?1 AND destination != ?2 AND EXISTS (SELECT 1 FROM entries WHERE campaign = ?1)";
         let earlier: Option<String> =
@@ -151,7 +152,7 @@ impl Ledger {
         if let Some(earlier) = earlier.filter(|_| !has_moved) {
             bail!(
                 "this campaign's rows have gone to {earlier}, and now they would go to {destination}.\n\
-                 If those were a test, start afresh with --campaign NAME. If it is the same provider, add --upstream-moved"
+                 To send them there too, start afresh with --campaign NAME. To leave them as sent, add --upstream-moved"
             );
         }
         Ok(self
@@ -163,10 +164,11 @@ impl Ledger {
     /// The open entries of every campaign.
     pub fn open_entries(&self) -> Result<Vec<Open>> {
         let read = |row: &rusqlite::Row| {
-            let (id, idempotency_key, message_id, queue, age_in_seconds) = row.try_into()?;
-            Ok(Open { id, idempotency_key, message_id, queue, age_in_seconds })
+            let (id, idempotency_key, message_id, queue, age_in_seconds, recipient) = row.try_into()?;
+            Ok(Open { id, idempotency_key, message_id, queue, age_in_seconds, recipient })
         };
-        let sql = "SELECT id, idempotency_key, message_id, queue, unixepoch() - since FROM open";
+        let sql = "SELECT id, idempotency_key, message_id, queue, unixepoch() - since, recipient
+                   FROM open CROSS JOIN entries USING (id) ORDER BY id";
         Ok(self.db.prepare(sql)?.query_map([], read)?.collect::<Result<_, _>>()?)
     }
 
@@ -188,7 +190,14 @@ impl Ledger {
                 queue,
                 &idempotency_key,
             ))?;
-            Ok(Open { id: id.try_into()?, idempotency_key, message_id: None, queue: queue.into(), age_in_seconds: 0 })
+            Ok(Open {
+                id: id.try_into()?,
+                idempotency_key,
+                message_id: None,
+                queue: queue.into(),
+                age_in_seconds: 0,
+                recipient: row.recipient,
+            })
         };
         let entered = rows.iter().map(enter).collect::<Result<_>>()?;
         tx.commit().context("cannot write to the ledger")?;

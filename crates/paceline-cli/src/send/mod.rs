@@ -63,7 +63,7 @@ pub async fn run(args: Args) -> Outcome {
         None => client.greet().await?,
     };
     let mut ledger = Ledger::open(&args.state(&goes_to), &args.campaign, true)?;
-    ledger.bind_to(&goes_to, args.upstream_moved)?;
+    ledger.bind_to(&format!("{goes_to} by {} {}", source.head.method, source.head.uri.path()), args.upstream_moved)?;
     let mut own_queue = None;
     if let Some(destination) = destination {
         client.url = own_queue.insert(start_own_queue(&args, destination).await?).started.url.clone();
@@ -109,11 +109,18 @@ fn check(args: &Args, source: &Source) -> Result<Plan> {
 fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool: File) -> Result<Work> {
     plan.compare(ledger, source.id_column.as_deref())?;
     let work = plan.prepare(source, &args.campaign, args.retry_failed, args.limit, spool)?;
-    let gone = plan.rows.iter().filter(|row| row.entry != 0 && row.state != State::Failed).count();
+    let gone = plan.count(State::Sent) + plan.count(State::Unknown);
     if gone > 0 {
         note(format_args!(
             "{gone} rows went in an earlier run, and are not sent again (ledger: {}).",
             ledger.folder.display()
+        ));
+    }
+    // Only a dry run sees any, because a real one has asked the queue.
+    let open = plan.rows.iter().filter(|row| row.entry != 0 && row.state == State::Waiting).count();
+    if open > 0 {
+        note(format_args!(
+            "An interrupted run left {open} rows with the queue. Those that have not gone will be sent too."
         ));
     }
     Ok(work)

@@ -19,7 +19,7 @@ const MAX_FAULTS: usize = 100_000;
 /// Past this many senders and recipients, the estimate of the time leaves the rest out.
 const MAX_SCOPES: usize = 50_000;
 
-/// A row, in the 36 bytes that are kept of it in memory.
+/// A row, in the 40 bytes that are kept of it in memory.
 pub struct Planned {
     key: Key,
     pub number: u32,
@@ -27,6 +27,8 @@ pub struct Planned {
     occurrence: u32,
     /// With `--id-column`, its [`recipient_tag`].
     recipient: u32,
+    /// Its [`body_tag`].
+    body: u32,
     /// Zero if it has none.
     pub entry: EntryId,
     pub state: State,
@@ -37,7 +39,7 @@ pub struct Plan {
     pub rows: Vec<Planned>,
     /// The bad rows' numbers and faults.
     pub faults: Vec<(u32, String)>,
-    /// The bodies that were sent under an id that has left the file.
+    /// The bodies that were sent under an id that has left the file, or has another body now.
     orphaned: HashSet<Key>,
 }
 
@@ -54,13 +56,14 @@ impl Plan {
         let (mut rows, mut faults) = (Vec::new(), Vec::new());
         source.read(&mut |number, row| {
             match row {
-                Ok(Row { key, body, .. }) => {
+                Ok(Row { key, body_key, body, .. }) => {
                     let recipient = source
                         .id_column
                         .as_ref()
                         .and_then(|_| Fields::of(body))
                         .map_or(0, |fields| recipient_tag(&fields));
-                    rows.push(Planned { key, number, occurrence: 0, recipient, entry: 0, state: State::Waiting })
+                    let body = body_tag(&body_key);
+                    rows.push(Planned { key, number, occurrence: 0, recipient, body, entry: 0, state: State::Waiting })
                 }
                 Err(fault) => faults.push((number, fault)),
             }
@@ -111,6 +114,7 @@ impl Plan {
                     (row.entry, row.state) = (id, state);
                     found += u64::from(has_gone);
                     redirected += u64::from(has_gone && row.recipient != recipient);
+                    self.orphaned.extend((has_gone && row.body != body_tag(&body_key)).then_some(body_key));
                 }
                 None if has_gone && id_column.is_some() => _ = self.orphaned.insert(body_key),
                 None => vanished += u64::from(has_gone),
@@ -191,6 +195,11 @@ impl Plan {
             loads.values().flat_map(|(allowance, units)| allowance.limits.iter().map(|limit| limit.time_for(*units)));
         Ok(Work { count, duration: times.max().unwrap_or_default(), spool: BufReader::new(spool) })
     }
+}
+
+/// Tells whether a body has changed.
+fn body_tag(&[a, b, c, d, ..]: &Key) -> u32 {
+    u32::from_be_bytes([a, b, c, d])
 }
 
 /// Tells recipients apart without keeping them. Zero if the body has no `to`.

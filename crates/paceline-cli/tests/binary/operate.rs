@@ -185,6 +185,31 @@ async fn shadow_mode_forwards_everything_and_counts_what_it_would_refuse() {
 }
 
 #[tokio::test]
+async fn a_shadow_quotas_key_is_no_reason_to_refuse() {
+    let upstream = Upstream::start().await;
+    let policy = "keys.team.json = '/team'
+        quotas.trial = { per = ['team'], limits = [{ rate = '1/h' }], shadow = true }
+        quotas.api = { per = [], limits = [{ rate = '4/day' }] }
+        routes.'/*'.enforce = ['trial', 'api']";
+    let gateway = Paceline::serve(policy, &upstream.url).await;
+    for body in ["{}".into(), "{".into(), r#"{"team":[]}"#.into(), "x".repeat(2 << 20)] {
+        assert_eq!(Reply::to(gateway.request(Method::POST, "/").body(body.clone())).await.status, 200);
+        assert_eq!(upstream.seen().pop().unwrap().body.len(), body.len());
+    }
+    assert_eq!(gateway.get("/").await.status, 429, "the other quota has counted them");
+}
+
+#[tokio::test]
+async fn no_spelling_of_pacelines_own_paths_is_forwarded() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(&hourly(9), &upstream.url).await;
+    for path in ["/_paceline", "/_PACELINE/x", "//_paceline/x", "/%5Fpaceline/x"] {
+        assert_eq!(gateway.get(path).await.status, 404, "{path}");
+    }
+    assert_eq!((gateway.get("/_pacelines").await.status, upstream.seen().len()), (200, 1));
+}
+
+#[tokio::test]
 async fn metrics_are_bounded_private_and_valid_and_so_are_the_alerts() {
     let gateway = Setup::new("serve", PRESET, "sandbox").arg("--log-format=json").arg("--access-log").start().await;
     for number in 0..400 {

@@ -58,6 +58,18 @@ async fn bodies_stream_both_ways_past_max_body() {
 }
 
 #[tokio::test]
+async fn a_recorded_answer_that_is_cut_short_still_shows_its_status() {
+    let policy = "quotas.api = { per = [], limits = [{ rate = '9/s' }] }\nroutes.'/*'.pace = ['api']";
+    let request = "POST / HTTP/1.1\r\nx-api-key: k\r\nidempotency-key: a\r\ncontent-length: 0\r\n\r\n";
+    let (_gateway, mut client, mut upstream) = bare(policy, request).await;
+    read_until(&mut upstream, "\r\n\r\n").await;
+    write(&mut upstream, "HTTP/1.1 200 OK\r\ncontent-length: 50\r\n\r\nhalf").await;
+    drop(upstream);
+    let answer = read_until(&mut client, "").await;
+    assert!(answer.starts_with("HTTP/1.1 200") && answer.ends_with("half"), "{answer}");
+}
+
+#[tokio::test]
 async fn a_websocket_carries_bytes_both_ways() {
     let request = "GET / HTTP/1.1\r\nx-api-key: k\r\nconnection: keep-alive, Upgrade\r\nupgrade: WebSocket\r\n\r\n";
     let (_gateway, mut client, mut upstream) = bare(&hourly(5), request).await;

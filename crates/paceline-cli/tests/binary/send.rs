@@ -315,6 +315,50 @@ async fn an_id_column_does_not_hide_a_changed_id_or_another_list() {
 }
 
 #[tokio::test]
+async fn renumbering_a_few_rows_repeats_none() {
+    let numbered = |rows: &[usize]| {
+        let lines = rows.iter().enumerate().map(|(id, row)| format!("{id},+1555020{row:04},n{row}\n"));
+        format!("id,phone,name\n{}", lines.collect::<String>())
+    };
+    let campaign = Campaign::new(numbered(&[0, 1, 2, 3, 4])).await;
+    campaign.send(&["--id-column", "id"], 0, "5 of 5").await;
+    campaign.setup.write("rows", numbered(&[0, 1, 2, 9, 3, 4]));
+    campaign.send(&["--id-column", "id"], 1, "sent before under another id").await;
+    assert_eq!(campaign.recipients(), [0, 1, 2, 3, 4]);
+}
+
+#[tokio::test]
+async fn rows_that_went_by_one_route_do_not_pass_for_sent_by_another() {
+    let campaign = Campaign::new(sheet(0..1)).await;
+    campaign.send(&[], 0, "1 of 1").await;
+    let mut other = command(&campaign.setup.path(""));
+    other.args(["send", "rows", "--preset=ycloud", "--route=POST /v2/voices", "--template=template.json"]);
+    let (code, said) = run(other.args(["--upstream", &campaign.upstream.url]).env("PACELINE_API_KEY", KEY)).await;
+    assert!(code == 1 && said.contains("by POST /v2/voices"), "{said}");
+}
+
+#[tokio::test]
+async fn one_recipients_rows_keep_their_order_through_interruptions() {
+    let texts: Vec<String> = (0..150).map(|row| format!("n{row}")).collect();
+    let rows: String = texts.iter().map(|text| format!("+15550200001,{text}\n")).collect();
+    let campaign = Campaign::new(format!("phone,name\n{rows}")).await;
+    for _ in 0..6 {
+        campaign.interrupt(&[], 5, "INT").await;
+    }
+    campaign.send(&[], 0, "150 of 150").await;
+    let arrived: Vec<Value> =
+        campaign.upstream.posts().iter().map(|post| post.json()["text"]["body"].clone()).collect();
+    assert_eq!(arrived, texts);
+}
+
+#[tokio::test]
+async fn a_rehearsal_after_a_crash_counts_no_waiting_row_as_gone() {
+    let campaign = Campaign::new(sheet(0..300)).await;
+    campaign.interrupt(&[], 5, "KILL").await;
+    assert!(!campaign.send(&["--dry-run"], 0, "rows with the queue").await.contains("300 rows went"));
+}
+
+#[tokio::test]
 async fn a_rehearsal_or_a_run_that_could_not_start_marks_nothing_as_sent() {
     let campaign = Campaign::new(sheet(0..3)).await;
     let sandbox = Setup::new("pace", PRESET, "sandbox").start().await;

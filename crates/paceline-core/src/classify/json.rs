@@ -30,7 +30,7 @@ impl fmt::Display for Pointer {
 }
 
 /// The pointers of one route's keys, as a tree.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct JsonKeys {
     /// The first is the root.
     nodes: Vec<Node>,
@@ -38,7 +38,7 @@ pub(crate) struct JsonKeys {
     wanted: Vec<(KeyIndex, usize)>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct Node {
     name: String,
     pointer: String,

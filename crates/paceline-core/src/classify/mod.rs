@@ -15,12 +15,14 @@ pub use credential::{ANONYMOUS, Account, DIGEST_PREFIX};
 use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN};
 use http::{HeaderMap, Method};
 pub(crate) use json::{JsonKeys, Pointer};
+pub use path::below;
 pub(crate) use router::{Pattern, Router};
 use smallvec::SmallVec;
 pub use values::{MAX_VALUE, mask_phone, phone, shorten};
 
-use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part};
+use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part, QuotaId};
 use crate::headers::Advertised;
+use crate::limit::Limit;
 use crate::plans::{Plans, Source};
 use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route};
 use crate::problem::{Kind, Problem};
@@ -93,6 +95,14 @@ impl Policy {
             owner: Owner::named(account, true),
             values: route.keys.iter().filter_map(value).collect(),
         }
+    }
+
+    /// Each quota's own limits and those of its plans.
+    pub fn limits_under_any_plan(&self) -> impl Iterator<Item = (QuotaId, Vec<Limit>)> {
+        self.quotas.iter().map(|quota| {
+            let allowances = quota.plans.iter().map(|(_, allowance)| allowance).chain([&quota.base]);
+            (quota.base.id, allowances.flat_map(|allowance| allowance.limits.iter().copied()).collect())
+        })
     }
 
     /// The quota that sets a route's pace: the first of its `pace` that has limits.

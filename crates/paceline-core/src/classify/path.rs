@@ -57,6 +57,17 @@ impl Segments {
     }
 }
 
+/// The rest of a path, without its spelling, if its first segment is `root`.
+#[inline]
+pub fn below(root: &str, path: &str) -> Option<Vec<String>> {
+    let first = path.bytes().find(|&byte| byte != b'/')?.to_ascii_lowercase();
+    if first != b'%' && Some(first) != root.bytes().next() {
+        return None;
+    }
+    let segments = Segments::of(path).ok().filter(|segments| segments.get(0) == Some(root.as_bytes()))?;
+    Some((1..).map_while(|index| segments.get(index)).map(|text| String::from_utf8_lossy(text).into()).collect())
+}
+
 fn without_parameters(segment: &[u8]) -> &[u8] {
     segment.iter().position(|&byte| byte == b';').map_or(segment, |end| &segment[..end])
 }

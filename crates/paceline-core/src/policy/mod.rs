@@ -107,7 +107,7 @@ pub struct Quota {
 }
 
 /// What happens to the requests that match a pattern.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Route {
     /// Its place in [`Policy::routes`].
     pub index: usize,
@@ -132,6 +132,8 @@ pub struct Route {
     /// For each segment of the pattern, the parameter's name.
     pub(crate) parameters: Vec<Option<String>>,
     pub(crate) json: Option<JsonKeys>,
+    /// The same route without the keys that only shadow quotas use.
+    without_shadow_keys: Option<Box<Route>>,
 }
 
 impl Route {
@@ -149,12 +151,19 @@ impl Route {
             keys: Vec::new(),
             parameters: Vec::new(),
             json: None,
+            without_shadow_keys: None,
         }
     }
 
     /// Whether sending a request twice is harmless.
     pub fn is_idempotent(&self, method: &Method) -> bool {
         self.idempotent.unwrap_or(crate::judge::is_idempotent(method))
+    }
+
+    /// Reads a request's keys. Where it cannot give those that only shadow quotas use, it goes on without them.
+    #[inline]
+    pub fn or_without_shadow_keys<'r, T, E>(&'r self, read: impl Fn(&'r Self) -> Result<T, E>) -> Result<T, E> {
+        read(self).or_else(|problem| self.without_shadow_keys.as_deref().map_or(Err(problem), read))
     }
 
     /// Whether a key is in the body, so that it must be read before the request is decided.
@@ -164,7 +173,7 @@ impl Route {
 }
 
 /// A route's `queue`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Queueing {
     /// Whether the answer has YCloud's shape.
     pub ycloud_reply: bool,

@@ -25,7 +25,7 @@ use hyper::upgrade::OnUpgrade;
 pub(crate) use lookup::Lookups;
 use paceline::Policy;
 use paceline::engine::{Enforcer, RequestId};
-use paceline_core::classify::{Account, Classified};
+use paceline_core::classify::{Account, Classified, below};
 use paceline_core::judge::{OUTCOME_HEADER, Outcome};
 use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
@@ -128,8 +128,8 @@ struct Exchange<'x> {
 
 impl<'x> Exchange<'x> {
     async fn answer(&mut self) -> Result<Response<Body>, Problem<'static>> {
-        if self.head.uri.path().starts_with(own::OWN_PATHS) {
-            return Box::pin(self.answer_own()).await;
+        if let Some(path) = below(own::ROOT, self.head.uri.path()) {
+            return Box::pin(self.answer_own(&path)).await;
         }
         let (worker, mode) = (&self.link.worker, self.link.worker.node.mode);
         self.check_framing()?;
@@ -143,7 +143,8 @@ impl<'x> Exchange<'x> {
             Ok((enforcer.enforce(&request).await?, request, account))
         };
         let (enforced, request, account) = match decide.await {
-            Err(_) if mode.shadow => {
+            // Half a body would reach the upstream as a whole one.
+            Err(problem) if mode.shadow && problem != Problem::cut_short() => {
                 self.record.would_refuse = true;
                 return Ok(self.forward().await);
             }
@@ -191,7 +192,7 @@ impl<'x> Exchange<'x> {
             idempotency::key(&self.head.headers)?;
         }
         if self.is_for_the_queue(route) {
-            Box::pin(self.check_for_the_queue(route)).await?;
+            Box::pin(self.check_for_the_queue(request.route)).await?;
         }
         Ok((request, account))
     }

@@ -16,9 +16,8 @@ use super::{Exchange, json_response};
 use crate::upstream::Body;
 
 /// Paths below this are never forwarded.
-pub(super) const OWN_PATHS: &str = "/_paceline/";
+pub(super) const ROOT: &str = "_paceline";
 pub(super) const MESSAGES: &str = "/_paceline/messages";
-const WEBHOOKS: &str = "/_paceline/webhooks";
 const MAX_LOOKUP: usize = 1_000;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'=');
 
@@ -29,13 +28,12 @@ fn no_such_message() -> Problem<'static> {
 }
 
 impl Exchange<'_> {
-    pub(super) async fn answer_own(&mut self) -> Answer {
-        let (method, uri) = (self.head.method.clone(), self.head.uri.clone());
-        match (method, uri.path(), uri.path().strip_prefix(MESSAGES).and_then(|rest| rest.strip_prefix('/'))) {
-            (Method::POST, WEBHOOKS, _) => self.take_webhook().await,
-            (Method::POST, MESSAGES, _) => self.look_up_many().await,
-            (Method::GET, _, Some(id)) => Ok(self.show(&self.own_message(id).await?)),
-            (Method::DELETE, _, Some(id)) => {
+    pub(super) async fn answer_own(&mut self, path: &[String]) -> Answer {
+        match (self.head.method.clone(), &path.iter().map(String::as_str).collect::<Vec<_>>()[..]) {
+            (Method::POST, ["webhooks"]) => self.take_webhook().await,
+            (Method::POST, ["messages"]) => self.look_up_many().await,
+            (Method::GET, ["messages", id]) => Ok(self.show(&self.own_message(id).await?)),
+            (Method::DELETE, ["messages", id]) => {
                 let seq = self.own_message(id).await?.seq;
                 self.link.worker.node.queue.store.change(seq, Change::Cancel).await.map_err(unavailable)?;
                 let message = self.own_message(id).await?;

@@ -13,6 +13,7 @@ use memory::Memory;
 pub use memory::{SHARDS, Saved};
 use paceline_core::claim::{Claim, QuotaId};
 use paceline_core::decision::Decision;
+use paceline_core::policy::Policy;
 
 use crate::Clock;
 
@@ -26,6 +27,13 @@ impl Counters {
         let memory = Arc::new(Memory::new(max_keys, clock));
         janitor::watch(&memory);
         Self(memory)
+    }
+
+    /// Counters in memory for a policy's quotas.
+    pub fn under(policy: &Policy, clock: Clock) -> Self {
+        let counters = Self::new(policy.server.max_keys, clock);
+        counters.set_policy(policy);
+        counters
     }
 
     /// Takes a claim. The permit holds its units in flight, if any limit counts those.

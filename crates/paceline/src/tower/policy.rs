@@ -43,7 +43,7 @@ impl PolicyLayer {
 
     /// Enforces `policy` by another clock.
     pub fn with_clock(policy: Policy, clock: Clock) -> Self {
-        let enforcer = Enforcer::new(Counters::new(policy.server.max_keys, clock));
+        let enforcer = Enforcer::new(Counters::under(&policy, clock));
         Self { shared: Arc::new((policy, enforcer)), peer: |head| head.extensions.get().map(SocketAddr::ip) }
     }
 

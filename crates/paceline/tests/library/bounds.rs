@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use paceline::engine::Counters;
-use paceline::{Dialect, Limit};
+use paceline::{Dialect, Limit, Policy};
 use paceline_core::claim::{Allowance, Claim, Owner, Part};
 use paceline_core::time::Span;
 
@@ -99,4 +99,22 @@ fn junk_credentials_evict_each_other_and_no_customer() {
     assert!(counters.keys() < 140_000);
     assert_eq!(take(&counters, &[&api], "customer", ACME), Ok(7));
     assert_eq!(take(&counters, &[&api], "newcomer", ACME), Ok(8));
+}
+
+#[test]
+fn a_bucket_that_is_slowed_is_kept_until_it_is_whole_at_the_new_rate() {
+    let policy = |rate| {
+        let text = format!("quotas.api = {{ per = [], limits = [{{ rate = '{rate}' }}] }}");
+        Policy::parse("policy", &text, &|_| None).unwrap()
+    };
+    let (fast, slow, clock) = (policy("600/min"), policy("10/min"), clock());
+    let (counters, quota) = (Counters::under(&fast, clock.clone()), |policy: &Policy| policy.quotas[0].base.clone());
+    (0..10).for_each(|_| assert!(take(&counters, &[&quota(&fast)], "", ACME).is_ok()));
+    counters.set_policy(&slow);
+    clock.advance(7 * SECOND);
+    counters.sweep();
+    assert_eq!(take(&counters, &[&quota(&slow)], "", ACME), Ok(0));
+    clock.advance(61 * SECOND);
+    counters.sweep();
+    assert_eq!(counters.keys(), 0);
 }

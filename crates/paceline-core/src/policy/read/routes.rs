@@ -91,17 +91,28 @@ fn status_pattern(path: &str) -> Option<Pattern> {
 
 /// Works out which keys a request on `route` must give.
 fn find_keys(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota]) {
-    let of_quotas = route.enforce.iter().chain(&route.pace).flat_map(|&quota| quotas[quota].per.iter().copied());
-    route.keys = of_quotas.chain(route.queue.as_ref().and_then(|queue| queue.ordered_by)).collect();
-    route.keys.sort_unstable();
-    route.keys.dedup();
-    for (&index, key) in route.keys.iter().map(|index| (index, &keys[*index])) {
-        match &key.source {
-            KeySource::Path(name) if !key.optional && !route.parameters.iter().flatten().any(|p| p == name) => {
-                table.fail_name::<()>(format!("the key `{}` needs `{{{name}}}` in this route's path", key.name));
-            }
-            KeySource::Json(pointers) => route.json.get_or_insert_with(JsonKeys::default).add(index, pointers),
-            _ => {}
+    let (all, unshadowed) = (with_keys(route, keys, quotas, true), with_keys(route, keys, quotas, false));
+    *route = Route { without_shadow_keys: (unshadowed.keys != all.keys).then(|| unshadowed.into()), ..all };
+    for key in route.keys.iter().map(|&index| &keys[index]).filter(|key| !key.optional) {
+        if let KeySource::Path(name) = &key.source
+            && !route.parameters.iter().flatten().any(|parameter| parameter == name)
+        {
+            table.fail_name::<()>(format!("the key `{}` needs `{{{name}}}` in this route's path", key.name));
         }
     }
+}
+
+fn with_keys(route: &Route, keys: &[Key], quotas: &[Quota], of_shadows: bool) -> Route {
+    let listed = route.enforce.iter().chain(&route.pace).map(|&quota| &quotas[quota]);
+    let of_quotas = listed.filter(|quota| of_shadows || !quota.base.shadow).flat_map(|quota| quota.per.iter().copied());
+    let used = of_quotas.chain(route.queue.as_ref().and_then(|queue| queue.ordered_by)).collect();
+    let mut route = Route { keys: used, ..route.clone() };
+    route.keys.sort_unstable();
+    route.keys.dedup();
+    for &index in &route.keys {
+        if let KeySource::Json(pointers) = &keys[index].source {
+            route.json.get_or_insert_with(JsonKeys::default).add(index, pointers);
+        }
+    }
+    route
 }

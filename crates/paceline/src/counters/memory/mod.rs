@@ -2,6 +2,7 @@
 
 #[cfg(feature = "redis")]
 mod following;
+mod refill;
 mod room;
 mod saving;
 mod shard;
@@ -15,8 +16,10 @@ pub(crate) use following::Fit;
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::decision::{Decision, Standing};
 use paceline_core::limit::Usage;
+use paceline_core::policy::Policy;
 use paceline_core::time::Now;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use refill::Refills;
 use room::Room;
 pub use saving::Saved;
 use shard::{Entry, Shard};
@@ -35,6 +38,7 @@ pub struct Memory {
     shards: Box<[Padded; SHARDS]>,
     hasher: KeyHasher,
     room: Room,
+    refills: RwLock<Refills>,
     clock: Clock,
     next_to_sweep: AtomicUsize,
 }
@@ -74,7 +78,8 @@ pub(crate) struct ClaimRef<'c, 'p, K> {
 impl Memory {
     pub(super) fn new(max_keys: usize, clock: Clock) -> Self {
         let shards = Box::new(std::array::from_fn(|_| Padded::default()));
-        Self { shards, hasher: KeyHasher::default(), room: Room::new(max_keys), clock, next_to_sweep: 0.into() }
+        let (hasher, room, refills) = (KeyHasher::default(), Room::new(max_keys), RwLock::default());
+        Self { shards, hasher, room, refills, clock, next_to_sweep: 0.into() }
     }
 
     /// The clock that it counts by.
@@ -87,9 +92,10 @@ impl Memory {
         self.shards.iter().map(|shard| shard.0.lock().entries.len()).sum()
     }
 
-    /// Changes the bound on keys. Those that it already holds stay.
-    pub fn set_max_keys(&self, max_keys: usize) {
-        self.room.set_max(max_keys);
+    /// Takes a policy's bound on keys, and its rates of refill. The keys that it already holds stay.
+    pub fn set_policy(&self, policy: &Policy) {
+        self.room.set_max(policy.server.max_keys);
+        *self.refills.write() = Refills::of(policy);
     }
 
     #[inline]
@@ -248,7 +254,7 @@ impl Memory {
         for _ in 0..SHARDS {
             let mut shard = self.shards[self.next_to_sweep.fetch_add(1, Relaxed) % SHARDS].0.lock();
             seen += shard.entries.len();
-            shard.sweep(now, &self.hasher, &self.room);
+            shard.sweep(now, self);
             if seen >= SWEEP_BUDGET {
                 break;
             }

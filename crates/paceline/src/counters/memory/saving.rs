@@ -56,10 +56,11 @@ impl Memory {
 
         let hash = self.hasher.hash(saved.quota, &saved.key);
         let owner = Owner { slot: saved.owner.0, proven: saved.owner.1 };
+        let whole_at = self.refills.read().whole_at(saved.quota, &saved.counters, saved.whole_at);
         let mut shard = self.lock(hash);
         let place = match shard.find(hash, saved.quota, &saved.key) {
             Some(place) => place,
-            None if shift(saved.whole_at) <= now.mono => return,
+            None if shift(whole_at) <= now.mono => return,
             None => {
                 self.room.add(owner, 1);
                 shard.insert(hash, Entry::new(saved.quota, saved.key, owner), &self.hasher)

@@ -9,7 +9,7 @@ use paceline_core::claim::{Owner, QuotaId};
 use paceline_core::limit::Usage;
 use paceline_core::time::{Mono, Span};
 
-use super::{KeyHasher, Room};
+use super::{KeyHasher, Memory, Room};
 
 /// The keys of unproven credentials in one shard: about 130,000 in all, or 20 MB.
 const MAX_UNPROVEN: usize = 512;
@@ -128,11 +128,13 @@ impl Shard {
         entry
     }
 
-    pub fn sweep(&mut self, now: Mono, hasher: &KeyHasher, room: &Room) {
+    pub fn sweep(&mut self, now: Mono, Memory { hasher, room, refills, .. }: &Memory) {
         self.latest = self.latest.max(now);
+        let refills = refills.read();
         for place in (0..self.entries.len()).rev() {
             let entry = &self.entries[place];
-            if entry.whole_at() <= now && !entry.starts_afresh && !entry.usage.is_busy() {
+            let has_refilled = || refills.whole_at(entry.quota, entry.usage.counters(), entry.whole_at()) <= now;
+            if entry.whole_at() <= now && !entry.starts_afresh && !entry.usage.is_busy() && has_refilled() {
                 room.give_back(self.remove(place, hasher).owner);
             }
         }
