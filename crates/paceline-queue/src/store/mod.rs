@@ -162,7 +162,10 @@ impl Bell {
 
     /// Waits for news.
     pub async fn heard(&self) -> HashMap<i64, (Lane, u8)> {
-        self.rung.notified().await;
+        // A ring may outlast the news that an earlier call has taken.
+        while self.lanes.lock().is_empty() {
+            self.rung.notified().await;
+        }
         std::mem::take(&mut self.lanes.lock())
     }
 }
