@@ -170,13 +170,17 @@ impl<'p> Problem<'p> {
         body
     }
 
-    /// The whole response. A request id has no character that JSON escapes.
-    pub fn response(&self, style: ErrorStyle, request_id: &[u8]) -> Response<Bytes> {
+    /// The response's body. A request id has no character that JSON escapes.
+    pub fn body(&self, style: ErrorStyle, request_id: &[u8]) -> Bytes {
         let opening: Cow<[u8]> = match self.wording {
             Some(wording) => wording.bodies[style as usize].get_or_init(|| self.opening(style)).into(),
             None => self.opening(style).into(),
         };
-        let (status, body) = (self.status(), [&opening, request_id, style.closing()].concat());
+        [&opening, request_id, style.closing()].concat().into()
+    }
+
+    /// The whole response.
+    pub fn response(&self, style: ErrorStyle, request_id: &[u8]) -> Response<Bytes> {
         let content_type = match style {
             ErrorStyle::YCloud => const { HeaderValue::from_static("application/json") },
             ErrorStyle::Problem => const { HeaderValue::from_static("application/problem+json") },
@@ -187,8 +191,8 @@ impl<'p> Problem<'p> {
         if let Some(wait) = self.retry_after {
             headers.insert(RETRY_AFTER, wait.ceil_secs().max(1).into());
         }
-        let mut response = Response::new(Bytes::from(body));
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        let mut response = Response::new(self.body(style, request_id));
+        (*response.status_mut(), *response.headers_mut()) = (self.status(), headers);
         response
     }
 }

@@ -4,6 +4,7 @@
 
 mod admin;
 mod courier;
+mod hush;
 mod listener;
 mod metrics;
 mod node;

@@ -175,7 +175,7 @@ impl Enforcer {
 
     /// Follows an answer's `Paceline-Plan: sender=high_throughput`, and removes it. `sender=` takes the plan back.
     pub fn take_plan(&self, request: &Classified, account: &str, headers: &mut HeaderMap) {
-        if !headers.contains_key(&PLAN_HEADER) {
+        if !headers.keys().any(|name| name == PLAN_HEADER) {
             return;
         }
         let Entry::Occupied(lines) = headers.entry(&PLAN_HEADER) else { return };

@@ -14,6 +14,8 @@ pub(crate) struct Pattern {
     method: Option<Method>,
     segments: Vec<Segment>,
     covers_below: bool,
+    /// The path as written, if it has no parameter and only one reading.
+    plain: Option<String>,
 }
 
 #[derive(Debug)]
@@ -54,7 +56,8 @@ impl Pattern {
         }
         let (path, covers_below) = path.strip_suffix("/*").map_or((path, false), |path| (path, true));
         let segments = path.split('/').filter(|text| !text.is_empty()).map(Segment::parse).collect::<Result<_, _>>()?;
-        Ok(Self { method: method.and_then(|method| method.parse().ok()), segments, covers_below })
+        let plain = (!path.contains(['{', '%'])).then(|| path.into());
+        Ok(Self { method: method.and_then(|method| method.parse().ok()), segments, covers_below, plain })
     }
 
     /// For each segment, the parameter's name.
@@ -81,10 +84,24 @@ impl Segment {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Router {
-    literals: HashMap<Box<[u8]>, Router>,
-    parameter: Option<Box<Router>>,
+    /// The first is the root.
+    nodes: Vec<Node>,
+    /// Most requests spell a path as its route does, and one look-up finds its node.
+    plain: HashMap<String, usize>,
+}
+
+impl Default for Router {
+    fn default() -> Self {
+        Self { nodes: vec![Node::default()], plain: HashMap::default() }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Node {
+    literals: HashMap<Box<[u8]>, usize>,
+    parameter: Option<usize>,
     here: ByMethod,
     below: ByMethod,
 }
@@ -103,36 +120,55 @@ impl ByMethod {
 impl Router {
     /// Adds a route, or returns the one that already matches the same requests.
     pub fn insert(&mut self, pattern: &Pattern, route: usize) -> Option<usize> {
-        let node = pattern.segments.iter().fold(self, |node, segment| match segment {
-            Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
-            Segment::Parameter(_) => node.parameter.get_or_insert_default(),
-        });
+        let place = pattern.segments.iter().fold(0, |parent, segment| self.child(parent, segment));
+        self.plain.extend(pattern.plain.clone().map(|path| (path, place)));
+        let node = &mut self.nodes[place];
         let ByMethod(routes) = if pattern.covers_below { &mut node.below } else { &mut node.here };
         let other = routes.iter().find(|(method, _)| *method == pattern.method).map(|&(_, other)| other);
         routes.push((pattern.method.clone(), route));
         other
     }
 
+    fn child(&mut self, parent: usize, segment: &Segment) -> usize {
+        let next = self.nodes.len();
+        let child = match segment {
+            Segment::Literal(text) => *self.nodes[parent].literals.entry(text.clone()).or_insert(next),
+            Segment::Parameter(_) => *self.nodes[parent].parameter.get_or_insert(next),
+        };
+        if child == next {
+            self.nodes.push(Node::default());
+        }
+        child
+    }
+
+    #[inline]
     pub fn find(&self, method: &Method, path: &str) -> Result<Option<usize>, Problem<'static>> {
-        let route = self.descend(method, &Segments::of(path)?, 0);
+        match self.plain.get(path).and_then(|&node| self.nodes[node].here.find(method)) {
+            None => self.search(method, path),
+            route => Ok(route),
+        }
+    }
+
+    fn search(&self, method: &Method, path: &str) -> Result<Option<usize>, Problem<'static>> {
+        let route = self.descend(0, method, &Segments::of(path)?, 0);
         match Segments::decoded_first(path)? {
-            Some(other_reading) if self.descend(method, &other_reading, 0) != route => {
+            Some(other_reading) if self.descend(0, method, &other_reading, 0) != route => {
                 Err(Problem::new(Kind::BadRequest, "The path has an encoded slash that would change its route."))
             }
             _ => Ok(route),
         }
     }
 
-    fn descend(&self, method: &Method, path: &Segments, depth: usize) -> Option<usize> {
+    fn descend(&self, node: usize, method: &Method, path: &Segments, depth: usize) -> Option<usize> {
+        let (node, further) = (&self.nodes[node], |child| self.descend(child, method, path, depth + 1));
         let exact = match path.get(depth) {
-            None => self.here.find(method),
-            Some(segment) => (self.literals.get(segment).and_then(|child| child.descend(method, path, depth + 1)))
-                .or_else(|| self.parameter.as_ref()?.descend(method, path, depth + 1)),
+            None => node.here.find(method),
+            Some(segment) => node.literals.get(segment).copied().and_then(further).or_else(|| further(node.parameter?)),
         };
-        exact.or_else(|| self.below.find(method))
+        exact.or_else(|| node.below.find(method))
     }
 
     pub fn matches_everything(&self) -> bool {
-        self.below.0.iter().any(|(method, _)| method.is_none())
+        self.nodes[0].below.0.iter().any(|(method, _)| method.is_none())
     }
 }

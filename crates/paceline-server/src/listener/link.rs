@@ -9,7 +9,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method};
+use http::{HeaderMap, HeaderValue, Method, Version};
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
 use paceline::Policy;
@@ -21,6 +21,7 @@ use parking_lot::Mutex;
 
 use super::Worker;
 use super::tape::Tape;
+use crate::hush;
 
 /// What the thread wants of a connection.
 #[derive(Clone, Copy)]
@@ -136,14 +137,15 @@ impl Drop for Busy<'_> {
 /// A body whose movement counts as progress on a client's connection.
 pub(crate) struct Watched {
     body: Incoming,
+    is_http1: bool,
     link: Option<Rc<Link>>,
     /// How many frames have passed, for an upload whose time-out they put off.
     frames: Option<Rc<Cell<u64>>>,
 }
 
 impl Watched {
-    pub fn new(body: Incoming, link: Option<&Rc<Link>>) -> Self {
-        Self { body, link: link.cloned(), frames: None }
+    pub fn new(body: Incoming, version: Version, link: Option<&Rc<Link>>) -> Self {
+        Self { body, is_http1: version < Version::HTTP_2, link: link.cloned(), frames: None }
     }
 
     pub fn count_frames(&mut self) -> Rc<Cell<u64>> {
@@ -156,7 +158,10 @@ impl Body for Watched {
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = std::task::ready!(Pin::new(&mut self.body).poll_frame(cx));
+        let frame = std::task::ready!(match self.is_http1 {
+            true => hush::poll_frame(&mut self.body, cx),
+            false => Pin::new(&mut self.body).poll_frame(cx),
+        });
         if let Some(link) = &self.link {
             link.stalled_for.set(0);
             if link.busy.get() == 0 {

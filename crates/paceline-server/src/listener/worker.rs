@@ -16,9 +16,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::connection::{self, Http};
 use super::link::Link;
+use crate::hush;
 use crate::metrics::Recorder;
 use crate::node::Node;
 use crate::outbox::Socket;
+use crate::pipeline::LastRefusal;
 use crate::upstream::{Pool, Target};
 
 type Accepted = (std::net::TcpStream, SocketAddr);
@@ -30,13 +32,22 @@ pub(super) enum Intake {
 }
 
 /// Requests count references to this, and not to the `Arc` that every thread would write to.
-pub(crate) struct LocalPolicy(pub Arc<Policy>);
+pub(crate) struct LocalPolicy {
+    policy: Arc<Policy>,
+    pub last_refusal: LastRefusal,
+}
+
+impl LocalPolicy {
+    fn new(policy: Arc<Policy>) -> Rc<Self> {
+        Rc::new(Self { policy, last_refusal: LastRefusal::default() })
+    }
+}
 
 impl std::ops::Deref for LocalPolicy {
     type Target = Arc<Policy>;
 
     fn deref(&self) -> &Arc<Policy> {
-        &self.0
+        &self.policy
     }
 }
 
@@ -53,7 +64,7 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(super) fn new(node: Arc<Node>, target: Arc<Target>, tls: Option<TlsAcceptor>) -> Rc<Self> {
-        let policy = Rc::new(LocalPolicy(node.policy.load_full())).into();
+        let policy = LocalPolicy::new(node.policy.load_full()).into();
         Rc::new(Self {
             lookup_pool: node.lookup_target.clone().map(Pool::new),
             recorder: node.metrics.recorder(),
@@ -70,7 +81,7 @@ impl Worker {
     pub fn policy(&self) -> Rc<LocalPolicy> {
         let (current, mut known) = (self.node.policy.load(), self.policy.borrow_mut());
         if !Arc::ptr_eq(&current, &known) {
-            *known = Rc::new(LocalPolicy(current.clone()));
+            *known = LocalPolicy::new(current.clone());
         }
         known.clone()
     }
@@ -115,7 +126,7 @@ impl Worker {
     fn adopt(self: &Rc<Self>, stream: TcpStream, peer: SocketAddr) {
         let link = Link::new(self.clone(), peer.ip());
         self.links.borrow_mut().push(Rc::downgrade(&link));
-        spawn_local(connection::serve(Socket::new(stream), link));
+        spawn_local(hush::gated(|| connection::serve(Socket::new(stream), link)));
     }
 
     /// One timer for all connections, in place of one for each request.

@@ -2,6 +2,7 @@
 
 use http::header::{self, CONNECTION, CONTENT_LENGTH, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Version};
+use http_body::Body as _;
 use paceline_core::policy::Side;
 use paceline_core::problem::{Kind, Problem};
 use smallvec::SmallVec;
@@ -15,6 +16,9 @@ static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto"
 
 impl Exchange<'_> {
     pub(super) fn check_framing(&self) -> Result<(), Problem<'static>> {
+        if self.body.size_hint().exact().is_some() {
+            return Ok(());
+        }
         let mut codings = self.head.headers.get_all(TRANSFER_ENCODING).iter();
         let Some(coding) = codings.next() else { return Ok(()) };
         let is_plain = is(coding, "chunked") && codings.next().is_none() && self.link.had_no_length(&self.head.method);

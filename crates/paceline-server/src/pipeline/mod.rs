@@ -9,6 +9,7 @@ mod own;
 mod pacing;
 mod proof;
 mod queueing;
+mod refusal;
 mod websocket;
 
 use std::pin::Pin;
@@ -24,13 +25,14 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 pub(crate) use lookup::Lookups;
 use paceline::Policy;
-use paceline::engine::{Enforcer, RequestId};
+use paceline::engine::{Enforced, Enforcer, RequestId};
 use paceline_core::classify::{Account, Classified, below};
 use paceline_core::judge::{OUTCOME_HEADER, Outcome};
 use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::{Mono, Span};
 pub(crate) use proof::Flights;
+pub(crate) use refusal::LastRefusal;
 use tokio::task::{JoinError, spawn_local};
 use tokio_util::sync::CancellationToken;
 
@@ -42,7 +44,7 @@ type Answering = Pin<Box<dyn Future<Output = Result<Response<Body>, JoinError>>>
 
 /// Boxed, because hyper moves a future several times, and keeps room for it in every idle connection.
 pub(crate) fn handle(request: Request<Incoming>, link: Rc<Link>) -> Answering {
-    if !request.headers().contains_key(&idempotency::KEY) {
+    if !request.headers().keys().any(|name| name == idempotency::KEY) {
         return Box::pin(exchange(request, link, None));
     }
     // Its caller may give up and ask again, so once it is sent its answer must be kept even if nobody is listening.
@@ -60,7 +62,7 @@ async fn exchange(
     let _busy = link.busy();
     let policy = link.worker.policy();
     let (head, body) = request.into_parts();
-    let body = if body.is_end_stream() { Body::default() } else { Body::streaming(Watched::new(body, Some(&link))) };
+    let body = if body.is_end_stream() { Body::default() } else { Body::streaming(Watched::new(body, head.version, Some(&link))) };
     let is_trusted = policy.server.trusts(link.peer);
     let given_id = is_trusted.then(|| RequestId::given(head.headers.get(&policy.responses.request_id)?)).flatten();
     let id = given_id.unwrap_or_else(RequestId::random);
@@ -74,6 +76,7 @@ async fn exchange(
     let mut exchange = Exchange {
         link: &link,
         policy: &policy,
+        last_refusal: &policy.last_refusal,
         route,
         began,
         head,
@@ -108,6 +111,7 @@ async fn exchange(
 struct Exchange<'x> {
     link: &'x Rc<Link>,
     policy: &'x Arc<Policy>,
+    last_refusal: &'x LastRefusal,
     /// Its route, as soon as that is known.
     route: &'x Route,
     began: Mono,
@@ -156,7 +160,10 @@ impl<'x> Exchange<'x> {
             if enforced.decision.refused { mode.shadow } else { enforced.decision.shadowed != 0 };
         let mut response = match enforced.decision.problem() {
             _ if mode.shadow => self.forward().await,
-            Some(problem) => self.turn_away(&problem),
+            Some(problem) => {
+                self.vouch_for_a_question(&account, &enforced);
+                return Ok(self.refuse_over_quota(&problem, &enforced));
+            }
             None => self.serve(&request, &account).await.unwrap_or_else(|problem| self.turn_away(&problem)),
         };
         if self.upstream_said.is_some() {
@@ -166,8 +173,7 @@ impl<'x> Exchange<'x> {
         match self.upstream_said {
             Some(status) if status.is_success() && request.route.auth => enforcer.vouch(&account, &enforced.claim),
             Some(StatusCode::UNAUTHORIZED) => enforcer.revoke(&account.name),
-            // No upstream will ever vouch for it, and a flood of junk keys must not be a way to have its usage forgotten.
-            None if mode.decide && enforced.is_repeat() => enforcer.vouch(&account, &enforced.claim),
+            None => self.vouch_for_a_question(&account, &enforced),
             _ => {}
         }
         if !mode.shadow {
@@ -176,10 +182,16 @@ impl<'x> Exchange<'x> {
         Ok(response.map(|body| body.holding(enforced.permit)))
     }
 
-    async fn classify(&mut self) -> Result<(Classified<'x>, Account), Problem<'static>> {
-        if websocket::is_requested(&self.head) {
-            self.upgrade = self.head.extensions.remove();
+    /// No upstream will ever vouch for it, and a flood of junk keys must not be a way to have its usage forgotten.
+    fn vouch_for_a_question(&self, account: &Account, enforced: &Enforced) {
+        let node = &self.link.worker.node;
+        if node.mode.decide && enforced.is_repeat() {
+            node.enforcer.vouch(account, &enforced.claim);
         }
+    }
+
+    async fn classify(&mut self) -> Result<(Classified<'x>, Account), Problem<'static>> {
+        self.upgrade = self.head.extensions.remove().filter(|_| websocket::is_requested(&self.head));
         let (policy, head) = (self.policy, &self.head);
         let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
         self.route = route;

@@ -122,7 +122,8 @@ impl Store {
 
     fn append(&self, journal: &mut Writer, keys: &[Saved]) -> io::Result<()> {
         for keys in keys.chunks(4_096) {
-            journal.append(&postcard::to_stdvec(&(self.counters.clock().now(), keys)).map_err(io::Error::other)?)?;
+            let frame = postcard::to_extend(&(self.counters.clock().now(), keys), Vec::with_capacity(64 * keys.len()));
+            journal.append(&frame.map_err(io::Error::other)?)?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use http::header::UPGRADE;
-use http::{Request, Response};
+use http::{Method, Request, Response};
 use hyper::client::conn::{http1, http2};
 use paceline::Clock;
 use paceline_core::policy::Upstream;
@@ -68,7 +68,7 @@ impl Pool {
         link: Option<&Rc<Link>>,
         mut may_write: impl FnMut() -> bool,
     ) -> Result<Response<Body>, Failure> {
-        let is_upgrade = request.headers().contains_key(UPGRADE);
+        let is_upgrade = request.method() == Method::GET && request.headers().contains_key(UPGRADE);
         let upload = request.body_mut().rest().map(Watched::count_frames);
         loop {
             let Connection { mut sender, shared, is_new } = match self.reuse(is_upgrade, settings.idle_timeout) {
@@ -98,7 +98,8 @@ impl Pool {
                     if let Sender::Http1(sender) = sender {
                         self.give_back(sender, settings.idle_timeout);
                     }
-                    return Ok(response.map(|body| Body::streaming(Watched::new(body, link))));
+                    let version = response.version();
+                    return Ok(response.map(|body| Body::streaming(Watched::new(body, version, link))));
                 }
                 Some(Err(error)) => Some(error),
                 None => None,

@@ -19,7 +19,7 @@ use tokio_rustls::TlsConnector;
 
 use super::{Body, OnThisThread};
 use crate::outbox::Socket;
-use crate::tls;
+use crate::{hush, tls};
 
 pub(crate) struct Target {
     scheme: Scheme,
@@ -145,6 +145,6 @@ async fn handshake(
         return Ok(Sender::Http2(sender));
     }
     let (sender, connection) = http1::Builder::new().writev(false).handshake(stream).await?;
-    spawn_local(connection.with_upgrades());
+    spawn_local(hush::gated(|| connection.with_upgrades()));
     Ok(Sender::Http1(sender))
 }

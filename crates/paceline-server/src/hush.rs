@@ -1,0 +1,63 @@
+//! Sparing an HTTP/1 connection the wake-up that follows a body's last piece.
+//!
+//! Whoever takes a piece of a body wakes its connection to read the next. After the last there is no next, and yet
+//! that was every second time that a connection ran.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+
+use http_body::{Body, Frame};
+
+#[derive(Default)]
+enum Wakes {
+    #[default]
+    Pass,
+    Wait(Option<Arc<Gate>>),
+}
+
+thread_local! {
+    static WAKES: Cell<Wakes> = Cell::default();
+}
+
+/// Stands in front of a connection's waker.
+struct Gate(Waker);
+
+impl Wake for Gate {
+    fn wake(self: Arc<Self>) {
+        let wakes = WAKES.try_with(Cell::take).unwrap_or_default();
+        if matches!(wakes, Wakes::Wait(None)) {
+            return WAKES.set(Wakes::Wait(Some(self)));
+        }
+        _ = WAKES.try_with(|slot| slot.set(wakes));
+        self.0.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.0.wake_by_ref();
+    }
+}
+
+/// Runs a connection, which must be a task of its own, so that [`poll_frame`] can spare it.
+pub(crate) async fn gated<F: Future>(connection: impl FnOnce() -> F) -> F::Output {
+    let waker = Waker::from(Arc::new(Gate(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await)));
+    let mut connection = pin!(connection());
+    poll_fn(|_| connection.as_mut().poll(&mut Context::from_waker(&waker))).await
+}
+
+/// The next piece of an HTTP/1 body. HTTP/2 needs its wake-up even after the last, to give back the window.
+pub(crate) fn poll_frame<B: Body + Unpin>(
+    body: &mut B,
+    cx: &mut Context<'_>,
+) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+    WAKES.set(Wakes::Wait(None));
+    let frame = Pin::new(&mut *body).poll_frame(cx);
+    if let Wakes::Wait(Some(gate)) = WAKES.take()
+        && !body.is_end_stream()
+    {
+        gate.0.wake_by_ref();
+    }
+    frame
+}

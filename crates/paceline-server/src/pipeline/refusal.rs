@@ -1,0 +1,58 @@
+//! The 429 of an enforced quota. A flood of them is the load that a limiter must bear best, and in a flood each has the
+//! headers of the one before, which cost a quarter as much to copy as to write.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderValue, Response};
+use paceline::engine::Enforced;
+use paceline_core::claim::Allowance;
+use paceline_core::problem::Problem;
+use smallvec::SmallVec;
+
+use super::Exchange;
+use crate::metrics::Fate;
+use crate::upstream::Body;
+
+/// A thread's last refusal under one policy.
+#[derive(Default)]
+pub(crate) struct LastRefusal(RefCell<Option<(Likeness, HeaderMap)>>);
+
+/// All that a refusal's headers depend on, besides the policy, which keeps these addresses taken.
+#[derive(PartialEq)]
+struct Likeness {
+    quotas: SmallVec<[*const Allowance; 4]>,
+    /// The quota, its limit, and the units left.
+    standing: Option<(*const Allowance, u32, u32)>,
+    wait_seconds: u64,
+}
+
+impl Likeness {
+    fn of(Enforced { claim, decision, .. }: &Enforced) -> Self {
+        Self {
+            quotas: claim.parts.iter().map(|part| Arc::as_ptr(part.allowance)).collect(),
+            standing: decision.standing.map(|standing| (&raw const *standing.allowance, standing.index, standing.remaining)),
+            wait_seconds: decision.wait.ceil_secs(),
+        }
+    }
+}
+
+impl Exchange<'_> {
+    pub(super) fn refuse_over_quota(&mut self, problem: &Problem, enforced: &Enforced) -> Response<Body> {
+        let (policy, likeness) = (self.policy, Likeness::of(enforced));
+        let mut last = self.last_refusal.0.borrow_mut();
+        if let Some((_, headers)) = last.as_ref().filter(|(known, _)| *known == likeness) {
+            self.record.fate = Fate::Refused;
+            let mut response = Response::new(problem.body(policy.responses.errors, self.id.as_bytes()).into());
+            (*response.status_mut(), *response.headers_mut()) = (problem.status(), headers.clone());
+            return response;
+        }
+        let mut response = self.turn_away(problem);
+        self.link.worker.node.enforcer.write_headers(policy, enforced, response.headers_mut());
+        let mut headers = response.headers().clone();
+        // A copy has no room to spare, so it keeps a place for the id.
+        headers.insert(&policy.responses.request_id, HeaderValue::from_static(""));
+        *last = Some((likeness, headers));
+        response
+    }
+}
