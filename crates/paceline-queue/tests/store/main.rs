@@ -49,6 +49,7 @@ macro_rules! suite {
             a_webhook_settles_only_what_it_proves
             any_text_is_kept_as_it_is
             whatever_happens_the_states_add_up_and_can_be_listed
+            a_flood_keeps_its_order_through_crashes
         );
     };
     ($store:ident, $place:ty: $($test:ident)+) => {

@@ -1,6 +1,8 @@
 use std::collections::BTreeMap;
+use std::mem::replace;
 use std::time::{Duration, UNIX_EPOCH};
 
+use futures_util::future::join_all;
 use paceline::Clock;
 use paceline_core::claim::QuotaId;
 use paceline_core::time::{Span, Wall};
@@ -69,8 +71,6 @@ impl<P: Place> Bench<P> {
     }
 
     pub async fn front(&self) -> Vec<Seq> {
-        // A store may show new messages to the drain a little late, but never later than to a list.
-        self.store.list(Filter::default()).await.unwrap();
         self.store.front(lane("acme").id(), 10_000).await.unwrap().ready.iter().map(|ready| ready.seq).collect()
     }
 
@@ -259,7 +259,10 @@ pub async fn a_webhook_settles_only_what_it_proves(bench: Bench<impl Place>) {
     let unknown = async |to| bench.attempt(bench.to(to).await, State::Unknown).await;
     let (lone, twin, _, after_sent) = (unknown("a").await, unknown("b").await, unknown("b").await, unknown("c").await);
     let sent = bench.attempt(bench.to("c").await, State::Sent).await;
+    let renamed = NewMessage { external_id: Some("order-3".into()), ..bench.message("e") };
+    let renamed = bench.attempt(bench.add(renamed).await, State::Sent).await;
     for proves_nothing in [
+        event("a", &format!("up{renamed}")),
         event("b", "x"),
         event("c", &format!("up{sent}")),
         Event { sender: Some("+15550100002".into()), ..event("a", "x") },
@@ -361,4 +364,48 @@ pub async fn whatever_happens_the_states_add_up_and_can_be_listed(mut bench: Ben
     }
     let lanes = Selection { account: None, sender: Some("+15550100002".into()) };
     assert!(bench.store.list(Filter { lanes, limit: 9, ..Filter::default() }).await.unwrap().is_empty());
+}
+
+/// A store may take short cuts under load that single calls never see.
+pub async fn a_flood_keeps_its_order_through_crashes(mut bench: Bench<impl Place>) {
+    let (mut random, accounts) = (fastrand::Rng::with_seed(2), ["a", "b", "c", "d", "e"]);
+    let (mut waiting, mut sent) = (BTreeMap::<Seq, (&str, u8)>::new(), Vec::new());
+    for round in 0..120 {
+        let new: Vec<_> =
+            (0..if round % 6 == 0 { 300 } else { 0 }).map(|_| (accounts[random.usize(..5)], random.u8(..))).collect();
+        let message = |&(account, to): &(&str, u8)| {
+            let external_id = Some(format!("{round}/{account}"));
+            bench.add(NewMessage { lane: lane(account), external_id, ..bench.message(&to.to_string()) })
+        };
+        let seqs = join_all(new.iter().map(message)).await;
+        waiting.extend(seqs.iter().copied().zip(new.iter().copied()));
+        if random.u8(..8) == 0 {
+            bench = bench.restart().await;
+        }
+
+        let (account, limit) = (accounts[random.usize(..5)], random.usize(1..60));
+        let external_id = Some(format!("{round}/{account}"));
+        let found = bench.store.list(Filter { external_id, limit: 999, ..Filter::default() }).await.unwrap();
+        assert_eq!(found.len(), new.iter().filter(|(own, _)| *own == account).count());
+        if let Some(seq) = random.choice(waiting.keys().copied().collect::<Vec<_>>()) {
+            assert_eq!(bench.store.change(seq, Change::Cancel).await.unwrap(), Some(State::Waiting));
+            waiting.remove(&seq);
+        }
+        for _ in 0..2 {
+            let mut seen = [false; 256];
+            let firsts =
+                waiting.iter().filter(|(_, (own, to))| *own == account && !replace(&mut seen[*to as usize], true));
+            let expected: Vec<Seq> = firsts.map(|(seq, _)| *seq).take(limit).collect();
+            let front = bench.store.front(lane(account).id(), limit).await.unwrap().ready;
+            assert_eq!(front.iter().map(|ready| ready.seq).collect::<Vec<_>>(), expected, "round {round}");
+            let begun = join_all(expected.iter().map(|&seq| bench.store.begin(seq))).await;
+            assert!(begun.into_iter().all(|begun| begun.unwrap().is_some()));
+            join_all(expected.iter().map(|&seq| bench.settle(seq, State::Sent))).await;
+            expected.iter().for_each(|seq| sent.extend(waiting.remove_entry(seq)));
+        }
+    }
+    let bench = bench.restart().await;
+    let in_line: u64 = bench.store.backlogs().await.unwrap().iter().map(|backlog| backlog.messages).sum();
+    assert_eq!(bench.store.counts().await.unwrap().by_state[..3], [waiting.len() as u64, 0, sent.len() as u64]);
+    assert_eq!(in_line, waiting.len() as u64);
 }

@@ -62,7 +62,11 @@ async fn exchange(
     let _busy = link.busy();
     let policy = link.worker.policy();
     let (head, body) = request.into_parts();
-    let body = if body.is_end_stream() { Body::default() } else { Body::streaming(Watched::new(body, head.version, Some(&link))) };
+    let body = if body.is_end_stream() {
+        Body::default()
+    } else {
+        Body::streaming(Watched::new(body, head.version, Some(&link)))
+    };
     let is_trusted = policy.server.trusts(link.peer);
     let given_id = is_trusted.then(|| RequestId::given(head.headers.get(&policy.responses.request_id)?)).flatten();
     let id = given_id.unwrap_or_else(RequestId::random);

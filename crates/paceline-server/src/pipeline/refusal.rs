@@ -7,6 +7,7 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderValue, Response};
 use paceline::engine::Enforced;
 use paceline_core::claim::Allowance;
+use paceline_core::decision::Standing;
 use paceline_core::problem::Problem;
 use smallvec::SmallVec;
 
@@ -22,8 +23,8 @@ pub(crate) struct LastRefusal(RefCell<Option<(Likeness, HeaderMap)>>);
 #[derive(PartialEq)]
 struct Likeness {
     quotas: SmallVec<[*const Allowance; 4]>,
-    /// The quota, its limit, and the units left.
-    standing: Option<(*const Allowance, u32, u32)>,
+    /// The quota, its limit, the units left, and the seconds to its reset.
+    standing: Option<(*const Allowance, u32, u32, u64)>,
     wait_seconds: u64,
 }
 
@@ -31,7 +32,9 @@ impl Likeness {
     fn of(Enforced { claim, decision, .. }: &Enforced) -> Self {
         Self {
             quotas: claim.parts.iter().map(|part| Arc::as_ptr(part.allowance)).collect(),
-            standing: decision.standing.map(|standing| (&raw const *standing.allowance, standing.index, standing.remaining)),
+            standing: decision.standing.map(|Standing { allowance, index, remaining, reset }| {
+                (&raw const *allowance, index, remaining, reset.ceil_secs())
+            }),
             wait_seconds: decision.wait.ceil_secs(),
         }
     }

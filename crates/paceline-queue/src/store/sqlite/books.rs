@@ -4,6 +4,7 @@ use ahash::HashMap;
 use compact_str::CompactString;
 use rusqlite::Result;
 
+use super::piles::Piles;
 use super::{Tx, text, wall};
 use crate::message::{Lane, Seq, State};
 use crate::store::{Backlog, Counts};
@@ -12,18 +13,15 @@ use crate::store::{Backlog, Counts};
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Tally {
     pub by_state: [i64; 7],
+    /// The latest number of a message or an ending.
     pub last: Seq,
-    /// The messages after this one are in no index yet.
-    pub filed: Seq,
-    pub unfiled: u64,
     pub has_events: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Books {
     pub tally: Tally,
-    /// Whether an unfiled message is more urgent than the default.
-    pub has_urgent: bool,
+    pub piles: Piles,
     lanes: HashMap<i64, (Lane, i64)>,
     accounts: HashMap<CompactString, i64>,
     /// This transaction's changes to the lanes.
@@ -68,6 +66,7 @@ impl Books {
 
     pub fn commit(&mut self) -> Vec<(i64, Lane, u8)> {
         self.forget_empty_lanes();
+        self.piles.commit();
         self.news.drain().filter_map(|(id, urgency)| Some((id, self.lanes.get(&id)?.0.clone(), urgency))).collect()
     }
 
@@ -75,6 +74,7 @@ impl Books {
         self.changes.clone().into_iter().for_each(|(id, messages)| self.add(id, -messages));
         self.forget_empty_lanes();
         self.news.clear();
+        self.piles.roll_back(before.last);
         // A commit that failed may yet be on disk, so its numbers are not used again.
         self.tally = Tally { last: self.tally.last, ..before };
     }
@@ -102,18 +102,16 @@ impl Tx {
         for state in &State::ALL[2..] {
             self.books.tally.by_state[*state as usize] = self.meta(state.name())?.unwrap_or(0);
         }
-        self.books.tally.filed = self.meta("filed")?.unwrap_or(0);
-        self.file_the_rest()?;
-        self.books.tally.last = self.books.tally.filed;
-
+        self.strike_out_the_finished()?;
         let sql = "SELECT id, messages, account, route, sender
-                   FROM (SELECT lane AS id, count(*) AS messages, min(seq) AS first FROM line INDEXED BY line_front GROUP BY lane)
+                   FROM (SELECT lane AS id, count(*) AS messages, min(seq) AS first FROM line GROUP BY lane)
                    JOIN messages ON seq = first";
         for (id, messages, lane) in self.all(sql, [], |row| Ok((row.get(0)?, row.get(1)?, lane(row, 2)?)))? {
             self.books.enter(id, &lane, messages);
             self.books.announce(id, 0);
             self.books.tally.by_state[State::Waiting as usize] += messages;
         }
+        self.recover_slips()?;
         self.books.tally.has_events = true;
         self.give_up_on_the_sending()?;
         self.run("UPDATE idempotency SET answer = x'' WHERE seq IS NULL AND answer IS NULL", []).map(drop)
@@ -131,11 +129,8 @@ impl Tx {
     }
 
     pub fn counts(&self) -> Result<Counts> {
-        let oldest = match self.one("SELECT seq FROM line ORDER BY seq LIMIT 1", [], |row| wall(row, 0))? {
-            None => self
-                .one("SELECT seq FROM messages WHERE seq > ? LIMIT 1", [self.books.tally.filed], |row| wall(row, 0))?,
-            oldest => oldest,
-        };
+        let sql = "SELECT seq FROM messages INDEXED BY messages_by_state WHERE state = 0 ORDER BY seq LIMIT 1";
+        let oldest = self.one(sql, [], |row| wall(row, 0))?;
         Ok(Counts { by_state: self.books.tally.by_state.map(i64::unsigned_abs), oldest, is_failing: self.failing })
     }
 }

@@ -1,129 +1,151 @@
 //! The line: which message goes next, and which must wait for another.
 
 use paceline_core::time::Wall;
-use rusqlite::{Result, Row};
+use rusqlite::{OptionalExtension, Result, Row};
 
+use super::piles::{Drawer, Errand};
 use super::{Tx, decoded, time, wall};
-use crate::message::{Ready, Seq, fingerprint};
+use crate::message::{Ready, Seq};
 use crate::store::Front;
 
-/// What a message needs to take its place.
-pub(super) struct Entrant {
-    seq: Seq,
-    lane: i64,
-    urgency: u8,
-    ord: Option<i64>,
-    expires: i64,
-    who: i64,
+/// The `ord` of a message that need not wait for any other.
+pub(super) const UNORDERED: i64 = 0;
+
+/// With this many finished messages still at a lane's front, it is better to take them out than to step over them.
+const MAX_STEPPED_OVER: usize = 24;
+
+/// A message's row in `line`.
+#[derive(Clone, Copy)]
+pub(super) struct Spot {
+    pub lane: i64,
+    pub ord: i64,
+    pub seq: Seq,
 }
 
-impl Entrant {
-    pub const COLUMNS: &str = "seq, lane, urgency, ord, expires, who";
-
+impl Spot {
+    /// From the columns `lane, ord, seq`.
     pub fn read(row: &Row) -> Result<Self> {
-        Ok(Self {
-            seq: row.get(0)?,
-            lane: row.get(1)?,
-            urgency: row.get(2)?,
-            ord: row.get(3)?,
-            expires: row.get(4)?,
-            who: row.get(5)?,
-        })
+        Ok(Self { lane: row.get(0)?, ord: row.get(1)?, seq: row.get(2)? })
+    }
+
+    fn key(self) -> (i64, i64, Seq) {
+        (self.lane, self.ord, self.seq)
     }
 }
 
 impl Tx {
-    /// Puts the messages that were accepted since the last time into the line and the index of external ids.
-    pub fn file(&mut self) -> Result<()> {
-        if self.books.tally.unfiled > 0 { self.file_the_rest() } else { Ok(()) }
-    }
-
-    pub fn file_the_rest(&mut self) -> Result<()> {
-        let read =
-            |row: &Row| Ok((Entrant::read(row)?, row.get_ref(6)?.as_bytes_or_null()?.map(|id| fingerprint(&[id]))));
-        let sql = format!("SELECT {}, external_id FROM messages WHERE seq > ? ORDER BY seq", Entrant::COLUMNS);
-        let new = self.all(&sql, [self.books.tally.filed], read)?;
-        self.books.tally.filed = new.last().map_or(self.books.tally.filed, |(entrant, _)| entrant.seq);
-        // In the order of the index, so that its pages are visited once.
-        let mut external_ids: Vec<(i64, Seq)> =
-            new.iter().filter_map(|(entrant, id)| Some(((*id)?, entrant.seq))).collect();
-        external_ids.sort_unstable();
-        external_ids
-            .into_iter()
-            .try_for_each(|row| self.run("INSERT INTO external_ids VALUES (?, ?)", row).map(drop))?;
-        new.iter().try_for_each(|(entrant, _)| self.join_line(entrant))?;
-        (self.books.tally.unfiled, self.books.has_urgent) = (0, false);
-        self.set_meta("filed", self.books.tally.filed)
-    }
-
-    pub fn join_line(&mut self, &Entrant { seq, lane, urgency, ord, expires, who }: &Entrant) -> Result<()> {
+    pub fn join_line(&self, Spot { lane, ord, seq }: Spot, urgency: u8) -> Result<()> {
         let sql = "SELECT urgency FROM line WHERE lane = ? AND ord = ? ORDER BY seq DESC LIMIT 1";
-        let ahead: Option<u8> = ord.map(|ord| self.one(sql, (lane, ord), |row| row.get(0))).transpose()?.flatten();
+        let ahead: Option<u8> = if ord == UNORDERED { None } else { self.one(sql, (lane, ord), |row| row.get(0))? };
         if ahead.is_some_and(|ahead| ahead > urgency) {
             // An urgent message cannot overtake those to the same recipient, so it hurries them along.
             self.run(
-                "UPDATE line INDEXED BY line_order SET urgency = ?3 WHERE lane = ?1 AND ord = ?2 AND urgency > ?3",
+                "UPDATE line SET urgency = ?3 WHERE lane = ?1 AND ord = ?2 AND urgency > ?3",
                 (lane, ord, urgency),
             )?;
         }
-        self.run(
-            "INSERT INTO line VALUES (?, ?, ?, ?, ?, 0, ?, ?)",
-            (seq, lane, urgency, ord, ahead.is_some(), expires, who),
-        )?;
-        self.books.announce(lane, urgency);
-        Ok(())
+        self.run("INSERT INTO line VALUES (?, ?, ?, ?, ?, 0)", (lane, ord, seq, ahead.is_some(), urgency)).map(drop)
     }
 
     /// A retried message goes before the later ones with its `ord`, unless one is on its way already.
-    pub fn reclaim_turn(&self, &Entrant { seq, lane, ord, .. }: &Entrant) -> Result<()> {
-        let sql = "UPDATE line INDEXED BY line_order SET held = 1 WHERE lane = ? AND ord = ? AND seq > ? AND held = 0
-                   AND (SELECT state FROM messages WHERE messages.seq = line.seq) = 0";
-        if self.run(sql, (lane, ord, seq))? > 0 {
-            self.run("UPDATE line SET held = 0 WHERE seq = ?", [seq])?;
+    pub fn rejoin_line(&mut self, spot: Spot, urgency: u8) -> Result<()> {
+        self.file(Drawer::Lane(spot.lane))?;
+        self.join_line(spot, urgency)?;
+        self.books.announce(spot.lane, urgency);
+        let sql = "UPDATE line SET held = 1 WHERE lane = ? AND ord = ? AND seq > ? AND NOT held AND seq NOT IN (SELECT seq FROM sending)";
+        if spot.ord != UNORDERED && self.run(sql, spot.key())? > 0 {
+            self.release(spot)?;
         }
         Ok(())
     }
 
-    /// Takes a message out, and lets the next with its `ord` go.
-    pub fn leave_line(&mut self, seq: Seq) -> Result<()> {
-        let read = |row: &Row| Ok((row.get(0)?, row.get::<_, Option<i64>>(1)?, row.get::<_, bool>(2)?));
-        let Some((lane, ord, held)) = self.one("SELECT lane, ord, held FROM line WHERE seq = ?", [seq], read)? else {
-            return Ok(());
-        };
-        self.run("DELETE FROM line WHERE seq = ?", [seq])?;
-        self.books.leave(lane);
-        let sql = "SELECT seq, urgency FROM line WHERE lane = ? AND ord = ? ORDER BY seq LIMIT 1";
-        if let Some(ord) = ord.filter(|_| !held)
-            && let Some((next, urgency)) = self.one(sql, (lane, ord), |row| Ok((row.get::<_, Seq>(0)?, row.get(1)?)))?
-        {
-            self.run("UPDATE line SET held = 0 WHERE seq = ?", [next])?;
-            self.books.announce(lane, urgency);
+    /// Whether a message that is in line must wait for another.
+    pub fn is_held(&mut self, spot: Spot) -> Result<bool> {
+        let sql = "SELECT held FROM line WHERE lane = ? AND ord = ? AND seq = ?";
+        let look = |tx: &Tx| tx.one(sql, spot.key(), |row| row.get(0));
+        if let Some(held) = look(self)? {
+            return Ok(held);
+        }
+        self.file(Drawer::Lane(spot.lane))?;
+        Ok(look(self)?.unwrap_or(true))
+    }
+
+    /// Takes out a message whose ending has just been stamped, and lets the next with its `ord` go.
+    pub fn leave_line(&mut self, spot: Spot, was_sending: bool) -> Result<()> {
+        self.books.leave(spot.lane);
+        if was_sending && self.next_after(spot)?.is_none() {
+            return self.put_off(Errand::Leave, spot);
+        }
+        // One that has yet to join may be the next.
+        self.file(Drawer::Lane(spot.lane))?;
+        let was_held = self.is_held(spot)?;
+        self.strike_out(spot)?;
+        if let Some((seq, urgency)) = self.next_after(spot)?.filter(|_| !was_held) {
+            self.release(Spot { seq, ..spot })?;
+            self.books.announce(spot.lane, urgency);
         }
         Ok(())
+    }
+
+    /// The first other message with its `ord`, and that one's urgency.
+    fn next_after(&self, spot: Spot) -> Result<Option<(Seq, u8)>> {
+        let sql = "SELECT seq, urgency FROM line WHERE lane = ? AND ord = ? AND seq <> ? ORDER BY seq LIMIT 1";
+        if spot.ord == UNORDERED { Ok(None) } else { self.one(sql, spot.key(), |row| row.try_into()) }
+    }
+
+    fn release(&self, spot: Spot) -> Result<()> {
+        self.run("UPDATE line SET held = 0 WHERE lane = ? AND ord = ? AND seq = ?", spot.key()).map(drop)
+    }
+
+    pub fn strike_out(&self, spot: Spot) -> Result<()> {
+        self.run("DELETE FROM line WHERE lane = ? AND ord = ? AND seq = ?", spot.key()).map(drop)
     }
 
     pub fn defer(&mut self, seq: Seq, not_before: Wall) -> Result<()> {
-        let sql = "UPDATE line SET not_before = ?2 WHERE seq = ?1 RETURNING lane, urgency";
-        if let Some((lane, urgency)) = self.one(sql, (seq, time(not_before)), |row| Ok((row.get(0)?, row.get(1)?)))? {
+        let sql = "SELECT lane, ord, seq FROM messages WHERE seq = ? AND state = 0";
+        let Some(spot @ Spot { lane, ord, .. }) = self.one(sql, [seq], Spot::read)? else { return Ok(()) };
+        let sql = "UPDATE line SET not_before = ? WHERE lane = ? AND ord = ? AND seq = ? RETURNING urgency";
+        // For its effect: it may have yet to join.
+        self.is_held(spot)?;
+        if let Some(urgency) = self.one(sql, (time(not_before), lane, ord, seq), |row| row.get(0))? {
             self.books.announce(lane, urgency);
         }
         Ok(())
     }
 
-    pub fn front(&self, lane: i64, limit: usize) -> Result<Front> {
-        let sql = "SELECT line.seq, line.urgency, attempts, routing FROM line INDEXED BY line_front CROSS JOIN messages USING (seq)
-                   WHERE line.lane = ? AND held = 0 AND not_before <= ? AND state = 0 ORDER BY line.urgency, line.seq";
+    /// The lane is filed only if that could change the answer.
+    pub fn front(&mut self, lane: i64, limit: usize) -> Result<Front> {
+        let slips = self.books.piles.slips(Drawer::Lane(lane));
+        let left: Vec<Seq> = slips.iter().filter(|slip| slip.errand == Errand::Leave).map(|slip| slip.seq).collect();
+        if left.len() < MAX_STEPPED_OVER {
+            let front = self.filed_front(lane, limit, &left)?;
+            let to_beat =
+                front.ready.last().filter(|_| front.ready.len() == limit).map_or(u8::MAX, |last| last.urgency);
+            if !slips.iter().any(|slip| matches!(slip.errand, Errand::Join(urgency) if urgency < to_beat)) {
+                return Ok(front);
+            }
+        }
+        self.file(Drawer::Lane(lane))?;
+        self.filed_front(lane, limit, &[])
+    }
+
+    fn filed_front(&self, lane: i64, limit: usize, left: &[Seq]) -> Result<Front> {
+        let mut in_order = self.db.prepare_cached(
+            "SELECT seq, urgency FROM line INDEXED BY line_front
+             WHERE lane = ? AND held = 0 AND not_before <= ? ORDER BY urgency, seq",
+        )?;
+        let mut waiting = self.db.prepare_cached(
+            "SELECT attempts, routing FROM messages WHERE seq = ?1 AND ?1 NOT IN (SELECT seq FROM sending)",
+        )?;
         let read = |row: &Row| {
-            Ok(Ready { seq: row.get(0)?, urgency: row.get(1)?, attempts: row.get(2)?, routing: decoded(row, 3)? })
+            let (seq, urgency) = row.try_into()?;
+            let ready = |row: &Row| Ok(Ready { seq, urgency, attempts: row.get(0)?, routing: decoded(row, 1)? });
+            if left.contains(&seq) { Ok(None) } else { waiting.query_row([seq], ready).optional() }
         };
-        let ready = self
-            .db
-            .prepare_cached(sql)?
-            .query_map((lane, time(self.now)), read)?
-            .take(limit)
-            .collect::<Result<Vec<_>>>()?;
-        let sql =
-            "SELECT not_before FROM line WHERE lane = ? AND held = 0 AND not_before > ? ORDER BY not_before LIMIT 1";
+        let ready = in_order.query_map((lane, time(self.now)), read)?.filter_map(Result::transpose).take(limit);
+        let ready = ready.collect::<Result<Vec<_>>>()?;
+        let sql = "SELECT not_before FROM line INDEXED BY line_front
+                   WHERE lane = ? AND held = 0 AND not_before > ? ORDER BY not_before LIMIT 1";
         let next_due =
             if ready.len() < limit { self.one(sql, (lane, time(self.now)), |row| wall(row, 0))? } else { None };
         Ok(Front { ready, next_due })

@@ -1,9 +1,11 @@
 //! The embedded store: one SQLite file in WAL mode with `synchronous=FULL`, one writer, and group commit.
 
 mod books;
+mod filing;
 mod keys;
 mod line;
 mod open;
+mod piles;
 mod read;
 mod states;
 mod writer;
@@ -12,9 +14,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use filing::Alias;
 use paceline::Clock;
 use paceline_core::time::{Span, Wall};
 use parking_lot::Mutex;
+use piles::Drawer;
 use rusqlite::Connection;
 use writer::{Tx, Writer};
 
@@ -47,8 +51,7 @@ impl Sqlite {
 
     /// How many messages in the file are still to be sent. It takes no secret, and changes nothing.
     pub fn count_in_line(path: &Path) -> Result<u64> {
-        let sql = "SELECT (SELECT count(*) FROM line)
-                        + (SELECT count(*) FROM messages WHERE seq > coalesce((SELECT value FROM meta WHERE name = 'filed'), 0))";
+        let sql = "SELECT count(*) FROM messages WHERE state = 0";
         Ok(open::for_reading(path)?.query_row(sql, [], |row| row.get::<_, i64>(0))?.unsigned_abs())
     }
 
@@ -74,7 +77,7 @@ impl Store for Sqlite {
     }
 
     async fn front(&self, lane: i64, limit: usize) -> Result<Front> {
-        self.writer.peek(move |tx| tx.front(lane, limit)).await
+        self.writer.write_early(move |tx| tx.front(lane, limit)).await
     }
 
     async fn begin(&self, seq: Seq) -> Result<Option<Begun>> {
@@ -112,8 +115,11 @@ impl Store for Sqlite {
     }
 
     async fn list(&self, filter: Filter) -> Result<Vec<Message>> {
-        // On a full disk the newest few may be missing, which is better than no list.
-        _ = self.writer.write(|tx| tx.file()).await;
+        if let Some(drawer) = filter.external_id.as_ref().map(|id| Drawer::of_alias(Alias::External(id).fingerprint()))
+        {
+            // On a full disk the newest few may be missing, which is better than no list.
+            _ = self.writer.write(move |tx| tx.file(drawer)).await;
+        }
         self.read(move |db| read::list(db, &filter)).await
     }
 

@@ -3,6 +3,7 @@
 use rusqlite::{Connection, OptionalExtension, Result, Row};
 
 use super::books::lane;
+use super::filing::Alias;
 use super::{decoded, state, wall};
 use crate::message::{Message, Receipt, Seq, State, fingerprint};
 use crate::store::Filter;
@@ -15,8 +16,9 @@ pub(super) fn who(account: Option<&str>, sender: Option<&str>) -> (i64, i64) {
 }
 
 fn message(db: &Connection, seq: Seq) -> Result<Option<Message>> {
-    let sql = "SELECT seq, account, route, sender, routing, state, external_id, updated, attempts, body, provider_id, note, status, reply
-               FROM messages LEFT JOIN receipts USING (seq) WHERE seq = ?";
+    let sql = "SELECT seq, account, route, sender, routing, state + (began NOTNULL), external_id, coalesce(began, updated),
+                   attempts + (began NOTNULL), body, provider_id, note, status, reply
+               FROM messages LEFT JOIN sending USING (seq) LEFT JOIN receipts USING (seq) WHERE seq = ?";
     let read = |row: &Row| {
         let reply = row.get::<_, Option<u16>>(12)?.zip(row.get::<_, Option<Vec<u8>>>(13)?.map(Into::into));
         Ok(Message {
@@ -52,6 +54,8 @@ fn first(
     found.filter(|found| found.as_ref().map_or(true, &wanted)).take(limit).collect()
 }
 
+const BY_ALIAS: &str = "SELECT seq FROM aliases WHERE fingerprint = ? AND seq < ? ORDER BY seq DESC";
+
 pub(super) fn namesakes(
     db: &Connection,
     external_id: &str,
@@ -59,9 +63,14 @@ pub(super) fn namesakes(
     limit: usize,
     wanted: impl Fn(&Message) -> bool,
 ) -> Result<Vec<Message>> {
-    let sql = "SELECT seq FROM external_ids WHERE fingerprint = ? AND seq < ? ORDER BY seq DESC";
     let wanted = |message: &Message| message.external_id.as_deref() == Some(external_id) && wanted(message);
-    first(db, sql, (fingerprint(&[external_id.as_bytes()]), before), limit, wanted)
+    first(db, BY_ALIAS, (Alias::External(external_id).fingerprint(), before), limit, wanted)
+}
+
+/// Whether some message has this id from the provider.
+pub(super) fn is_claimed(db: &Connection, provider_id: &str) -> Result<bool> {
+    let has_it = |message: &Message| message.receipt.provider_id.as_deref() == Some(provider_id);
+    Ok(!first(db, BY_ALIAS, (Alias::Provider(provider_id).fingerprint(), Seq::MAX), 1, has_it)?.is_empty())
 }
 
 pub(super) fn list(
@@ -79,8 +88,12 @@ pub(super) fn list(
     let mut page = Vec::new();
     for state in State::ALL.into_iter().filter(|each| state.is_none_or(|state| state == *each)) {
         let sql = match state {
-            State::Waiting => "SELECT seq FROM line WHERE ? = 0 AND seq < ? AND who & ? = ? ORDER BY seq DESC",
-            _ => "SELECT seq FROM messages WHERE state > 0 AND state = ? AND seq < ? AND who & ? = ? ORDER BY seq DESC",
+            State::Sending => {
+                "SELECT seq FROM sending CROSS JOIN messages USING (seq) WHERE ? AND seq < ? AND who & ? = ? ORDER BY seq DESC"
+            }
+            _ => {
+                "SELECT seq FROM messages INDEXED BY messages_by_state WHERE state = ? AND seq < ? AND who & ? = ? ORDER BY seq DESC"
+            }
         };
         page.extend(first(db, sql, (state as u8, before, mask, who), *limit, |message| is_in(message, Some(state)))?);
         page.sort_unstable_by_key(|message| std::cmp::Reverse(message.seq));

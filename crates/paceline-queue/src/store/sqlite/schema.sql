@@ -2,17 +2,17 @@
 
 CREATE TABLE meta (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 
--- Accepting a message only appends to this table. `seq` is the time of acceptance, made unique.
+-- `seq` is the time of acceptance, made unique. A message that is sending has the state 0 here.
 CREATE TABLE messages (
     seq INTEGER PRIMARY KEY,
     state INTEGER NOT NULL,
-    attempts INTEGER NOT NULL,
+    attempts INTEGER NOT NULL,  -- those that have ended
     updated INTEGER NOT NULL,
     expires INTEGER NOT NULL,
     urgency INTEGER NOT NULL,
     lane INTEGER NOT NULL,
-    ord INTEGER,             -- a fingerprint of the value of `ordered_by`
-    who INTEGER NOT NULL,    -- 16 bits each of the account's and the sender's fingerprints, to filter within an index
+    ord INTEGER NOT NULL,       -- a fingerprint of the value of `ordered_by`, or 0
+    who INTEGER NOT NULL,       -- 16 bits each of the account's and the sender's fingerprints, to filter within an index
     account TEXT NOT NULL,
     route TEXT NOT NULL,
     sender TEXT NOT NULL,
@@ -21,28 +21,33 @@ CREATE TABLE messages (
     sealed BLOB,
     body BLOB NOT NULL
 );
-CREATE INDEX messages_by_state ON messages (state, seq, who) WHERE state > 0;
+CREATE INDEX messages_by_state ON messages (state, seq, who);
+CREATE INDEX messages_expiry ON messages (expires) WHERE state = 0;
+
+-- Apart from `messages`, where marking each would rewrite a page.
+CREATE TABLE sending (seq INTEGER PRIMARY KEY, began INTEGER NOT NULL);
 
 CREATE TABLE receipts (seq INTEGER PRIMARY KEY, provider_id TEXT, note TEXT, status INTEGER, reply BLOB);
 
--- Indexes in which neighbours in time lie far apart would cost a page for each message and commit. So messages are
--- filed in these two tables in bulk, shortly after they are accepted; `meta.filed` says how far that has come.
-CREATE TABLE external_ids (fingerprint INTEGER, seq INTEGER, PRIMARY KEY (fingerprint, seq)) WITHOUT ROWID;
+-- `line` and `aliases` lag behind: see `filing.rs`. They have every `seq` and every ending's `at` up to `meta.filed`.
 
 -- The messages that are waiting or sending. Of those with one lane and `ord`, exactly one is not `held`.
 CREATE TABLE line (
-    seq INTEGER PRIMARY KEY,
-    lane INTEGER NOT NULL,
-    urgency INTEGER NOT NULL,
+    lane INTEGER,
     ord INTEGER,
+    seq INTEGER,
     held INTEGER NOT NULL,
+    urgency INTEGER NOT NULL,
     not_before INTEGER NOT NULL,
-    expires INTEGER NOT NULL,
-    who INTEGER NOT NULL
-);
+    PRIMARY KEY (lane, ord, seq)
+) WITHOUT ROWID;
 CREATE INDEX line_front ON line (lane, held, urgency, seq, not_before);
-CREATE INDEX line_order ON line (lane, ord, seq) WHERE ord IS NOT NULL;
-CREATE INDEX line_expiry ON line (expires);
+
+-- Fingerprints of `external_id` and `provider_id`.
+CREATE TABLE aliases (fingerprint INTEGER, seq INTEGER, PRIMARY KEY (fingerprint, seq)) WITHOUT ROWID;
+
+-- The messages that have finished since `meta.filed`. `at` is from the same series as `seq`.
+CREATE TABLE endings (at INTEGER PRIMARY KEY, lane INTEGER NOT NULL, ord INTEGER NOT NULL, seq INTEGER NOT NULL);
 
 -- With a `seq`, the key of a queued message. Otherwise that of a live request: in progress while `answer` is NULL,
 -- and of unknown outcome if it is empty.

@@ -5,7 +5,9 @@ use paceline_core::time::{Span, Wall};
 use rusqlite::{Result, Row, params};
 
 use super::books::lane;
-use super::line::Entrant;
+use super::filing::Alias;
+use super::line::{Spot, UNORDERED};
+use super::piles::{Drawer, Errand};
 use super::{Tx, read, state, text, time, wall};
 use crate::message::{Change, NewMessage, Payload, Receipt, Seq, Settlement, State, StoredThrottle, fingerprint};
 use crate::reconcile::{Event, MAX_NAMESAKES, Proof};
@@ -15,8 +17,9 @@ use crate::store::{Accepted, TIDY_BATCH};
 pub(super) struct NewRow {
     message: NewMessage,
     lane: i64,
-    ord: Option<i64>,
+    ord: i64,
     who: i64,
+    alias: Option<i64>,
     routing: Vec<u8>,
 }
 
@@ -24,7 +27,8 @@ impl NewRow {
     pub fn of(message: NewMessage) -> Self {
         Self {
             lane: message.lane.id(),
-            ord: message.order.as_ref().map(|value| fingerprint(&[value.as_bytes()])),
+            ord: message.order.as_ref().map_or(UNORDERED, |value| fingerprint(&[value.as_bytes()])),
+            alias: message.external_id.as_ref().map(|id| Alias::External(id).fingerprint()),
             who: read::who(Some(&message.lane.account), Some(&message.lane.sender)).0,
             routing: message.routing.encode(),
             message,
@@ -35,7 +39,7 @@ impl NewRow {
 impl Tx {
     pub fn accept(
         &mut self,
-        NewRow { message, lane, ord, who, routing }: NewRow,
+        NewRow { message, lane, ord, who, alias, routing }: NewRow,
         max_waiting: u64,
     ) -> Result<Accepted> {
         let NewMessage { lane: names, urgency, external_id, payload, expires, idempotency, .. } = &message;
@@ -48,12 +52,9 @@ impl Tx {
         if self.books.in_line(&names.account) == 0 {
             self.run("INSERT OR IGNORE INTO proven VALUES (?)", [names.account.as_str()])?;
         }
-        let (now, tally) = (time(self.now), &mut self.books.tally);
-        let seq = now.max(tally.last + 1);
-        (tally.last, tally.unfiled) = (seq, tally.unfiled + 1);
-        tally.by_state[State::Waiting as usize] += 1;
+        let (now, seq) = (time(self.now), self.stamp());
+        self.books.tally.by_state[State::Waiting as usize] += 1;
         self.books.enter(lane, names, 1);
-        self.books.has_urgent |= *urgency < 3;
         let (account, route, sender) = (names.account.as_str(), names.route.as_str(), names.sender.as_str());
         self.run(
             "INSERT INTO messages VALUES (?, 0, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -75,18 +76,29 @@ impl Tx {
             ],
         )?;
         idempotency.as_ref().map(|key| self.record_key(key, Some(seq))).transpose()?;
+        alias.map(|alias| self.put_off_alias(alias, seq)).transpose()?;
+        self.put_off(Errand::Join(*urgency), Spot { lane, ord, seq })?;
+        if self.books.piles.is_news(lane, *urgency) {
+            self.books.announce(lane, *urgency);
+        }
         Ok(Accepted::Stored(seq, Wall(seq.unsigned_abs())))
     }
 
     pub fn begin(&mut self, seq: Seq) -> Result<Option<Payload>> {
-        let read =
-            |row: &Row| Ok((wall(row, 0)?, Payload { sealed: row.get(1)?, body: row.get::<_, Vec<u8>>(2)?.into() }));
-        let sql = "SELECT messages.expires, sealed, body FROM messages LEFT JOIN line USING (seq) WHERE seq = ? AND state = 0 AND held IS NOT 1";
+        let read = |row: &Row| {
+            Ok((
+                Spot::read(row)?,
+                wall(row, 3)?,
+                Payload { sealed: row.get(4)?, body: row.get::<_, Vec<u8>>(5)?.into() },
+            ))
+        };
+        let sql = "SELECT lane, ord, seq, expires, sealed, body FROM messages WHERE seq = ? AND state = 0 AND seq NOT IN (SELECT seq FROM sending)";
         match self.one(sql, [seq], read)? {
-            Some((expires, _)) if expires <= self.now => {
+            Some((spot, ..)) if self.is_held(spot)? => Ok(None),
+            Some((_, expires, _)) if expires <= self.now => {
                 self.move_to(seq, State::Waiting, State::Expired).map(|_| None)
             }
-            Some((_, payload)) => self.move_to(seq, State::Waiting, State::Sending).map(|_| Some(payload)),
+            Some((.., payload)) => self.move_to(seq, State::Waiting, State::Sending).map(|_| Some(payload)),
             None => Ok(None),
         }
     }
@@ -112,50 +124,61 @@ impl Tx {
         self.keep(seq, receipt)
     }
 
-    /// The one place where a state changes. Returns false if the message was not in `from`.
+    /// The one place where a state changes. The message is in `from`, except that one that is no longer sending is left
+    /// alone, and false returned.
     fn move_to(&mut self, seq: Seq, from: State, to: State) -> Result<bool> {
-        let sql = match to {
-            State::Sending => {
-                "UPDATE messages SET state = ?3, updated = ?4, attempts = attempts + 1 WHERE seq = ?1 AND state = ?2"
-            }
-            _ if to.needs_headers() => "UPDATE messages SET state = ?3, updated = ?4 WHERE seq = ?1 AND state = ?2",
-            _ => "UPDATE messages SET state = ?3, updated = ?4, sealed = NULL WHERE seq = ?1 AND state = ?2",
-        };
-        if self.run(sql, (seq, from as u8, to as u8, time(self.now)))? == 0 {
+        let was_sending = from == State::Sending;
+        if was_sending && self.run("DELETE FROM sending WHERE seq = ?", [seq])? == 0 {
             return Ok(false);
         }
         self.books.moved(from, to);
-        if from.is_in_line() && !to.is_in_line() {
-            self.leave_line(seq)?;
-        } else if to.is_in_line() && !from.is_in_line() {
-            let sql = format!("SELECT {}, account, route, sender FROM messages WHERE seq = ?", Entrant::COLUMNS);
-            let (entrant, lane) = self.db.query_row(&sql, [seq], |row| Ok((Entrant::read(row)?, lane(row, 6)?)))?;
-            self.books.enter(lane.id(), &lane, 1);
-            self.join_line(&entrant)?;
-            self.reclaim_turn(&entrant)?;
+        if to == State::Sending {
+            return self.run("INSERT INTO sending VALUES (?, ?)", (seq, time(self.now))).map(|_| true);
+        }
+        self.run(
+            "UPDATE messages SET state = ?, updated = ?, attempts = attempts + ?, sealed = iif(?, sealed, NULL) WHERE seq = ?",
+            (to as u8, time(self.now), was_sending, to.needs_headers(), seq),
+        )?;
+        if !to.is_in_line() {
+            let spot = self
+                .db
+                .prepare_cached("SELECT lane, ord, seq FROM messages WHERE seq = ?")?
+                .query_row([seq], Spot::read)?;
+            let at = self.stamp();
+            self.run("INSERT INTO endings VALUES (?, ?, ?, ?)", (at, spot.lane, spot.ord, seq))?;
+            from.is_in_line().then(|| self.leave_line(spot, was_sending)).transpose()?;
+        } else if !from.is_in_line() {
+            let sql = "SELECT lane, ord, seq, urgency, account, route, sender FROM messages WHERE seq = ?";
+            let (spot, urgency, lane) =
+                self.db.query_row(sql, [seq], |row| Ok((Spot::read(row)?, row.get(3)?, lane(row, 4)?)))?;
+            self.books.enter(spot.lane, &lane, 1);
+            self.rejoin_line(spot, urgency)?;
         }
         Ok(true)
     }
 
-    fn keep(&self, seq: Seq, Receipt { provider_id, note, reply }: &Receipt) -> Result<()> {
+    /// Follows the message's move.
+    fn keep(&mut self, seq: Seq, Receipt { provider_id, note, reply }: &Receipt) -> Result<()> {
         let (status, body) = reply.as_ref().map(|(status, body)| (status, &body[..])).unzip();
-        self.run("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", (seq, provider_id, note, status, body))
-            .map(drop)
+        self.run("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", (seq, provider_id, note, status, body))?;
+        provider_id.iter().try_for_each(|id| self.put_off_alias(Alias::Provider(id).fingerprint(), seq))
     }
 
     pub fn change(&mut self, seq: Seq, change: &Change) -> Result<Option<State>> {
-        self.file()?;
-        let from = self.one("SELECT state FROM messages WHERE seq = ?", [seq], |row| state(row, 0))?;
+        let from =
+            self.one("SELECT state + (seq IN (SELECT seq FROM sending)) FROM messages WHERE seq = ?", [seq], |row| {
+                state(row, 0)
+            })?;
         let Some((from, to)) = from.and_then(|from| Some((from, change.leads(from)?))) else { return Ok(from) };
         if let Change::Retry(expires) = change {
             self.run("UPDATE messages SET expires = ? WHERE seq = ?", (time(*expires), seq))?;
         }
-        change.receipt().map(|receipt| self.keep(seq, &receipt)).transpose()?;
-        self.move_to(seq, from, to).map(|_| Some(from))
+        self.move_to(seq, from, to)?;
+        change.receipt().map(|receipt| self.keep(seq, &receipt)).transpose().map(|_| Some(from))
     }
 
     pub fn give_up_on_the_sending(&mut self) -> Result<()> {
-        for seq in self.all("SELECT seq FROM messages WHERE state > 0 AND state = 1", [], |row| row.get(0))? {
+        for seq in self.all("SELECT seq FROM sending", [], |row| row.get(0))? {
             self.books.moved(State::Waiting, State::Sending);
             self.move_to(seq, State::Sending, State::Unknown)?;
             self.keep(
@@ -167,9 +190,10 @@ impl Tx {
     }
 
     pub fn witness(&mut self, event: &Event) -> Result<()> {
-        self.file()?;
+        self.file(Drawer::of_alias(Alias::External(&event.external_id).fingerprint()))?;
         let namesakes = read::namesakes(&self.db, &event.external_id, Seq::MAX, MAX_NAMESAKES, |_| true)?;
         match event.proof(&namesakes) {
+            Proof::Settles(_) if self.is_claimed(&event.provider_id)? => {}
             Proof::Settles(seq) => {
                 self.move_to(seq, State::Unknown, State::Sent)?;
                 let (provider_id, note) = (Some(event.provider_id.clone()), Some("settled by a webhook".into()));
@@ -185,6 +209,11 @@ impl Tx {
         self.run("DELETE FROM events WHERE provider_id = ?", [&event.provider_id]).map(drop)
     }
 
+    fn is_claimed(&mut self, provider_id: &str) -> Result<bool> {
+        self.file(Drawer::of_alias(Alias::Provider(provider_id).fingerprint()))?;
+        read::is_claimed(&self.db, provider_id)
+    }
+
     pub fn reconsider_events(&mut self) -> Result<()> {
         self.books.tally.has_events = false;
         let events = self.all("SELECT event FROM events", [], |row| row.get::<_, String>(0))?;
@@ -192,24 +221,31 @@ impl Tx {
     }
 
     pub fn tidy(&mut self, retention: Span) -> Result<bool> {
-        self.file()?;
-        let (now, cutoff, batch) = (time(self.now), time(self.now - retention), TIDY_BATCH as i64);
-        let sql = "SELECT seq FROM line CROSS JOIN messages USING (seq) WHERE line.expires <= ? AND state = 0 LIMIT ?";
+        // An alias that was filed after its message had gone would stay for ever.
+        let filed = self.books.piles.oldest().map_or(Seq::MAX, |_| self.filed());
+        let (now, cutoff, batch) = (time(self.now), time(self.now - retention).min(filed), TIDY_BATCH as i64);
+        let sql = "SELECT seq FROM messages INDEXED BY messages_expiry WHERE expires <= ? AND state = 0 AND seq NOT IN (SELECT seq FROM sending) LIMIT ?";
         let expired = self.all(sql, (now, batch), |row| row.get(0))?;
         expired.iter().try_for_each(|&seq| self.move_to(seq, State::Waiting, State::Expired).map(drop))?;
         let mut most = expired.len();
 
         for state in [State::Sent, State::Failed, State::Expired, State::Cancelled] {
             // Only the oldest are looked at, so one that finished late keeps those behind it a little longer.
-            let sql = "SELECT seq, external_id, updated FROM messages WHERE state > 0 AND state = ? AND seq <= ? ORDER BY seq LIMIT ?";
-            let read = |row: &Row| Ok((row.get::<_, Seq>(0)?, row.get::<_, Option<String>>(1)?, row.get::<_, i64>(2)?));
+            let sql = "SELECT seq, updated, external_id, provider_id FROM messages INDEXED BY messages_by_state
+                       LEFT JOIN receipts USING (seq) WHERE state = ? AND seq <= ? ORDER BY seq LIMIT ?";
+            let read = |row: &Row| {
+                let (external, provider) = (row.get_ref(2)?.as_str_or_null()?, row.get_ref(3)?.as_str_or_null()?);
+                let aliases = [external.map(Alias::External), provider.map(Alias::Provider)];
+                Ok((row.get::<_, Seq>(0)?, row.get::<_, i64>(1)?, aliases.map(|alias| alias.map(Alias::fingerprint))))
+            };
             let mut old = self.all(sql, (state as u8, cutoff, 2 * batch), read)?;
-            old.retain(|(_, _, updated)| *updated <= cutoff);
-            for (seq, external_id, _) in &old {
+            old.retain(|(_, updated, _)| *updated <= cutoff);
+            for (seq, _, aliases) in &old {
                 self.run("DELETE FROM messages WHERE seq = ?", [seq])?;
                 self.run("DELETE FROM receipts WHERE seq = ?", [seq])?;
-                let fingerprint = external_id.as_ref().map(|id| fingerprint(&[id.as_bytes()]));
-                self.run("DELETE FROM external_ids WHERE fingerprint = ? AND seq = ?", (fingerprint, seq))?;
+                for alias in aliases.iter().flatten() {
+                    self.run("DELETE FROM aliases WHERE fingerprint = ? AND seq = ?", (alias, seq))?;
+                }
             }
             self.books.tally.by_state[state as usize] -= old.len() as i64;
             most = most.max(old.len());

@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use paceline::Clock;
-use paceline_core::time::{Mono, Span, Wall};
+use paceline_core::time::Wall;
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql};
 use tokio::sync::oneshot;
@@ -17,10 +17,7 @@ use crate::store::{Bell, Result, StoreError};
 /// More jobs than there can be connections and lanes to wait for them.
 const BACKLOG: usize = 1 << 16;
 const MAX_BATCH: usize = 2_048;
-/// Under load, how long new messages gather before they are filed. It is the most that they reach the drain late.
-const FILE_EVERY: Span = Span::millis(750);
-/// With so few to file, or after so long a lull, there is nothing to gain by waiting.
-const FEW: u64 = 4;
+/// After so long with nothing to do, the time is better spent on filing.
 const LULL: Duration = Duration::from_millis(3);
 
 /// Runs in a transaction, or is told why there is none. Returns what to do once the commit's result is known.
@@ -65,15 +62,25 @@ impl Writer {
         self.submit(Box::new(job), answer).await
     }
 
-    /// Answers at once, with what the transaction has so far. It must change nothing.
+    /// Answers at once, with what the transaction has so far.
     pub async fn peek<T: Send + 'static>(
         &self,
         look: impl FnOnce(&Tx) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.write_early(|tx| Ok(look(tx))).await?.map_err(Into::into)
+    }
+
+    /// Answers at once, like [`Self::peek`], but may also make changes that nobody relies on.
+    pub async fn write_early<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Tx) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         let job = |tx: Result<&mut Tx>| {
-            _ = reply.send(tx.and_then(|tx| Ok(look(tx)?)));
-            (Ok(()), None)
+            let value = tx.and_then(|tx| Ok(work(tx)?));
+            let worked = value.as_ref().map(drop).map_err(Clone::clone);
+            _ = reply.send(value);
+            (worked, None)
         };
         self.submit(Box::new(job), answer).await
     }
@@ -94,33 +101,26 @@ impl Drop for Writer {
 
 impl Tx {
     fn serve(mut self, inbox: &Receiver<Job>, bell: &Bell, clock: &Clock) {
-        let mut filed_at = Mono(0);
         loop {
             let patience =
-                if self.books.tally.unfiled > 0 && !self.failing { LULL } else { Duration::from_secs(3_600) };
+                if self.books.piles.count() > 0 && !self.failing { LULL } else { Duration::from_secs(3_600) };
             let first = match inbox.recv_timeout(patience) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
-            let (now, is_lull) = (clock.now(), first.is_none());
+            let (is_lull, slips_before) = (first.is_none(), self.books.piles.count());
             let (mut jobs, mut replies) =
                 (first.into_iter().chain(inbox.try_iter().take(MAX_BATCH)).peekable(), Vec::new());
-            self.now = now.wall;
+            self.now = clock.now().wall;
             let changes_before = self.db.total_changes();
             let committed = self.atomically(bell, |tx| {
                 for job in &mut jobs {
+                    tx.now = clock.now().wall;
                     let (worked, reply) = job(Ok(tx));
                     replies.extend(reply);
                     worked?;
                 }
-                let is_quiet = tx.books.tally.unfiled <= FEW && now.mono - filed_at > LULL.into();
-                if tx.books.tally.unfiled > 0
-                    && (is_lull || is_quiet || tx.books.has_urgent || now.mono - filed_at >= FILE_EVERY)
-                {
-                    filed_at = now.mono;
-                    tx.file()?;
-                }
-                Ok(())
+                Ok(tx.file_what_is_due(slips_before, is_lull)?)
             });
             match &committed {
                 Err(error) if !self.failing => tracing::error!(%error, "the queue cannot write; new messages get 503"),
