@@ -127,6 +127,7 @@ impl Gates {
             (twin.quantity, twin.capacity) = (twin.quantity.min(limit.quantity), twin.capacity.min(limit.capacity));
             return;
         }
+        self.gates.reserve_exact(1);
         self.gates.push(match old.iter().position(is_twin) {
             Some(position) => Gate { limit, ..old.swap_remove(position) },
             None => Gate { limit, counter: Counter::fresh(&limit), boundary: None, straddling: 0 },

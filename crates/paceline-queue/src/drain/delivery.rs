@@ -15,7 +15,7 @@ use paceline_core::policy::{ACCOUNT, Upstream};
 use paceline_core::schedule::{Step, Terms};
 use paceline_core::time::Span;
 use serde_json::Value;
-use tokio::sync::{SemaphorePermit, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::lane::LaneState;
@@ -48,6 +48,7 @@ impl<C: Courier> Drain<C> {
         self: Rc<Self>,
         lane: Rc<LaneState>,
         message: Ready,
+        mut early: Option<OwnedSemaphorePermit>,
         mut started: oneshot::Sender<Start>,
     ) {
         let (policy, routing) = (self.courier.policy(), &message.routing);
@@ -74,6 +75,8 @@ impl<C: Courier> Drain<C> {
                 turn = course.turn() => turn.map_err(|refusal| {
                     (refusal.retry_after, refusal.quota.is_some_and(|quota| is_about_one_recipient(&quota, &request)))
                 }),
+                // It has to wait for its quotas, which is no reason for other lanes to.
+                never = async { drop(early.take()); std::future::pending().await } => never,
             },
         };
         let turn = match turn {
@@ -90,6 +93,7 @@ impl<C: Courier> Drain<C> {
             }
         };
         let departing = self.departing.acquire().await.ok();
+        drop(early);
         if !started.is_closed() {
             // Boxed, so that ten thousand lanes waiting for a turn do not each carry the room for it.
             Box::pin(self.attempt(&lane, &message, &policy, &mut course, (turn, departing), started)).await;

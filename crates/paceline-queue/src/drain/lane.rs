@@ -21,6 +21,8 @@ const MAX_WINDOW: usize = 64;
 const FIRST_CREDIT: u32 = 8;
 const MAX_CREDIT: u32 = 16;
 
+/// Messages that are more urgent than this do not wait behind other lanes before they ask for a turn.
+const USUAL_URGENCY: u8 = 5;
 const LINGER: Duration = Duration::from_secs(600);
 
 pub(super) struct LaneState {
@@ -79,7 +81,8 @@ impl LaneState {
 
     async fn stirred_or(&self, at: Option<Instant>) {
         match at {
-            Some(at) => _ = tokio::time::timeout_at(at, self.stirred.notified()).await,
+            // Boxed, so that ten thousand lanes do not each carry a timer that few need.
+            Some(at) => _ = Box::pin(tokio::time::timeout_at(at, self.stirred.notified())).await,
             None => self.stirred.notified().await,
         }
     }
@@ -161,8 +164,14 @@ impl<C: Courier> Drain<C> {
 
     /// Starts a delivery, and waits until it has its turn.
     async fn launch(self: &Rc<Self>, lane: &Rc<LaneState>, head: Ready, is_probe: bool) -> Launched {
-        let (urgency, (started, mut start)) = (head.urgency, oneshot::channel());
-        spawn_local(self.clone().deliver(lane.clone(), head, started));
+        let urgency = head.urgency;
+        let is_off = || self.must_reconsider(lane, urgency) || !is_probe && lane.open_breaker().is_some();
+        let early = if urgency < USUAL_URGENCY { None } else { self.early.clone().acquire_owned().await.ok() };
+        if is_off() {
+            return Launched::Withdrawn;
+        }
+        let (started, mut start) = oneshot::channel();
+        spawn_local(self.clone().deliver(lane.clone(), head, early, started));
         loop {
             tokio::select! {
                 biased;
@@ -174,7 +183,7 @@ impl<C: Courier> Drain<C> {
                     _ => Launched::Gone,
                 },
                 () = lane.stirred.notified() => {
-                    if self.must_reconsider(lane, urgency) || !is_probe && lane.open_breaker().is_some() {
+                    if is_off() {
                         return Launched::Withdrawn;
                     }
                 }

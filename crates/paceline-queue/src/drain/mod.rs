@@ -32,6 +32,9 @@ use crate::store::Result;
 /// How many messages may be between their turn and their first byte. One commit then opens no more connections than
 /// this, and a crash during it leaves no more unknown.
 const MAX_DEPARTING: usize = 256;
+/// How many messages may wait for one of those places with a turn that they got at once. When the drain cannot keep up,
+/// the other lanes wait before they ask, which takes a quarter of the memory.
+const MAX_EARLY: usize = 256;
 /// How long to wait before asking a store again that has failed.
 const STORE_PAUSE: Duration = Duration::from_secs(1);
 
@@ -62,6 +65,7 @@ struct Drain<C> {
     courier: C,
     lanes: RefCell<HashMap<i64, Rc<LaneState>>>,
     accounts: RefCell<HashMap<CompactString, Weak<Breaker>>>,
+    early: Arc<Semaphore>,
     departing: Semaphore,
     stopping: CancellationToken,
 }
@@ -69,7 +73,8 @@ struct Drain<C> {
 /// Drains until `stopping`, and then until the messages on their way are settled. It needs a local runtime.
 pub async fn run(courier: impl Courier, stopping: CancellationToken) {
     let (lanes, accounts) = Default::default();
-    let drain = Rc::new(Drain { courier, lanes, accounts, departing: Semaphore::new(MAX_DEPARTING), stopping });
+    let (early, departing) = (Semaphore::new(MAX_EARLY).into(), Semaphore::new(MAX_DEPARTING));
+    let drain = Rc::new(Drain { courier, lanes, accounts, early, departing, stopping });
     drain.stopping.run_until_cancelled(async { tokio::join!(drain.dispatch(), drain.tidy(), drain.catch_up()) }).await;
     drain.lanes.borrow().values().for_each(|lane| lane.stir(None));
     // Each task holds a reference.

@@ -14,6 +14,7 @@ pub use memory::{SHARDS, Saved};
 use paceline_core::claim::{Claim, QuotaId};
 use paceline_core::decision::Decision;
 use paceline_core::policy::Policy;
+use smallvec::SmallVec;
 
 use crate::Clock;
 
@@ -85,7 +86,7 @@ pub struct Permit(Box<Held>);
 struct Held {
     counters: Counters,
     cost: u32,
-    keys: Vec<(QuotaId, CompactString)>,
+    keys: SmallVec<[(QuotaId, CompactString); 1]>,
     also: Option<Box<dyn Send + Sync>>,
 }
 

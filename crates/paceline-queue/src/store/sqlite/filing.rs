@@ -15,7 +15,7 @@ use crate::message::{Seq, State, fingerprint};
 
 const GATHER_FOR: Span = Span::secs(30);
 /// About 10 MB of them.
-const MAX_SLIPS: usize = 250_000;
+const MAX_SLIPS: usize = 240_000;
 /// Filing a pile stalls every other message, this one for about 50 ms.
 const MAX_PILE: usize = 8_192;
 /// With so few to file there is nothing to gain by waiting.

@@ -142,8 +142,10 @@ impl Tx {
             let ready = |row: &Row| Ok(Ready { seq, urgency, attempts: row.get(0)?, routing: decoded(row, 1)? });
             if left.contains(&seq) { Ok(None) } else { waiting.query_row([seq], ready).optional() }
         };
-        let ready = in_order.query_map((lane, time(self.now)), read)?.filter_map(Result::transpose).take(limit);
-        let ready = ready.collect::<Result<Vec<_>>>()?;
+        let mut ready = Vec::with_capacity(limit);
+        for message in in_order.query_map((lane, time(self.now)), read)?.filter_map(Result::transpose).take(limit) {
+            ready.push(message?);
+        }
         let sql = "SELECT not_before FROM line INDEXED BY line_front
                    WHERE lane = ? AND held = 0 AND not_before > ? ORDER BY not_before LIMIT 1";
         let next_due =

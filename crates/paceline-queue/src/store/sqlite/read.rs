@@ -16,7 +16,8 @@ pub(super) fn who(account: Option<&str>, sender: Option<&str>) -> (i64, i64) {
 }
 
 fn message(db: &Connection, seq: Seq) -> Result<Option<Message>> {
-    let sql = "SELECT seq, account, route, sender, routing, state + (began NOTNULL), external_id, coalesce(began, updated),
+    let sql =
+        "SELECT seq, account, route, sender, routing, state + (began NOTNULL), external_id, coalesce(began, updated),
                    attempts + (began NOTNULL), body, provider_id, note, status, reply
                FROM messages LEFT JOIN sending USING (seq) LEFT JOIN receipts USING (seq) WHERE seq = ?";
     let read = |row: &Row| {
