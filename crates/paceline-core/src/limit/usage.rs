@@ -45,13 +45,18 @@ impl Usage {
     }
 
     /// Lines the counters up with `limits`, and brings them up to `now`.
-    #[inline(always)]
     pub fn advance(&mut self, limits: &[Limit], now: Now) {
-        let lined_up = self.counters().iter().zip(limits).take_while(|(counter, limit)| counter.counts(limit)).count();
-        if lined_up < limits.len() {
+        self.lined_up(limits).iter_mut().zip(limits).for_each(|(counter, limit)| counter.advance(limit, now));
+    }
+
+    /// The counter of each of `limits`.
+    #[inline(always)]
+    pub(crate) fn lined_up(&mut self, limits: &[Limit]) -> &mut [Counter] {
+        let own = self.counters().get(..limits.len());
+        if !own.is_some_and(|own| own.iter().zip(limits).all(|(counter, limit)| counter.counts(limit))) {
             self.line_up(limits);
         }
-        self.counters_mut().iter_mut().zip(limits).for_each(|(counter, limit)| counter.advance(limit, now));
+        &mut self.counters_mut()[..limits.len()]
     }
 
     #[cold]

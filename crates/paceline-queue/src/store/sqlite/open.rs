@@ -25,7 +25,7 @@ pub(super) fn for_writing(path: &Path, check: &[u8]) -> Result<Connection> {
     // A long log lets one checkpoint write a page that many commits touched. `secure_delete` zeroes erased headers.
     db.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = FAST;
-         PRAGMA wal_autocheckpoint = 10000; PRAGMA journal_size_limit = 67108864; PRAGMA cache_size = -12000;
+         PRAGMA wal_autocheckpoint = 10000; PRAGMA journal_size_limit = 67108864; PRAGMA cache_size = -8000;
          PRAGMA temp_store = MEMORY;",
     )?;
     if is_new {
