@@ -13,6 +13,8 @@ use crate::process::{self, Server, free_port};
 use crate::{PEERS, median, proxies, table_head};
 
 const MESSAGES: u64 = 100_000;
+/// The store may put off indexing about this many, so the clock starts after them.
+const RUN_UP: u64 = 150_000;
 
 /// The preset's queued route, with its rates out of the way.
 const POLICY: &str = "preset = 'ycloud'\nqueue.max_waiting = 10000000\n[quotas]\n\
@@ -41,7 +43,7 @@ pub fn run() -> Result<()> {
         let node = Node::start(folder.path(), upstream, POLICY)?;
         let (ready, [accepts, deliveries]) = (began.elapsed().as_secs_f64(), node.accept_and_drain(10_000)?);
         println!(
-            "| {backlog} waiting | {accepts:.0} | {deliveries:.0} | {ready:.2} | {:.0} |",
+            "| {backlog} waiting at the start | {accepts:.0} | {deliveries:.0} | {ready:.2} | {:.0} |",
             process::peak_bytes(node.server.id())? as f64 / 1e6
         );
     }
@@ -136,6 +138,7 @@ impl Node {
         Ok((self.count(state)? - before) as f64 / began.elapsed().as_secs_f64())
     }
 
+    /// The rate is that of the last `MESSAGES`.
     fn accept(&self, senders: u32, messages: u64) -> Result<f64> {
         let mut wrk = Command::new("wrk");
         wrk.args([
@@ -148,11 +151,12 @@ impl Node {
         ]);
         let _producers =
             (messages > 0).then(|| Server::start(wrk.args(["--", &senders.to_string()]), self.port)).transpose()?;
-        self.rate_of("waiting", messages)
+        self.rate_of("waiting", messages.saturating_sub(MESSAGES))?;
+        self.rate_of("waiting", messages.min(MESSAGES))
     }
 
     fn accept_and_drain(&self, senders: u32) -> Result<[f64; 2]> {
-        let accepts = self.accept(senders, MESSAGES + 1_000)?;
+        let accepts = self.accept(senders, RUN_UP + MESSAGES)?;
         self.admin("POST", "/api/queue/resume")?;
         Ok([accepts, self.rate_of("sent", MESSAGES)?])
     }

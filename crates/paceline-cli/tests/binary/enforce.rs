@@ -22,6 +22,23 @@ async fn counts_are_exact_across_threads_and_a_refusal_never_reaches_the_upstrea
 }
 
 #[tokio::test]
+async fn refusals_in_a_row_each_tell_their_own_limit_and_wait() {
+    let policy = "quotas.a = { per = [], limits = [{ rate = '1/h' }] }\nquotas.b = { per = [], limits = [{ rate = '2/day' }] }\n\
+                  routes = { '/a'.enforce = ['a'], '/b'.enforce = ['b'] }";
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(policy, &upstream.url).await;
+    let mut refusals = Vec::new();
+    for path in ["/a", "/b", "/b", "/a", "/a", "/b", "/b", "/a"] {
+        refusals.extend(Some(gateway.get(path).await).filter(|reply| reply.status == 429));
+    }
+    assert_eq!(refusals.iter().map(|reply| reply.header("ratelimit-limit")).collect::<String>(), "11221");
+    assert!(refusals.iter().all(|reply| reply.json()["requestId"] == reply.header("x-request-id")));
+    assert_ne!(refusals[0].header("x-request-id"), refusals[1].header("x-request-id"));
+    let first = refusals[4].header("retry-after");
+    until("the wait shrinks", async || gateway.get("/a").await.header("retry-after") != first).await;
+}
+
+#[tokio::test]
 async fn a_wrong_request_is_neither_charged_nor_forwarded() {
     let upstream = Upstream::start().await;
     let policy =

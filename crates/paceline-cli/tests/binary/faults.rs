@@ -145,6 +145,6 @@ async fn a_wrong_secret_or_a_newer_format_stops_the_start_and_touches_nothing() 
     stops(&plain.clone().env("PACELINE_SECRET", &"b".repeat(32)), 1, "another secret").await;
     stops(&plain.clone().env("PACELINE_SECRET", "short"), 2, "32 characters").await;
     stops(&plain, 1, "sealed with a PACELINE_SECRET").await;
-    rusqlite::Connection::open(plain.path("state/queue.db")).unwrap().pragma_update(None, "user_version", 2).unwrap();
-    stops(&sealed, 1, "format version 2").await;
+    rusqlite::Connection::open(plain.path("state/queue.db")).unwrap().pragma_update(None, "user_version", 3).unwrap();
+    stops(&sealed, 1, "format version 3").await;
 }

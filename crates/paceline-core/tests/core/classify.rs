@@ -35,7 +35,7 @@ fn value(policy: &Policy, line: &str, headers: &[(&str, &str)], body: &str) -> R
 
 #[test]
 fn the_most_specific_route_wins_however_the_path_is_spelt() {
-    let mut routes = ["/*", "/a/*", "POST /a/*", "/a/{x}", "POST /a/b", "/a/{x}/c", "GET /a/b/{y}"];
+    let mut routes = ["/*", "/a/*", "POST /a/*", "/a/{x}", "POST /a/b", "/a/{x}/c", "GET /a/b/{y}", "/d", "GET /D/"];
     for _ in 0..2 {
         routes.reverse();
         let policy = load(&routes.map(|route| format!("[routes.'{route}']\n")).concat());
@@ -49,6 +49,8 @@ fn the_most_specific_route_wins_however_the_path_is_spelt() {
             ("POST /a", Ok("POST /a/*")),
             ("PUT /a/b/c/d", Ok("/a/*")),
             ("GET /", Ok("/*")),
+            ("GET /d", Ok("GET /D/")),
+            ("PUT /D/", Ok("/d")),
             ("GET /z/a%2Fb", Ok("/*")),
             ("POST /a%2fb", Err(400)),
             ("POST /a%5Cb", Err(400)),

@@ -29,7 +29,7 @@ async fn nodes_that_start_together_migrate_once() {
     let (server, clock) = (Server::start(&[], &[]), Clock::default());
     let nodes = join_all((0..6).map(|_| join(&server, b"check", &clock))).await;
     assert!(nodes.iter().all(Result::is_ok));
-    assert_eq!(server.sql("SELECT count(*), min(version) FROM paceline.meta"), "1|1");
+    assert_eq!(server.sql("SELECT count(*), min(version) FROM paceline.meta"), "1|2");
 }
 
 #[tokio::test]
@@ -44,8 +44,8 @@ async fn another_secret_or_a_newer_format_is_refused_untouched() {
         error.to_string()
     };
     assert!(refusal(b"other").await.contains("another secret"));
-    server.sql("UPDATE paceline.meta SET version = 2");
-    assert!(refusal(b"check").await.contains("format version 2"));
+    server.sql("UPDATE paceline.meta SET version = 3");
+    assert!(refusal(b"check").await.contains("format version 3"));
 }
 
 #[tokio::test]

@@ -11,7 +11,8 @@ use super::Url;
 use crate::store::{Result, StoreError, newer_format, other_secret};
 
 /// Each takes the schema from the version of its place to the next.
-const MIGRATIONS: [&str; 1] = [concat!(include_str!("tables.sql"), include_str!("functions.sql"))];
+const MIGRATIONS: [&str; 2] =
+    [concat!(include_str!("tables.sql"), include_str!("functions.sql")), include_str!("from-1.sql")];
 
 /// Longer than `statement_timeout`, so that a slow statement fails for certain before it is given up on.
 const PATIENCE: Duration = Duration::from_secs(6);

@@ -380,8 +380,7 @@ BEGIN
     RETURN own.state;
 END $$;
 
--- Settles `proved` as sent, unless another message has the provider's id. Returns false, and does nothing, if its
--- namesakes are no longer in the states that the proof was made from.
+-- Settles `proved` as sent, if its namesakes are still in the states that the proof was made from.
 CREATE FUNCTION paceline.witness(
     me bigint, now bigint, proved bigint, provider_id bytea, seqs bigint[], states smallint[]
 ) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -392,12 +391,6 @@ BEGIN
         WHERE state IS DISTINCT FROM (SELECT state FROM paceline.messages WHERE seq = seen.seq)
     ) THEN
         RETURN false;
-    END IF;
-    IF EXISTS (
-        SELECT FROM paceline.receipts AS other
-        WHERE other.provider_id IS NOT NULL AND sha256(other.provider_id) = sha256(witness.provider_id)
-    ) THEN
-        RETURN true;
     END IF;
     PERFORM paceline.move_all(me, now, ARRAY[proved], 2);
     PERFORM paceline.keep(ARRAY[paceline.noted(proved, provider_id, 'settled by a webhook')]);

@@ -67,7 +67,6 @@ CREATE INDEX messages_by_state ON paceline.messages (state, seq);
 CREATE INDEX messages_namesakes ON paceline.messages (namesake, seq) WHERE namesake IS NOT NULL;
 
 CREATE TABLE paceline.receipts (seq bigint PRIMARY KEY, provider_id bytea, note bytea, status smallint, reply bytea);
-CREATE INDEX receipts_by_provider ON paceline.receipts (sha256(provider_id)) WHERE provider_id IS NOT NULL;
 
 -- With a `seq`, the key of a queued message. Otherwise that of a live request: in progress on `node` while `answer`
 -- is NULL, and of unknown outcome if it is empty.

@@ -51,7 +51,7 @@ impl Sqlite {
 
     /// How many messages in the file are still to be sent. It takes no secret, and changes nothing.
     pub fn count_in_line(path: &Path) -> Result<u64> {
-        let sql = "SELECT count(*) FROM messages WHERE state = 0";
+        let sql = "SELECT count(*) FROM messages WHERE state < 2";
         Ok(open::for_reading(path)?.query_row(sql, [], |row| row.get::<_, i64>(0))?.unsigned_abs())
     }
 

@@ -1,4 +1,4 @@
--- Format version 1. Times are microseconds since the Unix epoch, and states are the numbers of `State`.
+-- Format version 2. Times are microseconds since the Unix epoch, and states are the numbers of `State`.
 
 CREATE TABLE meta (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 
