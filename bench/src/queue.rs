@@ -73,7 +73,7 @@ pub fn admin() -> Result<()> {
         "/api/overview",
         "/api/usage/sender/15550000007",
         "/api/queue/messages",
-        "/api/queue/messages?externalId=m7",
+        "/api/queue/messages?externalId=m0000007",
         "/api/queue/messages?sender=15559999999",
     ] {
         let time = |_| {

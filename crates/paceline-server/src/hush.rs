@@ -9,7 +9,9 @@ use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
 
+use bytes::Bytes;
 use http_body::{Body, Frame};
+use hyper::body::Incoming;
 
 #[derive(Default)]
 enum Wakes {
@@ -48,10 +50,7 @@ pub(crate) async fn gated<F: Future>(connection: impl FnOnce() -> F) -> F::Outpu
 }
 
 /// The next piece of an HTTP/1 body. HTTP/2 needs its wake-up even after the last, to give back the window.
-pub(crate) fn poll_frame<B: Body + Unpin>(
-    body: &mut B,
-    cx: &mut Context<'_>,
-) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+pub(crate) fn poll_frame(body: &mut Incoming, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
     WAKES.set(Wakes::Wait(None));
     let frame = Pin::new(&mut *body).poll_frame(cx);
     if let Wakes::Wait(Some(gate)) = WAKES.take()

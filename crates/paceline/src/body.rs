@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use http_body_util::BodyExt;
+use smallvec::SmallVec;
 
 /// A request or response body on its way through paceline: the bytes in hand, then the rest as it streams.
 pub struct Body<B: http_body::Body> {
@@ -17,7 +18,7 @@ pub struct Body<B: http_body::Body> {
 /// What few bodies have.
 struct Extra<E> {
     /// A request is in flight until the last byte of its response.
-    held: Vec<Box<dyn Send + Sync>>,
+    held: SmallVec<[Box<dyn Send + Sync>; 2]>,
     /// What ended the reading early, so that a body cut short never looks whole.
     fault: Option<E>,
     /// Whether the server has had a turn to write out what came before the fault.
@@ -41,7 +42,7 @@ impl<B: http_body::Body> Body<B> {
     }
 
     fn extra(&mut self) -> &mut Extra<B::Error> {
-        self.extra.get_or_insert_with(|| Box::new(Extra { held: Vec::new(), fault: None, has_yielded: false }))
+        self.extra.get_or_insert_with(|| Box::new(Extra { held: SmallVec::new(), fault: None, has_yielded: false }))
     }
 
     /// The part that is still to be read.

@@ -22,6 +22,10 @@ pub struct Wishes {
 impl Wishes {
     /// Reads a request's headers.
     pub fn read(headers: &HeaderMap) -> Self {
+        // Few requests have either, and this costs less than a look-up of each.
+        if !headers.keys().any(|name| name == PRIORITY || name == PREFER) {
+            return Self::default();
+        }
         let urgency = headers.get_all(&PRIORITY).iter().rev().find_map(|value| {
             let dictionary = Parser::new(value.as_bytes()).parse::<Dictionary>().ok()?;
             let ListEntry::Item(item) = dictionary.get("u")? else { return None };

@@ -117,7 +117,7 @@ impl<C: Courier> Drain<C> {
                     Launched::Withdrawn => window.clear(),
                 }
             } else {
-                size = if loaded_at.elapsed() < Duration::from_millis(250) {
+                size = if loaded_at.elapsed() < Duration::from_secs(1) {
                     MAX_WINDOW.min(2 * size)
                 } else {
                     (size / 2).max(2)
@@ -166,29 +166,27 @@ impl<C: Courier> Drain<C> {
     async fn launch(self: &Rc<Self>, lane: &Rc<LaneState>, head: Ready, is_probe: bool) -> Launched {
         let urgency = head.urgency;
         let is_off = || self.must_reconsider(lane, urgency) || !is_probe && lane.open_breaker().is_some();
-        let early = if urgency < USUAL_URGENCY { None } else { self.early.clone().acquire_owned().await.ok() };
-        if is_off() {
-            return Launched::Withdrawn;
-        }
-        let (started, mut start) = oneshot::channel();
-        spawn_local(self.clone().deliver(lane.clone(), head, early, started));
-        loop {
-            tokio::select! {
-                biased;
-                start = &mut start => return match start {
-                    Ok(Start::Blocked(head, wait)) => {
-                        lane.stirred_or(Some(Instant::now() + wait)).await;
-                        Launched::Blocked(head)
-                    }
-                    _ => Launched::Gone,
-                },
-                () = lane.stirred.notified() => {
-                    if is_off() {
-                        return Launched::Withdrawn;
-                    }
-                }
+        let called_off = async || {
+            while !is_off() {
+                lane.stirred.notified().await;
             }
-        }
+        };
+        let early = tokio::select! {
+            biased;
+            () = called_off() => return Launched::Withdrawn,
+            () = async {}, if urgency < USUAL_URGENCY => None,
+            early = self.early.clone().acquire_owned() => early.ok(),
+        };
+        let (started, start) = oneshot::channel();
+        spawn_local(self.clone().deliver(lane.clone(), head, early, started));
+        let start = tokio::select! {
+            biased;
+            start = start => start,
+            () = called_off() => return Launched::Withdrawn,
+        };
+        let Ok(Start::Blocked(head, wait)) = start else { return Launched::Gone };
+        lane.stirred_or(Some(Instant::now() + wait)).await;
+        Launched::Blocked(head)
     }
 
     /// One round of an open breaker: wait, call `auth.verify`, then send one message. False when the lane is empty.

@@ -77,8 +77,8 @@ impl Tx {
         })
     }
 
-    /// Near the end of each transaction, which began with `before` slips.
-    pub fn file_what_is_due(&mut self, before: usize, is_lull: bool) -> Result<()> {
+    /// Near the end of each transaction, which began with so many slips and with the stamp `last`.
+    pub fn file_what_is_due(&mut self, (before, last): (usize, Seq), is_lull: bool) -> Result<()> {
         let (enough, due) = (before.saturating_sub(GAIN), time(self.now - GATHER_FOR));
         while let Some((stamp, drawer)) = self.books.piles.oldest() {
             let count = self.books.piles.count();
@@ -87,7 +87,7 @@ impl Tx {
             }
             self.file(drawer)?;
         }
-        if self.books.piles.has_taken() {
+        if self.books.piles.has_taken() || self.books.piles.count() == 0 && self.books.tally.last > last {
             self.set_meta("filed", self.filed())?;
             self.run("DELETE FROM endings WHERE at <= ?", [self.filed()])?;
         }

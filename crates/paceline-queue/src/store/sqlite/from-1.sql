@@ -20,4 +20,6 @@ CREATE INDEX line_front ON line (lane, held, urgency, seq, not_before);
 -- The providers' ids are then filed as after a crash.
 ALTER TABLE external_ids RENAME TO aliases;
 CREATE TABLE endings (at INTEGER PRIMARY KEY, lane INTEGER NOT NULL, ord INTEGER NOT NULL, seq INTEGER NOT NULL);
-INSERT INTO endings SELECT seq, lane, ord, seq FROM receipts JOIN messages USING (seq) WHERE provider_id IS NOT NULL;
+INSERT INTO endings
+SELECT coalesce((SELECT value FROM meta WHERE name = 'filed'), 0) + row_number() OVER (ORDER BY seq), lane, ord, seq
+FROM receipts JOIN messages USING (seq) WHERE provider_id IS NOT NULL;

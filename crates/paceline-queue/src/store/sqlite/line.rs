@@ -3,7 +3,7 @@
 use paceline_core::time::Wall;
 use rusqlite::{OptionalExtension, Result, Row};
 
-use super::piles::{Drawer, Errand};
+use super::piles::{Drawer, Errand, Slip};
 use super::{Tx, decoded, time, wall};
 use crate::message::{Ready, Seq};
 use crate::store::Front;
@@ -73,10 +73,11 @@ impl Tx {
     /// Takes out a message whose ending has just been stamped, and lets the next with its `ord` go.
     pub fn leave_line(&mut self, spot: Spot, was_sending: bool) -> Result<()> {
         self.books.leave(spot.lane);
-        if was_sending && self.next_after(spot)?.is_none() {
+        let follows = |slip: &Slip| spot.ord != UNORDERED && slip.fingerprint == spot.ord;
+        let is_awaited = self.books.piles.slips(Drawer::Lane(spot.lane)).iter().any(follows);
+        if was_sending && !is_awaited && self.next_after(spot)?.is_none() {
             return self.put_off(Errand::Leave, spot);
         }
-        // One that has yet to join may be the next.
         self.file(Drawer::Lane(spot.lane))?;
         let was_held = self.is_held(spot)?;
         self.strike_out(spot)?;

@@ -117,7 +117,7 @@ impl Store for Sqlite {
     async fn list(&self, filter: Filter) -> Result<Vec<Message>> {
         if let Some(drawer) = filter.external_id.as_ref().map(|id| Drawer::of_alias(Alias::External(id).fingerprint()))
         {
-            // On a full disk the newest few may be missing, which is better than no list.
+            // On a full disk the last half minute's may be missing, which is better than no list.
             _ = self.writer.write(move |tx| tx.file(drawer)).await;
         }
         self.read(move |db| read::list(db, &filter)).await

@@ -108,7 +108,7 @@ impl Tx {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
-            let (is_lull, slips_before) = (first.is_none(), self.books.piles.count());
+            let (is_lull, before) = (first.is_none(), (self.books.piles.count(), self.books.tally.last));
             let (mut jobs, mut replies) =
                 (first.into_iter().chain(inbox.try_iter().take(MAX_BATCH)).peekable(), Vec::new());
             self.now = clock.now().wall;
@@ -120,7 +120,7 @@ impl Tx {
                     replies.extend(reply);
                     worked?;
                 }
-                Ok(tx.file_what_is_due(slips_before, is_lull)?)
+                Ok(tx.file_what_is_due(before, is_lull)?)
             });
             match &committed {
                 Err(error) if !self.failing => tracing::error!(%error, "the queue cannot write; new messages get 503"),
