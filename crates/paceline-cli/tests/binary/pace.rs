@@ -165,3 +165,23 @@ async fn a_restart_forgets_neither_a_long_limit_nor_a_long_pause() {
         proxy.restart("TERM").await;
     }
 }
+
+#[tokio::test]
+async fn what_is_saved_of_a_key_later_takes_the_place_of_what_was_saved_before() {
+    let upstream = Upstream::start().await;
+    upstream.answers([Answer::ok(), Answer::ok().header("retry-after", "900")]);
+    let policy = "keys.k.query = 'k'\nquotas.free = { per = ['k'], limits = [] }\n\
+                  quotas.daily = { per = [], limits = [{ rate = '4/day' }] }\n\
+                  routes = { '/daily'.pace = ['daily'], '/free'.pace = ['free'] }";
+    let setup = Setup::new("pace", &policy, &upstream.url);
+    let mut proxy = setup.start().await;
+    assert_eq!([proxy.get("/daily").await.status, proxy.get("/free?k=a").await.status], [200; 2]);
+    until("the pause is saved", async || {
+        std::fs::read(setup.path("state/paced")).is_ok_and(|bytes| bytes.windows(2).any(|pair| pair == b"\x01a"))
+    })
+    .await;
+    assert_eq!([proxy.get("/daily").await.status, proxy.get("/free?k=a").await.status], [200, 429]);
+    proxy.admin(Method::DELETE, "/api/usage/k/a", "").await;
+    proxy.restart("TERM").await;
+    assert_eq!([proxy.get("/daily").await.status, proxy.get("/free?k=a").await.status], [429, 200]);
+}

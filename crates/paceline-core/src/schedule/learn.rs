@@ -93,6 +93,7 @@ impl<T> Scheduler<T> {
                     (scope.paused_until, scope.taken_until) = Default::default();
                     (scope.budgets, scope.slowdown, scope.advertised) = Default::default();
                     scope.rebuild_gates(now);
+                    self.touched.add(id);
                     self.wake(id);
                 }
                 Some(allowance) if left > Span::ZERO => paused.push((allowance.clone(), scope.key.clone(), left)),

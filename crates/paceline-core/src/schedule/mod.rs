@@ -26,6 +26,7 @@ use held::Held;
 pub use learn::Paused;
 use lines::{Lines, Place};
 pub use saving::SavedScope;
+use saving::Touched;
 use scope::Scope;
 pub use sharing::{Lesson, SharedGates};
 use slab::Slab;
@@ -199,6 +200,7 @@ pub struct Scheduler<T> {
     /// The scopes whose line should try now.
     due: Vec<ScopeId>,
     answers: Vec<(T, Result<Grant, Refusal>)>,
+    touched: Touched,
 }
 
 impl<T> Scheduler<T> {
@@ -206,8 +208,8 @@ impl<T> Scheduler<T> {
     pub fn new(bounds: Bounds) -> Self {
         let mut scopes = Slab::new();
         scopes.insert(Scope::global(bounds.max_in_flight));
-        let (by_key, scopes_of, waiters, lines, held, timers, due, answers) = Default::default();
-        Self { bounds, scopes, by_key, scopes_of, waiters, lines, held, timers, due, answers }
+        let (by_key, scopes_of, waiters, lines, held, timers, due, answers, touched) = Default::default();
+        Self { bounds, scopes, by_key, scopes_of, waiters, lines, held, timers, due, answers, touched }
     }
 
     /// Changes the bounds. Those who wait already keep their places.
@@ -320,6 +322,7 @@ impl<T> Scheduler<T> {
                 self.wake(id);
             }
             self.scopes[id].pins += 1;
+            self.touched.add(id);
             ids.push(id);
         }
         Some(ids)

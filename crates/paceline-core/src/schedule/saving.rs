@@ -3,15 +3,15 @@
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use super::Scheduler;
 use super::learn::BATCH;
+use super::{Scheduler, ScopeId};
 use crate::claim::{Claim, Owner, Part, QuotaId};
 use crate::limit::Counter;
 use crate::policy::Policy;
 use crate::time::{Mono, Now, Span};
 
 /// One scope. Its fields are part of the state file's format.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct SavedScope {
     quota: QuotaId,
     key: CompactString,
@@ -19,17 +19,44 @@ pub struct SavedScope {
     counters: Vec<Counter>,
 }
 
+impl SavedScope {
+    /// A later one of the same name takes its place.
+    pub fn name(&self) -> (QuotaId, CompactString) {
+        (self.quota, self.key.clone())
+    }
+}
+
+/// A bit for each scope that may have changed since it was saved, so that saving costs what the traffic does.
+#[derive(Default)]
+pub(super) struct Touched(Vec<u64>);
+
+impl Touched {
+    pub fn add(&mut self, id: ScopeId) {
+        self.0.resize(self.0.len().max(id / 64 + 1), 0);
+        self.0[id / 64] |= 1 << (id % 64);
+    }
+
+    fn take(&mut self, id: ScopeId) -> bool {
+        let bit = 1 << (id % 64);
+        self.0.get_mut(id / 64).is_some_and(|word| std::mem::replace(word, *word & !bit) & bit != 0)
+    }
+}
+
 impl<T> Scheduler<T> {
-    /// The scopes worth saving among a `batch` of them; `None` past the last batch.
-    pub fn save(&self, batch: usize, now: Now) -> Option<Vec<SavedScope>> {
+    /// What is worth saving of a `batch` of scopes: `everything`, or what may have changed. `None` past the last batch.
+    pub fn save(&mut self, batch: usize, everything: bool, now: Now) -> Option<Vec<SavedScope>> {
         let ids = batch * BATCH..self.scopes.capacity().min((batch + 1) * BATCH);
         let saved = ids.clone().filter_map(|id| {
-            let scope = self.scopes.get(id)?;
+            let scope = (self.touched.take(id) || everything).then(|| self.scopes.get_mut(id))??;
+            if scope.pins > 0 {
+                self.touched.add(id);
+            }
             let (paused_until, counters) = (scope.closed_until(), scope.gates.long_counters());
             let is_worth_it = paused_until > now.mono + Span::SECOND || !counters.is_empty();
-            is_worth_it.then(|| {
-                Some(SavedScope { quota: scope.allowance.as_ref()?.id, key: scope.key.clone(), paused_until, counters })
-            })?
+            // A pause that has been lifted must be written over.
+            let was_saved = std::mem::replace(&mut scope.is_saved, is_worth_it);
+            let quota = scope.allowance.as_ref().filter(|_| is_worth_it || was_saved)?.id;
+            Some(SavedScope { quota, key: scope.key.clone(), paused_until, counters })
         });
         (!ids.is_empty()).then(|| saved.collect())
     }
@@ -43,6 +70,7 @@ impl<T> Scheduler<T> {
         let Some(ids) = self.pin_scopes(&Claim { cost: 1, owner: Owner::named("", true), parts }, now) else { return };
         let scope = &mut self.scopes[ids[1]];
         scope.paused_until = scope.paused_until.max(shift(saved.paused_until));
+        scope.is_saved = true;
         saved.counters.iter().for_each(|counter| scope.gates.restore(counter, shift, now));
         self.unpin(ids[1], now);
     }

@@ -56,6 +56,7 @@ pub(super) struct Scope {
     /// Its line has been cleared of those whose deadline comes before this.
     pub waiters_outlast: Mono,
     pub awaits_forgetting: bool,
+    pub is_saved: bool,
 }
 
 impl Scope {

@@ -20,6 +20,11 @@ const MAGIC: &[u8; 8] = b"paceline";
 const VERSION: u32 = 1;
 const HEADER: usize = 32;
 
+/// The length at which a journal that was built with `length` is worth building again.
+pub(super) fn outgrown_at(length: u64) -> u64 {
+    3 * length + (8 << 20)
+}
+
 pub(super) struct Writer {
     file: File,
     length: u64,

@@ -1,33 +1,38 @@
-//! The pacer's long limits and pauses, in a journal that is written afresh when they change.
+//! The pacer's long limits and pauses, in a journal that is written afresh when it has outgrown them.
 
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 
+use ahash::HashMap;
 use anyhow::{Context, Result, anyhow};
 use paceline_core::schedule::SavedScope;
 use paceline_core::time::Now;
 
-use super::journal::{Reader, Writer};
+use super::journal::{Reader, Writer, outgrown_at};
 use super::{Folder, rename_durably};
 use crate::node::Node;
 
 pub(super) struct PacedFile {
     path: PathBuf,
-    on_disk: Vec<SavedScope>,
+    /// And the length at which it is written afresh. `None` before the first change, and after a failed write.
+    journal: Option<(Writer, u64)>,
+    /// Whether there are changes that the file lacks.
+    is_behind: bool,
 }
 
 impl PacedFile {
     pub fn open(folder: &Folder, node: &Node) -> Result<Self> {
         let (path, policy) = (folder.file("paced"), node.policy.load());
         let load = |file| {
-            let mut journal = Reader::open(file)?;
+            let (mut journal, mut latest) = (Reader::open(file)?, HashMap::default());
             while let Some(frame) = journal.next()? {
                 let (then, scopes): (Now, Vec<SavedScope>) =
                     postcard::from_bytes(&frame).map_err(|e| anyhow!("is damaged: {e}"))?;
-                node.turns.with(|scheduler, now| {
-                    scopes.into_iter().for_each(|scope| scheduler.restore(scope, &policy, then, now))
-                });
+                latest.extend(scopes.into_iter().map(|scope| (scope.name(), (then, scope))));
+            }
+            for (then, scope) in latest.into_values() {
+                node.turns.with(|scheduler, now| scheduler.restore(scope, &policy, then, now));
             }
             anyhow::Ok(())
         };
@@ -36,22 +41,38 @@ impl PacedFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {}
             Err(error) => return Err(error).with_context(|| format!("cannot read the state file {}", path.display())),
         }
-        Ok(Self { on_disk: scopes(node), path })
+        Ok(Self { path, journal: None, is_behind: false })
     }
 
     pub fn save(&mut self, node: &Node) -> io::Result<()> {
-        let (scopes, now, new) = (scopes(node), node.turns.now(), self.path.with_extension("new"));
-        if scopes != self.on_disk {
-            let mut journal = Writer::create(&new)?;
-            journal.append(&postcard::to_stdvec(&(now, &scopes)).map_err(io::Error::other)?)?;
-            journal.commit(now.wall)?;
-            rename_durably(&new, &self.path)?;
-            self.on_disk = scopes;
+        let changes: Vec<_> = batches(node, false).collect();
+        self.is_behind |= !changes.is_empty();
+        if !self.is_behind {
+            return Ok(());
         }
+        self.journal = Some(match self.journal.take().filter(|(journal, limit)| journal.length() < *limit) {
+            Some((journal, limit)) => (write(journal, changes.into_iter(), node)?, limit),
+            None => {
+                let new = self.path.with_extension("new");
+                let journal = write(Writer::create(&new)?, batches(node, true), node)?;
+                rename_durably(&new, &self.path)?;
+                let limit = outgrown_at(journal.length());
+                (journal, limit)
+            }
+        });
+        self.is_behind = false;
         Ok(())
     }
 }
 
-fn scopes(node: &Node) -> Vec<SavedScope> {
-    (0..).map_while(|batch| node.turns.with(|scheduler, now| scheduler.save(batch, now))).flatten().collect()
+fn batches(node: &Node, everything: bool) -> impl Iterator<Item = Vec<SavedScope>> {
+    let batch = move |batch| node.turns.with(|scheduler, now| scheduler.save(batch, everything, now));
+    (0..).map_while(batch).filter(|scopes| !scopes.is_empty())
+}
+
+fn write(mut journal: Writer, batches: impl Iterator<Item = Vec<SavedScope>>, node: &Node) -> io::Result<Writer> {
+    for scopes in batches {
+        journal.append(&postcard::to_stdvec(&(node.turns.now(), scopes)).map_err(io::Error::other)?)?;
+    }
+    journal.commit(node.turns.now().wall).map(|()| journal)
 }

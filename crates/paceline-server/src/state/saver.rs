@@ -16,7 +16,7 @@ use anyhow::{Context, Result, anyhow};
 use paceline::engine::{Counters, SHARDS, Saved};
 use paceline_core::time::Now;
 
-use super::journal::{Reader, Writer};
+use super::journal::{Reader, Writer, outgrown_at};
 use super::paced::PacedFile;
 use super::{Folder, rename_durably};
 use crate::node::Node;
@@ -24,8 +24,6 @@ use crate::node::Node;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How many keys are copied to a new journal in one round.
 const COPY_BUDGET: usize = 500_000;
-/// A journal below this size is not worth rebuilding.
-const SLACK: u64 = 8 << 20;
 
 /// The thread that saves.
 pub(crate) struct Saver {
@@ -111,7 +109,7 @@ impl Store {
         if let Some((mut complete, _)) = next.take_if(|(_, copied)| *copied == SHARDS) {
             complete.commit(now)?;
             rename_durably(&new_path, &self.path)?;
-            self.rebuild_at = 3 * complete.length() + SLACK;
+            self.rebuild_at = outgrown_at(complete.length());
             journal = Some(complete);
         } else if let Some(journal) = journal.as_mut().filter(|_| changed) {
             journal.commit(now)?;
