@@ -26,7 +26,9 @@ pub fn run() -> Result<()> {
     let mut rounds = Vec::new();
     for _ in 0..3 {
         let store = tempfile::tempdir()?;
-        rounds.push([Node::start(store.path(), upstream, POLICY)?.accept_and_drain(1_000)?, bullmq(upstream)?]);
+        // In a statement of its own, so that the node has stopped before the peer starts.
+        let ours = Node::start(store.path(), upstream, POLICY)?.accept_and_drain(1_000)?;
+        rounds.push([ours, bullmq(upstream)?]);
     }
     table_head(&["1,000 senders, a second", "paceline", "BullMQ", "Times as fast"]);
     for (column, job) in ["Durable accepts", "Deliveries"].into_iter().enumerate() {
