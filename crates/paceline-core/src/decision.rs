@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::claim::Allowance;
-use crate::limit::{Algorithm, Counter, Limit, Usage};
+use crate::limit::{Algorithm, Limit, Usage};
 use crate::problem::{Kind, Problem};
 use crate::time::{Mono, Now, Span};
 
@@ -84,42 +84,12 @@ impl<'p> Standing<'p> {
     }
 }
 
-/// A quota's limits, each with its counter.
-type Counted<'c> = std::iter::Zip<std::slice::Iter<'c, Limit>, std::slice::IterMut<'c, Counter>>;
-
 impl<'p> Decision<'p> {
-    /// Both steps, for a claim of one part. If that was charged, also when it is whole again.
-    #[inline(always)]
-    pub fn alone(allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Now) -> (Self, Option<Mono>) {
-        // The same call three times: knowing the count, the compiler unrolls the loops and keeps all in registers.
-        match &allowance.limits[..] {
-            limits @ [_] => Self::on(allowance, limits, usage, cost, now),
-            limits @ [_, _] => Self::on(allowance, limits, usage, cost, now),
-            limits => Self::on(allowance, limits, usage, cost, now),
-        }
-    }
-
-    #[inline(always)]
-    fn on(allowance: &'p Allowance, limits: &[Limit], usage: &mut Usage, cost: u32, now: Now) -> (Self, Option<Mono>) {
-        let (mut decision, counters) = (Self::default(), usage.lined_up(limits));
-        decision.check_each(0, allowance, limits.iter().zip(&mut *counters), cost, now);
-        if !decision.charges(0) {
-            return (decision, None);
-        }
-        let whole_at = decision.charge_each(allowance, limits.iter().zip(counters), cost, now.mono);
-        (decision, Some(whole_at))
-    }
-
     /// The first step, for each part of the claim: finds out whether `cost` fits.
-    #[inline]
-    pub fn check(&mut self, part: usize, allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Now) {
-        self.check_each(part, allowance, allowance.limits.iter().zip(usage.lined_up(&allowance.limits)), cost, now);
-    }
-
     #[inline(always)]
-    fn check_each(&mut self, part: usize, allowance: &'p Allowance, counted: Counted, cost: u32, now: Now) {
-        for (index, (limit, counter)) in counted.enumerate() {
-            counter.advance(limit, now);
+    pub fn check(&mut self, part: usize, allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Now) {
+        usage.advance(&allowance.limits, now);
+        for (index, (limit, counter)) in allowance.limits.iter().zip(usage.counters()).enumerate() {
             let wait = counter.wait(limit, cost, now.mono);
             if wait == Span::ZERO {
                 continue;
@@ -143,15 +113,10 @@ impl<'p> Decision<'p> {
     }
 
     /// The second step, for each part that it [`charges`](Self::charges). Returns when the part is whole again.
-    #[inline]
-    pub fn charge(&mut self, allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Mono) -> Mono {
-        self.charge_each(allowance, allowance.limits.iter().zip(usage.counters_mut()), cost, now)
-    }
-
     #[inline(always)]
-    fn charge_each(&mut self, allowance: &'p Allowance, counted: Counted, cost: u32, now: Mono) -> Mono {
+    pub fn charge(&mut self, allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Mono) -> Mono {
         let mut whole_in = Span::ZERO;
-        for (index, (limit, counter)) in counted.enumerate() {
+        for (index, (limit, counter)) in allowance.limits.iter().zip(usage.counters_mut()).enumerate() {
             counter.charge(limit, cost, now);
             let (remaining, reset) = (counter.remaining(limit), counter.reset(limit, now));
             whole_in = whole_in.max(reset);

@@ -45,18 +45,13 @@ impl Usage {
     }
 
     /// Lines the counters up with `limits`, and brings them up to `now`.
-    pub fn advance(&mut self, limits: &[Limit], now: Now) {
-        self.lined_up(limits).iter_mut().zip(limits).for_each(|(counter, limit)| counter.advance(limit, now));
-    }
-
-    /// The counter of each of `limits`.
     #[inline(always)]
-    pub(crate) fn lined_up(&mut self, limits: &[Limit]) -> &mut [Counter] {
-        let own = self.counters().get(..limits.len());
-        if !own.is_some_and(|own| own.iter().zip(limits).all(|(counter, limit)| counter.counts(limit))) {
+    pub fn advance(&mut self, limits: &[Limit], now: Now) {
+        let lined_up = self.counters().iter().zip(limits).take_while(|(counter, limit)| counter.counts(limit)).count();
+        if lined_up < limits.len() {
             self.line_up(limits);
         }
-        &mut self.counters_mut()[..limits.len()]
+        self.counters_mut().iter_mut().zip(limits).for_each(|(counter, limit)| counter.advance(limit, now));
     }
 
     #[cold]

@@ -17,7 +17,7 @@ use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::decision::{Decision, Standing};
 use paceline_core::limit::Usage;
 use paceline_core::policy::Policy;
-use paceline_core::time::{Mono, Now};
+use paceline_core::time::Now;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use refill::Refills;
 use room::Room;
@@ -110,10 +110,10 @@ impl Memory {
             let hash = self.hasher.hash(allowance.id, key.as_ref());
             let shard = &mut *self.lock(hash);
             if let Some(place) = shard.find(hash, allowance.id, key.as_ref()) {
-                let now = self.clock.now().not_before(shard.latest);
+                let (now, mut decision) = (self.clock.now().not_before(shard.latest), Decision::default());
                 shard.latest = now.mono;
-                let (decision, whole_at) = Decision::alone(allowance, &mut shard.entries[place].usage, claim.cost, now);
-                self.note(shard, place, claim.owner, whole_at.ok_or(now.mono + decision.wait));
+                decision.check(0, allowance, &mut shard.entries[place].usage, claim.cost, now);
+                self.settle(&mut decision, &claim, 0, shard, place, now);
                 return decision;
             }
         }
@@ -177,6 +177,7 @@ impl Memory {
     }
 
     /// Applies the decision to the entry of the claim's part `index`.
+    #[inline(always)]
     fn settle<'p, K>(
         &self,
         decision: &mut Decision<'p>,
@@ -186,24 +187,17 @@ impl Memory {
         place: usize,
         now: Now,
     ) {
-        let (allowance, usage) = (claim.parts[index].allowance, &mut shard.entries[place].usage);
-        let whole_at = decision.charges(index).then(|| decision.charge(allowance, usage, claim.cost, now.mono));
-        self.note(shard, place, claim.owner, whole_at.ok_or(now.mono + decision.wait));
-    }
-
-    /// Notes when an entry that was charged is whole again, or until when one that was not has to wait.
-    #[inline(always)]
-    fn note(&self, shard: &mut Shard, place: usize, owner: Owner, charged: Result<Mono, Mono>) {
-        match charged {
-            Ok(whole_at) => {
-                let is_unproven = !shard.entries[place].owner.proven;
-                shard.changed(place, whole_at);
-                if is_unproven {
-                    shard.adopt(place, owner, &self.room);
-                }
+        let entry = &mut shard.entries[place];
+        if decision.charges(index) {
+            let whole_at = decision.charge(claim.parts[index].allowance, &mut entry.usage, claim.cost, now.mono);
+            let is_unproven = !entry.owner.proven;
+            shard.changed(place, whole_at);
+            if is_unproven {
+                shard.adopt(place, claim.owner, &self.room);
             }
+        } else {
             // After a limit is lowered, the wait outlasts the time at which the key was to be whole.
-            Err(wait_ends) => shard.entries[place].keep_until(wait_ends),
+            entry.keep_until(now.mono + decision.wait);
         }
     }
 
