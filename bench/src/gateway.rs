@@ -19,7 +19,7 @@ pub fn run() -> Result<()> {
     let upstream = proxies::upstream("1")?;
     table_head(&["Job", "Gateway", "CPU, µs a request", "Requests a second", "p99, ms", "Its CPU over paceline's"]);
     for (name, job) in [("proxied", USUAL), ("refused", Job { hourly: 1, ..USUAL })] {
-        let figures = compare(&[SERVE, Proxy::Haproxy, Proxy::Nginx].map(|proxy| (proxy, job)), upstream.port, 5)?;
+        let figures = compare(&[SERVE, Proxy::Haproxy, Proxy::Nginx].map(|proxy| (proxy, job)), upstream.port, 11)?;
         for (who, [cpu, rate, p99]) in ["paceline", "HAProxy", "nginx"].iter().zip(&figures) {
             println!("| {name} | {who} | {cpu:.1} | {rate:.0} | {p99:.2} | {:.2} |", cpu / figures[0][0]);
         }

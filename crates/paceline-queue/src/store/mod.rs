@@ -244,6 +244,6 @@ pub trait Store: Send + Sync {
     /// Hands this node's lanes to the others. It has nothing `sending`, and still accepts.
     async fn resign(&self) {}
 
-    /// Ends this node's lease at once. Nothing is accepted or sent afterwards.
+    /// Ends this node's lease at once, and does what it has put off. Nothing is accepted or sent afterwards.
     async fn leave(&self) {}
 }

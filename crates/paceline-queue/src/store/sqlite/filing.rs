@@ -77,6 +77,13 @@ impl Tx {
         })
     }
 
+    pub fn file_everything(&mut self) -> Result<()> {
+        while let Some((_, drawer)) = self.books.piles.oldest() {
+            self.file(drawer)?;
+        }
+        Ok(())
+    }
+
     /// Near the end of each transaction, which began with so many slips and with the stamp `last`.
     pub fn file_what_is_due(&mut self, (before, last): (usize, Seq), is_lull: bool) -> Result<()> {
         let (enough, due) = (before.saturating_sub(GAIN), time(self.now - GATHER_FOR));

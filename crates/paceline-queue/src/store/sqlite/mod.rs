@@ -167,6 +167,11 @@ impl Store for Sqlite {
     async fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()> {
         self.writer.write(move |tx| tx.conclude(key, answer)).await
     }
+
+    async fn leave(&self) {
+        // If this fails, the next start does it.
+        _ = self.writer.write(Tx::file_everything).await;
+    }
 }
 
 fn wall(row: &rusqlite::Row, column: usize) -> rusqlite::Result<Wall> {
