@@ -173,7 +173,7 @@ async fn what_is_saved_of_a_key_later_takes_the_place_of_what_was_saved_before()
     let policy = "keys.k.query = 'k'\nquotas.free = { per = ['k'], limits = [] }\n\
                   quotas.daily = { per = [], limits = [{ rate = '4/day' }] }\n\
                   routes = { '/daily'.pace = ['daily'], '/free'.pace = ['free'] }";
-    let setup = Setup::new("pace", &policy, &upstream.url);
+    let setup = Setup::new("pace", policy, &upstream.url);
     let mut proxy = setup.start().await;
     assert_eq!([proxy.get("/daily").await.status, proxy.get("/free?k=a").await.status], [200; 2]);
     until("the pause is saved", async || {
