@@ -104,7 +104,7 @@ impl PolicySource {
     /// Reads the policy as it is now.
     pub fn load(&self) -> Result<Policy, LoadError> {
         match self {
-            // Parsing takes some twenty times a file's size, which the allocator would keep until this thread needs more.
+            // Parsing takes many times a file's size, which the allocator would keep until this thread needs more.
             Self::File(path) => (paceline::load_policy(path), mimalloc::collect(true)).0,
             Self::Learned => Ok(Policy::learning()),
             Self::Preset(name) => Ok(paceline::parse_policy(&format!("preset = {name:?}"))?),

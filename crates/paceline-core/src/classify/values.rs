@@ -60,7 +60,6 @@ impl Key {
     fn formatted(&self, raw: CompactString) -> CompactString {
         let formatted = match self.format {
             KeyFormat::Text => None,
-            KeyFormat::Phone if is_plain_phone(&raw) => return raw,
             KeyFormat::Phone => phone(&raw),
             KeyFormat::Secret => {
                 let has_scheme = matches!(&self.source, KeySource::Header(name) if name == AUTHORIZATION);
@@ -103,11 +102,6 @@ impl fmt::Display for KeySource {
 /// A digest that stands for a value too long to keep.
 pub fn shorten(value: &str) -> CompactString {
     digest_name(&digest(value.as_bytes(), false))
-}
-
-/// Whether there is nothing in it to take out.
-fn is_plain_phone(text: &str) -> bool {
-    matches!(text.as_bytes(), [b'+', b'1'..=b'9', rest @ ..] if rest.iter().all(u8::is_ascii_digit))
 }
 
 /// `+` and the digits of a phone number in any common spelling; `None` if the text is none.

@@ -20,6 +20,9 @@ pub struct Wishes {
 }
 
 impl Wishes {
+    /// The urgency on a route with `queue`, unless the request names another.
+    pub const QUEUED_URGENCY: u8 = 5;
+
     /// Reads a request's headers.
     pub fn read(headers: &HeaderMap) -> Self {
         // Few requests have either, and this costs less than a look-up of each.
@@ -45,6 +48,6 @@ impl Wishes {
 
     /// The urgency, which on a route with `queue` is low by default.
     pub fn urgency_on(&self, route: &crate::policy::Route) -> u8 {
-        self.urgency.unwrap_or(if route.queue.is_some() { 5 } else { 3 })
+        self.urgency.unwrap_or(if route.queue.is_some() { Self::QUEUED_URGENCY } else { 3 })
     }
 }

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
+use paceline_core::headers::Wishes;
 use tokio::sync::{Notify, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -21,8 +22,6 @@ const MAX_WINDOW: usize = 64;
 const FIRST_CREDIT: u32 = 8;
 const MAX_CREDIT: u32 = 16;
 
-/// Messages that are more urgent than this do not wait behind other lanes before they ask for a turn.
-const USUAL_URGENCY: u8 = 5;
 const LINGER: Duration = Duration::from_secs(600);
 
 pub(super) struct LaneState {
@@ -174,7 +173,8 @@ impl<C: Courier> Drain<C> {
         let early = tokio::select! {
             biased;
             () = called_off() => return Launched::Withdrawn,
-            () = async {}, if urgency < USUAL_URGENCY => None,
+            // An urgent message does not wait behind other lanes before it asks for a turn.
+            () = async {}, if urgency < Wishes::QUEUED_URGENCY => None,
             early = self.early.clone().acquire_owned() => early.ok(),
         };
         let (started, start) = oneshot::channel();

@@ -33,7 +33,7 @@ use crate::store::Result;
 /// this, and a crash during it leaves no more unknown.
 const MAX_DEPARTING: usize = 256;
 /// How many messages may wait for one of those places with a turn that they got at once. When the drain cannot keep up,
-/// the other lanes wait before they ask, which takes a quarter of the memory.
+/// the other lanes wait before they ask, and so hold no turn and no task meanwhile.
 const MAX_EARLY: usize = 256;
 /// How long to wait before asking a store again that has failed.
 const STORE_PAUSE: Duration = Duration::from_secs(1);

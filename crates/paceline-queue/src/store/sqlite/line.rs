@@ -104,10 +104,9 @@ impl Tx {
 
     pub fn defer(&mut self, seq: Seq, not_before: Wall) -> Result<()> {
         let sql = "SELECT lane, ord, seq FROM messages WHERE seq = ? AND state = 0";
-        let Some(spot @ Spot { lane, ord, .. }) = self.one(sql, [seq], Spot::read)? else { return Ok(()) };
+        let Some(Spot { lane, ord, .. }) = self.one(sql, [seq], Spot::read)? else { return Ok(()) };
         let sql = "UPDATE line SET not_before = ? WHERE lane = ? AND ord = ? AND seq = ? RETURNING urgency";
-        // For its effect: it may have yet to join.
-        self.is_held(spot)?;
+        self.file(Drawer::Lane(lane))?;
         if let Some(urgency) = self.one(sql, (time(not_before), lane, ord, seq), |row| row.get(0))? {
             self.books.announce(lane, urgency);
         }
