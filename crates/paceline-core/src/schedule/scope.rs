@@ -133,6 +133,7 @@ impl Scope {
     pub fn remembers_until(&self) -> Mono {
         let has_learned = !self.advertised.is_empty() || self.slowdown.is_active() || !self.budgets.is_empty();
         let learned = if has_learned { self.last_granted + MEMORY } else { Mono(0) };
-        self.gates.whole_at.max(self.paused_until).max(self.budgets.last_reset()).max(learned)
+        let closed = self.paused_until.max(self.taken_until);
+        self.gates.whole_at.max(closed).max(self.budgets.last_reset()).max(learned)
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Grant, Scheduler, units};
+use super::{Arrival, Grant, Refusal, Scheduler, units};
 use crate::limit::{Algorithm, Counter, Limit, Usage};
 use crate::time::{Mono, Now, Span};
 
@@ -71,6 +71,15 @@ impl<T> Scheduler<T> {
             scope.slowdown.refund(cost);
             scope.granted -= u64::from(cost);
         }
+    }
+
+    /// The refusal for a request whose grant was taken back, if its time is up. Asking again might never end: this node
+    /// may have room each time that the store has none.
+    pub fn overdue(&mut self, grant: &Grant, arrival: Arrival, now: Now) -> Option<Refusal> {
+        (arrival.deadline <= now.mono).then(|| {
+            let (quota, wait) = self.least_wait(&grant.scopes, arrival.ticket, grant.cost, now);
+            Refusal::too_late(quota, wait)
+        })
     }
 
     /// What is known of one part of a grant, and until when the upstream has closed it.

@@ -112,6 +112,9 @@ impl Turns {
             if matches!(confirmed, Confirmed::Unreachable) {
                 return Err(Refusal::STORE_AWAY);
             }
+            if let Some(refusal) = turn.with(|scheduler, grant, now| scheduler.overdue(grant, arrival, now)) {
+                return Err(refusal);
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use paceline::redis::{Store, Unreachable};
 use paceline::{Clock, Limit, Limiter, Pacer, SharedLimiter, Tried};
@@ -70,7 +71,7 @@ async fn a_silent_store_is_waited_for_once_and_gets_the_outages_usage_once() {
         signal(redis.id(), "STOP");
         assert_eq!(admitted(&one, key, 10).await, 10);
         until("it notices", async || !store.is_reachable()).await;
-        let at_once = futures_util::FutureExt::now_or_never(one.check(key));
+        let at_once = one.check(key).now_or_never();
         assert_eq!(at_once.expect("it waits for nothing").unwrap().remaining(), Some(29));
         signal(redis.id(), "CONT");
         until("it is back", async || store.is_reachable()).await;
@@ -193,6 +194,26 @@ async fn pacers_share_long_limits_and_places_in_flight() {
         let turns = join_all((0..40).map(|n| pacers[n % 2].turn(key))).await;
         assert_eq!(turns.iter().flatten().count(), 10, "{limit}");
     }
+}
+
+#[tokio::test]
+async fn one_who_waits_for_another_nodes_place_asks_sparingly_and_gives_up_in_time() {
+    let redis = Redis::start(&[]);
+    let [holder, waiter] = pacers(&redis, Limit::in_flight(1), SECOND / 2).await;
+    let _place = holder.turn("key").await.unwrap();
+    redis.cli(&["config", "resetstat"]);
+    tokio::time::timeout(60 * SECOND, waiter.turn("key")).await.expect("it gives up").unwrap_err();
+    let stats = redis.cli(&["info", "commandstats"]);
+    let asked = stats.split_once("cmdstat_mget:calls=").and_then(|(_, rest)| rest.split_once(',')).unwrap().0;
+    assert!(asked.parse::<u32>().unwrap() <= 30, "{stats}");
+
+    // A caller so busy that the store is worth asking again by the time it reads each answer.
+    let mut turn = std::pin::pin!(waiter.turn("key"));
+    until("it gives up", async || {
+        tokio::time::sleep(SECOND / 10).await;
+        (&mut turn).now_or_never().map(Result::unwrap_err).is_some()
+    })
+    .await;
 }
 
 #[tokio::test]
