@@ -234,8 +234,10 @@ pub struct Message {
 pub enum Change {
     /// Puts a failed, expired or unknown message back in line, until the given time.
     Retry(Wall),
-    /// Withdraws a message that is waiting, failed or expired.
+    /// Cancels a message that is waiting, failed or expired.
     Cancel,
+    /// Cancels a message only if it is waiting, so that a failure that came meanwhile stays to be seen.
+    Withdraw,
     /// Says that an unknown message was sent or has failed.
     Resolve(State, Option<String>),
 }
@@ -252,6 +254,7 @@ impl Change {
         match (self, from) {
             (Self::Retry(_), State::Failed | State::Expired | State::Unknown) => Some(State::Waiting),
             (Self::Cancel, State::Waiting | State::Failed | State::Expired) => Some(State::Cancelled),
+            (Self::Withdraw, State::Waiting) => Some(State::Cancelled),
             (&Self::Resolve(state @ (State::Sent | State::Failed), _), State::Unknown) => Some(state),
             _ => None,
         }

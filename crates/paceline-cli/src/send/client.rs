@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use http::request::Parts;
 use http::{HeaderMap, Method, StatusCode};
 use paceline_queue::drain::Hold;
@@ -72,12 +72,12 @@ impl QueueClient {
         serde_json::from_slice(&body).map_err(|_| refusal(status, &body))
     }
 
-    /// The states of those of the messages that the queue has.
-    pub async fn look_up(&self, ids: &[&str]) -> Result<HashMap<String, Status>> {
+    /// The states of those of the messages that the queue has. With `withdraw`, it first cancels those that wait.
+    pub async fn look_up(&self, ids: &[&str], withdraw: bool) -> Result<HashMap<String, Status>> {
         let mut all = HashMap::new();
         for ids in ids.chunks(MAX_LOOKUP) {
             all.extend(
-                self.find(json!({ "ids": ids }))
+                self.find(json!({ "ids": ids, "withdraw": withdraw }))
                     .await?
                     .messages
                     .into_iter()
@@ -102,14 +102,6 @@ impl QueueClient {
             .await?
             .queues_for
             .with_context(|| format!("{} is not a `paceline pace`, or is in shadow mode", self.url))
-    }
-
-    /// Withdraws a message, unless it has left.
-    pub async fn cancel(&self, id: &str) -> Result<()> {
-        match self.call(self.request(Method::DELETE, &format!("/_paceline/messages/{id}"))).await?.0 {
-            StatusCode::OK | StatusCode::CONFLICT | StatusCode::NOT_FOUND => Ok(()),
-            status => bail!("the queue answered {status} to a withdrawal"),
-        }
     }
 }
 

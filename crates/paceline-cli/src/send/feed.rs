@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use http::request::Parts;
 use paceline_queue::drain::Hold;
 use paceline_queue::message::State;
@@ -98,10 +98,13 @@ impl<'f> Feed<'f> {
                 (planned.entry, planned.state) = (entry.id, State::Waiting);
                 self.places.insert(entry.id, row.index);
             }
-            self.submit(head, rows.into_iter().zip(entries)).await?;
+            self.submit(head, rows.into_iter().zip(entries), stop).await?;
             stop.run_until_cancelled(sleep(TICK.saturating_sub(polled_at.elapsed()))).await;
+            if stop.is_cancelled() {
+                break;
+            }
 
-            let hold = self.poll().await?;
+            let hold = self.poll(false).await?;
             let rate =
                 self.closed.len() as f64 / std::mem::replace(&mut polled_at, Instant::now()).elapsed().as_secs_f64();
             wanted = ((rate * SUPPLY_SECONDS) as usize).max(wanted * 9 / 10).clamp(SUPPLY.0, SUPPLY.1);
@@ -115,15 +118,19 @@ impl<'f> Feed<'f> {
     }
 
     /// Rows to one recipient go in one after another, to keep their order.
-    async fn submit(&mut self, head: &Parts, rows: impl Iterator<Item = (Prepared, Open)>) -> Result<()> {
-        let chains = chains(rows.map(|(row, entry)| (row.body, entry)), |(_, entry)| entry);
+    async fn submit(
+        &mut self,
+        head: &Parts,
+        rows: impl Iterator<Item = (Prepared, Open)>,
+        stop: &CancellationToken,
+    ) -> Result<()> {
         let (client, failure) = (self.client, OnceCell::new());
-        let submit_chain = async |chain: Vec<(String, Open)>| {
+        let submit_chain = async |chain: Vec<(Prepared, Open)>| {
             let mut entries = Vec::new();
-            for (body, mut entry) in chain {
-                if failure.get().is_none() {
+            for (row, mut entry) in chain {
+                if failure.get().is_none() && !stop.is_cancelled() {
                     entry.message_id = client
-                        .submit(head, &entry.idempotency_key, body)
+                        .submit(head, &entry.idempotency_key, row.body)
                         .await
                         .map_err(|error| failure.set(error))
                         .ok();
@@ -132,7 +139,7 @@ impl<'f> Feed<'f> {
             }
             entries
         };
-        let entries = stream::iter(chains).map(submit_chain).buffer_unordered(AT_ONCE).concat().await;
+        let entries = stream::iter(chains(rows)).map(submit_chain).buffer_unordered(AT_ONCE).concat().await;
         let (queued, unconfirmed): (Vec<_>, _) = entries.into_iter().partition(|entry| entry.message_id.is_some());
         self.ledger.update(&queued, &[])?;
         self.open.extend(queued);
@@ -156,9 +163,9 @@ impl<'f> Feed<'f> {
     }
 
     /// Closes the entries whose messages have finished. Returns what holds the others back.
-    async fn poll(&mut self) -> Result<Option<Hold>> {
+    async fn poll(&mut self, withdraw: bool) -> Result<Option<Hold>> {
         let ids: Vec<&str> = self.open.iter().filter_map(|entry| entry.message_id.as_deref()).collect();
-        let (mut found, mut closed, mut hold) = (self.client.look_up(&ids).await?, Vec::new(), None);
+        let (mut found, mut closed, mut hold) = (self.client.look_up(&ids, withdraw).await?, Vec::new(), None);
         self.open.retain(|entry| {
             let fate = match entry.message_id.as_ref().and_then(|id| found.remove(id)) {
                 None => forgotten(),
@@ -181,22 +188,12 @@ impl<'f> Feed<'f> {
 
     /// Cancels what is waiting, and waits for what is on its way.
     async fn withdraw(&mut self) -> Result<()> {
-        self.poll().await?;
+        // From the back, so that nothing overtakes a withdrawn message to the same recipient.
+        self.open.sort_unstable_by_key(|entry| Reverse(entry.id));
+        self.poll(true).await?;
         while !self.open.is_empty() {
-            // From the back, so that nothing overtakes a withdrawn message to the same recipient.
-            self.open.sort_unstable_by_key(|entry| Reverse(entry.id));
-            let cancel_chain = async |chain: Vec<&Open>| {
-                for id in chain.iter().filter_map(|entry| entry.message_id.as_deref()) {
-                    self.client.cancel(id).await?;
-                }
-                anyhow::Ok(())
-            };
-            let chains = chains(self.open.iter(), |entry| entry);
-            stream::iter(chains).map(cancel_chain).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-            self.poll().await?;
-            if !self.open.is_empty() {
-                sleep(TICK).await;
-            }
+            sleep(TICK).await;
+            self.poll(true).await?;
         }
         Ok(())
     }
@@ -211,14 +208,13 @@ impl<'f> Feed<'f> {
     }
 }
 
-/// Each recipient's items, in their order.
-fn chains<T>(items: impl Iterator<Item = T>, entry: impl Fn(&T) -> &Open) -> Vec<Vec<T>> {
-    let (mut chains, mut by_recipient) = (Vec::<Vec<T>>::new(), HashMap::new());
-    for item in items {
-        let &Open { id, recipient, .. } = entry(&item);
+/// Each recipient's rows, in their order.
+fn chains(rows: impl Iterator<Item = (Prepared, Open)>) -> Vec<Vec<(Prepared, Open)>> {
+    let (mut chains, mut by_recipient) = (Vec::new(), HashMap::new());
+    for row @ (_, Open { id, recipient, .. }) in rows {
         let chain = *by_recipient.entry(Some(recipient).filter(|&tag| tag != 0).ok_or(id)).or_insert(chains.len());
         chains.resize_with(chains.len().max(chain + 1), Vec::new);
-        chains[chain].push(item);
+        chains[chain].push(row);
     }
     chains
 }

@@ -166,7 +166,7 @@ async fn an_account_can_neither_see_nor_touch_anothers_messages_keys_or_places()
     for (method, path) in [("GET", QUEUED), ("GET", "/_paceline/messages"), ("DELETE", "/_paceline/messages")] {
         assert_eq!(Reply::to(as_other(method.parse().unwrap(), &format!("{path}/{own}"))).await.status, 404);
     }
-    let wanted = json!({ "ids": [own], "keys": ["second"] }).to_string();
+    let wanted = json!({ "ids": [own], "keys": ["second"], "withdraw": true }).to_string();
     let found = Reply::to(as_other(reqwest::Method::POST, "/_paceline/messages").body(wanted)).await;
     assert_eq!((found.json(), gateway.count("waiting").await), (json!({ "messages": [], "ids": [null] }), 3));
 }

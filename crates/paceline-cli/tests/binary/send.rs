@@ -342,13 +342,30 @@ async fn one_recipients_rows_keep_their_order_through_interruptions() {
     let texts: Vec<String> = (0..150).map(|row| format!("n{row}")).collect();
     let rows: String = texts.iter().map(|text| format!("+15550200001,{text}\n")).collect();
     let campaign = Campaign::new(format!("phone,name\n{rows}")).await;
+    campaign.upstream.script(|_| Answer::ok().after_millis(100));
     for _ in 0..6 {
-        campaign.interrupt(&[], 5, "INT").await;
+        assert_eq!(campaign.interrupt(&[], 2, "INT").await, Some(3));
     }
+    campaign.upstream.answers([]);
     campaign.send(&[], 0, "150 of 150").await;
     let arrived: Vec<Value> =
         campaign.upstream.posts().iter().map(|post| post.json()["text"]["body"].clone()).collect();
     assert_eq!(arrived, texts);
+}
+
+#[tokio::test]
+async fn an_interruption_withdraws_all_that_waits_in_one_step() {
+    let campaign = Campaign::new(sheet(0..100)).await;
+    let proxy = campaign.setup.start().await;
+    proxy.queue(&["pause"]).await;
+    let mut child =
+        campaign.command(&["--via", &proxy.url]).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    until("all are handed over", async || proxy.count("waiting").await == 100).await;
+    send_signal(child.id().unwrap(), "INT");
+    child.wait().await.unwrap();
+    let page = proxy.admin_get("/api/queue/messages?state=cancelled&limit=1000").await.json();
+    let cancelled = page["messages"].as_array().unwrap();
+    assert!(cancelled.len() == 100 && cancelled.iter().all(|one| one["updateTime"] == cancelled[0]["updateTime"]));
 }
 
 #[tokio::test]

@@ -194,8 +194,13 @@ pub trait Store: Send + Sync {
     /// A message's sealed headers, while it has them.
     async fn sealed(&self, seq: Seq) -> Result<Option<Vec<u8>>>;
 
-    /// Returns the state that the message was in; `None` if there is no such message. See [`Change::leads`].
-    async fn change(&self, seq: Seq, change: Change) -> Result<Option<State>>;
+    /// Returns the state that each message was in; `None` if there is no such message. See [`Change::leads`].
+    async fn change_all(&self, seqs: Vec<Seq>, change: Change) -> Result<Vec<Option<State>>>;
+
+    /// [`Store::change_all`] for one message.
+    async fn change(&self, seq: Seq, change: Change) -> Result<Option<State>> {
+        Ok(self.change_all(vec![seq], change).await?.pop().flatten())
+    }
 
     /// Settles the message that an event proves was sent, now or as soon as its attempt ends.
     async fn witness(&self, event: Event) -> Result<()>;

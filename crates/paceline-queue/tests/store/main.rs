@@ -40,6 +40,7 @@ macro_rules! suite {
         suite!($store, $place:
             a_message_goes_once_and_then_loses_its_headers
             a_crash_makes_the_sending_unknown_and_keeps_the_rest
+            a_withdrawal_takes_only_what_waits
             one_recipient_goes_in_order_and_an_urgent_message_hurries_those_before_it
             a_wait_is_a_time_that_outlasts_a_restart
             an_idempotency_key_makes_one_message

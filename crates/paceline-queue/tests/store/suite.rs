@@ -127,6 +127,19 @@ pub async fn a_crash_makes_the_sending_unknown_and_keeps_the_rest(bench: Bench<i
     assert!(bench.to("c").await > last);
 }
 
+pub async fn a_withdrawal_takes_only_what_waits(bench: Bench<impl Place>) {
+    let failed = bench.attempt(bench.to("a").await, State::Failed).await;
+    let (sending, behind, last, kept) =
+        (bench.to("a").await, bench.to("a").await, bench.to("a").await, bench.to("b").await);
+    assert!(bench.begin(sending).await);
+    let were = bench.store.change_all(vec![last, 7, sending, behind, failed, last], Change::Withdraw).await.unwrap();
+    let [waiting, cancelled] = [State::Waiting, State::Cancelled].map(Some);
+    assert_eq!(were, [waiting, None, Some(State::Sending), waiting, Some(State::Failed), cancelled]);
+    bench.settle(sending, State::Sent).await;
+    assert_eq!((bench.state(failed).await, bench.state(behind).await), (Some(State::Failed), cancelled));
+    assert_eq!(bench.front().await, [kept]);
+}
+
 pub async fn one_recipient_goes_in_order_and_an_urgent_message_hurries_those_before_it(bench: Bench<impl Place>) {
     let (b, a1, a2, a3) = (bench.to("b").await, bench.to("a").await, bench.to("a").await, bench.to("a").await);
     assert_eq!(bench.front().await, [b, a1]);

@@ -73,22 +73,27 @@ impl Exchange<'_> {
             ids: Vec<String>,
             #[serde(default)]
             keys: Vec<String>,
+            #[serde(default)]
+            withdraw: bool,
         }
         let wanted = serde_json::from_slice::<Wanted>(&self.whole_body().await?)
             .ok()
             .filter(|wanted| wanted.ids.len() + wanted.keys.len() <= MAX_LOOKUP);
         let malformed =
             || Problem::new(Kind::BadRequest, format!("The body lists up to {MAX_LOOKUP} `ids` and `keys`."));
-        let (Wanted { ids, keys }, node, caller) =
+        let (Wanted { ids, keys, withdraw }, node, caller) =
             (wanted.ok_or_else(malformed)?, &self.link.worker.node, self.caller().await?);
         let queue = &node.queue;
-        let messages =
+        let mut messages =
             queue.store.get(ids.iter().filter_map(|id| queue.secret.seq(id)).collect()).await.map_err(unavailable)?;
-        let own = messages
-            .iter()
-            .filter(|message| message.lane.account == caller.name)
-            .map(|message| queue.show_briefly(message));
-        let mut answer = json!({ "messages": own.collect::<Value>(), "ids": [] });
+        messages.retain(|message| message.lane.account == caller.name);
+        if withdraw {
+            let own = Vec::from_iter(messages.iter().map(|message| message.seq));
+            queue.store.change_all(own.clone(), Change::Withdraw).await.map_err(unavailable)?;
+            messages = queue.store.get(own).await.map_err(unavailable)?;
+        }
+        let shown = Value::from_iter(messages.iter().map(|message| queue.show_briefly(message)));
+        let mut answer = json!({ "messages": shown, "ids": [] });
         if !keys.is_empty() {
             let found =
                 queue.store.accepted_with(keys.iter().map(|key| key_digest(&caller, key.as_bytes())).collect()).await;

@@ -156,14 +156,15 @@ impl Store for Postgres {
         Ok(rows.first().and_then(|row| row.get(0)))
     }
 
-    async fn change(&self, seq: Seq, change: Change) -> Result<Option<State>> {
+    async fn change_all(&self, seqs: Vec<Seq>, change: Change) -> Result<Vec<Option<State>>> {
         let targets = State::ALL.map(|from| change.leads(from).map(|to| to as i16));
         let expires = if let Change::Retry(expires) = change { Some(time(expires)) } else { None };
         let receipt = change.receipt().unwrap_or_default();
         let [provider_id, note] = [receipt.provider_id, receipt.note].map(|text| text.map(String::into_bytes));
-        let values = values![self.shared.node, self.now(), seq, targets, expires, provider_id, note];
-        let rows = self.query("SELECT paceline.change($1, $2, $3, $4, $5, $6, $7)", values).await?;
-        rows[0].get::<_, Option<i16>>(0).map(rows::state).transpose()
+        let values = values![self.shared.node, self.now(), seqs, targets, expires, provider_id, note];
+        let sql = "SELECT paceline.change($1, $2, seq, $4, $5, $6, $7) FROM unnest($3::bigint[]) AS seq";
+        let was_in = |row: &Row| row.get::<_, Option<i16>>(0).map(rows::state).transpose();
+        self.query(sql, values).await?.iter().map(was_in).collect()
     }
 
     async fn witness(&self, event: Event) -> Result<()> {

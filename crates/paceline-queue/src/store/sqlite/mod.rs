@@ -98,8 +98,8 @@ impl Store for Sqlite {
             .await
     }
 
-    async fn change(&self, seq: Seq, change: Change) -> Result<Option<State>> {
-        self.writer.write(move |tx| tx.change(seq, &change)).await
+    async fn change_all(&self, seqs: Vec<Seq>, change: Change) -> Result<Vec<Option<State>>> {
+        self.writer.write(move |tx| seqs.into_iter().map(|seq| tx.change(seq, &change)).collect()).await
     }
 
     async fn witness(&self, event: Event) -> Result<()> {
