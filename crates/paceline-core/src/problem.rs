@@ -4,11 +4,12 @@ use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use serde::Serialize;
 
 use crate::decision::Standing;
+use crate::policy::Responses;
 use crate::time::Span;
 
 /// The shape of error bodies.
@@ -180,8 +181,8 @@ impl<'p> Problem<'p> {
     }
 
     /// The whole response.
-    pub fn response(&self, style: ErrorStyle, request_id: &[u8]) -> Response<Bytes> {
-        let content_type = match style {
+    pub fn response(&self, style: &Responses, request_id: &[u8]) -> Response<Bytes> {
+        let content_type = match style.errors {
             ErrorStyle::YCloud => const { HeaderValue::from_static("application/json") },
             ErrorStyle::Problem => const { HeaderValue::from_static("application/problem+json") },
         };
@@ -191,7 +192,10 @@ impl<'p> Problem<'p> {
         if let Some(wait) = self.retry_after {
             headers.insert(RETRY_AFTER, wait.ceil_secs().max(1).into());
         }
-        let mut response = Response::new(self.body(style, request_id));
+        if self.kind == Kind::Unauthorized {
+            headers.insert(WWW_AUTHENTICATE, style.challenge.clone());
+        }
+        let mut response = Response::new(self.body(style.errors, request_id));
         (*response.status_mut(), *response.headers_mut()) = (self.status(), headers);
         response
     }

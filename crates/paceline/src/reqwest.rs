@@ -178,7 +178,7 @@ async fn peek(response: Response) -> (Result<Response>, Bytes) {
 }
 
 fn made_up(problem: &Problem, style: &Responses, url: Url) -> Response {
-    let mut response = problem.response(style.errors, RequestId::random().as_bytes());
+    let mut response = problem.response(style, RequestId::random().as_bytes());
     response.headers_mut().extend(Outcome::NotSent.header().map(|value| (OUTCOME_HEADER.clone(), value)));
     at(url, response)
 }

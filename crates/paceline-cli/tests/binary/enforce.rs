@@ -67,6 +67,17 @@ async fn a_wrong_request_is_neither_charged_nor_forwarded() {
 }
 
 #[tokio::test]
+async fn a_401_says_how_to_authenticate() {
+    for (header, challenge) in
+        [("X-API-Key", r#"APIKey header="x-api-key""#), ("Authorization", r#"Bearer realm="api""#)]
+    {
+        let gateway = Paceline::serve(&hourly(1).replace("X-API-Key", header), "sandbox").await;
+        let reply = Reply::to(gateway.client.get(&gateway.url)).await;
+        assert_eq!((reply.status, reply.header("www-authenticate")), (401, challenge));
+    }
+}
+
+#[tokio::test]
 async fn a_refused_client_keeps_its_connection_though_its_body_comes_late() {
     let gateway = Paceline::serve(&hourly(1), "sandbox").await;
     let mut stream = connect(gateway.address(), "POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n").await;

@@ -7,6 +7,7 @@ mod docs;
 mod enforce;
 mod faults;
 mod harness;
+mod http2;
 mod idempotency;
 mod lifecycle;
 #[cfg(target_os = "linux")]
@@ -19,5 +20,6 @@ mod queue;
 mod sandbox;
 mod schema;
 mod send;
+mod shadow;
 mod stored;
 mod tls;

@@ -155,51 +155,6 @@ async fn the_lookup_is_asked_once_and_its_last_answer_stands_in_an_outage() {
 }
 
 #[tokio::test]
-async fn shadow_mode_forwards_everything_and_counts_what_it_would_refuse() {
-    let upstream = Upstream::start().await;
-    let gateway = Setup::new(
-        "serve",
-        &format!("{PRESET}quotas.sms = {{ per = [], limits = [{{ rate = '1/h' }}] }}"),
-        &upstream.url,
-    )
-    .arg("--shadow")
-    .start()
-    .await;
-    let keyless = gateway.client.post(format!("{}/v2/sms", gateway.url));
-    for request in
-        [keyless].into_iter().chain(["/v2/sms", "/v2/sms", QUEUED].map(|path| gateway.request(Method::POST, path)))
-    {
-        let reply = Reply::to(request.body("{")).await;
-        assert_eq!(
-            (reply.status, reply.header("ratelimit-limit"), &upstream.seen().pop().unwrap().body[..]),
-            (200, "", &b"{"[..])
-        );
-    }
-    assert!(
-        gateway.admin_get("/metrics").await.text.contains(r#"paceline_shadow_refusals_total{route="POST /v2/sms"} 2"#)
-    );
-
-    let gateway = Paceline::serve(&format!("{}quotas.api.shadow = true", hourly(1)), &upstream.url).await;
-    assert_eq!([gateway.get("/").await.status, gateway.get("/").await.status], [200; 2]);
-    assert_eq!(gateway.admin_get("/api/overview").await.json()["tightest"][0]["used"], 100);
-}
-
-#[tokio::test]
-async fn a_shadow_quotas_key_is_no_reason_to_refuse() {
-    let upstream = Upstream::start().await;
-    let policy = "keys.team.json = '/team'
-        quotas.trial = { per = ['team'], limits = [{ rate = '1/h' }], shadow = true }
-        quotas.api = { per = [], limits = [{ rate = '4/day' }] }
-        routes.'/*'.enforce = ['trial', 'api']";
-    let gateway = Paceline::serve(policy, &upstream.url).await;
-    for body in ["{}".into(), "{".into(), r#"{"team":[]}"#.into(), "x".repeat(2 << 20)] {
-        assert_eq!(Reply::to(gateway.request(Method::POST, "/").body(body.clone())).await.status, 200);
-        assert_eq!(upstream.seen().pop().unwrap().body.len(), body.len());
-    }
-    assert_eq!(gateway.get("/").await.status, 429, "the other quota has counted them");
-}
-
-#[tokio::test]
 async fn no_spelling_of_pacelines_own_paths_is_forwarded() {
     let upstream = Upstream::start().await;
     let gateway = Paceline::serve(&hourly(9), &upstream.url).await;

@@ -174,6 +174,24 @@ async fn an_empty_balance_or_a_revoked_key_halts_the_account_and_burns_nothing()
 }
 
 #[tokio::test]
+async fn a_halted_account_comes_back_though_one_of_its_senders_has_nothing_to_probe_with() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    let empty = Answer::json(403, &json!({ "error": { "code": "BALANCE_INSUFFICIENT" } }));
+    upstream.script(posts(move |_| empty.clone()));
+    let first = enqueue(&gateway, 0..1).await.remove(0);
+    until("it is halted", async || gateway.queue(&[]).await.contains("BALANCE_INSUFFICIENT")).await;
+    let cancel = || gateway.request(Method::DELETE, &format!("/_paceline/messages/{first}"));
+    until("it is cancelled", async || Reply::to(cancel()).await.status == 200).await;
+
+    let mut other = message(1);
+    other["from"] = "+15550100002".into();
+    assert_eq!(gateway.post(QUEUED, &other).await.status, 200);
+    upstream.answers([]);
+    until("it is sent", async || gateway.count("sent").await == 1).await;
+}
+
+#[tokio::test]
 async fn an_operator_lists_retries_cancels_and_resolves() {
     let upstream = Upstream::start().await;
     upstream.answers([

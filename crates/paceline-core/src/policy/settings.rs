@@ -2,7 +2,7 @@
 
 use ahash::HashMap;
 use compact_str::CompactString;
-use http::{HeaderName, Method, Uri};
+use http::{HeaderName, HeaderValue, Method, Uri};
 use ipnet::IpNet;
 use serde_json::Value;
 
@@ -110,12 +110,15 @@ pub struct Responses {
     pub errors: ErrorStyle,
     /// The header that carries the request id.
     pub request_id: HeaderName,
+    /// The `WWW-Authenticate` that RFC 9110 asks of every 401. It follows from `[auth] header`.
+    pub(crate) challenge: HeaderValue,
 }
 
 impl Default for Responses {
     fn default() -> Self {
         let request_id = HeaderName::from_static("x-request-id");
-        Self { headers: Dialect::default(), errors: ErrorStyle::default(), request_id }
+        let challenge = HeaderValue::from_static("APIKey");
+        Self { headers: Dialect::default(), errors: ErrorStyle::default(), request_id, challenge }
     }
 }
 

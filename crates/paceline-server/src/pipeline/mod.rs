@@ -274,7 +274,7 @@ impl<'x> Exchange<'x> {
     }
 
     fn refuse(&self, problem: &Problem) -> Response<Body> {
-        problem.response(self.policy.responses.errors, self.id.as_bytes()).map(Body::from)
+        problem.response(&self.policy.responses, self.id.as_bytes()).map(Body::from)
     }
 
     /// Refuses a request that has gone nowhere, and says so to whoever might otherwise wonder.

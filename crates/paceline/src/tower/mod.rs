@@ -38,7 +38,7 @@ impl<S: Clone, L> Enforce<S, L> {
 /// Uses the request id of a layer further out, if there is one.
 fn refuse<B: http_body::Body>(problem: &Problem, style: &Responses, head: &Parts) -> Response<Body<B>> {
     let id = head.headers.get(&style.request_id).and_then(RequestId::given).unwrap_or_else(RequestId::random);
-    let mut response = problem.response(style.errors, id.as_bytes()).map(Body::from);
+    let mut response = problem.response(style, id.as_bytes()).map(Body::from);
     response.headers_mut().insert(&style.request_id, id.into());
     response
 }

@@ -51,8 +51,8 @@ pub(super) fn policy(name: &str, text: &str, env: &dyn Fn(&str) -> Option<String
 }
 
 fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
-    let responses = settings::responses(root);
     let auth = accounts::auth(root, env);
+    let responses = settings::responses(root, auth.header.as_ref());
     let mut keys = keys::keys(root, &auth);
     let mut quotas = quotas::quotas(root, &keys, &auth, responses.headers);
     let plans = quotas::plans(root, &mut quotas, &keys, responses.headers);

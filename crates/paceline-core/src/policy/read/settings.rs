@@ -2,7 +2,8 @@
 
 use std::net::IpAddr;
 
-use http::HeaderName;
+use http::header::AUTHORIZATION;
+use http::{HeaderName, HeaderValue};
 use ipnet::IpNet;
 
 use super::keys::pointer;
@@ -72,7 +73,7 @@ pub(super) fn upstream(root: Field) -> Upstream {
     }
 }
 
-pub(super) fn responses(root: Field) -> Responses {
+pub(super) fn responses(root: Field, credential: Option<&HeaderName>) -> Responses {
     let (get, default) = (section(root, "responses", &["headers", "errors", "request_id"]), Responses::default());
     let dialects =
         [("draft-06", Dialect::Draft06), ("draft-10", Dialect::Draft10), ("x-ratelimit", Dialect::XRateLimit)];
@@ -81,7 +82,18 @@ pub(super) fn responses(root: Field) -> Responses {
         headers: get("headers").and_then(|field| field.choice(&dialects)).unwrap_or(default.headers),
         errors: get("errors").and_then(|field| field.choice(&styles)).unwrap_or(default.errors),
         request_id: get("request_id").and_then(header_name).unwrap_or(default.request_id),
+        challenge: credential.map_or(default.challenge, challenge),
     }
+}
+
+/// Never `Basic`, at which a browser would ask its user for a password.
+fn challenge(credential: &HeaderName) -> HeaderValue {
+    let text = if credential == AUTHORIZATION {
+        r#"Bearer realm="api""#.into()
+    } else {
+        format!(r#"APIKey header="{credential}""#)
+    };
+    text.try_into().expect("a header's name is valid in a value")
 }
 
 pub(super) fn queue(root: Field) -> QueueSettings {
