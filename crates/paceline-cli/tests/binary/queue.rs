@@ -187,6 +187,7 @@ async fn a_halted_account_comes_back_though_one_of_its_senders_has_nothing_to_pr
     let mut other = message(1);
     other["from"] = "+15550100002".into();
     assert_eq!(gateway.post(QUEUED, &other).await.status, 200);
+    until("it has probed twice", async || upstream.external_ids().iter().filter(|id| *id == "m1").count() >= 2).await;
     upstream.answers([]);
     until("it is sent", async || gateway.count("sent").await == 1).await;
 }
