@@ -6,8 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use paceline_core::schedule::Bounds;
-
 use crate::node::Node;
 
 const WATCH_EVERY: Duration = Duration::from_millis(400);
@@ -48,7 +46,7 @@ impl Node {
             warnings.extend(new.resharded_since(&old).map(moved));
         }
         self.enforcer.counters.set_policy(&new);
-        self.turns.with(|scheduler, now| scheduler.set_bounds(Bounds::of(&new), now));
+        self.turns.with(|scheduler, now| scheduler.set_policy(&new, now));
         self.policy.store(Arc::new(new));
         Ok(warnings)
     }

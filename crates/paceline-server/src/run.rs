@@ -13,7 +13,6 @@ use http::Uri;
 use paceline::engine::{Counters, Enforcer, Turns};
 use paceline::{Clock, Policy};
 use paceline_core::policy::Upstream;
-use paceline_core::schedule::Bounds;
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::node::Node;
@@ -80,7 +79,7 @@ impl Gateway {
                 .as_ref()
                 .map(|url| Target::new(url, &lookup_settings).map(Arc::new))
                 .transpose()?,
-            turns: Turns::new(Bounds::of(&policy)),
+            turns: Turns::under(&policy),
             policy: ArcSwap::from_pointee(policy),
             source: options.source,
             mode: options.mode,

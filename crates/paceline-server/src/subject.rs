@@ -45,9 +45,7 @@ impl Subject {
 
     /// The limits on one of its counters.
     pub fn allowance(&self, id: QuotaId, joined: &str, plans: &Plans) -> Option<&Arc<Allowance>> {
-        let quota = &self.policy.quotas[self.quota_of(id, joined)?];
-        let value = |key| joined.split(KEY_SEPARATOR).nth(quota.per.iter().position(|&own| own == key)?);
-        Some(self.policy.allowance(quota, value, plans))
+        Some(self.policy.allowance_of_counter(&self.policy.quotas[self.quota_of(id, joined)?], joined, plans))
     }
 }
 

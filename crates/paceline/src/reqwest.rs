@@ -11,7 +11,7 @@ use paceline_core::judge::{Attempt, OUTCOME_HEADER, Outcome, is_idempotent};
 use paceline_core::plans::Plans;
 use paceline_core::policy::{Policy, Responses};
 use paceline_core::problem::{Kind, Problem};
-use paceline_core::schedule::{Bounds, Step};
+use paceline_core::schedule::Step;
 use parking_lot::RwLock;
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next, Result};
@@ -52,7 +52,7 @@ impl Pace {
 
     /// Reads the provider's policy as a caller: a route's `enforce` and `pace` quotas are all paced.
     pub fn from_policy(policy: Policy) -> Self {
-        let turns = Turns::new(Bounds::of(&policy));
+        let turns = Turns::under(&policy);
         Self {
             rules: Rules::Policy(policy.for_caller().into(), turns, Arc::default()).into(),
             follows_no_redirect: false,

@@ -20,9 +20,8 @@ pub(crate) use router::{Pattern, Router};
 use smallvec::SmallVec;
 pub use values::{MAX_VALUE, mask_phone, phone, shorten};
 
-use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part, QuotaId};
+use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part};
 use crate::headers::Advertised;
-use crate::limit::Limit;
 use crate::plans::{Plans, Source};
 use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route};
 use crate::problem::{Kind, Problem};
@@ -97,14 +96,6 @@ impl Policy {
         }
     }
 
-    /// Each quota's own limits and those of its plans.
-    pub fn limits_under_any_plan(&self) -> impl Iterator<Item = (QuotaId, Vec<Limit>)> {
-        self.quotas.iter().map(|quota| {
-            let allowances = quota.plans.iter().map(|(_, allowance)| allowance).chain([&quota.base]);
-            (quota.base.id, allowances.flat_map(|allowance| allowance.limits.iter().copied()).collect())
-        })
-    }
-
     /// The quota that sets a route's pace: the first of its `pace` that has limits.
     pub fn rate_quota(&self, route: &Route) -> Option<&Quota> {
         route.pace.iter().map(|&quota| &self.quotas[quota]).find(|quota| !quota.base.limits.is_empty())
@@ -154,6 +145,12 @@ impl Policy {
             quota.plans.iter().find(|(name, _)| name == plan)
         });
         under_plan.map_or(&quota.base, |(_, allowance)| allowance)
+    }
+
+    /// The same, for the counter whose keys' values are `joined`.
+    pub fn allowance_of_counter<'q>(&self, quota: &'q Quota, joined: &str, plans: &Plans) -> &'q Arc<Allowance> {
+        let value = |key| joined.split(KEY_SEPARATOR).nth(quota.per.iter().position(|&own| own == key)?);
+        self.allowance(quota, value, plans)
     }
 }
 

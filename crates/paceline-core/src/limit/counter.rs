@@ -51,6 +51,10 @@ impl Counter {
         Some((algorithm, Span::secs(seconds.into())))
     }
 
+    pub(crate) fn period(&self) -> Span {
+        self.shape().map_or(Span::ZERO, |(_, period)| period)
+    }
+
     /// Whether it has the algorithm and period of `limit`.
     #[inline]
     pub fn counts(&self, limit: &Limit) -> bool {
@@ -146,7 +150,7 @@ impl Counter {
     }
 
     /// What a journal must add, if it has everything before `since`. Requests in flight end with the process.
-    pub(super) fn changes_since(&self, since: Mono) -> Option<Self> {
+    pub(crate) fn changes_since(&self, since: Mono) -> Option<Self> {
         match self {
             Self::Unused | Self::InFlight { .. } => None,
             Self::Sliding { seconds, log } => Some(Self::Sliding { seconds: *seconds, log: log.since(since).into() }),

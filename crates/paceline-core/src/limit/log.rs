@@ -69,8 +69,13 @@ impl Log {
         Self { charges: self.charges.range(first..).copied().collect(), expired }
     }
 
+    /// Whether any charge came before those that it holds.
+    pub(crate) fn has_predecessors(&self) -> bool {
+        self.expired > 0
+    }
+
     /// Adds what a later part of the same log has beyond this one, moved in time by `shift`.
-    pub(super) fn append(&mut self, later: &Self, shift: impl Fn(Mono) -> Mono) {
+    pub(crate) fn append(&mut self, later: &Self, shift: impl Fn(Mono) -> Mono) {
         if later.expired > self.total() {
             *self = Self { charges: VecDeque::new(), expired: later.expired };
         }

@@ -3,6 +3,7 @@
 mod counter;
 mod log;
 mod parse;
+mod refill;
 mod usage;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use std::time::Duration;
 pub use counter::Counter;
 pub use log::Log;
 pub use parse::parse_span;
+pub use refill::Refills;
 pub use usage::Usage;
 
 use crate::time::Span;

@@ -16,9 +16,6 @@ use crate::time::{Mono, Now, Span};
 /// More limits than any API has for one caller.
 const MAX_ADVERTISED: usize = 8;
 
-/// How many scopes are looked through at a time, so that no turn waits long for the lock.
-pub(super) const BATCH: usize = 2_048;
-
 /// A quota, its keys' values, and how much longer it is paused.
 pub type Paused = (Arc<Allowance>, CompactString, Span);
 
@@ -82,10 +79,10 @@ impl<T> Scheduler<T> {
     }
 
     /// The paused scopes among a `batch` of them, with the time left; `None` past the last batch. Those that `forget`
-    /// picks lose all that was learned about them instead.
+    /// picks lose their usage and all that was learned about them instead.
     pub fn paused(&mut self, batch: usize, forget: impl Fn(QuotaId, &str) -> bool, now: Now) -> Option<Vec<Paused>> {
-        let (ids, mut paused) = (batch * BATCH..self.scopes.capacity().min((batch + 1) * BATCH), Vec::new());
-        for id in ids.clone() {
+        let mut paused = Vec::new();
+        for id in self.batch(batch)? {
             let Some(scope) = self.scopes.get_mut(id) else { continue };
             let left = scope.closed_until() - now.mono;
             match &scope.allowance {
@@ -93,6 +90,7 @@ impl<T> Scheduler<T> {
                     (scope.paused_until, scope.taken_until) = Default::default();
                     (scope.budgets, scope.slowdown, scope.advertised) = Default::default();
                     scope.rebuild_gates(now);
+                    scope.gates.clear();
                     self.touched.add(id);
                     self.wake(id);
                 }
@@ -101,7 +99,7 @@ impl<T> Scheduler<T> {
             }
         }
         self.advance(now);
-        (!ids.is_empty()).then_some(paused)
+        Some(paused)
     }
 
     /// The scope that a header speaks of: by name, else by window and number, else by window, else the route's first.

@@ -17,6 +17,7 @@ mod sharing;
 mod slowdown;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use ahash::HashMap;
@@ -28,17 +29,21 @@ use lines::{Lines, Place};
 pub use saving::SavedScope;
 use saving::Touched;
 use scope::Scope;
-pub use sharing::{Lesson, SharedGates};
+pub use sharing::{Lesson, SharedGates, StoreSays, Used};
 use slab::Slab;
 use smallvec::SmallVec;
 
 use crate::claim::{Allowance, Claim, Part, QuotaId, has_room};
+use crate::limit::Refills;
 use crate::policy::Policy;
 use crate::problem::{Kind, Problem};
 use crate::time::{Mono, Now, Span};
 
 /// How much of the timers' lateness is made up for. Without it, 1,000 a second would be 500.
 const CATCH_UP: Span = Span::millis(20);
+
+/// How many scopes are looked through at a time, so that no turn waits long for the lock.
+const BATCH: usize = 2_048;
 
 /// The bounds on a scheduler.
 #[derive(Clone, Copy, Debug)]
@@ -188,6 +193,7 @@ enum Timer {
 /// The state machine. `T` is how its driver reaches a waiter.
 pub struct Scheduler<T> {
     bounds: Bounds,
+    refills: Refills,
     /// A scope is one quota for one set of key values.
     scopes: Slab<Scope>,
     by_key: HashMap<(QuotaId, CompactString), ScopeId>,
@@ -208,14 +214,14 @@ impl<T> Scheduler<T> {
     pub fn new(bounds: Bounds) -> Self {
         let mut scopes = Slab::new();
         scopes.insert(Scope::global(bounds.max_in_flight));
-        let (by_key, scopes_of, waiters, lines, held, timers, due, answers, touched) = Default::default();
-        Self { bounds, scopes, by_key, scopes_of, waiters, lines, held, timers, due, answers, touched }
+        let (refills, by_key, scopes_of, waiters, lines, held, timers, due, answers, touched) = Default::default();
+        Self { bounds, refills, scopes, by_key, scopes_of, waiters, lines, held, timers, due, answers, touched }
     }
 
-    /// Changes the bounds. Those who wait already keep their places.
-    pub fn set_bounds(&mut self, bounds: Bounds, now: Now) {
-        self.bounds = bounds;
-        self.scopes[GLOBAL].gates.concurrency = bounds.max_in_flight;
+    /// Takes a policy's bounds, and its rates of refill. Those who wait already keep their places.
+    pub fn set_policy(&mut self, policy: &Policy, now: Now) {
+        (self.bounds, self.refills) = (Bounds::of(policy), Refills::of(policy));
+        self.scopes[GLOBAL].gates.concurrency = self.bounds.max_in_flight;
         self.due.push(GLOBAL);
         self.advance(now);
     }
@@ -303,6 +309,11 @@ impl<T> Scheduler<T> {
         (self.waiters.len(), self.scopes[GLOBAL].in_flight, self.by_key.len())
     }
 
+    /// The places of a batch of scopes, some of which may be empty. `None` past the last batch.
+    fn batch(&self, batch: usize) -> Option<Range<ScopeId>> {
+        Some(batch * BATCH..self.scopes.capacity().min((batch + 1) * BATCH)).filter(|ids| !ids.is_empty())
+    }
+
     /// Finds or makes a claim's scopes, and keeps them from being forgotten.
     fn pin_scopes(&mut self, claim: &Claim, now: Now) -> Option<Scopes> {
         let keys = claim.parts.iter().map(|part| (part.allowance.id, part.key.clone()));
@@ -340,7 +351,7 @@ impl<T> Scheduler<T> {
         if scope.pins > 0 || scope.awaits_forgetting {
             return;
         }
-        match scope.remembers_until() {
+        match scope.remembers_until(&self.refills) {
             until if until > now.mono => {
                 scope.awaits_forgetting = true;
                 self.timers.insert((until, Timer::Forget(id)));

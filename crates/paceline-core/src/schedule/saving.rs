@@ -3,10 +3,10 @@
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use super::learn::BATCH;
 use super::{Scheduler, ScopeId};
 use crate::claim::{Claim, Owner, Part, QuotaId};
 use crate::limit::Counter;
+use crate::plans::Plans;
 use crate::policy::Policy;
 use crate::time::{Mono, Now, Span};
 
@@ -20,9 +20,27 @@ pub struct SavedScope {
 }
 
 impl SavedScope {
-    /// A later one of the same name takes its place.
+    /// Tells one scope from another.
     pub fn name(&self) -> (QuotaId, CompactString) {
         (self.quota, self.key.clone())
+    }
+
+    /// Takes the place of what the same process saved `earlier`. Of a sliding window it has only the newer charges.
+    #[must_use]
+    pub fn after(mut self, earlier: Self) -> Self {
+        for counter in earlier.counters {
+            let Counter::Sliding { seconds, log: mut whole } = counter else { continue };
+            for counter in &mut self.counters {
+                if let Counter::Sliding { seconds: own, log } = counter
+                    && *own == seconds
+                    && log.has_predecessors()
+                {
+                    whole.append(log, |time| time);
+                    std::mem::swap(log, &mut whole);
+                }
+            }
+        }
+        self
     }
 }
 
@@ -45,32 +63,33 @@ impl Touched {
 impl<T> Scheduler<T> {
     /// What is worth saving of a `batch` of scopes: `everything`, or what may have changed. `None` past the last batch.
     pub fn save(&mut self, batch: usize, everything: bool, now: Now) -> Option<Vec<SavedScope>> {
-        let ids = batch * BATCH..self.scopes.capacity().min((batch + 1) * BATCH);
-        let saved = ids.clone().filter_map(|id| {
+        let saved = self.batch(batch)?.filter_map(|id| {
             let scope = (self.touched.take(id) || everything).then(|| self.scopes.get_mut(id))??;
             if scope.pins > 0 {
                 self.touched.add(id);
             }
-            let (paused_until, counters) = (scope.closed_until(), scope.gates.long_counters());
+            let since = scope.saved_at.filter(|_| !everything).unwrap_or_default();
+            let (paused_until, counters) = (scope.closed_until(), scope.gates.changes_since(since));
             let is_worth_it = paused_until > now.mono + Span::SECOND || !counters.is_empty();
             // A pause that has been lifted must be written over.
-            let was_saved = std::mem::replace(&mut scope.is_saved, is_worth_it);
+            let was_saved = std::mem::replace(&mut scope.saved_at, is_worth_it.then_some(now.mono)).is_some();
             let quota = scope.allowance.as_ref().filter(|_| is_worth_it || was_saved)?.id;
             Some(SavedScope { quota, key: scope.key.clone(), paused_until, counters })
         });
-        (!ids.is_empty()).then(|| saved.collect())
+        Some(saved.collect())
     }
 
     /// Takes back what was saved at `then`. If the date has been set back since, no time has passed.
-    pub fn restore(&mut self, saved: SavedScope, policy: &Policy, then: Now, now: Now) {
+    pub fn restore(&mut self, saved: SavedScope, policy: &Policy, plans: &Plans, then: Now, now: Now) {
         let Some(quota) = policy.quotas.iter().find(|quota| quota.base.id == saved.quota) else { return };
         let then_here = now.mono - (now.wall - then.wall);
         let shift = |time: Mono| then_here + (time - then.mono) - (then.mono - time);
-        let parts = [Part { allowance: &quota.base, key: saved.key }].into_iter().collect();
+        let allowance = policy.allowance_of_counter(quota, &saved.key, plans);
+        let parts = [Part { allowance, key: saved.key }].into_iter().collect();
         let Some(ids) = self.pin_scopes(&Claim { cost: 1, owner: Owner::named("", true), parts }, now) else { return };
         let scope = &mut self.scopes[ids[1]];
         scope.paused_until = scope.paused_until.max(shift(saved.paused_until));
-        scope.is_saved = true;
+        scope.saved_at = Some(Mono(0));
         saved.counters.iter().for_each(|counter| scope.gates.restore(counter, shift, now));
         self.unpin(ids[1], now);
     }

@@ -7,9 +7,10 @@ use compact_str::CompactString;
 use super::Ticket;
 use super::budget::Budgets;
 use super::gates::Gates;
+use super::sharing::Asking;
 use super::slowdown::Slowdown;
 use crate::claim::Allowance;
-use crate::limit::Limit;
+use crate::limit::{Limit, Refills};
 use crate::time::{Mono, Now, Span};
 
 /// How long what was learned outlives a scope's last request.
@@ -39,6 +40,7 @@ pub(super) struct Scope {
     pub paused_until: Mono,
     /// Other nodes have its turns until then.
     pub taken_until: Mono,
+    pub asking: Asking,
     /// The stamp of the last lesson from another node.
     pub last_lesson: u64,
     /// Units granted, ever.
@@ -56,7 +58,8 @@ pub(super) struct Scope {
     /// Its line has been cleared of those whose deadline comes before this.
     pub waiters_outlast: Mono,
     pub awaits_forgetting: bool,
-    pub is_saved: bool,
+    /// When it was last saved, if the journal has it.
+    pub saved_at: Option<Mono>,
 }
 
 impl Scope {
@@ -109,6 +112,7 @@ impl Scope {
         let places = u64::from(self.gates.concurrency).min(self.slowdown.concurrency());
         match self.firm_wait(cost, now).max(until - now.mono) {
             Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > places => Wait::Place,
+            Span::ZERO if self.asking == Asking::Nobody => Wait::Place,
             Span::ZERO => Wait::None,
             wait => Wait::For(wait),
         }
@@ -120,20 +124,28 @@ impl Scope {
         self.in_flight += u64::from(cost);
         self.granted += u64::from(cost);
         self.last_granted = now.mono;
+        if self.asking == Asking::HeadOnly {
+            self.asking = Asking::Nobody;
+        }
     }
 
     pub fn release(&mut self, cost: u32, departed: bool) {
         self.in_flight -= u64::from(cost);
+        if self.asking == Asking::Nobody {
+            self.asking = Asking::HeadOnly;
+        }
         if !departed {
             self.gates.stay(cost);
         }
     }
 
     /// When a new scope would behave just as this one does.
-    pub fn remembers_until(&self) -> Mono {
+    pub fn remembers_until(&self, refills: &Refills) -> Mono {
         let has_learned = !self.advertised.is_empty() || self.slowdown.is_active() || !self.budgets.is_empty();
         let learned = if has_learned { self.last_granted + MEMORY } else { Mono(0) };
         let closed = self.paused_until.max(self.taken_until);
-        self.gates.whole_at.max(closed).max(self.budgets.last_reset()).max(learned)
+        let refilled =
+            self.allowance.as_ref().map(|quota| refills.whole_at(quota.id, self.gates.counters(), self.gates.whole_at));
+        refilled.unwrap_or_default().max(closed).max(self.budgets.last_reset()).max(learned)
     }
 }

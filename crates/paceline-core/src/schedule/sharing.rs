@@ -1,8 +1,13 @@
 //! Pacing together with other nodes. Each keeps its own lines, and has each grant confirmed by a shared store.
 
+use std::sync::Arc;
+
+use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use super::scope::Scope;
 use super::{Arrival, Grant, Refusal, Scheduler, units};
+use crate::claim::Allowance;
 use crate::limit::{Algorithm, Counter, Limit, Usage};
 use crate::time::{Mono, Now, Span};
 
@@ -14,6 +19,30 @@ pub struct SharedGates {
     /// With a fixed window goes the time until it ends, and with a sliding one the room for jitter.
     pub limits: Vec<(Limit, Span)>,
 }
+
+/// What the store's answer means for one scope.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StoreSays {
+    /// Whether it had no room.
+    pub is_taken: bool,
+    /// It is not worth asking again before this.
+    pub ask_at: Mono,
+    /// The upstream has paused it until then.
+    pub paused_until: Mono,
+}
+
+/// After the store has said no, only the head of a line asks. If all did, a race would settle their order.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Asking {
+    #[default]
+    Anyone,
+    HeadOnly,
+    /// The head is waiting for its answer.
+    Nobody,
+}
+
+/// What this node has used of a scope, and until when the upstream has closed it.
+pub type Used = (Arc<Allowance>, CompactString, Vec<(Limit, Counter)>, Mono);
 
 /// What a node has learned of a scope that the others should know. Its fields are part of the store's format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -38,13 +67,23 @@ impl<T> Scheduler<T> {
         grant.scopes[1..].iter().map(gates).collect()
     }
 
-    /// Notes the store's word on one part of a grant: it is not worth asking again before `taken_until`.
-    pub fn hold_back(&mut self, grant: &Grant, part: usize, taken_until: Mono, paused_until: Mono) {
-        let scope = &mut self.scopes[grant.scopes[part + 1]];
-        scope.taken_until = scope.taken_until.max(taken_until);
-        scope.paused_until = scope.paused_until.max(paused_until);
-        // Those who have joined the line since it was last cleared may not outlast this.
-        scope.waiters_outlast = Mono(0);
+    /// Notes the store's word on each part of a grant.
+    pub fn hear(&mut self, grant: &Grant, words: impl IntoIterator<Item = StoreSays>, now: Now) {
+        for (&id, StoreSays { is_taken, ask_at, paused_until }) in grant.scopes[1..].iter().zip(words) {
+            let scope = &mut self.scopes[id];
+            scope.asking = if is_taken { Asking::HeadOnly } else { Asking::Anyone };
+            scope.taken_until = scope.taken_until.max(ask_at);
+            scope.paused_until = scope.paused_until.max(paused_until);
+            // Those who have joined the line since it was last cleared may not outlast this.
+            scope.waiters_outlast = Mono(0);
+            self.wake(id);
+        }
+        self.advance(now);
+    }
+
+    /// The time from one turn like a grant's to the next, for one of its parts.
+    pub fn one_turn(&self, grant: &Grant, part: usize) -> Span {
+        self.scopes[grant.scopes[part + 1]].gates.interval(grant.cost)
     }
 
     /// Notes what all nodes had used of one part of a grant, before the store confirmed it.
@@ -53,9 +92,14 @@ impl<T> Scheduler<T> {
         usage.counters().iter().for_each(|counter| gates.follow(counter, grant.cost, now));
     }
 
-    /// What this node has counted for one part of a grant.
-    pub fn usage(&self, grant: &Grant, part: usize) -> Vec<(Limit, Counter)> {
-        self.scopes[grant.scopes[part + 1]].gates.counters()
+    /// What a store that has been away may lack of a `batch` of scopes. `None` past the last batch.
+    pub fn used(&self, batch: usize, now: Now) -> Option<Vec<Used>> {
+        let used = |scope: &Scope| {
+            let (usage, closed_until) = (scope.gates.used(now.mono), scope.closed_until());
+            let allowance = scope.allowance.as_ref().filter(|_| !usage.is_empty() || closed_until > now.mono)?;
+            Some((allowance.clone(), scope.key.clone(), usage, closed_until))
+        };
+        Some(self.batch(batch)?.filter_map(|id| used(self.scopes.get(id)?)).collect())
     }
 
     /// Whether the upstream has paused any part of a grant.
@@ -63,7 +107,7 @@ impl<T> Scheduler<T> {
         grant.scopes.iter().any(|&id| self.scopes[id].paused_until > now.mono)
     }
 
-    /// Undoes the charges of a grant that the store did not confirm. It must still be released.
+    /// Undoes the charges of a grant that the store did not confirm, or that nobody took. It must still be released.
     pub fn take_back(&mut self, grant: &Grant) {
         for &id in &grant.scopes {
             let (scope, cost) = (&mut self.scopes[id], units(id, grant.cost));

@@ -29,10 +29,16 @@ impl PacedFile {
             while let Some(frame) = journal.next()? {
                 let (then, scopes): (Now, Vec<SavedScope>) =
                     postcard::from_bytes(&frame).map_err(|e| anyhow!("is damaged: {e}"))?;
-                latest.extend(scopes.into_iter().map(|scope| (scope.name(), (then, scope))));
+                for mut scope in scopes {
+                    if let Some((_, earlier)) = latest.remove(&scope.name()) {
+                        scope = scope.after(earlier);
+                    }
+                    latest.insert(scope.name(), (then, scope));
+                }
             }
+            let plans = node.enforcer.plans.read();
             for (then, scope) in latest.into_values() {
-                node.turns.with(|scheduler, now| scheduler.restore(scope, &policy, then, now));
+                node.turns.with(|scheduler, now| scheduler.restore(scope, &policy, &plans, then, now));
             }
             anyhow::Ok(())
         };

@@ -3,8 +3,12 @@
 
 mod course;
 mod pacer;
+mod turn;
 mod turns;
 
 pub use course::{Course, MAX_ERROR_BODY, terms, wants_plain_errors};
 pub use pacer::{Call, NoTurn, Pacer, PacerBuilder, Tried};
-pub use turns::{Turn, Turns};
+pub use turn::Turn;
+pub use turns::Turns;
+#[cfg(feature = "redis")]
+pub(crate) use turns::WeakTurns;

@@ -8,25 +8,26 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use paceline_core::claim::{Claim, QuotaId};
-use paceline_core::judge::Judgement;
-use paceline_core::schedule::{Arrival, Bounds, Grant, Paused, Refusal, Scheduler, Ticket};
+use paceline_core::policy::Policy;
+use paceline_core::schedule::{Arrival, Bounds, Paused, Refusal, Scheduler, Ticket};
 use paceline_core::time::{Mono, Now, Span};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
 
+use super::Turn;
 use crate::Clock;
 #[cfg(feature = "redis")]
-use crate::redis::{Confirmed, SharedTurn, Store};
+use crate::redis::{Confirmed, Rebuffs, Store};
 
 /// Turns that fall due within this are given together. The scheduler makes up for the lateness.
 const SHORTEST_SLEEP: Span = Span(500);
 
-type Reply = oneshot::Sender<Result<Turn, Refusal>>;
+pub(super) type Reply = oneshot::Sender<Result<Turn, Refusal>>;
 
 /// Gives out turns.
 pub struct Turns(Arc<Shared>);
 
-struct Shared {
+pub(super) struct Shared {
     state: Mutex<State>,
     alarm: Condvar,
     clock: Clock,
@@ -64,9 +65,17 @@ impl Turns {
         Self(shared)
     }
 
+    /// The same, for a policy's quotas.
+    pub fn under(policy: &Policy) -> Self {
+        let turns = Self::new(Bounds::of(policy));
+        turns.with(|scheduler, now| scheduler.set_policy(policy, now));
+        turns
+    }
+
     /// Has `store` confirm each turn from now on.
     #[cfg(feature = "redis")]
     pub fn share(&self, store: Store) {
+        store.follow(WeakTurns(Arc::downgrade(&self.0)));
         _ = self.0.store.set(store);
     }
 
@@ -95,25 +104,19 @@ impl Turns {
         if let Some(store) = self.0.store.get().filter(|_| !claim.parts.is_empty()) {
             return Box::pin(self.take_with_others(store, claim, ask(self.now().mono))).await;
         }
-        self.take_here(claim, ask).await
+        self.take_here(claim, ask).await.map(Turn::handed_over)
     }
 
     /// A turn that the store does not confirm goes back to its place in line.
     #[cfg(feature = "redis")]
     async fn take_with_others(&self, store: &Store, claim: &Claim<'_>, arrival: Arrival) -> Result<Turn, Refusal> {
+        let mut rebuffs = Rebuffs::until(arrival.deadline);
         loop {
             let mut turn = self.take_here(claim, |_| arrival).await?;
-            let confirmed = store.confirm(&mut turn, claim).await;
-            if let Confirmed::Yes(shared) = confirmed {
-                turn.held().with_others = Some(shared);
-                return Ok(turn);
-            }
-            turn.with(|scheduler, grant, _| scheduler.take_back(grant));
-            if matches!(confirmed, Confirmed::Unreachable) {
-                return Err(Refusal::STORE_AWAY);
-            }
-            if let Some(refusal) = turn.with(|scheduler, grant, now| scheduler.overdue(grant, arrival, now)) {
-                return Err(refusal);
+            match store.confirm(&mut turn, claim, &mut rebuffs).await {
+                Confirmed::Yes(with_others) => return Ok(turn.confirmed(with_others).handed_over()),
+                Confirmed::NotYet => turn.give_back(arrival).map_or(Ok(()), Err)?,
+                Confirmed::Unreachable => return Err(Refusal::STORE_AWAY),
             }
         }
     }
@@ -130,7 +133,7 @@ impl Turns {
             scheduler.arrive(claim, arrival, reply, now)
         });
         let Some((answer, mut in_line)) = waiting else {
-            return at_once.expect("it is answered at once, or waits").map(|grant| self.0.turn(grant));
+            return at_once.expect("it is answered at once, or waits").map(|grant| Turn::new(self.0.clone(), grant));
         };
         let answer = answer.await.expect("every waiter is answered");
         in_line.1 = None;
@@ -146,7 +149,7 @@ impl Drop for Turns {
 }
 
 impl Shared {
-    fn with<R>(self: &Arc<Self>, act: impl FnOnce(&mut Scheduler<Reply>, Now) -> R) -> R {
+    pub(super) fn with<R>(self: &Arc<Self>, act: impl FnOnce(&mut Scheduler<Reply>, Now) -> R) -> R {
         let mut state = self.state.lock();
         let now = self.clock.now().not_before(state.latest);
         state.latest = now.mono;
@@ -161,18 +164,9 @@ impl Shared {
         // A turn that nobody receives is dropped, which takes the lock.
         drop(state);
         for (reply, answer) in answers {
-            _ = reply.send(answer.map(|grant| self.turn(grant)));
+            _ = reply.send(answer.map(|grant| Turn::new(self.clone(), grant)));
         }
         result
-    }
-
-    fn turn(self: &Arc<Self>, grant: Grant) -> Turn {
-        Turn(Some(Box::new(Held {
-            shared: self.clone(),
-            grant,
-            #[cfg(feature = "redis")]
-            with_others: None,
-        })))
     }
 
     fn keep_time(self: Arc<Self>) {
@@ -190,6 +184,22 @@ impl Shared {
     }
 }
 
+/// What a store knows of a pacer that uses it.
+#[cfg(feature = "redis")]
+#[derive(Clone)]
+pub(crate) struct WeakTurns(std::sync::Weak<Shared>);
+
+#[cfg(feature = "redis")]
+impl WeakTurns {
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+
+    pub fn used(&self, batch: usize) -> Option<Vec<paceline_core::schedule::Used>> {
+        self.0.upgrade()?.with(|scheduler, now| scheduler.used(batch, now))
+    }
+}
+
 struct InLine<'t>(&'t Arc<Shared>, Option<Ticket>);
 
 impl Drop for InLine<'_> {
@@ -197,62 +207,5 @@ impl Drop for InLine<'_> {
         if let Some(ticket) = self.1 {
             self.0.with(|scheduler, now| scheduler.cancel(ticket, now));
         }
-    }
-}
-
-/// Leave to make one call. The call is in flight until this is dropped.
-#[must_use]
-pub struct Turn(Option<Box<Held>>);
-
-struct Held {
-    shared: Arc<Shared>,
-    grant: Grant,
-    #[cfg(feature = "redis")]
-    with_others: Option<SharedTurn>,
-}
-
-impl Turn {
-    fn held(&mut self) -> &mut Held {
-        self.0.as_mut().expect("it is taken only when dropped")
-    }
-
-    pub(crate) fn with<R>(&mut self, act: impl FnOnce(&mut Scheduler<Reply>, &mut Grant, Now) -> R) -> R {
-        let Held { shared, grant, .. } = self.held();
-        shared.with(|scheduler, now| act(scheduler, grant, now))
-    }
-
-    /// Says that the request is being written now.
-    #[doc(hidden)]
-    pub fn depart(&mut self) {
-        self.with(|scheduler, grant, now| scheduler.depart(grant, now));
-    }
-
-    /// For each part of the claim, how long the upstream has said that it must wait.
-    #[doc(hidden)]
-    pub fn pauses(&mut self) -> Vec<Span> {
-        self.with(|scheduler, grant, now| scheduler.pauses(grant).map(|until| until - now.mono).collect())
-    }
-
-    pub(super) fn learn(&mut self, judgement: &Judgement) {
-        #[cfg(feature = "redis")]
-        if let Some(with_others) = self.held().with_others.take() {
-            with_others.learn(self, judgement);
-            return self.held().with_others = Some(with_others);
-        }
-        self.with(|scheduler, grant, now| scheduler.learn(grant, judgement, now));
-    }
-}
-
-impl Drop for Turn {
-    fn drop(&mut self) {
-        if let Some(Held { shared, grant, .. }) = self.0.take().map(|held| *held) {
-            shared.with(|scheduler, now| scheduler.release(grant, now));
-        }
-    }
-}
-
-impl std::fmt::Debug for Turn {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Turn").finish_non_exhaustive()
     }
 }

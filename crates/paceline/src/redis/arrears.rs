@@ -1,17 +1,15 @@
 //! What the store must be told after an outage: it has missed calls, and may have lost everything.
 
 use ahash::HashMap;
-use paceline_core::claim::{Claim, QuotaId};
-use paceline_core::limit::{Counter, Limit};
-use paceline_core::time::Mono;
+use paceline_core::claim::{Claim, Part, QuotaId};
+use paceline_core::limit::Limit;
+use paceline_core::schedule::Used;
 
 use super::call::Clocks;
 use super::calls::Calls;
 use super::names::{Names, Scope};
 use crate::counters::Counters;
-
-/// Past this, paced scopes go untold, and the other nodes learn of them from the upstream.
-const MAX_PACED: usize = 100_000;
+use crate::pacing::WeakTurns;
 
 #[derive(Default)]
 pub(super) struct Arrears {
@@ -19,14 +17,7 @@ pub(super) struct Arrears {
     pub copies: Vec<Counters>,
     /// For each of their quotas, its `shard_key`, and the slowest that each of its limits has been under any plan.
     quotas: HashMap<QuotaId, (Option<usize>, Vec<Limit>)>,
-    /// The pauses and the usage of the paced scopes that were used in the outage.
-    paced: HashMap<Scope, Paced>,
-}
-
-#[derive(Default)]
-pub(super) struct Paced {
-    pub paused_until: Mono,
-    pub usage: Vec<(Limit, Counter)>,
+    pub pacers: Vec<WeakTurns>,
 }
 
 impl Arrears {
@@ -47,9 +38,9 @@ impl Arrears {
         }
     }
 
-    pub fn paced(&mut self, scope: &Scope) -> Option<&mut Paced> {
-        (self.paced.len() < MAX_PACED || self.paced.contains_key(scope))
-            .then(|| self.paced.entry(scope.clone()).or_default())
+    pub fn note_paced(&mut self, turns: WeakTurns) {
+        self.pacers.retain(WeakTurns::is_alive);
+        self.pacers.push(turns);
     }
 
     /// For one shard of one copy.
@@ -68,18 +59,15 @@ impl Arrears {
         }
         calls
     }
+}
 
-    pub fn paced_calls(&self, names: &Names, clocks: Clocks) -> Calls {
-        let mut calls = Calls::default();
-        for (scope, Paced { paused_until, usage }) in &self.paced {
-            let (call, _) = calls.with(names, scope);
-            call.pause(names, scope, clocks.there(*paused_until));
-            usage.iter().for_each(|(limit, counter)| call.raise(names, scope, (limit, counter), clocks));
-        }
-        calls
+pub(super) fn paced_calls(used: Vec<Used>, names: &Names, clocks: Clocks) -> Calls {
+    let mut calls = Calls::default();
+    for (allowance, key, usage, paused_until) in used {
+        let scope = Scope::of(&Part { allowance: &allowance, key }, true);
+        let (call, _) = calls.with(names, &scope);
+        call.pause(names, &scope, clocks.there(paused_until));
+        usage.iter().for_each(|(limit, counter)| call.raise(names, &scope, (limit, counter), clocks));
     }
-
-    pub fn forget_paced(&mut self) {
-        self.paced = HashMap::default();
-    }
+    calls
 }

@@ -8,6 +8,7 @@ use redis::Value;
 use serde_json::json;
 use smallvec::SmallVec;
 
+use super::keeping::Kept;
 use super::names::{Kind, Names, Scope};
 
 /// Lua can spread about 8,000 values over a command, and other clients wait while a script runs.
@@ -19,6 +20,7 @@ const SPACING: u32 = 3;
 const SLIDING: u32 = 4;
 const IN_FLIGHT: u32 = 5;
 const PAUSE: u32 = 6;
+const KEPT: u32 = 7;
 
 /// All of a claim but its keys. Claims of one form cost the script only their keys.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -56,7 +58,7 @@ impl PartForm {
 
     /// A limit's `field` is its place in the unpacked string, or among the part's keys.
     fn json(&self) -> serde_json::Value {
-        let mut shapes = if self.interval.is_some() { vec![SPACING, PAUSE] } else { Vec::new() };
+        let mut shapes = if self.interval.is_some() { vec![SPACING, PAUSE, KEPT] } else { Vec::new() };
         let mut limits =
             Vec::from_iter(self.interval.map(|nanos| json!({ "kind": SPACING, "field": 3, "extra": nanos })));
         let mut own_keys = 0;
@@ -165,6 +167,11 @@ impl Call {
         self.raises.push((place, PAUSE, 0, until, until, 0));
     }
 
+    pub fn keep(&mut self, names: &Names, scope: &Scope, node: u64, until: Wall) {
+        let place = self.place(names.key(scope, Kind::Counters));
+        self.raises.push((place, KEPT, node, until, until, 0));
+    }
+
     pub fn lesson(&mut self, names: &Names, scope: &Scope, lesson: &Lesson, kept_for: Span) {
         let place = self.place(names.key(scope, Kind::Lesson));
         self.lessons.push((place, json!(lesson).to_string(), kept_for));
@@ -232,6 +239,7 @@ pub(super) struct PartFound {
     pub usage: Usage,
     pub next_turn: Mono,
     pub paused_until: Mono,
+    pub kept: Kept,
     /// With its stamp and its age.
     pub lesson: Option<(u64, Span, Lesson)>,
 }
@@ -273,8 +281,8 @@ impl Reply {
         let double = |bytes: &[u8]| Some(f64::from_le_bytes(*bytes.first_chunk()?).ceil() as u64);
         let mut records =
             text.get(4..)?.chunks_exact(20).filter_map(|record| double(&record[4..]).zip(double(&record[12..])));
-        let (clocks, (next_turn, paused_until)) =
-            (self.clocks, if form.interval.is_some() { (records.next()?.0, records.next()?.1) } else { (0, 0) });
+        let (clocks, mut paced) = (self.clocks, || if form.interval.is_some() { records.next() } else { Some((0, 0)) });
+        let ((next_turn, _), (_, paused_until), (keeper, kept_until)) = (paced()?, paced()?, paced()?);
         let counter = |(limit, _): &(Limit, Span)| {
             let seconds = limit.seconds();
             Some(match kind_of(limit) {
@@ -299,6 +307,7 @@ impl Reply {
             usage: form.limits.iter().map(counter).collect::<Option<_>>()?,
             next_turn: clocks.here(next_turn),
             paused_until: clocks.here(paused_until),
+            kept: Kept(keeper, clocks.here(kept_until)),
             lesson: double(lesson).and_then(|stamp| {
                 Some((stamp, clocks.0.wall - Wall(stamp), serde_json::from_slice(&lesson[8..]).ok()?))
             }),

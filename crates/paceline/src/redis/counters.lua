@@ -7,8 +7,9 @@
 --   WINDOW   a = units used, b = until when
 --   SPACING  a = when the next turn is, b = the nanoseconds for a unit at the last
 --   PAUSE    a = 0, b = until when the upstream has paused it
+--   KEPT     a = a node, b = until when no other gets a turn
 -- A sliding window is a list of (time, units before, units after), and units in flight are a hash by node.
-local BUCKET, WINDOW, SPACING, SLIDING, IN_FLIGHT, PAUSE = 1, 2, 3, 4, 5, 6
+local BUCKET, WINDOW, SPACING, SLIDING, IN_FLIGHT, PAUSE, KEPT = 1, 2, 3, 4, 5, 6, 7
 local RECORD, RECORD_SIZE = 'I4dd', 20
 local command, pack, unpack_from, floor, ceil = redis.call, struct.pack, struct.unpack, math.floor, math.ceil
 
@@ -111,6 +112,8 @@ local function raise(key, shape, a, b, whole_at, quantity)
     a, b = math.max(a - (later - b) * quantity, own_a - (later - own_b) * quantity), later
   elseif kind == PAUSE then
     b = math.max(b, own_b)
+  elseif kind == KEPT then
+    if own_b > now and own_a ~= a then return end
   elseif math.abs(b - own_b) < period / 2 then
     a, b = math.max(a, own_a), own_b
   elseif b < own_b then
@@ -160,13 +163,14 @@ while read < last do
         state[3], state[4] = now + gap * interval / state[4], interval
         reply[replied] = pack(part.layout, unpack(state))
       end
+      if state[10] > now and state[9] ~= tonumber(call.node, 16) then count = 0 end
       -- A paced claim is given the next turn, if that is soon.
       time, replied = math.max(time, state[3], state[7]), replied + 1
       reply[replied] = stored[claims[read]] or ''
     end
   end
   if form.horizon then
-    if time > now + form.horizon then time, count = now, 0 end
+    if time > now + form.horizon or count == 0 then time, count = now, 0 end
     replied = replied + 1
     reply[replied] = ceil(time)
   end
@@ -222,6 +226,8 @@ while read < last do
       elseif kind == SPACING then
         if units * limit.extra > 0 then state[a], state[a + 1] = time + units * limit.extra / 1e3, limit.extra end
         whole = state[a]
+        -- What was kept for this node has served, and that must be written even if nothing else is.
+        if units > 0 and state[10] > now then state[10], whole = 0, math.max(whole, now) end
       elseif kind == SLIDING then
         -- Of the log, the caller needs only the charge that the next claim would wait for.
         local excess, at, total = limit.used + units + cost - limit.capacity, 0, limit.base

@@ -26,6 +26,8 @@ pub(super) enum Job {
     Look(OwnedClaim, oneshot::Sender<Decided>),
     Turn(TurnWanted),
     Pause(Scope, Mono),
+    /// Has other nodes refused until then, or until this one has had a turn.
+    Keep(Scope, Mono),
     Teach(Scope, Lesson),
     /// Has the bulletin exchanged now.
     Publish(oneshot::Sender<()>),

@@ -21,6 +21,7 @@ mod connection;
 mod enforcing;
 mod inbox;
 mod inspect;
+mod keeping;
 mod leases;
 mod names;
 mod pacing;
@@ -32,6 +33,7 @@ use std::time::Duration;
 
 use connection::Connection;
 use inbox::Inbox;
+pub(crate) use keeping::Rebuffs;
 use names::Names;
 use paceline_core::claim::is_name;
 use paceline_core::policy::CounterSettings;
@@ -42,6 +44,7 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use crate::Clock;
+use crate::pacing::WeakTurns;
 
 /// A connection to the store. Clones share it, and it closes with the last of them.
 #[derive(Clone)]
@@ -58,6 +61,8 @@ impl Drop for Open {
 /// What callers and the store's thread both use.
 struct Shared {
     settings: StoreBuilder,
+    /// Tells this node from the others. It is small enough for Lua's numbers.
+    node: u64,
     names: Names,
     runtime: Handle,
     connection: Mutex<Connection>,
@@ -96,6 +101,11 @@ impl Store {
     /// Whether it is a Cluster.
     pub fn is_cluster(&self) -> bool {
         self.shared().names.is_cluster
+    }
+
+    /// Has a pacer's usage and pauses handed back after each outage.
+    pub(crate) fn follow(&self, turns: WeakTurns) {
+        self.shared().arrears.lock().note_paced(turns);
     }
 
     fn shared(&self) -> &Arc<Shared> {

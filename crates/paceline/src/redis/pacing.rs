@@ -1,16 +1,18 @@
 //! Having a turn confirmed by the store, which spaces all nodes' turns out between them.
 
+use std::iter::repeat;
 use std::sync::Arc;
 
 use paceline_core::claim::Claim;
 use paceline_core::judge::Judgement;
-use paceline_core::limit::Algorithm;
-use paceline_core::schedule::SharedGates;
-use paceline_core::time::{Mono, Span};
+use paceline_core::limit::{Algorithm, Counter, Limit};
+use paceline_core::schedule::{SharedGates, StoreSays};
+use paceline_core::time::{Mono, Now, Span};
 use tokio::sync::oneshot;
 
 use super::call::{Form, Found, PartForm, PartFound};
 use super::inbox::Job;
+use super::keeping::{ASK_EVERY, Rebuffs};
 use super::leases::Lease;
 use super::names::Scope;
 use super::{Shared, Store};
@@ -18,10 +20,8 @@ use crate::Turn;
 
 /// The store gives out a turn this far ahead at most, because until then nothing more urgent can take it.
 const HORIZON: Span = Span::millis(100);
-/// A node asks this long before the next turn is due, so that a round trip wastes none.
+/// A node asks a round trip and this long before the next turn is due, so that none is wasted.
 const LEAD: Span = Span::millis(20);
-/// Nobody knows when a place on another node will free.
-const ASK_FOR_A_PLACE_EVERY: Span = Span::millis(20);
 
 pub(super) struct TurnWanted {
     pub form: Form,
@@ -50,41 +50,42 @@ pub(crate) struct SharedTurn {
 
 impl Store {
     /// Waits until a turn that this node has granted may go.
-    pub(crate) async fn confirm(&self, turn: &mut Turn, claim: &Claim<'_>) -> Confirmed {
+    pub(crate) async fn confirm(&self, turn: &mut Turn, claim: &Claim<'_>, rebuffs: &mut Rebuffs) -> Confirmed {
         let (shared, scopes) = (self.shared().clone(), Vec::from_iter(claim.parts.iter().map(|p| Scope::of(p, true))));
-        let form = form(claim.cost, turn.with(|scheduler, grant, now| scheduler.shared_gates(grant, now)));
-        let (reply, answer) = oneshot::channel();
+        let (gates, asked_at) = turn.with(|scheduler, grant, now| (scheduler.shared_gates(grant, now), now.mono));
+        let (form, (reply, answer)) = (form(claim.cost, gates), oneshot::channel());
         shared.inbox.submit(Job::Turn(TurnWanted { form: form.clone(), scopes: scopes.clone(), reply }));
-        let (mut found, _lease) = match answer.await {
-            Ok(answer) => answer,
-            Err(_) if shared.settings.deny_on_failure => return Confirmed::Unreachable,
-            Err(_) => {
-                for (part, scope) in scopes.iter().enumerate() {
-                    let usage = turn.with(|scheduler, grant, _| scheduler.usage(grant, part));
-                    if !usage.is_empty()
-                        && let Some(paced) = shared.arrears.lock().paced(scope)
-                    {
-                        paced.usage = usage;
-                    }
-                }
-                return Confirmed::Yes(SharedTurn { _lease: lease(&shared, &form, &scopes), shared, scopes });
-            }
+        let Ok((mut found, _lease)) = answer.await else {
+            turn.with(|scheduler, grant, now| scheduler.hear(grant, repeat(StoreSays::default()), now));
+            return match shared.settings.deny_on_failure {
+                true => Confirmed::Unreachable,
+                false => Confirmed::Yes(SharedTurn { _lease: lease(&shared, &form, &scopes), shared, scopes }),
+            };
         };
 
-        let wait = turn.with(|scheduler, grant, now| {
-            for index in 0..found.parts.len() {
-                let taken_until = taken_until(&mut found, index, &form);
-                let PartFound { usage, paused_until, lesson, .. } = &found.parts[index];
+        let (wait, to_keep) = turn.with(|scheduler, grant, now| {
+            for (index, PartFound { usage, lesson, .. }) in found.parts.iter().enumerate() {
                 if found.admitted > 0 {
                     scheduler.note_usage(grant, index, usage, now);
                 }
-                scheduler.hold_back(grant, index, taken_until, *paused_until);
                 if let Some((stamp, age, lesson)) = lesson {
                     scheduler.follow(grant, index, (*stamp, *age, lesson), now);
                 }
             }
-            found.at.mono - now.mono
+            let (at, round_trip) = (found.at, now.mono - asked_at);
+            let parts = found.parts.iter_mut().zip(&form.parts);
+            if found.admitted > 0 {
+                let words = parts.map(|(found, part)| after_a_turn(found, part, claim.cost, at.mono - round_trip));
+                scheduler.hear(grant, words, now);
+                return (at.mono - now.mono, Vec::new());
+            }
+            let mut words = Vec::from_iter(parts.map(|(found, part)| refusal(found, part, claim.cost, at, round_trip)));
+            let kept = found.parts.iter().map(|part| part.kept.against(shared.node, at.mono));
+            let to_keep = rebuffs.note(&mut words, kept, |part| scheduler.one_turn(grant, part), now.mono);
+            scheduler.hear(grant, words, now);
+            (Span::ZERO, to_keep)
         });
+        to_keep.into_iter().for_each(|(part, until)| shared.inbox.submit(Job::Keep(scopes[part].clone(), until)));
         if found.admitted == 0 {
             return Confirmed::NotYet;
         }
@@ -107,24 +108,29 @@ fn form(cost: u32, gates: Vec<SharedGates>) -> Form {
     Form { cost, horizon: Some(HORIZON), brief: None, parts: gates.into_iter().map(part).collect() }
 }
 
-/// When one part is worth asking for again. Chance decides which node asks first, so that none is always second.
-fn taken_until(Found { admitted, at, parts }: &mut Found, index: usize, form: &Form) -> Mono {
-    let (PartFound { usage, next_turn, .. }, PartForm { interval, limits, .. }) =
-        (&mut parts[index], &form.parts[index]);
-    let lead = Span(fastrand::u64(LEAD.0..HORIZON.0 / 2));
-    if *admitted > 0 {
-        let gap = Span(interval.unwrap_or(0).saturating_mul(form.cost.into()) / 1_000);
-        return if gap > Span::ZERO { at.mono + gap - LEAD } else { Mono(0) };
+/// `asking_at` is when this node would have asked, for the answer to come just in time for the turn.
+fn after_a_turn(found: &PartFound, part: &PartForm, cost: u32, asking_at: Mono) -> StoreSays {
+    let gap = Span(part.interval.unwrap_or(0).saturating_mul(cost.into()) / 1_000);
+    let ask_at = if gap > Span::ZERO { asking_at + gap - LEAD } else { Mono(0) };
+    StoreSays { is_taken: false, ask_at, paused_until: found.paused_until }
+}
+
+/// Chance decides which node asks again first, so that none is always second.
+fn refusal(found: &mut PartFound, part: &PartForm, cost: u32, at: Now, round_trip: Span) -> StoreSays {
+    let limits: Vec<_> = part.limits.iter().map(|&(limit, _)| limit).collect();
+    found.usage.advance(&limits, at);
+    let has_room_at = |(limit, counter): (&Limit, &Counter)| match counter.wait(limit, cost, at.mono) {
+        Span::ZERO => None,
+        _ if limit.algorithm() == Algorithm::InFlight => Some(at.mono + ASK_EVERY),
+        wait => Some(at.mono + wait + Span(fastrand::u64(..2_000))),
+    };
+    let has_room_at = limits.iter().zip(found.usage.counters()).filter_map(has_room_at).max();
+    let lead = Span(fastrand::u64(LEAD.0..HORIZON.0 / 2)) + round_trip;
+    StoreSays {
+        is_taken: has_room_at.is_some() || found.next_turn > at.mono + HORIZON,
+        ask_at: (found.next_turn - lead).max(has_room_at.unwrap_or_default()),
+        paused_until: found.paused_until,
     }
-    let limits: Vec<_> = limits.iter().map(|&(limit, _)| limit).collect();
-    usage.advance(&limits, *at);
-    let waits =
-        limits.iter().zip(usage.counters()).map(|(limit, counter)| match counter.wait(limit, form.cost, at.mono) {
-            Span::ZERO => Mono(0),
-            _ if limit.algorithm() == Algorithm::InFlight => at.mono + ASK_FOR_A_PLACE_EVERY,
-            wait => at.mono + wait + Span(fastrand::u64(..2_000)),
-        });
-    waits.fold(*next_turn - lead, Mono::max)
 }
 
 impl SharedTurn {
@@ -141,14 +147,6 @@ impl SharedTurn {
             }
             news
         });
-        for job in news {
-            if let Job::Pause(scope, until) = &job
-                && !self.shared.inbox.is_open()
-                && let Some(paced) = self.shared.arrears.lock().paced(scope)
-            {
-                paced.paused_until = *until;
-            }
-            self.shared.inbox.submit(job);
-        }
+        news.into_iter().for_each(|job| self.shared.inbox.submit(job));
     }
 }

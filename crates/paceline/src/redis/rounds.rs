@@ -10,6 +10,7 @@ use redis::{ErrorKind, RedisError, RedisResult};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::arrears::paced_calls;
 use super::bulletin::Bulletin;
 use super::call::{Call, Clocks, Heading, Reply};
 use super::calls::{Calls, Waiting};
@@ -52,9 +53,11 @@ impl Rounds {
         let connection = connect(&settings).await?;
         let names = Names { name: settings.name.clone(), is_cluster: connection.is_cluster() };
         let (clock, runtime) = (settings.clock.clone().unwrap_or_default(), tokio::runtime::Handle::current());
+        let node = fastrand::u64(1..1 << 48);
         let (inbox, arrears, leases, refusals, subscribers) = Default::default();
         let shared = Shared {
             settings,
+            node,
             names,
             runtime,
             connection: connection.into(),
@@ -65,7 +68,7 @@ impl Rounds {
             subscribers,
         };
         let (clocks, bulletin, renewed_at) = Default::default();
-        let node = format!("{:016x}", fastrand::u64(..));
+        let node = format!("{node:016x}");
         let mut rounds = Self { shared: shared.into(), node, clock, clocks, bulletin, renewed_at };
         rounds.poll().await?;
         rounds.shared.inbox.set_open(true);
@@ -140,6 +143,9 @@ impl Rounds {
                     waiting.push(Waiting::Turn(wanted));
                 }
                 Job::Pause(scope, until) => calls.with(names, &scope).0.pause(names, &scope, self.clocks.there(until)),
+                Job::Keep(scope, until) => {
+                    calls.with(names, &scope).0.keep(names, &scope, self.shared.node, self.clocks.there(until))
+                }
                 Job::Teach(scope, lesson) => {
                     calls.with(names, &scope).0.lesson(names, &scope, &lesson, LESSON_KEPT_FOR)
                 }
@@ -204,9 +210,10 @@ impl Rounds {
             let calls = arrears.lock().enforced_calls(copy, shard, names, self.clocks);
             self.send(calls, LONG_TIMEOUT).await?;
         }
-        let calls = arrears.lock().paced_calls(names, self.clocks);
-        self.send(calls, LONG_TIMEOUT).await?;
-        arrears.lock().forget_paced();
+        let pacers = arrears.lock().pacers.clone();
+        for used in pacers.iter().flat_map(|pacer| (0..).map_while(|batch| pacer.used(batch))) {
+            self.send(paced_calls(used, names, self.clocks), LONG_TIMEOUT).await?;
+        }
         self.renewed_at = Mono(0);
         Ok(())
     }

@@ -4,20 +4,15 @@ use super::{Postgres, rows, values};
 use crate::reconcile::{Event, MAX_NAMESAKES, Proof};
 use crate::store::{Filter, Result, Store};
 
-/// The index holds digests, because an id may be too long for it.
-const CLAIMANT: &str =
-    "SELECT FROM paceline.receipts WHERE provider_id IS NOT NULL AND sha256(provider_id) = sha256($1) LIMIT 1";
-
 impl Postgres {
     pub(super) async fn weigh(&self, event: &Event) -> Result<()> {
         let (external_id, id) = (Some(event.external_id.clone()), Vec::from(event.provider_id.as_bytes()));
         let namesakes = self.list(Filter { external_id, limit: MAX_NAMESAKES, ..Filter::default() }).await?;
         let is_done = match event.proof(&namesakes) {
-            Proof::Settles(_) if !self.query(CLAIMANT, values![id.clone()]).await?.is_empty() => true,
             Proof::Settles(seq) => {
                 let (seqs, states): (Vec<i64>, Vec<i16>) = namesakes.iter().map(|m| (m.seq, m.state as i16)).unzip();
                 let values = values![self.shared.node, self.now(), seq, id.clone(), seqs, states];
-                self.query("SELECT paceline.witness($1, $2, $3, $4, $5, $6)", values).await?[0].get(0)
+                self.query("SELECT paceline.witness_unclaimed($1, $2, $3, $4, $5, $6)", values).await?[0].get(0)
             }
             Proof::NotYet => false,
             Proof::Nothing => true,

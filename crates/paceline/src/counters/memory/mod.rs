@@ -2,7 +2,6 @@
 
 #[cfg(feature = "redis")]
 mod following;
-mod refill;
 mod room;
 mod saving;
 mod shard;
@@ -15,11 +14,10 @@ use compact_str::CompactString;
 pub(crate) use following::Fit;
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::decision::{Decision, Standing};
-use paceline_core::limit::Usage;
+use paceline_core::limit::{Refills, Usage};
 use paceline_core::policy::Policy;
 use paceline_core::time::Now;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use refill::Refills;
 use room::Room;
 pub use saving::Saved;
 use shard::{Entry, Shard};

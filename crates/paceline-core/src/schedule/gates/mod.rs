@@ -1,7 +1,11 @@
 //! Limits as a caller must keep them. The upstream counts a request when it arrives, not when it leaves, so each
 //! limit is kept with some room for the network's jitter.
 
-use super::{CATCH_UP, SharedGates};
+mod usage;
+
+use usage::Dormant;
+
+use super::CATCH_UP;
 use crate::limit::{Algorithm, Counter, Limit};
 use crate::time::{Mono, Now, Span, Wall};
 
@@ -63,6 +67,7 @@ impl Gate {
 
 pub(super) struct Gates {
     gates: Vec<Gate>,
+    dormant: Vec<Dormant>,
     pub concurrency: u32,
     spacing: Spacing,
     /// Nanoseconds for a unit; zero if nothing is spread.
@@ -78,6 +83,7 @@ impl Default for Gates {
         let (spacing, whole_at) = Default::default();
         Self {
             gates: Vec::new(),
+            dormant: Vec::new(),
             concurrency: u32::MAX,
             spacing,
             interval: 0,
@@ -103,6 +109,10 @@ impl Gates {
                 // With no burst to spare, the jitter must fit between two requests.
                 Algorithm::TokenBucket if limit.capacity == 1 => {
                     (self.interval, self.catch_up) = (self.interval.max(nanos + nanos / 64), Span::ZERO);
+                    // Only a counter outlasts a restart or an edit.
+                    if limit.period > Span::SECOND {
+                        self.add(limit, &mut old);
+                    }
                 }
                 Algorithm::TokenBucket => self.add(limit.with_burst(limit.capacity / 2), &mut old),
                 Algorithm::FixedWindow if limit.period > Span::SECOND => self.add(limit, &mut old),
@@ -113,7 +123,8 @@ impl Gates {
                 self.add(Limit::sliding_window(limit.quantity, limit.period()), &mut old);
             }
         }
-        self.gates.iter_mut().for_each(|gate| gate.advance(now));
+        self.lay_aside(old, now.mono);
+        self.take_stock(now);
         if self.interval < old_interval {
             // The gap after the last request shrinks with the interval, or a raised limit would wait out the old one.
             let gap = self.spacing.next.saturating_sub(now.mono.0.saturating_mul(1_000));
@@ -127,11 +138,12 @@ impl Gates {
             (twin.quantity, twin.capacity) = (twin.quantity.min(limit.quantity), twin.capacity.min(limit.capacity));
             return;
         }
-        self.gates.reserve_exact(1);
-        self.gates.push(match old.iter().position(is_twin) {
+        let gate = match old.iter().position(is_twin) {
             Some(position) => Gate { limit, ..old.swap_remove(position) },
-            None => Gate { limit, counter: Counter::fresh(&limit), boundary: None, straddling: 0 },
-        });
+            None => Gate { limit, counter: self.revive(&limit), boundary: None, straddling: 0 },
+        };
+        self.gates.reserve_exact(1);
+        self.gates.push(gate);
     }
 
     pub fn wait(&mut self, cost: u32, now: Now) -> Span {
@@ -189,61 +201,6 @@ impl Gates {
             gate.counter.refund(&gate.limit, cost);
             gate.straddling = gate.straddling.saturating_sub(cost);
         }
-    }
-
-    /// A store cannot see when a request leaves, so shared spacing leaves twice the usual room for jitter.
-    pub fn shared(&self, now: Mono) -> SharedGates {
-        let limit = |gate: &Gate| match gate.counter {
-            Counter::Window { ends, .. } => (gate.limit, ends - now),
-            _ => (gate.limit, gate.margin()),
-        };
-        let places = (self.concurrency < u32::MAX).then(|| (Limit::in_flight(self.concurrency), Span::ZERO));
-        let limits = self.gates.iter().map(limit).chain(places).collect();
-        SharedGates { interval: self.interval + self.interval / 64, limits }
-    }
-
-    /// Takes on what all nodes have used of its buckets and windows, to go by if their store goes away.
-    pub fn follow(&mut self, shared: &Counter, cost: u32, now: Now) {
-        let Some(Gate { limit, counter, .. }) = self.gates.iter_mut().find(|gate| shared.counts(&gate.limit)) else {
-            return;
-        };
-        let mut shared = shared.clone();
-        shared.advance(limit, now);
-        shared.charge(limit, cost, now.mono);
-        match (&mut *counter, shared) {
-            (Counter::Bucket { used, .. }, Counter::Bucket { used: all, .. }) => *used = all.max(*used),
-            (Counter::Window { used, ends, .. }, Counter::Window { used: all, ends: theirs, .. })
-                if (*ends - theirs).max(theirs - *ends) < Span(limit.period.0 / 4).min(Span::secs(2)) =>
-            {
-                *used = all.max(*used);
-            }
-            _ => return,
-        }
-        self.whole_at = self.whole_at.max(now.mono + counter.reset(limit, now.mono));
-    }
-
-    /// Its buckets and windows.
-    pub fn counters(&self) -> Vec<(Limit, Counter)> {
-        let unspread = self.gates.iter().filter(|gate| gate.limit.algorithm != Algorithm::SlidingWindow);
-        unspread.map(|gate| (gate.limit, gate.counter.clone())).collect()
-    }
-
-    /// The counters of limits long enough for a restart to matter.
-    pub fn long_counters(&self) -> Vec<Counter> {
-        self.gates.iter().filter(|gate| gate.limit.period >= Span::secs(60)).map(|gate| gate.counter.clone()).collect()
-    }
-
-    pub fn restore(&mut self, saved: &Counter, shift: impl Fn(Mono) -> Mono, now: Now) {
-        let Some(gate) = self.gates.iter_mut().find(|gate| saved.counts(&gate.limit)) else { return };
-        match *saved {
-            // Its boundary is the upstream's, and is not to be aligned to ours.
-            Counter::Window { seconds, used, ends } => {
-                gate.counter = Counter::Window { seconds, used, ends: shift(ends) }
-            }
-            _ => gate.counter.restore(saved, shift, now),
-        }
-        gate.advance(now);
-        self.whole_at = self.whole_at.max(now.mono + gate.counter.reset(&gate.limit, now.mono));
     }
 
     /// The least time that `units` in line take, once the gates are open.
