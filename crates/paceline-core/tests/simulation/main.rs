@@ -4,6 +4,7 @@ mod filling;
 mod listening;
 mod order;
 mod random;
+mod remembering;
 mod upstream;
 mod world;
 

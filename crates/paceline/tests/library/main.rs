@@ -7,6 +7,7 @@ mod model;
 mod pacing;
 mod shared;
 mod stores;
+mod together;
 
 use std::time::{Duration, UNIX_EPOCH};
 

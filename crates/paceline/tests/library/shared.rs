@@ -1,17 +1,16 @@
-//! Two nodes on one store: outages, expiry, leases, and pacing together.
+//! Two nodes on one store: outages, expiry and leases.
 
-use std::sync::Mutex;
 use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use paceline::redis::{Store, Unreachable};
-use paceline::{Clock, Limit, Limiter, Pacer, SharedLimiter, Tried};
+use paceline::{Clock, Limit, Limiter, SharedLimiter};
 use paceline_servers::{Cluster, Redis, signal};
 
 use crate::{HOUR, SECOND, clock, limiter};
 
-async fn connect(redis: &Redis) -> Store {
+pub async fn connect(redis: &Redis) -> Store {
     Store::builder(&redis.url, "test").timeout(SECOND).connect().await.unwrap()
 }
 
@@ -24,7 +23,7 @@ async fn admitted(limiter: &SharedLimiter, key: &str, calls: usize) -> usize {
     join_all((0..calls).map(|_| limiter.check(key))).await.iter().flatten().filter(|call| call.is_admitted()).count()
 }
 
-async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
+pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
     let began = Instant::now();
     while !condition().await {
         assert!(began.elapsed() < 60 * SECOND, "never happened: {what}");
@@ -162,70 +161,6 @@ async fn a_newer_format_and_a_wrong_password_are_named_and_no_password_is_shown(
     Store::builder(with("right"), "test").connect().await.unwrap();
 }
 
-async fn pacers(redis: &Redis, limit: Limit, max_wait: Duration) -> [Pacer; 2] {
-    let pacer = async || Pacer::builder().limit(limit).max_wait(max_wait).build().unwrap().shared(connect(redis).await);
-    [pacer().await, pacer().await]
-}
-
-#[tokio::test]
-async fn two_pacers_take_no_more_than_one_would_and_both_get_turns() {
-    let redis = Redis::start(&[]);
-    let (pacers, order) = (pacers(&redis, "100/s".parse().unwrap(), 60 * SECOND).await, Mutex::new(Vec::new()));
-    let (began, pacers, order) = (Instant::now(), &pacers, &order);
-    join_all(
-        (0..200)
-            .map(|n| async move { pacers[n % 2].turn("key").await.map(|_| order.lock().unwrap().push(n)).unwrap() }),
-    )
-    .await;
-    assert!(began.elapsed() >= Duration::from_millis(1_990));
-    let order = order.lock().unwrap();
-    assert!((0..2).all(|node| order[..100].iter().filter(|&n| n % 2 == node).count() >= 20), "{order:?}");
-}
-
-#[tokio::test]
-async fn pacers_share_long_limits_and_places_in_flight() {
-    let redis = Redis::start(&[]);
-    for (key, limit) in [
-        ("a", Limit::fixed_window(10, 8_784 * HOUR)),
-        ("b", Limit::token_bucket(20, HOUR)),
-        ("c", Limit::in_flight(10)),
-    ] {
-        let pacers = pacers(&redis, limit, 2 * SECOND).await;
-        let turns = join_all((0..40).map(|n| pacers[n % 2].turn(key))).await;
-        assert_eq!(turns.iter().flatten().count(), 10, "{limit}");
-    }
-}
-
-#[tokio::test]
-async fn one_who_waits_for_another_nodes_place_asks_sparingly_and_gives_up_in_time() {
-    let redis = Redis::start(&[]);
-    let [holder, waiter] = pacers(&redis, Limit::in_flight(1), SECOND / 2).await;
-    let _place = holder.turn("key").await.unwrap();
-    redis.cli(&["config", "resetstat"]);
-    tokio::time::timeout(60 * SECOND, waiter.turn("key")).await.expect("it gives up").unwrap_err();
-    let stats = redis.cli(&["info", "commandstats"]);
-    let asked = stats.split_once("cmdstat_mget:calls=").and_then(|(_, rest)| rest.split_once(',')).unwrap().0;
-    assert!(asked.parse::<u32>().unwrap() <= 30, "{stats}");
-
-    // A caller so busy that the store is worth asking again by the time it reads each answer.
-    let mut turn = std::pin::pin!(waiter.turn("key"));
-    until("it gives up", async || {
-        tokio::time::sleep(SECOND / 10).await;
-        (&mut turn).now_or_never().map(Result::unwrap_err).is_some()
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn one_nodes_throttle_pauses_the_other_for_that_key_alone() {
-    let redis = Redis::start(&[]);
-    let [one, other] = pacers(&redis, "100/s".parse().unwrap(), 5 * SECOND).await;
-    one.run("key", || async { Tried::Throttled((), Some(HOUR)) }).await.unwrap();
-    drop(one.turn("a later round").await);
-    assert!(other.turn("key").await.unwrap_err().retry_after > HOUR - 60 * SECOND);
-    assert!(other.turn("another key").await.is_ok());
-}
-
 #[tokio::test]
 async fn a_node_that_saw_little_before_an_outage_lowers_nothing_and_one_that_saw_nothing_hands_back_all() {
     let (redis, limit) = (Redis::start(&[]), Limit::token_bucket(40, 24 * HOUR));
@@ -239,24 +174,6 @@ async fn a_node_that_saw_little_before_an_outage_lowers_nothing_and_one_that_saw
     until("they are back", async || store.is_reachable() && fresh_store.is_reachable()).await;
     let (other, _) = node(&redis, limit).await;
     assert_eq!([admitted(&other, "a", 9).await, admitted(&other, "b", 9).await], [0, 0]);
-}
-
-#[tokio::test]
-async fn a_pacer_in_an_outage_goes_by_what_it_saw_and_tells_the_rest_afterwards() {
-    let (redis, limit) = (Redis::start(&[]), Limit::fixed_window(10, 8_784 * HOUR));
-    let (store, [other, _]) = (connect(&redis).await, pacers(&redis, limit, SECOND).await);
-    let one = Pacer::builder().limit(limit).max_wait(SECOND).build().unwrap().shared(store.clone());
-    let turns =
-        async |pacer: &Pacer, key, count| join_all((0..count).map(|_| pacer.turn(key))).await.iter().flatten().count();
-    assert_eq!([turns(&other, "seen", 8).await, turns(&one, "seen", 1).await], [8, 1]);
-    signal(redis.id(), "STOP");
-    until("it notices", async || !store.is_reachable()).await;
-    assert_eq!([turns(&one, "seen", 9).await, turns(&one, "unseen", 7).await], [1, 7]);
-    one.run("paused", || async { Tried::Throttled((), Some(HOUR)) }).await.unwrap();
-    signal(redis.id(), "CONT");
-    until("it is back", async || store.is_reachable()).await;
-    let [newcomer, _] = pacers(&redis, limit, SECOND).await;
-    assert_eq!([turns(&newcomer, "unseen", 9).await, turns(&newcomer, "paused", 1).await], [3, 0]);
 }
 
 #[tokio::test]

@@ -1,0 +1,165 @@
+//! Two nodes that pace together through one store.
+
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use paceline::{Call, Limit, Pacer, Tried};
+use paceline_servers::{Redis, signal};
+
+use crate::shared::{connect, until};
+use crate::{HOUR, SECOND};
+
+async fn pacers(redis: &Redis, limit: Limit, max_wait: Duration) -> [Pacer; 2] {
+    let pacer = async || Pacer::builder().limit(limit).max_wait(max_wait).build().unwrap().shared(connect(redis).await);
+    [pacer().await, pacer().await]
+}
+
+/// How many script calls have had a claim.
+fn times_asked(redis: &Redis) -> u32 {
+    let stats = redis.cli(&["info", "commandstats"]);
+    let calls = stats.split_once("cmdstat_mget:calls=").and_then(|(_, rest)| rest.split_once(','));
+    calls.map_or(0, |(calls, _)| calls.parse().unwrap())
+}
+
+#[tokio::test]
+async fn two_pacers_take_no_more_than_one_would_and_both_get_turns() {
+    let redis = Redis::start(&[]);
+    let (pacers, order) = (pacers(&redis, "100/s".parse().unwrap(), 60 * SECOND).await, Mutex::new(Vec::new()));
+    let (began, pacers, order) = (Instant::now(), &pacers, &order);
+    join_all(
+        (0..200)
+            .map(|n| async move { pacers[n % 2].turn("key").await.map(|_| order.lock().unwrap().push(n)).unwrap() }),
+    )
+    .await;
+    assert!(began.elapsed() >= Duration::from_millis(1_990));
+    let order = order.lock().unwrap();
+    assert!((0..2).all(|node| order[..100].iter().filter(|&n| n % 2 == node).count() >= 20), "{order:?}");
+}
+
+#[tokio::test]
+async fn pacers_share_long_limits_and_places_in_flight() {
+    let redis = Redis::start(&[]);
+    for (key, limit) in [
+        ("a", Limit::fixed_window(10, 8_784 * HOUR)),
+        ("b", Limit::token_bucket(20, HOUR)),
+        ("c", Limit::in_flight(10)),
+    ] {
+        let pacers = pacers(&redis, limit, 2 * SECOND).await;
+        let turns = join_all((0..40).map(|n| pacers[n % 2].turn(key))).await;
+        assert_eq!(turns.iter().flatten().count(), 10, "{limit}");
+    }
+}
+
+#[tokio::test]
+async fn one_who_waits_for_another_nodes_place_asks_sparingly_and_gives_up_in_time() {
+    let redis = Redis::start(&[]);
+    let [holder, waiter] = pacers(&redis, Limit::in_flight(1), SECOND / 2).await;
+    let _place = holder.turn("key").await.unwrap();
+    redis.cli(&["config", "resetstat"]);
+    tokio::time::timeout(60 * SECOND, waiter.turn("key")).await.expect("it gives up").unwrap_err();
+    assert!((1..=30).contains(&times_asked(&redis)));
+
+    // A caller so busy that the store is worth asking again by the time it reads each answer.
+    let mut turn = std::pin::pin!(waiter.turn("key"));
+    until("it gives up", async || {
+        tokio::time::sleep(SECOND / 10).await;
+        (&mut turn).now_or_never().map(Result::unwrap_err).is_some()
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn one_nodes_throttle_pauses_the_other_for_that_key_alone() {
+    let redis = Redis::start(&[]);
+    let [one, other] = pacers(&redis, "100/s".parse().unwrap(), 5 * SECOND).await;
+    one.run("key", || async { Tried::Throttled((), Some(HOUR)) }).await.unwrap();
+    drop(one.turn("a later round").await);
+    assert!(other.turn("key").await.unwrap_err().retry_after > HOUR - 60 * SECOND);
+    assert!(other.turn("another key").await.is_ok());
+}
+
+#[tokio::test]
+async fn a_pacer_in_an_outage_goes_by_what_it_saw_and_tells_the_rest_afterwards() {
+    let (redis, limit) = (Redis::start(&[]), Limit::fixed_window(10, 8_784 * HOUR));
+    let (store, [other, _]) = (connect(&redis).await, pacers(&redis, limit, SECOND).await);
+    let one = Pacer::builder().limit(limit).max_wait(SECOND).build().unwrap().shared(store.clone());
+    let turns =
+        async |pacer: &Pacer, key, count| join_all((0..count).map(|_| pacer.turn(key))).await.iter().flatten().count();
+    assert_eq!([turns(&other, "seen", 8).await, turns(&one, "seen", 1).await], [8, 1]);
+    signal(redis.id(), "STOP");
+    until("it notices", async || !store.is_reachable()).await;
+    assert_eq!([turns(&one, "seen", 9).await, turns(&one, "unseen", 7).await], [1, 7]);
+    one.run("paused", || async { Tried::Throttled((), Some(HOUR)) }).await.unwrap();
+    signal(redis.id(), "CONT");
+    until("it is back", async || store.is_reachable()).await;
+    let [newcomer, _] = pacers(&redis, limit, SECOND).await;
+    assert_eq!([turns(&newcomer, "unseen", 9).await, turns(&newcomer, "paused", 1).await], [3, 0]);
+}
+
+#[tokio::test]
+async fn a_store_that_lost_its_data_gets_back_paced_usage_and_pauses() {
+    let (mut redis, limit) = (Redis::start(&[]), Limit::fixed_window(5, 8_784 * HOUR));
+    let [one, _] = pacers(&redis, limit, SECOND).await;
+    assert_eq!(join_all((0..3).map(|_| one.turn("used"))).await.iter().flatten().count(), 3);
+    one.run("paused", || async { Tried::Throttled((), Some(HOUR)) }).await.unwrap();
+    redis.restart();
+    until("both are back", async || redis.cli(&["keys", "*:p:*"]).lines().count() >= 2).await;
+    let [newcomer, _] = pacers(&redis, limit, 5 * SECOND).await;
+    assert_eq!(join_all((0..5).map(|_| newcomer.turn("used"))).await.iter().flatten().count(), 2);
+    assert!(newcomer.turn("paused").await.is_err());
+}
+
+#[tokio::test]
+async fn one_who_hangs_up_while_the_store_is_asked_is_not_charged() {
+    let redis = Redis::start(&[]);
+    let builder = Pacer::builder().limit(Limit::in_flight(1)).limit(Limit::fixed_window(5, 8_784 * HOUR));
+    let ([holder, _], store) = (pacers(&redis, Limit::in_flight(1), SECOND).await, connect(&redis).await);
+    let (pacer, place) = (builder.build().unwrap().shared(store), holder.turn("key").await.unwrap());
+    (0..9).for_each(|_| _ = pacer.turn("key").now_or_never());
+    drop(place);
+    assert!(pacer.turn("key").await.is_ok());
+}
+
+#[tokio::test]
+async fn a_busy_node_does_not_starve_another() {
+    for (limit, cost) in [(Limit::in_flight(2), 2), (Limit::token_bucket(600, 60 * SECOND).with_burst(10), 5)] {
+        let redis = Redis::start(&[]);
+        let [busy, other] = pacers(&redis, limit, 30 * SECOND).await;
+        let (busy, has_begun) = (&busy, &std::cell::Cell::new(0));
+        let work = async |stagger: u32| loop {
+            let _turn = busy.turn("key").await;
+            has_begun.update(|turns| turns + 1);
+            tokio::time::sleep((20 + 7 * stagger) * SECOND / 1_000).await;
+        };
+        let wait = async {
+            until("it is busy", async || has_begun.get() > 10).await;
+            other.turn(Call::new("key").cost(cost)).await.map(drop)
+        };
+        tokio::select! {
+            _ = join_all((0..6).map(work)) => unreachable!(),
+            turn = wait => assert!(turn.is_ok(), "{limit}"),
+        }
+    }
+}
+
+#[tokio::test]
+async fn those_who_wait_for_another_nodes_places_keep_their_order() {
+    let redis = Redis::start(&[]);
+    let ([holder, pacer], order) = (pacers(&redis, Limit::in_flight(8), 60 * SECOND).await, Mutex::new(Vec::new()));
+    let mut places = join_all((0..8).map(|_| holder.turn("key"))).await;
+    let (pacer, order) = (&pacer, &order);
+    let wait = |n| async move {
+        let _turn = pacer.turn(Call::new("key").urgency(if n == 7 { 0 } else { 3 })).await.unwrap();
+        order.lock().unwrap().push(n);
+        tokio::time::sleep(SECOND / 5).await;
+    };
+    let free_one = async {
+        redis.cli(&["config", "resetstat"]);
+        until("they have asked for a while", async || times_asked(&redis) > 10).await;
+        places.pop();
+    };
+    tokio::join!(join_all((0..8).map(wait)), free_one);
+    assert_eq!(*order.lock().unwrap(), [7, 0, 1, 2, 3, 4, 5, 6]);
+}
