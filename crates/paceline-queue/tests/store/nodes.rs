@@ -4,6 +4,7 @@ use futures_util::future::join_all;
 use paceline::Clock;
 use paceline_core::time::Wall;
 use paceline_queue::message::*;
+use paceline_queue::reconcile::Event;
 use paceline_queue::store::postgres::Postgres;
 use paceline_queue::store::{Accepted, Recalled, Result, Store};
 use paceline_servers::Postgres as Server;
@@ -30,6 +31,36 @@ async fn nodes_that_start_together_migrate_once() {
     let nodes = join_all((0..6).map(|_| join(&server, b"check", &clock))).await;
     assert!(nodes.iter().all(Result::is_ok));
     assert_eq!(server.sql("SELECT count(*), min(version) FROM paceline.meta"), "1|2");
+}
+
+#[tokio::test]
+async fn two_webhooks_at_once_do_not_give_one_provider_id_to_two_messages() {
+    let (bench, other) = two_nodes().await;
+    for name in ["a", "b"] {
+        let message = NewMessage { external_id: Some(name.into()), ..bench.message(name) };
+        bench.attempt(bench.add(message).await, State::Unknown).await;
+    }
+    let event = |name: &str| Event {
+        endpoint: "/whatsapp/messages".into(),
+        provider_id: "theirs".into(),
+        external_id: name.into(),
+        sender: Some("+15550100001".into()),
+        recipients: vec![name.into()],
+    };
+    let (client, connection) = tokio_postgres::connect(&bench.place.url, tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    client.batch_execute("BEGIN; SELECT paceline.take_turn()").await.unwrap();
+    let let_both_go = async {
+        let waiting = "SELECT FROM pg_stat_activity WHERE wait_event = 'advisory' AND query LIKE '%witness%'";
+        while client.query(waiting, &[]).await.unwrap().len() < 2 {
+            client.batch_execute("SELECT pg_stat_clear_snapshot(), pg_sleep(0.01)").await.unwrap();
+        }
+        client.batch_execute("COMMIT").await.unwrap();
+        Ok(())
+    };
+    tokio::try_join!(bench.store.witness(event("a")), other.witness(event("b")), let_both_go).unwrap();
+    let counts = other.counts().await.unwrap().by_state;
+    assert_eq!([counts[State::Sent as usize], counts[State::Unknown as usize]], [1, 1]);
 }
 
 #[tokio::test]

@@ -87,7 +87,7 @@ impl<P: Place> Bench<P> {
         self.store.begin(seq).await.unwrap().is_some()
     }
 
-    async fn attempt(&self, seq: Seq, state: State) -> Seq {
+    pub async fn attempt(&self, seq: Seq, state: State) -> Seq {
         assert!(self.begin(seq).await);
         self.settle(seq, state).await;
         seq
@@ -293,16 +293,6 @@ pub async fn a_webhook_settles_only_what_it_proves(bench: Bench<impl Place>) {
     let next = unknown("a").await;
     bench.store.witness(event("a", "x")).await.unwrap();
     assert_eq!([bench.state(lone).await, bench.state(next).await], [Some(State::Sent), Some(State::Unknown)]);
-
-    for id in ["p", "q", "r", "s"] {
-        let [one, other] = ["1", "2"].map(|n| format!("{id}{n}"));
-        let rivals = [bench.to(&one).await, bench.to(&other).await];
-        for seq in rivals {
-            bench.attempt(seq, State::Unknown).await;
-        }
-        join_all([&one, &other].map(|to| bench.store.witness(event(to, id)))).await;
-        assert_ne!(bench.state(rivals[0]).await, bench.state(rivals[1]).await, "one id settles one message");
-    }
 
     let early = bench.to("d").await;
     assert!(bench.begin(early).await);
