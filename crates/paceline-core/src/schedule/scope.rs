@@ -112,7 +112,8 @@ impl Scope {
         let places = u64::from(self.gates.concurrency).min(self.slowdown.concurrency());
         match self.firm_wait(cost, now).max(until - now.mono) {
             Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > places => Wait::Place,
-            Span::ZERO if self.asking == Asking::Nobody => Wait::Place,
+            // One that cannot wait for the head's answer asks for itself.
+            Span::ZERO if self.asking == Asking::Nobody && !hurried => Wait::Place,
             Span::ZERO => Wait::None,
             wait => Wait::For(wait),
         }

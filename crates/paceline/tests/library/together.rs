@@ -71,6 +71,21 @@ async fn one_who_waits_for_another_nodes_place_asks_sparingly_and_gives_up_in_ti
 }
 
 #[tokio::test]
+async fn those_who_cannot_wait_are_not_refused_for_a_shortage_that_is_over() {
+    let redis = Redis::start(&[]);
+    let builder = || Pacer::builder().limit(Limit::in_flight(4)).limit(Limit::fixed_window(100, 8_784 * HOUR));
+    let holder = builder().build().unwrap().shared(connect(&redis).await);
+    let pacer = builder().max_wait(Duration::ZERO).build().unwrap().shared(connect(&redis).await);
+    drop(pacer.turn("key").await.unwrap());
+    let places = join_all((0..4).map(|_| holder.turn("key"))).await;
+    pacer.turn("key").await.unwrap_err();
+    drop(places);
+    drop(holder.turn("a later round").await);
+    tokio::time::sleep(SECOND / 10).await;
+    assert_eq!(join_all((0..4).map(|_| pacer.turn("key"))).await.iter().flatten().count(), 4);
+}
+
+#[tokio::test]
 async fn one_nodes_throttle_pauses_the_other_for_that_key_alone() {
     let redis = Redis::start(&[]);
     let [one, other] = pacers(&redis, "100/s".parse().unwrap(), 5 * SECOND).await;
