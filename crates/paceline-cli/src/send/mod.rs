@@ -112,7 +112,8 @@ fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool
     let gone = plan.count(State::Sent) + plan.count(State::Unknown);
     if gone > 0 {
         note(format_args!(
-            "{gone} rows went in an earlier run, and are not sent again (ledger: {}).",
+            "{} went in an earlier run, and will not go again (ledger: {}).",
+            counted(gone, "row"),
             ledger.folder.display()
         ));
     }
@@ -120,7 +121,8 @@ fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool
     let open = plan.rows.iter().filter(|row| row.entry != 0 && row.state == State::Waiting).count();
     if open > 0 {
         note(format_args!(
-            "An interrupted run left {open} rows with the queue. Those that have not gone will be sent too."
+            "An interrupted run left {} with the queue. What has not gone will be sent too.",
+            counted(open, "row")
         ));
     }
     Ok(work)
@@ -132,7 +134,11 @@ fn forecast(work: &Work) -> String {
     } else {
         format!("about {}", HumanDuration(work.duration))
     };
-    format!("{} messages to send, which takes {time} at the policy's limits.", work.count)
+    format!("{} to send, which takes {time} at the policy's limits.", counted(work.count as usize, "message"))
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn rehearse(args: &Args, source: &Source) -> Outcome {
