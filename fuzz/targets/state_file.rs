@@ -20,7 +20,7 @@ static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline::parse_policy(TEXT).
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
-    if let Ok(mut reader) = journal::Reader::open(file) {
+    if let Ok(mut reader) = journal::Reader::open(file, 1) {
         while let Ok(Some(_)) = reader.next() {}
     }
 

@@ -17,7 +17,6 @@ use anyhow::{Result, bail, ensure};
 use paceline_core::time::Wall;
 
 const MAGIC: &[u8; 8] = b"paceline";
-const VERSION: u32 = 1;
 const HEADER: usize = 32;
 
 /// The length at which a journal that was built with `length` is worth building again.
@@ -27,13 +26,14 @@ pub(super) fn outgrown_at(length: u64) -> u64 {
 
 pub(super) struct Writer {
     file: File,
+    version: u32,
     length: u64,
 }
 
 impl Writer {
-    pub fn create(path: &Path) -> io::Result<Self> {
+    pub fn create(path: &Path, version: u32) -> io::Result<Self> {
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-        Ok(Self { file, length: HEADER as u64 })
+        Ok(Self { file, version, length: HEADER as u64 })
     }
 
     pub fn length(&self) -> u64 {
@@ -50,7 +50,8 @@ impl Writer {
 
     pub fn commit(&mut self, now: Wall) -> io::Result<()> {
         self.file.sync_data()?;
-        let fields = [&MAGIC[..], &VERSION.to_le_bytes(), &self.length.to_le_bytes(), &now.0.to_le_bytes()].concat();
+        let fields =
+            [&MAGIC[..], &self.version.to_le_bytes(), &self.length.to_le_bytes(), &now.0.to_le_bytes()].concat();
         self.file.write_all_at(&[&fields[..], &crc32fast::hash(&fields).to_le_bytes()].concat(), 0)?;
         self.file.sync_data()
     }
@@ -63,12 +64,12 @@ pub(super) struct Reader {
 
 impl Reader {
     /// The error completes "the file …".
-    pub fn open(file: File) -> Result<Self> {
+    pub fn open(file: File, newest: u32) -> Result<Self> {
         let (size, mut file, mut header) = (file.metadata()?.len(), BufReader::new(file), [0; HEADER]);
         ensure!(file.read_exact(&mut header).is_ok() && header.starts_with(MAGIC), "is damaged: its header is missing");
         let version = u32::from_le_bytes(header[8..12].try_into()?);
-        if version > VERSION {
-            bail!("has format version {version}, from a newer paceline; this one reads version {VERSION}");
+        if version > newest {
+            bail!("has format version {version}, from a newer paceline; this one reads version {newest}");
         }
         ensure!(crc32fast::hash(&header[..28]).to_le_bytes() == header[28..], "is damaged: its header is garbled");
         let length = u64::from_le_bytes(header[12..20].try_into()?);

@@ -13,6 +13,9 @@ use super::journal::{Reader, Writer, outgrown_at};
 use super::{Folder, rename_durably};
 use crate::node::Node;
 
+/// Version 1 had all of a sliding window in each entry, which reads the same.
+const VERSION: u32 = 2;
+
 pub(super) struct PacedFile {
     path: PathBuf,
     /// And the length at which it is written afresh. `None` before the first change, and after a failed write.
@@ -25,7 +28,7 @@ impl PacedFile {
     pub fn open(folder: &Folder, node: &Node) -> Result<Self> {
         let (path, policy) = (folder.file("paced"), node.policy.load());
         let load = |file| {
-            let (mut journal, mut latest) = (Reader::open(file)?, HashMap::default());
+            let (mut journal, mut latest) = (Reader::open(file, VERSION)?, HashMap::default());
             while let Some(frame) = journal.next()? {
                 let (then, scopes): (Now, Vec<SavedScope>) =
                     postcard::from_bytes(&frame).map_err(|e| anyhow!("is damaged: {e}"))?;
@@ -60,7 +63,7 @@ impl PacedFile {
             Some((journal, limit)) => (write(journal, changes.into_iter(), node)?, limit),
             None => {
                 let new = self.path.with_extension("new");
-                let journal = write(Writer::create(&new)?, batches(node, true), node)?;
+                let journal = write(Writer::create(&new, VERSION)?, batches(node, true), node)?;
                 rename_durably(&new, &self.path)?;
                 let limit = outgrown_at(journal.length());
                 (journal, limit)

@@ -21,6 +21,7 @@ use super::paced::PacedFile;
 use super::{Folder, rename_durably};
 use crate::node::Node;
 
+const VERSION: u32 = 1;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How many keys are copied to a new journal in one round.
 const COPY_BUDGET: usize = 500_000;
@@ -87,7 +88,7 @@ impl Store {
         let (mut journal, mut next) = (self.journal.take(), self.next.take());
         let new_path = self.path.with_extension("new");
         if next.is_none() && journal.as_ref().is_none_or(|journal| journal.length() > self.rebuild_at) {
-            next = Some((Writer::create(&new_path)?, 0));
+            next = Some((Writer::create(&new_path, VERSION)?, 0));
         }
         let mut changed = false;
         for shard in 0..SHARDS {
@@ -128,7 +129,7 @@ impl Store {
 }
 
 fn load(file: File, counters: &Counters) -> Result<()> {
-    let (mut journal, now) = (Reader::open(file)?, counters.clock().now());
+    let (mut journal, now) = (Reader::open(file, VERSION)?, counters.clock().now());
     while let Some(frame) = journal.next()? {
         let (then, keys): (Now, Vec<Saved>) = postcard::from_bytes(&frame).map_err(|e| anyhow!("is damaged: {e}"))?;
         keys.into_iter().for_each(|key| counters.restore(key, then, journal.committed_at - now.wall, now));
