@@ -193,6 +193,26 @@ async fn a_halted_account_comes_back_though_one_of_its_senders_has_nothing_to_pr
 }
 
 #[tokio::test]
+async fn withdrawn_messages_leave_their_turns_to_others() {
+    let policy = format!(
+        "quotas.q = {{ per = [], limits = [{{ rate = '100/s' }}, {{ rate = '200/366 days', algorithm = 'fixed_window' }}] }}\n\
+         routes.'POST {QUEUED}' = {{ pace = ['q'], queue.reply = 'ycloud' }}"
+    );
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(&policy, &upstream.url).await;
+    gateway.queue(&["pause"]).await;
+    let ids = enqueue(&gateway, 0..150).await;
+    gateway.queue(&["resume"]).await;
+    until("the lane has its widest window", async || upstream.posts().len() > 62).await;
+    gateway.post("/_paceline/messages", &json!({ "ids": ids, "withdraw": true })).await;
+    gateway.drained().await;
+    // Up to 16 may have had their turn before the store said that the first was gone.
+    enqueue(&gateway, upstream.posts().len()..200 - 16).await;
+    gateway.drained().await;
+    assert_eq!(upstream.posts().len(), 200 - 16);
+}
+
+#[tokio::test]
 async fn an_operator_lists_retries_cancels_and_resolves() {
     let upstream = Upstream::start().await;
     upstream.answers([

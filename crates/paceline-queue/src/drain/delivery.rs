@@ -126,7 +126,7 @@ impl<C: Courier> Drain<C> {
                     sleep(STORE_PAUSE).await;
                     lane.stir(Some(7));
                 } else {
-                    lane.earn_credit();
+                    lane.miss();
                 }
                 return lane.land();
             }

@@ -37,13 +37,15 @@ pub(super) struct LaneState {
     in_flight: Cell<u32>,
     /// The best urgency among the messages that became ready since the window was loaded.
     news: Cell<Option<u8>>,
+    /// Whether a message of the window has turned out to be gone. Others may be, and each would cost a turn.
+    is_stale: Cell<bool>,
     stirred: Notify,
 }
 
 impl LaneState {
     pub fn new(id: i64, names: Lane, halt: Rc<Breaker>) -> Self {
-        let (outage, strikes, in_flight, news, stirred) = Default::default();
-        Self { id, names, outage, halt, strikes, credit: FIRST_CREDIT.into(), in_flight, news, stirred }
+        let (outage, strikes, in_flight, news, is_stale, stirred) = Default::default();
+        Self { id, names, outage, halt, strikes, credit: FIRST_CREDIT.into(), in_flight, news, is_stale, stirred }
     }
 
     pub fn stir(&self, urgency: Option<u8>) {
@@ -62,6 +64,12 @@ impl LaneState {
     pub fn earn_credit(&self) {
         self.credit.update(|credit| MAX_CREDIT.min(credit + 2));
         self.stir(None);
+    }
+
+    /// A message had left the line by the time of its turn.
+    pub fn miss(&self) {
+        self.is_stale.set(true);
+        self.earn_credit();
     }
 
     pub fn depart(&self) {
@@ -132,12 +140,13 @@ impl<C: Courier> Drain<C> {
     /// Whether a message of `urgency` is no longer the one to send.
     fn must_reconsider(&self, lane: &LaneState, urgency: u8) -> bool {
         let is_held = self.stopping.is_cancelled() || self.courier.queue().board.is_paused(&lane.names);
-        is_held || lane.news.get().is_some_and(|best| best < urgency)
+        is_held || lane.is_stale.get() || lane.news.get().is_some_and(|best| best < urgency)
     }
 
     /// The front of the lane, or nothing after waiting for news. `None` when the lane has no messages left.
     async fn load(&self, lane: &LaneState, size: usize) -> Option<Vec<Ready>> {
         lane.news.set(None);
+        lane.is_stale.set(false);
         let Ok(front) = self.courier.queue().store.front(lane.id, size).await else {
             sleep(STORE_PAUSE).await;
             return Some(Vec::new());
