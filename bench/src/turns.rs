@@ -65,6 +65,7 @@ fn nanos_a_turn(waiters: u64, keys: u64) -> Result<f64> {
                 not_before: Mono(0),
                 deadline: Mono(1 << 60),
                 bytes: Some(500),
+                is_back: false,
             };
             granted.extend(scheduler.arrive(&claims[key], arrival, || key, now).map(|answer| (key, answer)));
         }

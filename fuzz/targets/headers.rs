@@ -20,7 +20,13 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         let lines = response.lines().filter_map(|line| line.split_once(": "));
         let headers: HeaderMap = lines.filter_map(|(name, value)| name.parse().ok().zip(value.parse().ok())).collect();
         let ticket = Ticket::new(Wishes::read(&headers).urgency_on(request.route), number);
-        let arrival = Arrival { ticket, not_before: Mono(0), deadline: now.mono + Span::secs(7_200), bytes: None };
+        let arrival = Arrival {
+            ticket,
+            not_before: Mono(0),
+            deadline: now.mono + Span::secs(7_200),
+            bytes: None,
+            is_back: false,
+        };
         let mut answer = scheduler.arrive(&claim, arrival, || (), now);
         while answer.is_none() {
             now = now.not_before(scheduler.next_deadline().expect("a waiter has a deadline"));

@@ -29,6 +29,17 @@ impl Log {
         self.charges.back().map(|&(at, _)| at)
     }
 
+    /// The last charge in each stretch of `length`, with the units in the window up to it.
+    pub fn in_steps(&self, length: Span) -> impl Iterator<Item = (Mono, u64)> {
+        let stretches = self.charges.iter().map(move |(at, _)| Some(at.0 / length.0));
+        let is_last = stretches.clone().zip(stretches.skip(1).chain([None])).map(|(own, next)| own != next);
+        self.charges
+            .iter()
+            .zip(is_last)
+            .filter(|(_, is_last)| *is_last)
+            .map(|(&(at, total), _)| (at, total - self.expired))
+    }
+
     /// Adds a charge, no earlier than the last.
     #[inline(never)]
     pub fn push(&mut self, at: Mono, units: u64) {

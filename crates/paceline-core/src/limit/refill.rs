@@ -21,6 +21,11 @@ impl Refills {
         Self(policy.quotas.iter().map(limits).collect())
     }
 
+    /// One quota's.
+    pub(crate) fn limits(&self, quota: QuotaId) -> &[Limit] {
+        self.0.get(&quota).map_or(&[], Vec::as_slice)
+    }
+
     /// When the counters are whole at any of those rates. That is put off by one period at most, or a large plan's
     /// keys would stay for as long as a small plan needs to refill them.
     pub fn whole_at<'c>(
@@ -30,7 +35,7 @@ impl Refills {
         as_charged: Mono,
     ) -> Mono {
         let under_each_limit = |counter: &'c Counter| {
-            let limits = self.0.get(&quota).into_iter().flatten().filter(|limit| counter.counts(limit));
+            let limits = self.limits(quota).iter().filter(|limit| counter.counts(limit));
             limits.filter_map(move |limit| match *counter {
                 Counter::Bucket { used: 1.., at, .. } => {
                     Some((at + counter.reset(limit, at)).min(as_charged + limit.period))

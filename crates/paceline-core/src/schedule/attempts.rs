@@ -74,6 +74,7 @@ impl Attempts {
             not_before: self.not_before,
             deadline: now + self.terms.max_wait,
             bytes: self.terms.bytes,
+            is_back: false,
         }
     }
 

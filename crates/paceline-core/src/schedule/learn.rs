@@ -65,7 +65,7 @@ impl<T> Scheduler<T> {
 
     /// Pauses the scopes of a claim, as a throttle did before a restart.
     pub fn pause(&mut self, claim: &Claim, until: Mono, now: Now) {
-        for &id in self.pin_scopes(claim, now).iter().flatten().skip(1) {
+        for &id in self.pin_scopes(claim, false, now).iter().flatten().skip(1) {
             self.scopes[id].paused_until = self.scopes[id].paused_until.max(until);
             self.wake(id);
             self.unpin(id, now);

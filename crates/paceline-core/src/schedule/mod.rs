@@ -97,6 +97,8 @@ pub struct Arrival {
     pub deadline: Mono,
     /// The memory that it holds while it waits; `None` if the asker bounds its own waiters.
     pub bytes: Option<usize>,
+    /// Whether a shared store has sent it back. Its limits may be out of date by now, and do not replace a scope's.
+    pub is_back: bool,
 }
 
 /// Leave to send one request. It must be handed back with [`Scheduler::release`].
@@ -235,8 +237,8 @@ impl<T> Scheduler<T> {
         now: Now,
     ) -> Option<Result<Grant, Refusal>> {
         self.advance(now);
-        let Some(scopes) = self.pin_scopes(claim, now) else { return Some(Err(Refusal::FULL)) };
-        let Arrival { ticket, not_before, deadline, bytes } = arrival;
+        let Arrival { ticket, not_before, deadline, bytes, is_back } = arrival;
+        let Some(scopes) = self.pin_scopes(claim, is_back, now) else { return Some(Err(Refusal::FULL)) };
         let hurried = deadline <= now.mono;
         if not_before <= now.mono && self.obstacle(&scopes, ticket, claim.cost, hurried, now).is_none() {
             return Some(Ok(self.grant(&scopes, claim.cost, false, now)));
@@ -315,7 +317,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Finds or makes a claim's scopes, and keeps them from being forgotten.
-    fn pin_scopes(&mut self, claim: &Claim, now: Now) -> Option<Scopes> {
+    fn pin_scopes(&mut self, claim: &Claim, keeps_limits: bool, now: Now) -> Option<Scopes> {
         let keys = claim.parts.iter().map(|part| (part.allowance.id, part.key.clone()));
         let (owner, scopes) = (claim.owner.slot, self.by_key.len());
         let held = || self.scopes_of.get(&owner).copied().unwrap_or(0);
@@ -329,7 +331,8 @@ impl<T> Scheduler<T> {
                 *self.scopes_of.entry(owner).or_default() += 1;
                 self.scopes.insert(Scope::new(part.key.clone(), owner))
             });
-            if self.scopes[id].set_allowance(part.allowance, now) {
+            let scope = &mut self.scopes[id];
+            if !(keeps_limits && scope.allowance.is_some()) && scope.set_allowance(part.allowance, now) {
                 self.wake(id);
             }
             self.scopes[id].pins += 1;

@@ -86,11 +86,16 @@ impl<T> Scheduler<T> {
         let shift = |time: Mono| then_here + (time - then.mono) - (then.mono - time);
         let allowance = policy.allowance_of_counter(quota, &saved.key, plans);
         let parts = [Part { allowance, key: saved.key }].into_iter().collect();
-        let Some(ids) = self.pin_scopes(&Claim { cost: 1, owner: Owner::named("", true), parts }, now) else { return };
+        let Some(ids) = self.pin_scopes(&Claim { cost: 1, owner: Owner::named("", true), parts }, false, now) else {
+            return;
+        };
         let scope = &mut self.scopes[ids[1]];
         scope.paused_until = scope.paused_until.max(shift(saved.paused_until));
         scope.saved_at = Some(Mono(0));
-        saved.counters.iter().for_each(|counter| scope.gates.restore(counter, shift, now));
+        saved
+            .counters
+            .iter()
+            .for_each(|counter| scope.gates.restore(counter, self.refills.limits(saved.quota), shift, now));
         self.unpin(ids[1], now);
     }
 }

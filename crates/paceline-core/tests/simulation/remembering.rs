@@ -51,7 +51,7 @@ impl Node {
         let allowance = self.policy.allowance_of_counter(&self.policy.quotas[0], "key", &self.plans);
         let parts = [Part { allowance, key: "key".into() }].into_iter().collect();
         let (claim, at) = (Claim { cost: 1, owner: Owner::named("acme", true), parts }, self.now.mono);
-        let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None };
+        let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: false };
         let send = |_| {
             let mut grant = self.scheduler.arrive(&claim, arrival, || (), self.now)?.ok()?;
             self.scheduler.depart(&mut grant, self.now);
@@ -121,6 +121,30 @@ fn usage_waits_for_its_plan_to_come_back_even_through_a_restart() {
         node.set_plan(None);
         assert_eq!(node.sends(9), 0);
     }
+}
+
+#[test]
+fn a_bucket_that_takes_many_periods_to_refill_waits_for_its_plan_too() {
+    let mut node = Node::new("{ rate = '1/min', burst = 40 }", "{ rate = '100/s' }");
+    assert_eq!(node.sends(30), 20);
+    node.set_plan(Some("gold"));
+    assert_eq!(node.sends(1), 1);
+    node.restart();
+    node.pass(Span::secs(300));
+    node.set_plan(None);
+    assert_eq!(node.sends(30), 5);
+}
+
+#[test]
+fn a_request_that_the_store_sent_back_does_not_bring_back_old_limits() {
+    let mut node = Node::new("{ rate = '100/day' }", "");
+    let allowance = node.policy.quotas[0].base.clone();
+    node.edit("{ rate = '10/day' }");
+    assert_eq!(node.sends(9), 5);
+    let parts = [Part { allowance: &allowance, key: "key".into() }].into_iter().collect();
+    let (claim, at) = (Claim { cost: 1, owner: Owner::named("acme", true), parts }, node.now.mono);
+    let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: true };
+    assert!(node.scheduler.arrive(&claim, arrival, || (), node.now).unwrap().is_err());
 }
 
 #[test]

@@ -109,7 +109,7 @@ impl Turns {
 
     /// A turn that the store does not confirm goes back to its place in line.
     #[cfg(feature = "redis")]
-    async fn take_with_others(&self, store: &Store, claim: &Claim<'_>, arrival: Arrival) -> Result<Turn, Refusal> {
+    async fn take_with_others(&self, store: &Store, claim: &Claim<'_>, mut arrival: Arrival) -> Result<Turn, Refusal> {
         let mut rebuffs = Rebuffs::until(arrival.deadline);
         loop {
             let mut turn = self.take_here(claim, |_| arrival).await?;
@@ -118,6 +118,7 @@ impl Turns {
                 Confirmed::NotYet => turn.give_back(arrival).map_or(Ok(()), Err)?,
                 Confirmed::Unreachable => return Err(Refusal::STORE_AWAY),
             }
+            arrival.is_back = true;
         }
     }
 

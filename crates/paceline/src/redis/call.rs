@@ -14,6 +14,9 @@ use super::names::{Kind, Names, Scope};
 /// Lua can spread about 8,000 values over a command, and other clients wait while a script runs.
 const MAX_KEYS: usize = 1_000;
 
+/// A sliding window is handed back in so many steps, each dated by its last charge.
+const STEPS: u64 = 32;
+
 const BUCKET: u32 = 1;
 const WINDOW: u32 = 2;
 const SPACING: u32 = 3;
@@ -134,7 +137,7 @@ pub(super) struct Call {
 
 impl Call {
     pub fn is_full(&self) -> bool {
-        self.places.len() >= MAX_KEYS
+        self.places.len().max(self.raises.len()) >= MAX_KEYS
     }
 
     /// Lua counts from 1.
@@ -180,24 +183,26 @@ impl Call {
     /// Makes the store hold at least what `counter` does.
     pub fn raise(&mut self, names: &Names, scope: &Scope, (limit, counter): (&Limit, &Counter), clocks: Clocks) {
         let (period, now) = (Span::from(limit.period()), clocks.0.mono);
-        let (key, used, time, whole_at) = match *counter {
+        let mut raise = |key, used, time, whole_at| {
+            let (place, shape) = (self.place(names.key(scope, key)), 8 * limit.seconds() + kind_of(limit));
+            self.raises.push((place, shape, used, time, clocks.there(whole_at), limit.quantity()));
+        };
+        match *counter {
             Counter::Bucket { used: used @ 1.., at, .. } => {
-                (Kind::Counters, used, clocks.there(at), at + counter.reset(limit, now))
+                raise(Kind::Counters, used, clocks.there(at), at + counter.reset(limit, now))
             }
             Counter::Window { used: used @ 1.., ends, .. } if scope.is_paced => {
-                (Kind::Counters, used, clocks.there(ends), ends)
+                raise(Kind::Counters, used, clocks.there(ends), ends)
             }
             // This node's clock aligned it during the outage, and the store's does from now on.
             Counter::Window { used: used @ 1.., ends, .. } => {
-                (Kind::Counters, used, Wall((clocks.there(ends).0 + period.0 / 2) / period.0 * period.0), ends)
+                raise(Kind::Counters, used, Wall((clocks.there(ends).0 + period.0 / 2) / period.0 * period.0), ends)
             }
-            Counter::Sliding { seconds, ref log } if let Some(newest) = log.newest() => {
-                (Kind::Log { seconds }, log.used(), clocks.there(newest), newest + period)
-            }
-            _ => return,
-        };
-        let (place, shape) = (self.place(names.key(scope, key)), 8 * limit.seconds() + kind_of(limit));
-        self.raises.push((place, shape, used, time, clocks.there(whole_at), limit.quantity()));
+            Counter::Sliding { seconds, ref log } => log
+                .in_steps(Span(period.0 / STEPS).max(Span::SECOND))
+                .for_each(|(at, used)| raise(Kind::Log { seconds }, used, clocks.there(at), at + period)),
+            _ => {}
+        }
     }
 
     /// The keys and the argument.

@@ -110,6 +110,24 @@ async fn a_store_that_lost_its_data_gets_it_back() {
 }
 
 #[tokio::test]
+async fn a_sliding_window_that_is_handed_back_goes_on_sliding() {
+    let (mut redis, clock, limits) = (Redis::start(&[]), clock(), [Limit::sliding_window(60, HOUR)]);
+    let open =
+        async |url: &str| Store::builder(url, "test").timeout(SECOND).clock(clock.clone()).connect().await.unwrap();
+    let one = limiter(&limits, &clock).shared(open(&redis.url).await);
+    for _ in 0..6 {
+        clock.advance(600 * SECOND);
+        assert_eq!(admitted(&one, "key", 10).await, 10);
+    }
+    redis.restart();
+    until("it is back", async || redis.cli(&["keys", "*"]).contains(":key")).await;
+    let other = limiter(&limits, &clock).shared(open(&redis.url).await);
+    assert_eq!(admitted(&other, "key", 60).await, 0);
+    clock.advance(1_201 * SECOND);
+    assert_eq!(admitted(&other, "key", 60).await, 20);
+}
+
+#[tokio::test]
 async fn a_cluster_that_loses_a_shard_charges_nothing_twice() {
     let (mut cluster, limit) = (Cluster::start(), Limit::sliding_window(10, HOUR));
     let ((one, store), keys) = (node(&cluster.0[0], limit).await, Vec::from_iter((0..40).map(|n| n.to_string())));

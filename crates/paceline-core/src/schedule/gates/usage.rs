@@ -52,7 +52,8 @@ impl Gates {
         self.counters().filter(|counter| is_long(counter)).filter_map(|counter| counter.changes_since(since)).collect()
     }
 
-    pub fn restore(&mut self, saved: &Counter, shift: impl Fn(Mono) -> Mono, now: Now) {
+    /// `plans` has the limits of all the quota's plans.
+    pub fn restore(&mut self, saved: &Counter, plans: &[Limit], shift: impl Fn(Mono) -> Mono, now: Now) {
         let mut counter = Counter::default();
         match *saved {
             // Its boundary is the upstream's, and is not to be aligned to ours.
@@ -74,9 +75,11 @@ impl Gates {
                 gate.counter = counter;
                 self.take_stock(now);
             }
-            // The upstream had advertised it, and will again. Its rate is not known, so it is kept for a period.
+            // It is another plan's. Or else the upstream had advertised it, at a rate that is not known.
             None => {
-                let whole_at = last_used + counter.period();
+                let buckets = plans.iter().filter(|l| l.algorithm == Algorithm::TokenBucket && counter.counts(l));
+                let whole_at =
+                    last_used + buckets.map(|limit| counter.reset(limit, last_used)).fold(counter.period(), Span::max);
                 self.whole_at = self.whole_at.max(whole_at);
                 self.dormant.push(Dormant { counter, whole_at });
             }
