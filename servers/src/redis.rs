@@ -1,7 +1,10 @@
 //! Redis, or whichever server `PACELINE_TEST_REDIS` names, such as `valkey-server`.
 
-use std::net::TcpStream;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Child, Command};
+use std::thread;
+use std::time::Duration;
 
 use tempfile::TempDir;
 
@@ -40,6 +43,23 @@ impl Redis {
 
     fn wait(&self) {
         wait_until("Redis listens", || TcpStream::connect(("127.0.0.1", self.port)).is_ok());
+    }
+
+    /// Another URL for it, by which each round trip takes `delay` longer.
+    pub fn url_from_afar(&self, delay: Duration) -> String {
+        let (listener, port) = (TcpListener::bind("127.0.0.1:0").expect("a free port"), self.port);
+        let url = format!("redis://{}", listener.local_addr().expect("it is bound"));
+        let join = move |client: TcpStream| -> std::io::Result<()> {
+            let server = TcpStream::connect(("127.0.0.1", port))?;
+            for (from, to, delay) in
+                [(client.try_clone()?, server.try_clone()?, Duration::ZERO), (server, client, delay)]
+            {
+                thread::spawn(move || (relay(from, &to, delay), to.shutdown(Shutdown::Both)));
+            }
+            Ok(())
+        };
+        thread::spawn(move || listener.incoming().flatten().for_each(|client| _ = join(client)));
+        url
     }
 
     /// Its process.
@@ -86,4 +106,14 @@ impl Cluster {
         wait_until("the Cluster is up", || shards.iter().all(is_up));
         Self(shards)
     }
+}
+
+fn relay(mut from: TcpStream, mut to: &TcpStream, delay: Duration) -> std::io::Result<()> {
+    let mut bytes = vec![0; 1 << 16];
+    to.set_nodelay(true)?;
+    while let length @ 1.. = from.read(&mut bytes)? {
+        thread::sleep(delay);
+        to.write_all(&bytes[..length])?;
+    }
+    Ok(())
 }

@@ -40,6 +40,8 @@ pub(super) struct Scope {
     pub paused_until: Mono,
     /// Other nodes have its turns until then.
     pub taken_until: Mono,
+    /// The cost that `taken_until` holds for. The store may have room for less.
+    pub taken_for: u32,
     pub asking: Asking,
     /// The stamp of the last lesson from another node.
     pub last_lesson: u64,
@@ -98,7 +100,8 @@ impl Scope {
     /// The part of the wait that nothing but time shortens.
     pub fn firm_wait(&mut self, cost: u32, now: Now) -> Span {
         let budget = self.budgets.wait(self.granted, cost, now.mono);
-        self.gates.wait(cost, now).max(budget).max(self.paused_until.max(self.taken_until) - now.mono)
+        let taken_until = if cost >= self.taken_for { self.taken_until } else { Mono(0) };
+        self.gates.wait(cost, now).max(budget).max(self.paused_until.max(taken_until) - now.mono)
     }
 
     pub fn wait(&mut self, ticket: Ticket, cost: u32, hurried: bool, now: Now) -> Wait {

@@ -16,6 +16,8 @@ use crate::time::{Mono, Now, Span};
 pub struct SharedGates {
     /// Nanoseconds from one unit to the next; zero if nothing is spread.
     pub interval: u64,
+    /// The time that one unit takes to come back, under the slowest limit.
+    pub unit_turn: Span,
     /// With a fixed window goes the time until it ends, and with a sliding one the room for jitter.
     pub limits: Vec<(Limit, Span)>,
 }
@@ -72,18 +74,16 @@ impl<T> Scheduler<T> {
         for (&id, StoreSays { is_taken, ask_at, paused_until }) in grant.scopes[1..].iter().zip(words) {
             let scope = &mut self.scopes[id];
             scope.asking = if is_taken { Asking::HeadOnly } else { Asking::Anyone };
-            scope.taken_until = scope.taken_until.max(ask_at);
+            let for_cost = if is_taken { grant.cost } else { 1 };
+            let known =
+                if std::mem::replace(&mut scope.taken_for, for_cost) == for_cost { scope.taken_until } else { Mono(0) };
+            scope.taken_until = known.max(ask_at);
             scope.paused_until = scope.paused_until.max(paused_until);
             // Those who have joined the line since it was last cleared may not outlast this.
             scope.waiters_outlast = Mono(0);
             self.wake(id);
         }
         self.advance(now);
-    }
-
-    /// The time from one turn like a grant's to the next, for one of its parts.
-    pub fn one_turn(&self, grant: &Grant, part: usize) -> Span {
-        self.scopes[grant.scopes[part + 1]].gates.interval(grant.cost)
     }
 
     /// Notes what all nodes had used of one part of a grant, before the store confirmed it.

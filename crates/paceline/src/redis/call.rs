@@ -8,7 +8,7 @@ use redis::Value;
 use serde_json::json;
 use smallvec::SmallVec;
 
-use super::keeping::Kept;
+use super::keeping::{Keep, Kept};
 use super::names::{Kind, Names, Scope};
 
 /// Lua can spread about 8,000 values over a command, and other clients wait while a script runs.
@@ -24,6 +24,7 @@ const SLIDING: u32 = 4;
 const IN_FLIGHT: u32 = 5;
 const PAUSE: u32 = 6;
 const KEPT: u32 = 7;
+const KEPT_FOR: u32 = 8 + KEPT;
 
 /// All of a claim but its keys. Claims of one form cost the script only their keys.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -41,7 +42,8 @@ pub(super) struct PartForm {
     pub shadow: bool,
     /// For a paced claim, the nanoseconds from one unit to the next.
     pub interval: Option<u64>,
-    /// See `SharedGates::limits`.
+    /// See `SharedGates` for these two.
+    pub unit_turn: Span,
     pub limits: SmallVec<[(Limit, Span); 2]>,
 }
 
@@ -61,7 +63,7 @@ impl PartForm {
 
     /// A limit's `field` is its place in the unpacked string, or among the part's keys.
     fn json(&self) -> serde_json::Value {
-        let mut shapes = if self.interval.is_some() { vec![SPACING, PAUSE, KEPT] } else { Vec::new() };
+        let mut shapes = if self.interval.is_some() { vec![SPACING, PAUSE, KEPT, KEPT_FOR] } else { Vec::new() };
         let mut limits =
             Vec::from_iter(self.interval.map(|nanos| json!({ "kind": SPACING, "field": 3, "extra": nanos })));
         let mut own_keys = 0;
@@ -82,7 +84,7 @@ impl PartForm {
         let (layout, size) = (format!("<I4{}", "I4dd".repeat(shapes.len())), 4 + 20 * shapes.len());
         json!({
             "shadow": self.shadow, "limits": limits, "shapes": shapes, "layout": layout, "size": size,
-            "keys": self.keys().count(),
+            "keys": self.keys().count(), "unit_turn": self.unit_turn,
         })
     }
 }
@@ -132,6 +134,7 @@ pub(super) struct Call {
     claims: Vec<usize>,
     leases: Vec<(usize, u64)>,
     raises: Vec<(usize, u32, u64, Wall, Wall, u32)>,
+    keeps: Vec<(usize, Wall, Wall, Span)>,
     lessons: Vec<(usize, String, Span)>,
 }
 
@@ -170,9 +173,10 @@ impl Call {
         self.raises.push((place, PAUSE, 0, until, until, 0));
     }
 
-    pub fn keep(&mut self, names: &Names, scope: &Scope, node: u64, until: Wall) {
+    pub fn keep(&mut self, names: &Names, scope: &Scope, keep: Keep, clocks: Clocks) {
         let place = self.place(names.key(scope, Kind::Counters));
-        self.raises.push((place, KEPT, node, until, until, 0));
+        let until = keep.until.map_or(Wall(0), |until| clocks.there(until));
+        self.keeps.push((place, until, keep.since, keep.unit_turn));
     }
 
     pub fn lesson(&mut self, names: &Names, scope: &Scope, lesson: &Lesson, kept_for: Span) {
@@ -218,6 +222,7 @@ impl Call {
             "spare_millis": if now.is_some() { 3_600_000 } else { 0 },
             "forms": in_order(self.forms).map(form).collect::<Vec<_>>(),
             "claims": self.claims, "leases": self.leases, "raises": self.raises, "lessons": self.lessons,
+            "keeps": self.keeps,
         });
         (in_order(self.places).collect(), argument.to_string())
     }
@@ -287,7 +292,8 @@ impl Reply {
         let mut records =
             text.get(4..)?.chunks_exact(20).filter_map(|record| double(&record[4..]).zip(double(&record[12..])));
         let (clocks, mut paced) = (self.clocks, || if form.interval.is_some() { records.next() } else { Some((0, 0)) });
-        let ((next_turn, _), (_, paused_until), (keeper, kept_until)) = (paced()?, paced()?, paced()?);
+        let ((next_turn, _), (_, paused_until), (keeper, kept_until), (kept_since, _)) =
+            (paced()?, paced()?, paced()?, paced()?);
         let counter = |(limit, _): &(Limit, Span)| {
             let seconds = limit.seconds();
             Some(match kind_of(limit) {
@@ -312,7 +318,7 @@ impl Reply {
             usage: form.limits.iter().map(counter).collect::<Option<_>>()?,
             next_turn: clocks.here(next_turn),
             paused_until: clocks.here(paused_until),
-            kept: Kept(keeper, clocks.here(kept_until)),
+            kept: Kept { keeper, until: clocks.here(kept_until), since: Wall(kept_since) },
             lesson: double(lesson).and_then(|stamp| {
                 Some((stamp, clocks.0.wall - Wall(stamp), serde_json::from_slice(&lesson[8..]).ok()?))
             }),

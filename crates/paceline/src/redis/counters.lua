@@ -8,8 +8,9 @@
 --   SPACING  a = when the next turn is, b = the nanoseconds for a unit at the last
 --   PAUSE    a = 0, b = until when the upstream has paused it
 --   KEPT     a = a node, b = until when no other gets a turn
+--   KEPT_FOR a = since when its request has waited, b = the time of a unit under that request's limits
 -- A sliding window is a list of (time, units before, units after), and units in flight are a hash by node.
-local BUCKET, WINDOW, SPACING, SLIDING, IN_FLIGHT, PAUSE, KEPT = 1, 2, 3, 4, 5, 6, 7
+local BUCKET, WINDOW, SPACING, SLIDING, IN_FLIGHT, PAUSE, KEPT, KEPT_FOR = 1, 2, 3, 4, 5, 6, 7, 8 + 7
 local RECORD, RECORD_SIZE = 'I4dd', 20
 local command, pack, unpack_from, floor, ceil = redis.call, struct.pack, struct.unpack, math.floor, math.ceil
 
@@ -112,8 +113,6 @@ local function raise(key, shape, a, b, whole_at, quantity)
     a, b = math.max(a - (later - b) * quantity, own_a - (later - own_b) * quantity), later
   elseif kind == PAUSE then
     b = math.max(b, own_b)
-  elseif kind == KEPT then
-    if own_b > now and own_a ~= a then return end
   elseif math.abs(b - own_b) < period / 2 then
     a, b = math.max(a, own_a), own_b
   elseif b < own_b then
@@ -124,8 +123,21 @@ local function raise(key, shape, a, b, whole_at, quantity)
   command('SET', key, text, 'PX', millis_until(kept * 1e6))
 end
 
+-- Keeps a scope for this node, unless it is kept for an older request of another. If `ends` has passed, it lets go.
+local function keep(key, ends, since, unit_turn)
+  local text, node = line_up(command('GET', key), { KEPT, KEPT_FOR }), tonumber(call.node, 16)
+  local layout = '<I4' .. RECORD .. RECORD
+  local kept, _, keeper, kept_until, _, kept_since = unpack_from(layout, text)
+  if ends <= now and not (kept_until > now and keeper == node and kept_since == since) then return end
+  if kept_until > now and keeper ~= node and kept_since <= since then return end
+  kept = math.max(kept, ceil(ends / 1e6))
+  text = pack(layout, kept, KEPT, node, ends, KEPT_FOR, since, unit_turn) .. text:sub(5 + 2 * RECORD_SIZE)
+  command('SET', key, text, 'PX', millis_until(kept * 1e6))
+end
+
 for _, lease in ipairs(call.leases) do hold(KEYS[lease[1]], lease[2]) end
 for _, least in ipairs(call.raises) do raise(KEYS[least[1]], unpack(least, 2)) end
+for _, kept in ipairs(call.keeps) do keep(KEYS[kept[1]], unpack(kept, 2)) end
 for _, lesson in ipairs(call.lessons) do
   command('SET', KEYS[lesson[1]], pack('<d', now) .. lesson[2], 'PX', millis_until(now + lesson[3]))
 end
@@ -161,6 +173,11 @@ while read < last do
       if gap > form.horizon and interval < state[4] / 2 then
         -- The limit has been raised since the last turn.
         state[3], state[4] = now + gap * interval / state[4], interval
+        reply[replied] = pack(part.layout, unpack(state))
+      end
+      if state[10] > now and part.unit_turn < state[13] / 2 then
+        -- It was kept for a wait that a raised limit has ended.
+        state[10] = 0
         reply[replied] = pack(part.layout, unpack(state))
       end
       if state[10] > now and state[9] ~= tonumber(call.node, 16) then count = 0 end

@@ -61,6 +61,7 @@ impl OwnedClaim {
         let part = |(allowance, _): &(Arc<Allowance>, _)| PartForm {
             shadow: allowance.shadow,
             interval: None,
+            unit_turn: Span::ZERO,
             limits: allowance.limits.iter().map(|&limit| (limit, Span::ZERO)).collect(),
         };
         let (brief, parts) = (self.is_junk.then_some(JUNK_KEPT_FOR), self.parts.iter().map(part).collect());

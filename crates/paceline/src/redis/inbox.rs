@@ -11,6 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, oneshot};
 
 use super::enforcing::{Decided, OwnedClaim};
+use super::keeping::Keep;
 use super::names::Scope;
 use super::pacing::TurnWanted;
 
@@ -26,8 +27,7 @@ pub(super) enum Job {
     Look(OwnedClaim, oneshot::Sender<Decided>),
     Turn(TurnWanted),
     Pause(Scope, Mono),
-    /// Has other nodes refused until then, or until this one has had a turn.
-    Keep(Scope, Mono),
+    Keep(Scope, Keep),
     Teach(Scope, Lesson),
     /// Has the bulletin exchanged now.
     Publish(oneshot::Sender<()>),

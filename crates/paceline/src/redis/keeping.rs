@@ -2,63 +2,111 @@
 //!
 //! A node that frees a place takes it again before another can ask. And a request that is dear, or needs two scopes,
 //! finds cheaper ones always there first. So after a while its node has the store refuse the others until it is back.
+//! Of several such requests the oldest wins, or the node nearest to the store always would.
+
+use std::sync::Arc;
 
 use paceline_core::schedule::StoreSays;
-use paceline_core::time::{Mono, Span};
+use paceline_core::time::{Mono, Now, Span, Wall};
+
+use super::Shared;
+use super::inbox::Job;
+use super::names::Scope;
 
 /// Nobody knows when a place on another node will free, or when a node will come for what is kept for it.
 pub(super) const ASK_EVERY: Span = Span::millis(20);
 /// How long a request puts up with being kept waiting by the store.
 const PATIENCE: Span = Span::millis(250);
-/// How late it may be for what is kept. It is all that the others lose if its caller hangs up.
+/// How late it may be for what is kept, and how soon the others notice if its caller hangs up.
 const GRACE: Span = Span::millis(250);
 
-/// The node that a scope is kept for, and until when.
+/// Has other nodes refused until then, or until this one has had a turn.
+#[derive(Clone, Copy)]
+pub(super) struct Keep {
+    /// `None` lets the scope go.
+    pub until: Option<Mono>,
+    /// When the store first refused the request, by its own clock. The oldest request has the scope kept.
+    pub since: Wall,
+    /// Tells the store when the limits have been raised.
+    pub unit_turn: Span,
+}
+
+/// A [`Keep`] as the store has it.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Kept(pub u64, pub Mono);
+pub(super) struct Kept {
+    pub keeper: u64,
+    pub until: Mono,
+    pub since: Wall,
+}
 
 impl Kept {
-    /// When `node` should ask again, if it is kept for another.
-    pub fn against(self, node: u64, now: Mono) -> Option<Mono> {
-        let Self(keeper, until) = self;
-        (keeper != node && until > now).then(|| (until - GRACE).max(now + ASK_EVERY))
+    /// Itself, if it keeps `node` out.
+    pub fn against(self, node: u64, now: Mono) -> Option<Self> {
+        (self.keeper != node && self.until > now).then_some(self)
+    }
+
+    fn ask_at(self, now: Mono) -> Mono {
+        (self.until - GRACE).clamp(now + ASK_EVERY, now + GRACE)
+    }
+}
+
+/// Lets a scope go when its request ends, whether served or not.
+struct Hold(Arc<Shared>, Scope, Wall);
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let Self(shared, scope, since) = self;
+        shared.inbox.submit(Job::Keep(scope.clone(), Keep { until: None, since: *since, unit_turn: Span::ZERO }));
     }
 }
 
 /// The store's refusals of one request.
 pub(crate) struct Rebuffs {
     deadline: Mono,
-    first_at: Option<Mono>,
+    first_at: Option<Now>,
     /// For each part, the longest that it has had no room for, if it has ever had none.
     longest_waits: Vec<Option<Span>>,
+    holds: Vec<Hold>,
 }
 
 impl Rebuffs {
     pub fn until(deadline: Mono) -> Self {
-        Self { deadline, first_at: None, longest_waits: Vec::new() }
+        Self { deadline, first_at: None, longest_waits: Vec::new(), holds: Vec::new() }
+    }
+
+    /// Keeps a scope that [`Self::note`] has named.
+    pub(super) fn keep(&mut self, shared: &Arc<Shared>, scope: &Scope, until: Mono, unit_turn: Span) {
+        let since = self.first_at.unwrap_or_default().wall;
+        shared.inbox.submit(Job::Keep(scope.clone(), Keep { until: Some(until), since, unit_turn }));
+        if self.holds.iter().all(|Hold(_, held, _)| held != scope) {
+            self.holds.push(Hold(shared.clone(), scope.clone(), since));
+        }
     }
 
     /// Adds to `words` what is `kept` for other nodes. Returns the parts to keep for this one, and until when.
+    /// The wall time of `at` is the store's.
     pub(super) fn note(
         &mut self,
         words: &mut [StoreSays],
-        kept: impl Iterator<Item = Option<Mono>>,
+        kept: impl Iterator<Item = Option<Kept>>,
         one_turn: impl Fn(usize) -> Span,
-        now: Mono,
+        at: Now,
     ) -> Vec<(usize, Mono)> {
+        let (first_at, now, mut insists) = (*self.first_at.get_or_insert(at), at.mono, true);
         self.longest_waits.resize(words.len(), None);
-        for (longest, word) in self.longest_waits.iter_mut().zip(&*words) {
+        for ((word, kept), longest) in words.iter_mut().zip(kept).zip(&mut self.longest_waits) {
+            word.is_taken |= kept.is_some();
             *longest = word.is_taken.then(|| word.ask_at - now).max(*longest);
-        }
-        let (first_at, mut insists) = (*self.first_at.get_or_insert(now), true);
-        for (word, ask_at) in words.iter_mut().zip(kept).filter_map(|(word, kept)| Some((word, kept?))) {
-            (word.is_taken, word.ask_at) = (true, word.ask_at.max(ask_at));
-            // Two nodes that each kept what the other needs would wait for ever.
-            insists = false;
+            if let Some(kept) = kept {
+                // The younger gives way, or two nodes that each kept what the other needs would wait for ever.
+                let is_older = first_at.wall < kept.since;
+                word.ask_at = word.ask_at.max(if is_older { now + ASK_EVERY } else { kept.ask_at(now) });
+                insists &= is_older;
+            }
         }
         let opens_at = |word: &StoreSays| word.ask_at.max(word.paused_until).max(now);
         let back_at = words.iter().map(opens_at).fold(now, Mono::max);
-        insists &= back_at - first_at >= PATIENCE && back_at <= self.deadline;
+        insists &= back_at - first_at.mono >= PATIENCE && back_at <= self.deadline;
         // A scope that has room stands idle for about one turn at most, and no longer than it has held this request up.
         let is_worth_it = |&part: &usize| {
             let idle = back_at - opens_at(&words[part]);
@@ -80,7 +128,8 @@ mod tests {
         let now = START + Span::millis(at);
         let mut words =
             waits.map(|wait| StoreSays { is_taken: wait > 0, ask_at: now + Span::millis(wait), paused_until: Mono(0) });
-        rebuffs.note(&mut words, [None; 2].into_iter(), |_| Span::secs(17), now).iter().map(|kept| kept.0).collect()
+        let at = Now { mono: now, wall: Wall(now.0) };
+        rebuffs.note(&mut words, [None; 2].into_iter(), |_| Span::secs(17), at).iter().map(|kept| kept.0).collect()
     }
 
     fn rebuffs() -> Rebuffs {

@@ -81,11 +81,14 @@ impl Store {
             }
             let mut words = Vec::from_iter(parts.map(|(found, part)| refusal(found, part, claim.cost, at, round_trip)));
             let kept = found.parts.iter().map(|part| part.kept.against(shared.node, at.mono));
-            let to_keep = rebuffs.note(&mut words, kept, |part| scheduler.one_turn(grant, part), now.mono);
+            let one_turn = |part: usize| Span(form.parts[part].unit_turn.0.saturating_mul(claim.cost.into()));
+            let to_keep = rebuffs.note(&mut words, kept, one_turn, Now { mono: now.mono, wall: at.wall });
             scheduler.hear(grant, words, now);
             (Span::ZERO, to_keep)
         });
-        to_keep.into_iter().for_each(|(part, until)| shared.inbox.submit(Job::Keep(scopes[part].clone(), until)));
+        for (part, until) in to_keep {
+            rebuffs.keep(&shared, &scopes[part], until, form.parts[part].unit_turn);
+        }
         if found.admitted == 0 {
             return Confirmed::NotYet;
         }
@@ -101,9 +104,9 @@ impl Store {
 
 /// Half a burst, or an advertised limit, may be less than the cost. Then the request goes alone.
 fn form(cost: u32, gates: Vec<SharedGates>) -> Form {
-    let part = |SharedGates { interval, limits }| {
+    let part = |SharedGates { interval, unit_turn, limits }| {
         let limits = limits.into_iter().map(|(limit, extra)| (limit.with_burst(limit.burst().max(cost)), extra));
-        PartForm { shadow: false, interval: Some(interval), limits: limits.collect() }
+        PartForm { shadow: false, interval: Some(interval), unit_turn, limits: limits.collect() }
     };
     Form { cost, horizon: Some(HORIZON), brief: None, parts: gates.into_iter().map(part).collect() }
 }

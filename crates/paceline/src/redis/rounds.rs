@@ -143,9 +143,7 @@ impl Rounds {
                     waiting.push(Waiting::Turn(wanted));
                 }
                 Job::Pause(scope, until) => calls.with(names, &scope).0.pause(names, &scope, self.clocks.there(until)),
-                Job::Keep(scope, until) => {
-                    calls.with(names, &scope).0.keep(names, &scope, self.shared.node, self.clocks.there(until))
-                }
+                Job::Keep(scope, keep) => calls.with(names, &scope).0.keep(names, &scope, keep, self.clocks),
                 Job::Teach(scope, lesson) => {
                     calls.with(names, &scope).0.lesson(names, &scope, &lesson, LESSON_KEPT_FOR)
                 }

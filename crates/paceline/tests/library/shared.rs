@@ -14,6 +14,10 @@ pub async fn connect(redis: &Redis) -> Store {
     Store::builder(&redis.url, "test").timeout(SECOND).connect().await.unwrap()
 }
 
+pub async fn connect_from_afar(redis: &Redis) -> Store {
+    Store::builder(redis.url_from_afar(SECOND / 50), "test").timeout(5 * SECOND).connect().await.unwrap()
+}
+
 async fn node(redis: &Redis, limit: Limit) -> (SharedLimiter, Store) {
     let store = connect(redis).await;
     (Limiter::builder().limit(limit).build().unwrap().shared(store.clone()), store)

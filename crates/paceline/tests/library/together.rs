@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use paceline::{Call, Limit, Pacer, Tried};
 use paceline_servers::{Redis, signal};
 
-use crate::shared::{connect, until};
+use crate::shared::{connect, connect_from_afar, until};
 use crate::{HOUR, SECOND};
 
 async fn pacers(redis: &Redis, limit: Limit, max_wait: Duration) -> [Pacer; 2] {
@@ -157,6 +157,54 @@ async fn a_busy_node_does_not_starve_another() {
             turn = wait => assert!(turn.is_ok(), "{limit}"),
         }
     }
+}
+
+#[tokio::test]
+async fn a_node_far_from_the_store_is_not_starved_by_two_near_it() {
+    let (redis, limit) = (Redis::start(&[]), Limit::sliding_window(2, SECOND));
+    let near = pacers(&redis, limit, 30 * SECOND).await;
+    let far =
+        Pacer::builder().limit(limit).max_wait(20 * SECOND).build().unwrap().shared(connect_from_afar(&redis).await);
+    let work = async |pacer: &Pacer| loop {
+        _ = pacer.turn("key").await;
+    };
+    let wait = async {
+        for _ in 0..3 {
+            drop(far.turn("key").await.unwrap());
+        }
+    };
+    tokio::select! {
+        _ = join_all(near.iter().chain(&near).map(work)) => unreachable!(),
+        () = wait => {}
+    }
+}
+
+/// Runs `meanwhile` once a dear request of `waiter` keeps `other` out, and then hangs up.
+async fn while_it_is_kept([waiter, other]: &[Pacer; 2], meanwhile: impl Future<Output = ()>) {
+    drop(other.turn(Call::new("key").cost(100)).await.unwrap());
+    let is_kept_out = async || tokio::time::timeout(SECOND, other.turn("key")).await.is_err();
+    tokio::select! {
+        _ = waiter.turn(Call::new("key").cost(300)) => unreachable!(),
+        () = until("it is kept", is_kept_out).then(|()| meanwhile) => {}
+    }
+}
+
+#[tokio::test]
+async fn a_dear_request_that_hangs_up_holds_up_no_cheaper_one() {
+    let redis = Redis::start(&[]);
+    let pacers = pacers(&redis, Limit::token_bucket(600, HOUR), HOUR).await;
+    while_it_is_kept(&pacers, async {}).await;
+    for pacer in pacers.iter().rev() {
+        assert!(tokio::time::timeout(30 * SECOND, pacer.turn("key")).await.expect("there is room").is_ok());
+    }
+}
+
+#[tokio::test]
+async fn what_was_kept_under_a_lower_limit_holds_nobody_up() {
+    let redis = Redis::start(&[]);
+    let [raised, _] = pacers(&redis, Limit::token_bucket(60_000, HOUR), 30 * SECOND).await;
+    let pacers = pacers(&redis, Limit::token_bucket(600, HOUR), HOUR).await;
+    while_it_is_kept(&pacers, async { drop(raised.turn("key").await.unwrap()) }).await;
 }
 
 #[tokio::test]

@@ -94,7 +94,7 @@ impl Gates {
         };
         let places = (self.concurrency < u32::MAX).then(|| (Limit::in_flight(self.concurrency), Span::ZERO));
         let limits = self.gates.iter().map(limit).chain(places).collect();
-        SharedGates { interval: self.interval + self.interval / 64, limits }
+        SharedGates { interval: self.interval + self.interval / 64, unit_turn: self.interval(1), limits }
     }
 
     /// Takes on what all nodes have used of its buckets and windows, to go by if their store goes away.
