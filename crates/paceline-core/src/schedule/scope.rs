@@ -48,7 +48,7 @@ pub(super) struct Scope {
     /// Units granted, ever.
     pub granted: u64,
     pub in_flight: u64,
-    last_granted: Mono,
+    pub last_granted: Mono,
 
     /// The waiters and turns that use it.
     pub pins: u32,

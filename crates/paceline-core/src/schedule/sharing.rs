@@ -92,10 +92,12 @@ impl<T> Scheduler<T> {
         usage.counters().iter().for_each(|counter| gates.follow(counter, grant.cost, now));
     }
 
-    /// What a store that has been away may lack of a `batch` of scopes. `None` past the last batch.
-    pub fn used(&self, batch: usize, now: Now) -> Option<Vec<Used>> {
+    /// What a store that has been away may lack of a `batch` of scopes, among those that are closed or have had a turn
+    /// `since` then. `None` past the last batch.
+    pub fn used(&self, batch: usize, since: Mono, now: Now) -> Option<Vec<Used>> {
         let used = |scope: &Scope| {
-            let (usage, closed_until) = (scope.gates.used(now.mono), scope.closed_until());
+            let closed_until = scope.closed_until();
+            let usage = (scope.last_granted >= since || closed_until > now.mono).then(|| scope.gates.used(now.mono))?;
             let allowance = scope.allowance.as_ref().filter(|_| !usage.is_empty() || closed_until > now.mono)?;
             Some((allowance.clone(), scope.key.clone(), usage, closed_until))
         };

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use compact_str::CompactString;
 pub(crate) use memory::ClaimRef;
-#[cfg(feature = "redis")]
-pub(crate) use memory::Fit;
 use memory::Memory;
+#[cfg(feature = "redis")]
+pub(crate) use memory::{Copied, Fit};
 pub use memory::{SHARDS, Saved};
 use paceline_core::claim::{Claim, QuotaId};
 use paceline_core::decision::Decision;

@@ -196,8 +196,8 @@ impl WeakTurns {
         self.0.strong_count() > 0
     }
 
-    pub fn used(&self, batch: usize) -> Option<Vec<paceline_core::schedule::Used>> {
-        self.0.upgrade()?.with(|scheduler, now| scheduler.used(batch, now))
+    pub fn used(&self, batch: usize, since: Mono) -> Option<Vec<paceline_core::schedule::Used>> {
+        self.0.upgrade()?.with(|scheduler, now| scheduler.used(batch, since, now))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the store must be told after an outage: it has missed calls, and may have lost everything.
 
-use ahash::HashMap;
+use ahash::{HashMap, HashSet};
+use compact_str::CompactString;
 use paceline_core::claim::{Claim, Part, QuotaId};
 use paceline_core::limit::Limit;
 use paceline_core::schedule::Used;
@@ -8,7 +9,7 @@ use paceline_core::schedule::Used;
 use super::call::Clocks;
 use super::calls::Calls;
 use super::names::{Names, Scope};
-use crate::counters::Counters;
+use crate::counters::{Copied, Counters};
 use crate::pacing::WeakTurns;
 
 #[derive(Default)]
@@ -18,6 +19,8 @@ pub(super) struct Arrears {
     /// For each of their quotas, its `shard_key`, and the slowest that each of its limits has been under any plan.
     quotas: HashMap<QuotaId, (Option<usize>, Vec<Limit>)>,
     pub pacers: Vec<WeakTurns>,
+    /// While usage is being handed back, the keys that were charged alone meanwhile.
+    pub missed: Option<HashSet<(QuotaId, CompactString)>>,
 }
 
 impl Arrears {
@@ -38,15 +41,21 @@ impl Arrears {
         }
     }
 
+    pub fn note_taken_alone(&mut self, counters: &Counters, claim: &Claim) {
+        self.note_enforced(counters, claim);
+        if let Some(missed) = &mut self.missed {
+            missed.extend(claim.parts.iter().map(|part| (part.allowance.id, part.key.clone())));
+        }
+    }
+
     pub fn note_paced(&mut self, turns: WeakTurns) {
         self.pacers.retain(WeakTurns::is_alive);
         self.pacers.push(turns);
     }
 
-    /// For one shard of one copy.
-    pub fn enforced_calls(&self, copy: &Counters, shard: usize, names: &Names, clocks: Clocks) -> Calls {
+    pub fn enforced_calls(&self, keys: Vec<Copied>, names: &Names, clocks: Clocks) -> Calls {
         let mut calls = Calls::default();
-        for (quota, key, usage) in copy.shard(shard) {
+        for (quota, key, usage) in keys {
             let Some((shard_key, limits)) = self.quotas.get(&quota) else { continue };
             let scope = Scope { is_paced: false, quota, shard_key: *shard_key, key };
             for counted in usage

@@ -127,6 +127,9 @@ pub(super) struct Heading<'h> {
     pub now: Option<Wall>,
 }
 
+/// Times, each with a sliding window's units up to it.
+type Steps = Vec<(Wall, u64)>;
+
 #[derive(Default)]
 pub(super) struct Call {
     places: HashMap<String, usize>,
@@ -134,13 +137,14 @@ pub(super) struct Call {
     claims: Vec<usize>,
     leases: Vec<(usize, u64)>,
     raises: Vec<(usize, u32, u64, Wall, Wall, u32)>,
+    logs: Vec<(usize, Span, Steps)>,
     keeps: Vec<(usize, Wall, Wall, Span)>,
     lessons: Vec<(usize, String, Span)>,
 }
 
 impl Call {
     pub fn is_full(&self) -> bool {
-        self.places.len().max(self.raises.len()) >= MAX_KEYS
+        self.places.len() >= MAX_KEYS
     }
 
     /// Lua counts from 1.
@@ -187,24 +191,24 @@ impl Call {
     /// Makes the store hold at least what `counter` does.
     pub fn raise(&mut self, names: &Names, scope: &Scope, (limit, counter): (&Limit, &Counter), clocks: Clocks) {
         let (period, now) = (Span::from(limit.period()), clocks.0.mono);
-        let mut raise = |key, used, time, whole_at| {
-            let (place, shape) = (self.place(names.key(scope, key)), 8 * limit.seconds() + kind_of(limit));
+        let mut raise = |used, time, whole_at| {
+            let (place, shape) = (self.place(names.key(scope, Kind::Counters)), 8 * limit.seconds() + kind_of(limit));
             self.raises.push((place, shape, used, time, clocks.there(whole_at), limit.quantity()));
         };
         match *counter {
             Counter::Bucket { used: used @ 1.., at, .. } => {
-                raise(Kind::Counters, used, clocks.there(at), at + counter.reset(limit, now))
+                raise(used, clocks.there(at), at + counter.reset(limit, now))
             }
-            Counter::Window { used: used @ 1.., ends, .. } if scope.is_paced => {
-                raise(Kind::Counters, used, clocks.there(ends), ends)
-            }
+            Counter::Window { used: used @ 1.., ends, .. } if scope.is_paced => raise(used, clocks.there(ends), ends),
             // This node's clock aligned it during the outage, and the store's does from now on.
             Counter::Window { used: used @ 1.., ends, .. } => {
-                raise(Kind::Counters, used, Wall((clocks.there(ends).0 + period.0 / 2) / period.0 * period.0), ends)
+                raise(used, Wall((clocks.there(ends).0 + period.0 / 2) / period.0 * period.0), ends)
             }
-            Counter::Sliding { seconds, ref log } => log
-                .in_steps(Span(period.0 / STEPS).max(Span::SECOND))
-                .for_each(|(at, used)| raise(Kind::Log { seconds }, used, clocks.there(at), at + period)),
+            Counter::Sliding { seconds, ref log } if log.used() > 0 => {
+                let steps = log.in_steps(Span(period.0 / STEPS).max(Span::SECOND));
+                let place = self.place(names.key(scope, Kind::Log { seconds }));
+                self.logs.push((place, period, steps.map(|(at, used)| (clocks.there(at), used)).collect()));
+            }
             _ => {}
         }
     }
@@ -222,7 +226,7 @@ impl Call {
             "spare_millis": if now.is_some() { 3_600_000 } else { 0 },
             "forms": in_order(self.forms).map(form).collect::<Vec<_>>(),
             "claims": self.claims, "leases": self.leases, "raises": self.raises, "lessons": self.lessons,
-            "keeps": self.keeps,
+            "logs": self.logs, "keeps": self.keeps,
         });
         (in_order(self.places).collect(), argument.to_string())
     }

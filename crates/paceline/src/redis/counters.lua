@@ -71,10 +71,14 @@ local function read_log(log, key, period, time)
   return log
 end
 
+local function append(key, whole_at, ...)
+  command('RPUSH', key, ...)
+  command('PEXPIRE', key, millis_until(whole_at))
+end
+
 local function add_to_log(log, period, time, units)
   local at, total = math.max(time, log.newest), log.base + log.used
-  command('RPUSH', log.key, pack('<ddd', at, total, total + units))
-  command('PEXPIRE', log.key, millis_until(at + period))
+  append(log.key, at + period, pack('<ddd', at, total, total + units))
 end
 
 local function hold(key, units)
@@ -101,11 +105,6 @@ end
 local function raise(key, shape, a, b, whole_at, quantity)
   local kind, period = shape % 8, floor(shape / 8) * 1e6
   if whole_at <= now then return end
-  if kind == SLIDING then
-    local log = read_log({}, key, period, now)
-    if a > log.used then add_to_log(log, period, b, a - log.used) end
-    return
-  end
   local text = line_up(command('GET', key), { shape })
   local kept, _, own_a, own_b = unpack_from('<I4' .. RECORD, text)
   if kind == BUCKET then
@@ -123,6 +122,19 @@ local function raise(key, shape, a, b, whole_at, quantity)
   command('SET', key, text, 'PX', millis_until(kept * 1e6))
 end
 
+-- The same for a sliding window. Each step is a time, and the units in the window up to it.
+local function raise_log(key, period, steps)
+  local log, charges = read_log({}, key, period, now), {}
+  local at, total = log.newest, log.base + log.used
+  for _, step in ipairs(steps) do
+    if step[1] + period > now and log.base + step[2] > total then
+      at = math.max(at, step[1])
+      charges[#charges + 1], total = pack('<ddd', at, total, log.base + step[2]), log.base + step[2]
+    end
+  end
+  if #charges > 0 then append(key, at + period, unpack(charges)) end
+end
+
 -- Keeps a scope for this node, unless it is kept for an older request of another. If `ends` has passed, it lets go.
 local function keep(key, ends, since, unit_turn)
   local text, node = line_up(command('GET', key), { KEPT, KEPT_FOR }), tonumber(call.node, 16)
@@ -137,6 +149,7 @@ end
 
 for _, lease in ipairs(call.leases) do hold(KEYS[lease[1]], lease[2]) end
 for _, least in ipairs(call.raises) do raise(KEYS[least[1]], unpack(least, 2)) end
+for _, least in ipairs(call.logs) do raise_log(KEYS[least[1]], unpack(least, 2)) end
 for _, kept in ipairs(call.keeps) do keep(KEYS[kept[1]], unpack(kept, 2)) end
 for _, lesson in ipairs(call.lessons) do
   command('SET', KEYS[lesson[1]], pack('<d', now) .. lesson[2], 'PX', millis_until(now + lesson[3]))

@@ -144,8 +144,8 @@ impl Store {
                 Err(Unreachable)
             }
             Err(_) => {
-                shared.arrears.lock().note_enforced(counters, claim);
                 let (decision, permit) = counters.take(claim);
+                shared.arrears.lock().note_taken_alone(counters, claim);
                 Ok((decision, permit.map(|permit| leased(permit, shared, claim, &decision))))
             }
         }

@@ -17,6 +17,7 @@ mod arrears;
 mod bulletin;
 mod call;
 mod calls;
+mod coming_back;
 mod connection;
 mod enforcing;
 mod inbox;

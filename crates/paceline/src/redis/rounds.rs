@@ -1,4 +1,4 @@
-//! The store's thread: one round after another while it answers, and the way back when it does not.
+//! The store's thread: one round after another while it answers.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -10,7 +10,6 @@ use redis::{ErrorKind, RedisError, RedisResult};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::arrears::paced_calls;
 use super::bulletin::Bulletin;
 use super::call::{Call, Clocks, Heading, Reply};
 use super::calls::{Calls, Waiting};
@@ -22,26 +21,23 @@ use super::names::Names;
 use super::pacing::{self, TurnWanted};
 use super::{ConnectError, Shared, StoreBuilder};
 use crate::Clock;
-use crate::counters::SHARDS;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("counters.lua")));
 
 /// How often the bulletin is read, and how often a store that is away is tried.
 const POLL_EVERY: Duration = Duration::from_millis(200);
 const LESSON_KEPT_FOR: Span = Span::secs(600);
-/// For handing usage back, which no request waits for.
-const LONG_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct Rounds {
     pub shared: Arc<Shared>,
     node: String,
-    clock: Clock,
-    clocks: Clocks,
+    pub clock: Clock,
+    pub clocks: Clocks,
     bulletin: Bulletin,
-    renewed_at: Mono,
+    pub renewed_at: Mono,
 }
 
-async fn connect(settings: &StoreBuilder) -> RedisResult<Connection> {
+pub(super) async fn connect(settings: &StoreBuilder) -> RedisResult<Connection> {
     let read = |path: &std::path::PathBuf| {
         std::fs::read(path).map_err(|error| std::io::Error::other(format!("cannot read {}: {error}", path.display())))
     };
@@ -84,7 +80,6 @@ impl Rounds {
             while !self.shared.inbox.is_closed() && self.come_back().await.is_err() {
                 sleep(POLL_EVERY).await;
             }
-            self.shared.inbox.set_open(true);
             tracing::info!("the shared counters are back");
         }
     }
@@ -112,7 +107,7 @@ impl Rounds {
     }
 
     /// Returns whether the store has lost its data.
-    async fn poll(&mut self) -> RedisResult<bool> {
+    pub async fn poll(&mut self) -> RedisResult<bool> {
         let (wall, has_lost_data) = self.bulletin.exchange(&self.shared, &self.connection(), &self.node).await?;
         let now = self.clock.now();
         self.clocks = Clocks(if self.shared.settings.clock.is_some() { now } else { Now { wall, ..now } });
@@ -161,7 +156,7 @@ impl Rounds {
     }
 
     /// Makes the calls side by side, and answers those who wait for each as it returns.
-    async fn send(&self, calls: Calls, timeout: Duration) -> RedisResult<()> {
+    pub async fn send(&self, calls: Calls, timeout: Duration) -> RedisResult<()> {
         let (now, connection) = (self.clock.now(), self.connection());
         let heading = Heading {
             node: &self.node,
@@ -193,26 +188,5 @@ impl Rounds {
             }
         }
         Some(())
-    }
-
-    /// Connects again, and raises the store's counters to this node's: it may have missed calls, or lost everything.
-    async fn come_back(&mut self) -> RedisResult<()> {
-        // A Cluster's client finds its way by itself, also when the node in the URL is the one that died.
-        if !self.shared.names.is_cluster || self.poll().await.is_err() {
-            *self.shared.connection.lock() = connect(&self.shared.settings).await?;
-            self.poll().await?;
-        }
-        let (names, arrears) = (&self.shared.names, &self.shared.arrears);
-        let copies = arrears.lock().copies.clone();
-        for (copy, shard) in copies.iter().flat_map(|copy| (0..SHARDS).map(move |shard| (copy, shard))) {
-            let calls = arrears.lock().enforced_calls(copy, shard, names, self.clocks);
-            self.send(calls, LONG_TIMEOUT).await?;
-        }
-        let pacers = arrears.lock().pacers.clone();
-        for used in pacers.iter().flat_map(|pacer| (0..).map_while(|batch| pacer.used(batch))) {
-            self.send(paced_calls(used, names, self.clocks), LONG_TIMEOUT).await?;
-        }
-        self.renewed_at = Mono(0);
-        Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use paceline::redis::{Store, Unreachable};
-use paceline::{Clock, Limit, Limiter, SharedLimiter};
+use paceline::{Clock, Limit, Limiter, Pacer, SharedLimiter};
 use paceline_servers::{Cluster, Redis, signal};
 
 use crate::{HOUR, SECOND, clock, limiter};
@@ -129,6 +129,32 @@ async fn a_sliding_window_that_is_handed_back_goes_on_sliding() {
     assert_eq!(admitted(&other, "key", 60).await, 0);
     clock.advance(1_201 * SECOND);
     assert_eq!(admitted(&other, "key", 60).await, 20);
+}
+
+#[tokio::test]
+async fn what_is_admitted_while_usage_is_handed_back_is_handed_back_too() {
+    let (redis, limit) = (Redis::start(&[]), Limit::fixed_window(1, 8_784 * HOUR));
+    let both = |store: &Store| {
+        let pacer = Pacer::builder().limit(limit).max_wait(SECOND).build().unwrap();
+        (limiter(&[limit], &Clock::default()).shared(store.clone()), pacer.shared(store.clone()))
+    };
+    let take = async |(limiter, pacer): &(SharedLimiter, Pacer), key: usize| {
+        let key = key.to_string();
+        (admitted(limiter, &key, 1).await == 1, pacer.turn(key.as_str()).await.is_ok())
+    };
+    let store = connect_from_afar(&redis).await;
+    let (one, mut keys) = (both(&store), 100);
+    join_all((0..keys).map(|key| take(&one, key))).await;
+    redis.cli(&["flushall"]);
+    until("it notices", async || !store.is_reachable()).await;
+    while !store.is_reachable() {
+        take(&one, keys).await;
+        keys += 1;
+        tokio::time::sleep(SECOND / 200).await;
+    }
+    take(&one, keys).await;
+    let other = both(&connect(&redis).await);
+    assert!(join_all((0..keys).map(|key| take(&other, key))).await.iter().all(|&taken| taken == (false, false)));
 }
 
 #[tokio::test]

@@ -7,6 +7,8 @@ use paceline_core::time::{Mono, Span};
 
 use super::{Entry, Memory};
 
+pub(crate) type Copied = (QuotaId, CompactString, Usage);
+
 /// Whether there is room for a claim's new keys.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fit {
@@ -51,12 +53,20 @@ impl Memory {
     }
 
     /// One shard's keys as they are now.
-    pub(crate) fn shard(&self, shard: usize) -> Vec<(QuotaId, CompactString, Usage)> {
-        let (now, shard) = (self.clock.now().mono, &mut *self.shards[shard].0.lock());
-        let copy = |entry: &Entry| {
-            let usage = entry.usage.counters().iter().map(|counter: &Counter| counter.without_expired(now)).collect();
-            (entry.quota, entry.key.clone(), usage)
-        };
-        shard.entries.iter().map(copy).collect()
+    pub(crate) fn shard(&self, shard: usize) -> Vec<Copied> {
+        let now = self.clock.now().mono;
+        self.shards[shard].0.lock().entries.iter().map(|entry| copy(entry, now)).collect()
     }
+
+    /// One key as it is now.
+    pub(crate) fn key(&self, quota: QuotaId, key: &str) -> Option<Copied> {
+        let (hash, now) = (self.hasher.hash(quota, key), self.clock.now().mono);
+        let shard = self.lock(hash);
+        Some(copy(&shard.entries[shard.find(hash, quota, key)?], now))
+    }
+}
+
+fn copy(entry: &Entry, now: Mono) -> Copied {
+    let usage = entry.usage.counters().iter().map(|counter: &Counter| counter.without_expired(now)).collect();
+    (entry.quota, entry.key.clone(), usage)
 }

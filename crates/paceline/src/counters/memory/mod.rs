@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use compact_str::CompactString;
 #[cfg(feature = "redis")]
-pub(crate) use following::Fit;
+pub(crate) use following::{Copied, Fit};
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::decision::{Decision, Standing};
 use paceline_core::limit::{Refills, Usage};
