@@ -41,6 +41,15 @@ impl Node {
         self.plans.set(Source::Operator, "a", "key", plan);
     }
 
+    /// Sends one request under the other plan, and stays on it for `time`.
+    fn visit_gold(&mut self, time: Span, restarts: bool) {
+        self.set_plan(Some("gold"));
+        assert_eq!(self.sends(1), 1);
+        restarts.then(|| self.restart());
+        self.pass(time);
+        self.set_plan(None);
+    }
+
     fn pass(&mut self, time: Span) {
         self.now = self.now + time;
         self.scheduler.advance(self.now);
@@ -114,11 +123,7 @@ fn usage_waits_for_its_plan_to_come_back_even_through_a_restart() {
     let mut node = Node::new("{ rate = '10/day' }", "{ rate = '100/min' }");
     assert_eq!(node.sends(9), 5);
     for restarts in [false, true] {
-        node.set_plan(Some("gold"));
-        assert_eq!(node.sends(1), 1);
-        restarts.then(|| node.restart());
-        node.pass(Span::secs(600));
-        node.set_plan(None);
+        node.visit_gold(Span::secs(600), restarts);
         assert_eq!(node.sends(9), 0);
     }
 }
@@ -127,11 +132,7 @@ fn usage_waits_for_its_plan_to_come_back_even_through_a_restart() {
 fn a_bucket_that_takes_many_periods_to_refill_waits_for_its_plan_too() {
     let mut node = Node::new("{ rate = '1/min', burst = 40 }", "{ rate = '100/s' }");
     assert_eq!(node.sends(30), 20);
-    node.set_plan(Some("gold"));
-    assert_eq!(node.sends(1), 1);
-    node.restart();
-    node.pass(Span::secs(300));
-    node.set_plan(None);
+    node.visit_gold(Span::secs(300), true);
     assert_eq!(node.sends(30), 5);
 }
 

@@ -101,12 +101,18 @@ local function read_leases(key)
   return all, own
 end
 
+-- Replaces the first records of a text that has been lined up, and keeps it until `whole_at` at least.
+local function put(key, text, whole_at, records)
+  local kept = math.max(unpack_from('<I4', text), ceil(whole_at / 1e6))
+  command('SET', key, pack('<I4', kept) .. records .. text:sub(5 + #records), 'PX', millis_until(kept * 1e6))
+end
+
 -- Makes a counter hold at least what a node knows of. Saying it twice changes nothing.
 local function raise(key, shape, a, b, whole_at, quantity)
   local kind, period = shape % 8, floor(shape / 8) * 1e6
   if whole_at <= now then return end
   local text = line_up(command('GET', key), { shape })
-  local kept, _, own_a, own_b = unpack_from('<I4' .. RECORD, text)
+  local _, own_a, own_b = unpack_from('<' .. RECORD, text, 5)
   if kind == BUCKET then
     local later = math.max(b, own_b)
     a, b = math.max(a - (later - b) * quantity, own_a - (later - own_b) * quantity), later
@@ -117,9 +123,7 @@ local function raise(key, shape, a, b, whole_at, quantity)
   elseif b < own_b then
     return
   end
-  kept = math.max(kept, ceil(whole_at / 1e6))
-  text = pack('<I4' .. RECORD, kept, shape, a, b) .. text:sub(5 + RECORD_SIZE)
-  command('SET', key, text, 'PX', millis_until(kept * 1e6))
+  put(key, text, whole_at, pack('<' .. RECORD, shape, a, b))
 end
 
 -- The same for a sliding window. Each step is a time, and the units in the window up to it.
@@ -138,13 +142,11 @@ end
 -- Keeps a scope for this node, unless it is kept for an older request of another. If `ends` has passed, it lets go.
 local function keep(key, ends, since, unit_turn)
   local text, node = line_up(command('GET', key), { KEPT, KEPT_FOR }), tonumber(call.node, 16)
-  local layout = '<I4' .. RECORD .. RECORD
-  local kept, _, keeper, kept_until, _, kept_since = unpack_from(layout, text)
+  local layout = '<' .. RECORD .. RECORD
+  local _, keeper, kept_until, _, kept_since = unpack_from(layout, text, 5)
   if ends <= now and not (kept_until > now and keeper == node and kept_since == since) then return end
   if kept_until > now and keeper ~= node and kept_since <= since then return end
-  kept = math.max(kept, ceil(ends / 1e6))
-  text = pack(layout, kept, KEPT, node, ends, KEPT_FOR, since, unit_turn) .. text:sub(5 + 2 * RECORD_SIZE)
-  command('SET', key, text, 'PX', millis_until(kept * 1e6))
+  put(key, text, ends, pack(layout, KEPT, node, ends, KEPT_FOR, since, unit_turn))
 end
 
 for _, lease in ipairs(call.leases) do hold(KEYS[lease[1]], lease[2]) end
