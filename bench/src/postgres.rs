@@ -8,7 +8,7 @@ use paceline::Clock;
 use paceline_core::time::Span;
 use paceline_queue::message::{Lane, NewMessage, Payload, Routing};
 use paceline_queue::store::postgres::Postgres;
-use paceline_queue::store::{Accepted, Store};
+use paceline_queue::store::{Accepted, Capacity, Store};
 use tokio::task::JoinSet;
 use tokio_postgres::NoTls;
 
@@ -30,7 +30,7 @@ fn message(senders: u32) -> NewMessage {
     let keys = vec![("sender".into(), sender.as_str().into()), ("recipient".into(), to.as_str().into())];
     NewMessage {
         lane: Lane { account: "acme".into(), route: "POST /v2/whatsapp/messages".into(), sender: sender.into() },
-        routing: Routing { method: "POST".into(), path: "/v2/whatsapp/messages".into(), keys },
+        routing: Routing { method: "POST".into(), path: "/v2/whatsapp/messages".into(), keys, had_limits: Some(true) },
         urgency: 5,
         order: Some(to.as_str().into()),
         external_id: Some(to),
@@ -65,9 +65,11 @@ pub fn run() -> Result<()> {
 async fn round(senders: u32) -> Result<Vec<f64>> {
     let server = paceline_servers::Postgres::start(&[], &[]);
     let url = server.url.parse().map_err(anyhow::Error::msg)?;
-    let store = Arc::new(Postgres::open(url, None, ("bench", b""), Clock::default()).await?);
+    let folder = tempfile::tempdir()?;
+    let store =
+        Arc::new(Postgres::open(url, None, ("bench", b""), folder.path().join("mark"), Clock::default()).await?);
     let accept = move |store: Arc<Postgres>| async move {
-        ensure!(matches!(store.accept(message(senders), u64::MAX).await?, Accepted::Stored(..)));
+        ensure!(matches!(store.accept(message(senders), Capacity::UNLIMITED).await?, Accepted::Stored(..)));
         Ok(())
     };
     let mut rates = vec![rate(vec![store; CALLERS], accept).await?];

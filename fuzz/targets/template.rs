@@ -6,11 +6,13 @@
 mod cli {
     pub mod table;
     pub mod send {
+        pub mod address;
         pub mod sheet;
         pub mod template;
     }
 }
 
+use cli::send::sheet::Cell;
 use cli::send::template::Template;
 use cli::table;
 use serde_json::Value;
@@ -27,8 +29,9 @@ fn shape(value: &Value) -> Value {
 
 libfuzzer_sys::fuzz_target!(|input: &str| {
     let (cell, text) = input.split_once('\n').unwrap_or(("", input));
-    let (cell, mut body) = (Ok(cell.into()), Vec::new());
-    if Template::parse(text, true).is_ok_and(|template| template.render(|_| Some(&cell), &mut body).is_ok()) {
+    let (cell, mut body) = (Cell::of_text(cell), Vec::new());
+    let (phones, country) = (["/to".into()], "BR".parse().ok());
+    if Template::parse(text, &phones).is_ok_and(|template| template.render(|_| Some(&cell), country, &mut body).is_ok()) {
         let [given, filled] = [text.trim_start_matches('\u{feff}').as_bytes(), &body].map(serde_json::from_slice);
         assert_eq!(shape(&filled.unwrap()), shape(&given.unwrap()));
     }

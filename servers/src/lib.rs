@@ -1,5 +1,7 @@
-//! Real servers on free loopback ports, which a test may freeze, kill and restart. Each ends when it is dropped.
+//! Real servers on free loopback ports, which a test may freeze, kill and restart, and a small disk to fill.
+//! Each ends when it is dropped.
 
+mod disk;
 mod postgres;
 mod redis;
 
@@ -7,6 +9,7 @@ use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use disk::SmallDisk;
 pub use postgres::Postgres;
 pub use redis::{Cluster, Redis};
 

@@ -62,6 +62,11 @@ impl Postgres {
         command
     }
 
+    /// A path for a test's own file, which goes when the server does.
+    pub fn scratch_file(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
     /// Its first process, while it runs.
     pub fn id(&self) -> Option<u32> {
         self.child.as_ref().map(Child::id)

@@ -15,8 +15,7 @@ use serde_json::Value;
 use tokio::net::TcpSocket;
 use tokio::task::{JoinHandle, JoinSet};
 
-pub const KEY: &str = "soak";
-pub const EMAILS_AN_HOUR: usize = 1_800;
+pub const EMAILS_AN_HOUR: usize = 300;
 /// Arrivals are timed in a busy process, so the ceiling of 80 a second is checked over this long.
 const STRETCH: Duration = Duration::from_secs(10);
 
@@ -29,12 +28,29 @@ struct Pages {
     said_not_sent: Vec<u64>,
     deliveries: HashMap<u64, u32>,
     first_sender: Vec<Instant>,
-    emails: Vec<Instant>,
+    /// The quota is an account's, so each key has its own.
+    emails: HashMap<String, Vec<Instant>>,
+    rotations: u32,
+    is_unrouted: bool,
 }
 
 impl Ledger {
     fn pages(&self) -> MutexGuard<'_, Pages> {
         self.0.lock().expect("no panic")
+    }
+
+    /// The one key that the upstream accepts now.
+    pub fn key(&self) -> String {
+        format!("soak-{}", self.pages().rotations)
+    }
+
+    pub fn rotate_key(&self) {
+        self.pages().rotations += 1;
+    }
+
+    /// While it is so, every request gets the 404 of an ingress that has lost its routes.
+    pub fn set_unrouted(&self, is_unrouted: bool) {
+        self.pages().is_unrouted = is_unrouted;
     }
 
     /// Aborting it closes the listener and every connection.
@@ -54,7 +70,11 @@ impl Ledger {
     }
 
     async fn receive(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<String>> {
-        if request.headers().get("x-api-key").is_none_or(|key| key != KEY) {
+        if self.pages().is_unrouted {
+            return Ok(Response::builder().status(404).body("<h1>404 Not Found</h1>".into())?);
+        }
+        let key = self.key();
+        if request.headers().get("x-api-key").is_none_or(|sent| *sent != key) {
             return Ok(Response::builder().status(401).body("{}".into())?);
         }
         let (head, body) = request.into_parts();
@@ -63,7 +83,7 @@ impl Ledger {
             let mut pages = self.pages();
             *pages.deliveries.entry(id).or_default() += 1;
             match head.uri.path() {
-                "/v2/emails" => pages.emails.push(Instant::now()),
+                "/v2/emails" => pages.emails.entry(key).or_default().push(Instant::now()),
                 path if path.contains("whatsapp") && body["from"] == "+15550000000" => {
                     pages.first_sender.push(Instant::now())
                 }
@@ -84,7 +104,7 @@ impl Ledger {
 
     pub fn audit(&self, unknown: &[u64]) -> Result<()> {
         let (pages, unknown) = (self.pages(), unknown.iter().collect::<HashSet<_>>());
-        let Pages { accepted, said_not_sent, deliveries, first_sender, emails } = &*pages;
+        let Pages { accepted, said_not_sent, deliveries, first_sender, emails, .. } = &*pages;
         let lost = accepted.iter().filter(|id| !deliveries.contains_key(id) && !unknown.contains(id)).count();
         let repeated = deliveries.values().filter(|&&times| times > 1).count();
         let belied = said_not_sent.iter().filter(|id| deliveries.contains_key(id)).count();
@@ -92,7 +112,8 @@ impl Ledger {
             let from = |(index, &at): (usize, &Instant)| times[index..].partition_point(|&later| later < at + stretch);
             times.iter().enumerate().map(from).max().unwrap_or(0)
         };
-        let (sends, emails) = (most(first_sender, STRETCH), most(emails, Duration::from_secs(3_600)));
+        let sends = most(first_sender, STRETCH);
+        let emails = emails.values().map(|times| most(times, Duration::from_secs(3_600))).max().unwrap_or(0);
         println!(
             "{} accepted, {} unknown, {lost} lost, {repeated} repeated, {belied} delivered though said not to be.\n\
              At most {sends} of 800 sends in ten seconds for one number, and {emails} of {EMAILS_AN_HOUR} emails in an hour.",

@@ -1,9 +1,11 @@
-//! `pace` in front of `serve` for twenty minutes, with reloads, kills, upstream outages and one-off keys. It fails
-//! unless memory and descriptors stay flat, no limit is overrun, and nothing is lost or repeated.
+//! `pace` in front of `serve` for twenty minutes, with reloads, kills, full disks, key rotations, one-off keys, and an
+//! upstream that goes down or answers 404. It fails unless memory and descriptors stay flat, no limit is overrun, and
+//! nothing is lost or repeated.
 
 mod ledger;
 mod node;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -41,8 +43,45 @@ const STREAMS: [Stream; 5] = [
         millis: 50,
     },
     Stream { path: "/v2/sms", prefer: "respond-async", senders: ..1, workers: 1, millis: 50 },
-    Stream { path: "/v2/emails", prefer: "wait=1", senders: ..1, workers: 1, millis: 500 },
+    Stream { path: "/v2/emails", prefer: "wait=1", senders: ..1, workers: 2, millis: 250 },
 ];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Reload,
+    Kill,
+    UpstreamDown,
+    Unrouted,
+    FullDisk,
+    Rotation,
+    Rekey,
+}
+
+/// One every five seconds, on each node in turn. Their number is odd, so that each meets both nodes.
+const FAULTS: [Fault; 19] = {
+    use Fault::*;
+    [
+        Reload,
+        Kill,
+        UpstreamDown,
+        Reload,
+        Kill,
+        FullDisk,
+        Reload,
+        Unrouted,
+        Reload,
+        Kill,
+        Reload,
+        Reload,
+        Rotation,
+        Kill,
+        Rekey,
+        UpstreamDown,
+        Reload,
+        FullDisk,
+        Rekey,
+    ]
+};
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(minutes: u64) -> Result<()> {
@@ -60,26 +99,51 @@ pub async fn run(minutes: u64) -> Result<()> {
     }
     (0..4).for_each(|_| _ = traffic.spawn(junk(client.clone(), nodes[1].port)));
 
-    // Kills would hide a leak, so the second half has none.
-    let (began, length, mut samples, mut kills) = (Instant::now(), Duration::from_secs(60 * minutes), Vec::new(), 0);
-    for step in (0..).take_while(|_| began.elapsed() < length) {
+    let (began, length, mut samples) = (Instant::now(), Duration::from_secs(60 * minutes), Vec::new());
+    let mut tally = BTreeMap::<Fault, u32>::new();
+    for (step, &fault) in FAULTS.iter().cycle().enumerate().take_while(|_| began.elapsed() < length) {
         sleep(Duration::from_secs(5)).await;
-        match step % 6 {
-            1 | 4 if began.elapsed() < length / 2 => kills += nodes[step % 2].kill_and_restart().map(|()| 1)?,
-            2 => {
+        // Kills would hide a leak, so the second half has none.
+        let may_kill = began.elapsed() < length / 2;
+        let fault = if fault == Fault::Kill && !may_kill { Fault::Reload } else { fault };
+        let (node, a_while) = (&mut nodes[step % 2], Duration::from_millis(fastrand::u64(200..8_000)));
+        match fault {
+            Fault::Reload => node.reload(&client).await?,
+            Fault::Kill => node.kill_and_restart()?,
+            Fault::UpstreamDown => {
                 serving.abort();
-                sleep(Duration::from_millis(fastrand::u64(200..4_000))).await;
+                sleep(a_while / 2).await;
                 serving = ledger.serve(upstream)?;
             }
-            _ => nodes[step % 2].reload(&client).await?,
+            Fault::Unrouted => {
+                ledger.set_unrouted(true);
+                sleep(a_while).await;
+                ledger.set_unrouted(false);
+            }
+            Fault::FullDisk => {
+                node.disk.fill();
+                sleep(a_while).await;
+                if may_kill {
+                    node.kill_and_restart()?;
+                    *tally.entry(Fault::Kill).or_default() += 1;
+                }
+                node.disk.free();
+            }
+            Fault::Rotation => ledger.rotate_key(),
+            Fault::Rekey => {
+                for node in &nodes {
+                    node.rekey(&client, &ledger.key()).await?;
+                }
+            }
         }
+        *tally.entry(fault).or_default() += 1;
         samples.push([nodes[0].footprint()?, nodes[1].footprint()?]);
     }
     traffic.shutdown().await;
 
     let mut unknown = Vec::new();
     for node in &nodes {
-        unknown.extend(node.unknown_once_drained(&client).await?);
+        unknown.extend(node.unknown_once_drained(&client, &ledger.key()).await?);
     }
     table_head(&[
         "Process",
@@ -97,7 +161,7 @@ pub async fn run(minutes: u64) -> Result<()> {
         println!("| {name} | {} | {} | {} | {} |", peak(3, 0), peak(4, 0), peak(3, 1), peak(4, 1));
         is_flat &= peak(4, 0) <= peak(3, 0) * 11 / 10 + 4 && peak(4, 1) <= peak(3, 1) + 32;
     }
-    println!("\n{kills} kills.");
+    println!("\nFaults: {tally:?}.");
     ledger.audit(&unknown)?;
     ensure!(is_flat, "memory or descriptors grew");
     Ok(())
@@ -111,7 +175,7 @@ async fn send(stream: Stream, client: reqwest::Client, port: u16, ledger: Arc<Le
         ticks.tick().await;
         let (id, from) = (NUMBERS.fetch_add(1, Relaxed), format!("+1555{:07}", fastrand::u64(stream.senders)));
         let body = json!({ "from": from, "to": format!("+1556{id:07}"), "externalId": id.to_string() });
-        let request = client.post(format!("http://127.0.0.1:{port}{}", stream.path)).header("x-api-key", ledger::KEY);
+        let request = client.post(format!("http://127.0.0.1:{port}{}", stream.path)).header("x-api-key", ledger.key());
         if let Ok(response) = request.header("prefer", stream.prefer).body(body.to_string()).send().await {
             ledger.answered(id, &response);
         }

@@ -1,11 +1,13 @@
 //! One gateway of the soak.
 
+use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use paceline_servers::SmallDisk;
 use reqwest::Client;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::process::{self, Server, free_port};
@@ -15,6 +17,8 @@ pub struct Node {
     admin: String,
     command: Command,
     server: Option<Server>,
+    /// Holds its state folder.
+    pub disk: SmallDisk,
     _folder: TempDir,
 }
 
@@ -22,11 +26,15 @@ impl Node {
     pub fn start(side: &str, policy: &str, upstream: u16) -> Result<Self> {
         let (folder, port, admin) = (tempfile::tempdir()?, free_port(), free_port());
         std::fs::write(folder.path().join("policy.toml"), format!("preset = 'ycloud'\n{policy}"))?;
-        let mut command = Command::new(process::paceline()?);
-        command.current_dir(&folder).args([side, "policy.toml", &format!("--upstream=http://127.0.0.1:{upstream}")]);
-        command.args([format!("--listen={port}"), format!("--admin={admin}")]);
+        let disk = SmallDisk::mount(256);
+        let mut command = disk.command(folder.path(), process::paceline()?);
+        command.args([side, "policy.toml", &format!("--upstream=http://127.0.0.1:{upstream}")]);
+        command
+            .args([format!("--listen={port}"), format!("--admin={admin}")])
+            .arg("--state")
+            .arg(disk.path().join("state"));
         let server = Some(Server::start(&mut command, port)?);
-        Ok(Self { port, admin: format!("http://127.0.0.1:{admin}/api"), command, server, _folder: folder })
+        Ok(Self { port, admin: format!("http://127.0.0.1:{admin}/api"), command, server, disk, _folder: folder })
     }
 
     pub fn kill_and_restart(&mut self) -> Result<()> {
@@ -40,6 +48,19 @@ impl Node {
         Ok(())
     }
 
+    /// Gives `key` to every account that is held for its credential, as an operator would after a rotation.
+    pub async fn rekey(&self, client: &Client, key: &str) -> Result<()> {
+        let page = self.get(client, "/queue/senders").await?;
+        let senders = page["senders"].as_array().into_iter().flatten();
+        let held = senders.filter(|sender| sender["heldBy"]["state"] == "unauthorized");
+        for account in held.filter_map(|sender| sender["account"].as_str()).collect::<BTreeSet<_>>() {
+            let request = client.post(format!("{}/queue/rekey", self.admin)).header("content-type", "application/json");
+            let answer = request.body(json!({ "account": account, "credential": key }).to_string()).send().await?;
+            ensure!(answer.status() == 200, "a rekey failed: {}", answer.text().await?);
+        }
+        Ok(())
+    }
+
     /// Resident megabytes, and descriptors.
     pub fn footprint(&self) -> Result<[u64; 2]> {
         let id = self.server.as_ref().context("it is not running")?.id();
@@ -50,12 +71,13 @@ impl Node {
         Ok(serde_json::from_slice(&client.get(format!("{}{path}", self.admin)).send().await?.bytes().await?)?)
     }
 
-    pub async fn unknown_once_drained(&self, client: &Client) -> Result<Vec<u64>> {
+    pub async fn unknown_once_drained(&self, client: &Client, key: &str) -> Result<Vec<u64>> {
         for _ in 0..600 {
             let counts = self.get(client, "/queue").await?;
             if counts["waiting"] == 0 && counts["sending"] == 0 {
                 return self.unknown(client).await;
             }
+            self.rekey(client, key).await?;
             tokio::time::sleep(Duration::from_millis(500)).await;
         }
         bail!("the queue did not drain")

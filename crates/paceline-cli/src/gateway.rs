@@ -44,6 +44,9 @@ pub struct Args {
     /// Count and report what would be refused, but forward every request at once
     #[arg(long, env = "PACELINE_SHADOW", value_parser = BoolishValueParser::new())]
     shadow: bool,
+    /// Start with the queue paused, as a restored one must be, until `paceline queue resume`
+    #[arg(long, env = "PACELINE_PAUSED", value_parser = BoolishValueParser::new())]
+    paused: bool,
     /// Reload the policy when its file changes
     #[arg(long, env = "PACELINE_WATCH", value_parser = BoolishValueParser::new())]
     watch: bool,
@@ -101,6 +104,7 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
         state: state.clone(),
         counters: args.stores.counters()?,
         queue: args.stores.queue(decide)?,
+        paused: args.paused,
         threads: args.threads.map_or_else(cores, Into::into),
         drain_delay: args.drain_delay,
     };

@@ -1,12 +1,19 @@
 //! `paceline queue`: a client of the admin API.
 
-use anyhow::{Context, Result, anyhow};
-use reqwest::{Client, RequestBuilder};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use reqwest::{Client, RequestBuilder, Response};
 use serde_json::{Value, json};
 
-use crate::exit::{Outcome, say};
+use crate::exit::{Failure, Outcome, say};
 use crate::secrets;
-use crate::table::{cell, table};
+use crate::table::{cell, printable, table};
+
+/// For the calls whose time grows with the queue.
+const LONG_CALL: Duration = Duration::from_secs(6 * 3_600);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,6 +73,14 @@ enum Action {
     Pause(Lanes),
     /// Deliver again, and probe a stopped sender or a halted account now
     Resume(Lanes),
+    /// Give an account's messages to the new key in PACELINE_API_KEY
+    Rekey {
+        /// The account, as `paceline queue` shows it
+        #[arg(long, value_name = "NAME")]
+        account: String,
+    },
+    /// Copy the SQLite queue to a new file, while it runs. The copy starts paused
+    Backup { file: PathBuf },
 }
 
 #[derive(clap::Args)]
@@ -109,19 +124,44 @@ impl Admin {
     }
 
     async fn call(&self, request: RequestBuilder) -> Result<Value> {
+        let answer = serde_json::from_slice::<Value>(&self.send(request).await?.bytes().await?).ok();
+        answer
+            .filter(Value::is_object)
+            .with_context(|| format!("{} is not paceline's admin listener", self.base.authority()))
+    }
+
+    /// A response that is no success is an error.
+    async fn send(&self, request: RequestBuilder) -> Result<Response> {
         let request = secrets::variable("PACELINE_ADMIN_TOKEN").into_iter().fold(request, RequestBuilder::bearer_auth);
         let unreachable =
             |_| anyhow!("no paceline answers at {} (name its admin listener with --admin)", self.base.authority());
         let response = request.send().await.map_err(unreachable)?;
-        let (status, body) =
-            (response.status(), serde_json::from_slice::<Value>(&response.bytes().await?).unwrap_or_default());
-        match body["detail"].as_str() {
-            None if status.is_success() && body.is_object() => Ok(body),
-            Some(detail) => Err(anyhow!("{}", cell(&detail.into()))),
-            None => {
-                Err(anyhow!("{} answered {status}, and may not be paceline's admin listener", self.base.authority()))
-            }
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
         }
+        let problem = serde_json::from_slice::<Value>(&response.bytes().await?).unwrap_or_default();
+        Err(match problem["detail"].as_str() {
+            Some(detail) => anyhow!("{}", printable(detail)),
+            None => anyhow!("{} answered {status}, and may not be paceline's admin listener", self.base.authority()),
+        })
+    }
+
+    /// The file appears whole or not at all, and only its owner can read it. Returns its size.
+    async fn back_up(&self, path: &Path) -> Result<u64> {
+        ensure!(!path.exists(), "it exists already");
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        let mut response = self.send(self.client.get(self.url(&["backup"])).timeout(LONG_CALL)).await?;
+        let is_a_copy = response.headers().get("content-type").is_some_and(|kind| kind == "application/vnd.sqlite3");
+        ensure!(is_a_copy, "{} is not paceline's admin listener", self.base.authority());
+        while let Some(chunk) = response.chunk().await? {
+            file.write_all(&chunk)?;
+        }
+        file.as_file().sync_all()?;
+        let file = file.persist_noclobber(path)?;
+        std::fs::File::open(folder)?.sync_all()?;
+        Ok(file.metadata()?.len())
     }
 }
 
@@ -175,6 +215,34 @@ pub async fn run(args: Args) -> Outcome {
         Action::Pause(Lanes { account, sender }) | Action::Resume(Lanes { account, sender }) => {
             print(admin.post(&[switch], &json!({ "account": account, "sender": sender })).await?, &describe_pauses)
         }
+        Action::Rekey { account } => {
+            let key = secrets::variable("PACELINE_API_KEY")
+                .ok_or_else(|| Failure::usage("put the new key in PACELINE_API_KEY"))?;
+            let body = json!({ "account": account, "credential": key }).to_string();
+            let answer = admin.call(admin.client.post(admin.url(&["rekey"])).body(body).timeout(LONG_CALL)).await?;
+            let left = answer["left"].as_u64().unwrap_or(0);
+            print(answer, &|answer| {
+                format!(
+                    "Messages moved to the new key: {}. Their account is {}.",
+                    answer["moved"],
+                    cell(&answer["account"])
+                )
+            })?;
+            if left > 0 {
+                return Err(anyhow!("{left} messages were on their way or behind one that was; run this again").into());
+            }
+            Ok(())
+        }
+        Action::Backup { file } => {
+            let bytes = admin.back_up(&file).await.with_context(|| format!("cannot back up to {}", file.display()))?;
+            print(json!({ "file": file.to_string_lossy(), "bytes": bytes }), &|copy| {
+                format!(
+                    "{} has the queue, in {bytes} bytes. To open it you also need PACELINE_SECRET, or else the file \
+                     `secret` from the state folder.",
+                    cell(&copy["file"])
+                )
+            })
+        }
     }
 }
 
@@ -192,6 +260,7 @@ fn describe_status(status: &Value) -> String {
         table(&states, &json!([status["counts"]])),
         table(&senders, &status["senders"]),
         Some(describe_pauses(status)),
+        status["restored"].as_str().map(|reason| format!("It is paused because {}.", printable(reason))),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }

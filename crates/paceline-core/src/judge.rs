@@ -137,6 +137,19 @@ impl Judgement {
         }
     }
 
+    /// Whether it is a refusal that an ingress may have given in the API's place, as one does during a deploy.
+    pub fn may_be_from_an_ingress(&self) -> bool {
+        // Gateways that answer in JSON, such as Kong and Amazon's, give only a message and perhaps a request id.
+        let is_from_the_api = |body: &Value| match body {
+            Value::Object(fields) => fields.keys().any(|name| !["message", "request_id"].contains(&name.as_str())),
+            other => other.is_array(),
+        };
+        self.outcome == Outcome::Refused
+            && self.throttle.is_none()
+            && self.status.is_some_and(|status| matches!(status.as_u16(), 403 | 404 | 408))
+            && !self.error.as_ref().is_some_and(is_from_the_api)
+    }
+
     /// The wait before the next attempt, after `attempts` of them: full jitter, and never less than the upstream asks.
     pub fn backoff(&self, attempts: u32, random: u64) -> Span {
         let (least, most) =

@@ -5,11 +5,14 @@
 //!
 //! This crate serves the `paceline` command, and its API changes with it.
 
+mod businesses;
 pub mod drain;
 pub mod message;
 mod queue;
 pub mod reconcile;
+pub mod rekey;
 mod seal;
+pub mod settings;
 pub mod store;
 pub mod ycloud;
 

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use bytes::Bytes;
 use compact_str::CompactString;
 use paceline_core::claim::QuotaId;
+use paceline_core::policy::{Policy, Side};
 use paceline_core::time::Wall;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -118,11 +119,26 @@ pub struct Routing {
     pub path: String,
     /// The keys' names and values.
     pub keys: Vec<(CompactString, CompactString)>,
+    /// Whether its route queued or paced when it was accepted. Format versions 1 and 2 did not record that.
+    pub had_limits: Option<bool>,
 }
 
 impl Routing {
     pub(crate) fn encode(&self) -> Vec<u8> {
         postcard::to_extend(self, Vec::with_capacity(128)).expect("text always serialises")
+    }
+
+    /// Whether it was accepted under limits, by the route with this `pattern`, and would have none under `policy`.
+    pub(crate) fn has_lost_its_route(&self, pattern: &str, policy: &Policy) -> bool {
+        let route = policy.route_of_stored(&self.method.parse().unwrap_or_default(), &self.path);
+        // A caller may also queue a request that has no limits, which an owner's policy cannot do.
+        let had_limits = self.had_limits.unwrap_or(policy.side == Side::Owner || route.pattern != pattern);
+        had_limits && !route.holds_back()
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> postcard::Result<Self> {
+        // The earlier formats end before the last field, and a zero byte there reads as `None`.
+        postcard::from_bytes(bytes).or_else(|_| postcard::from_bytes(&[bytes, &[0]].concat()))
     }
 }
 
@@ -223,7 +239,9 @@ pub struct Message {
     pub updated: Wall,
     /// The attempts so far.
     pub attempts: u32,
-    /// The request's body.
+    /// Whether it is set aside for a cause of its own, while the rest of its lane may go.
+    pub is_parked: bool,
+    /// The request's body. A message that is sent or cancelled loses it when the disk is full.
     pub body: Bytes,
     /// What is known of its last attempt.
     pub receipt: Receipt,
@@ -243,10 +261,16 @@ pub enum Change {
 }
 
 impl Change {
-    /// What takes the place of the last attempt's receipt.
-    pub(crate) fn receipt(&self) -> Option<Receipt> {
-        let Self::Resolve(_, provider_id) = self else { return None };
-        Some(Receipt { provider_id: provider_id.clone(), note: Some("settled by an operator".into()), reply: None })
+    /// The note of a message that somebody has cancelled on purpose, and that a campaign must therefore not send again.
+    pub const CANCELLED_NOTE: &str = "cancelled on request";
+
+    /// The provider's id and the note that replace those of the message's receipt. The reply stays.
+    pub(crate) fn annotation(&self) -> Option<(Option<&str>, &'static str)> {
+        match self {
+            Self::Resolve(_, provider_id) => Some((provider_id.as_deref(), "settled by an operator")),
+            Self::Cancel => Some((None, Self::CANCELLED_NOTE)),
+            Self::Retry(_) | Self::Withdraw => None,
+        }
     }
 
     /// The state that it leads to, if it applies to a message in `from`.

@@ -1,29 +1,41 @@
 //! The queue as the gateway sees it: requests in, messages out.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use compact_str::CompactString;
-use http::{HeaderMap, HeaderName, HeaderValue, Request};
+use http::Request;
+use paceline::Policy;
+use paceline_core::claim::QuotaId;
 use paceline_core::classify::Classified;
 use paceline_core::policy::ACCOUNT;
 use paceline_core::time::Wall;
 use serde_json::{Value, json};
 
 use crate::Secret;
-use crate::drain::Board;
-use crate::message::{Idempotency, Lane, Message, NewMessage, Payload, Routing, Selection};
-use crate::store::{Accepted, Result, Store};
+use crate::businesses::Businesses;
+use crate::drain::{Board, Spares};
+use crate::message::{Idempotency, Lane, Message, NewMessage, Payload, Routing, Selection, State, StoredThrottle};
+use crate::store::{Accepted, Backlog, Capacity, Filter, Result, Store};
 use crate::ycloud::timestamp;
+
+/// How many lanes one call of the store is given.
+const LANES_AT_ONCE: usize = 500;
+/// How many of a route's waiting messages are looked at, to tell whether a policy leaves them without one.
+const ROUTE_SAMPLE: usize = 20;
 
 /// A store, its secret, and the state of its drain.
 pub struct Queue {
     /// Where messages are kept.
     pub store: Box<dyn Store>,
     /// What seals their headers, and makes their ids.
-    pub secret: Secret,
+    pub secret: Arc<Secret>,
     /// What is holding lanes back.
-    pub board: Arc<Board>,
+    pub board: Board,
+    /// The credentials that can stand in for one that has stopped working.
+    pub spares: Spares,
+    pub(crate) businesses: Businesses,
 }
 
 /// A request to be delivered later.
@@ -47,58 +59,44 @@ pub struct Submission<'s> {
 impl Queue {
     /// Takes over a store, with the pauses that it has.
     pub async fn new(store: Box<dyn Store>, secret: Secret) -> Result<Self> {
-        let board = Arc::new(Board::default());
-        *board.paused.write() = store.paused().await?;
-        Ok(Self { store, secret, board })
+        let (board, spares, businesses) = Default::default();
+        let queue = Self { store, secret: secret.into(), board, spares, businesses };
+        queue.read_settings().await?;
+        Ok(queue)
     }
 
     /// Stores a request. When this returns, it is on disk.
     pub async fn accept(&self, submission: Submission<'_>) -> Result<Accepted> {
         let Submission { request, classified, account, urgency, external_id, expires, idempotency } = submission;
         let (policy, route, (head, body)) = (classified.policy, classified.route, request.into_parts());
-        let rate = policy.rate_quota(route);
-        let sender: Vec<&str> = rate
-            .iter()
-            .flat_map(|quota| &quota.per)
-            .filter(|&&key| key != ACCOUNT)
-            .filter_map(|&key| classified.value(key))
-            .collect();
         let keys = classified.values.iter().filter(|(key, _)| *key != ACCOUNT);
         let keys = keys.map(|(key, value)| (policy.keys[*key].name.as_str().into(), value.clone())).collect();
         let message = NewMessage {
-            lane: Lane {
-                account: account.into(),
-                route: route.pattern.as_str().into(),
-                sender: sender.join(" ").into(),
+            lane: Lane { account: account.into(), route: route.pattern.as_str().into(), sender: classified.sender() },
+            routing: Routing {
+                method: head.method.as_str().into(),
+                path: head.uri.path().into(),
+                keys,
+                had_limits: Some(route.holds_back()),
             },
-            routing: Routing { method: head.method.as_str().into(), path: head.uri.path().into(), keys },
             urgency,
             order: route.queue.as_ref().and_then(|queue| classified.value(queue.ordered_by?)).map(CompactString::from),
             external_id,
-            payload: Payload { sealed: self.seal(account, head.uri.query().map(str::as_bytes), &head.headers), body },
+            payload: Payload {
+                sealed: self.secret.seal_headers(account, head.uri.query().map(str::as_bytes), &head.headers),
+                body,
+            },
             expires,
             idempotency,
         };
-        self.store.accept(message, policy.queue.max_waiting).await
+        let capacity = Capacity { messages: policy.queue.max_waiting, bytes: policy.queue.max_waiting_bytes };
+        self.store.accept(message, capacity).await
     }
 
-    /// Seals headers together with some other bytes: a request's query, or a response's status and body.
-    pub fn seal(&self, account: &str, other: Option<&[u8]>, headers: &HeaderMap) -> Vec<u8> {
-        let headers: Vec<(&str, &[u8])> =
-            headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes())).collect();
-        let plain = postcard::to_extend(&(other, headers), Vec::with_capacity(512)).expect("bytes always serialise");
-        self.secret.seal(account, &plain)
-    }
-
-    /// What [`Queue::seal`] was given; `None` if it is damaged.
-    pub fn unseal(&self, account: &str, sealed: &[u8]) -> Option<(Option<Vec<u8>>, HeaderMap)> {
-        type Plain<'p> = (Option<&'p [u8]>, Vec<(&'p str, &'p [u8])>);
-        let plain = self.secret.open(account, sealed)?;
-        let (other, headers): Plain = postcard::from_bytes(&plain).ok()?;
-        let header = |(name, value): (&str, &[u8])| {
-            Some((HeaderName::try_from(name).ok()?, HeaderValue::from_bytes(value).ok()?))
-        };
-        Some((other.map(Into::into), headers.into_iter().map(header).collect::<Option<_>>()?))
+    /// Whether `account` may see and cancel a message: it is its own, or that of a key which it has replaced.
+    pub fn is_owner(&self, account: &str, message: &Message, now: Wall) -> bool {
+        let owner = &message.lane.account;
+        owner == account || self.board.settings.read().predecessors(account, now).contains(owner)
     }
 
     /// The message with an id.
@@ -107,29 +105,54 @@ impl Queue {
         Ok(self.store.get(vec![seq]).await?.pop())
     }
 
-    /// Pauses lanes, or resumes all that `selection` covers. Resuming also cuts short the wait for a probe.
-    pub async fn set_paused(&self, selection: Selection, paused: bool) -> Result<()> {
-        let _one_at_a_time = self.board.changing.lock().await;
-        loop {
-            let before = self.store.paused().await?;
-            let others =
-                before.iter().filter(|other| !selection.covers(other.account.as_deref(), other.sender.as_deref()));
-            let after: Vec<Selection> = others.chain(paused.then_some(&selection)).cloned().collect();
-            if self.store.set_paused(&before, &after).await? {
-                *self.board.paused.write() = after;
-                self.board.changed.notify_one();
-                return Ok(());
-            }
+    /// Ends by `until` the stored pauses that `is_throttle` picks, and the waits of the messages in the lanes that
+    /// `is_lane` picks. A message that is let go too early for another pause is held by the pacer again.
+    pub async fn shorten_pauses(
+        &self,
+        until: Wall,
+        is_throttle: impl Fn(QuotaId, &str) -> bool,
+        is_lane: impl Fn(&Lane) -> bool,
+    ) -> Result<()> {
+        let mut throttles = self.store.throttles().await?;
+        throttles.retain(|throttle| throttle.until > until && is_throttle(throttle.quota, &throttle.key));
+        let shortened = throttles.into_iter().map(|throttle| StoredThrottle { until, ..throttle });
+        self.store.shorten_throttles(shortened.collect()).await?;
+
+        let backlogs = self.store.backlogs().await?;
+        let lanes: Vec<i64> =
+            backlogs.iter().map(|backlog| &backlog.lane).filter(|lane| is_lane(lane)).map(Lane::id).collect();
+        for some in lanes.chunks(LANES_AT_ONCE) {
+            self.store.shorten_waits(some.into(), until).await?;
         }
+        Ok(())
     }
 
-    /// Follows the pauses and holds on other nodes.
-    pub(crate) async fn catch_up(&self) -> Result<()> {
-        let _one_at_a_time = self.board.changing.lock().await;
-        let paused = self.store.paused().await?;
-        if std::mem::replace(&mut *self.board.paused.write(), paused.clone()) != paused {
-            self.board.changed.notify_one();
+    /// The routes whose stored messages `policy` neither queues nor paces, each with the size of its backlog.
+    pub async fn routes_lost_under(&self, policy: &Policy) -> Result<Vec<(CompactString, u64)>> {
+        let mut by_route = BTreeMap::<CompactString, (Lane, u64)>::new();
+        for Backlog { lane, messages } in self.store.backlogs().await? {
+            by_route.entry(lane.route.clone()).or_insert((lane, 0)).1 += messages;
         }
+        let mut lost = Vec::new();
+        for (route, (lane, messages)) in by_route {
+            let sample = self.store.list(Filter {
+                state: Some(State::Waiting),
+                lanes: Selection { account: Some(lane.account.into()), sender: Some(lane.sender.into()) },
+                route: Some(route.to_string()),
+                limit: ROUTE_SAMPLE,
+                ..Filter::default()
+            });
+            if sample.await?.iter().any(|message| message.routing.has_lost_its_route(&route, policy)) {
+                lost.push((route, messages));
+            }
+        }
+        Ok(lost)
+    }
+
+    /// Follows what other nodes have paused, learned and are held by.
+    pub(crate) async fn catch_up(&self, now: Wall) -> Result<()> {
+        self.read_settings().await?;
+        self.read_businesses(now).await?;
         self.board.set_elsewhere(&self.store.compare_holds(self.board.own_holds()).await?);
         Ok(())
     }
@@ -148,7 +171,7 @@ impl Queue {
             "attempts": message.attempts,
             "providerId": receipt.provider_id,
             "note": receipt.note,
-            "heldBy": state.is_in_line().then(|| self.board.hold(lane)).flatten(),
+            "heldBy": state.is_in_line().then(|| self.board.hold(lane, message.is_parked)).flatten(),
         })
     }
 

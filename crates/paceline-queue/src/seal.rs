@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use http::{HeaderMap, HeaderName, HeaderValue};
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 use ring::hmac;
 use ring::rand::{SystemRandom, generate};
@@ -49,7 +50,7 @@ impl Secret {
     }
 
     /// Seals `plain` so that it opens only for the same account.
-    pub fn seal(&self, account: &str, plain: &[u8]) -> Vec<u8> {
+    fn seal(&self, account: &str, plain: &[u8]) -> Vec<u8> {
         let mut nonce = [0; NONCE];
         nonce[4..].copy_from_slice(&self.nonces.fetch_add(1, Relaxed).to_be_bytes());
         let mut sealed = [&self.salt[..], &nonce, plain].concat();
@@ -63,7 +64,7 @@ impl Secret {
     }
 
     /// `None` if it is damaged.
-    pub fn open(&self, account: &str, sealed: &[u8]) -> Option<Vec<u8>> {
+    fn open(&self, account: &str, sealed: &[u8]) -> Option<Vec<u8>> {
         let (salt, rest) = sealed.split_first_chunk::<SALT>()?;
         let (nonce, rest) = rest.split_first_chunk::<NONCE>()?;
         let (earlier, mut plain) = ((*salt != self.salt).then(|| cipher(&self.root, salt)), rest.to_vec());
@@ -72,6 +73,25 @@ impl Secret {
             key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(account), &mut plain).ok()?.len();
         plain.truncate(length);
         Some(plain)
+    }
+
+    /// Seals headers together with some other bytes: a request's query, or a response's status and body.
+    pub fn seal_headers(&self, account: &str, other: Option<&[u8]>, headers: &HeaderMap) -> Vec<u8> {
+        let headers: Vec<(&str, &[u8])> =
+            headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes())).collect();
+        let plain = postcard::to_extend(&(other, headers), Vec::with_capacity(512)).expect("bytes always serialise");
+        self.seal(account, &plain)
+    }
+
+    /// What [`Secret::seal_headers`] was given; `None` if it is damaged.
+    pub fn open_headers(&self, account: &str, sealed: &[u8]) -> Option<(Option<Vec<u8>>, HeaderMap)> {
+        type Plain<'p> = (Option<&'p [u8]>, Vec<(&'p str, &'p [u8])>);
+        let plain = self.open(account, sealed)?;
+        let (other, headers): Plain = postcard::from_bytes(&plain).ok()?;
+        let header = |(name, value): (&str, &[u8])| {
+            Some((HeaderName::try_from(name).ok()?, HeaderValue::from_bytes(value).ok()?))
+        };
+        Some((other.map(Into::into), headers.into_iter().map(header).collect::<Option<_>>()?))
     }
 
     /// A message's id: its number, and a tag that makes it unguessable.

@@ -31,6 +31,11 @@ impl<'b> Fields<'b> {
         serde_json::from_str(raw).ok().or_else(|| raw.parse::<u64>().ok().map(|number| number.to_string()))
     }
 
+    /// Each field's name and its JSON, in the order of the names.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, raw)| (name.as_str(), raw.get()))
+    }
+
     /// The object with `added` in place of any fields of the same names.
     pub fn with(&self, added: &[(&str, &str)]) -> Vec<u8> {
         #[derive(serde::Serialize)]
@@ -55,24 +60,38 @@ pub fn timestamp(time: Wall) -> String {
     format!("{:.3}", jiff::Timestamp::from_microsecond(time.0 as i64).unwrap_or(jiff::Timestamp::MAX))
 }
 
-/// A stored message, in the states that YCloud's own have.
-pub fn shown(id: &str, message: &Message) -> Option<Vec<u8>> {
-    let (created, code) = (timestamp(message.created), message.state.name().to_ascii_uppercase());
+/// The field of a WhatsApp message that names the sender's business account.
+pub const BUSINESS_FIELD: &str = "wabaId";
+
+/// Whether a path is one of those that send a WhatsApp message.
+pub fn is_whatsapp(path: &str) -> bool {
+    path.as_bytes().windows(b"/whatsapp/".len()).any(|part| part.eq_ignore_ascii_case(b"/whatsapp/"))
+}
+
+/// The request's `fields` with those that the API adds. `business` is given for a WhatsApp message alone.
+pub fn reply(fields: &Fields, id: &str, created: Wall, business: Option<&str>, status: &[(&str, &str)]) -> Vec<u8> {
+    let created = timestamp(created);
     let mut added = vec![("id", id), ("createTime", &created)];
-    match message.state {
-        State::Waiting | State::Sending | State::Unknown => added.push(("status", "accepted")),
-        State::Sent => added.push(("status", "sent")),
-        State::Failed | State::Expired | State::Cancelled => {
-            added.extend([
-                ("status", "failed"),
-                (
-                    "errorCode",
-                    message.receipt.note.as_deref().filter(|_| message.state == State::Failed).unwrap_or(&code),
-                ),
-            ]);
-        }
+    added.extend(business.map(|business| (BUSINESS_FIELD, business)));
+    added.extend_from_slice(status);
+    // A request may spell a phone number as a JSON number, but the reply's are strings.
+    for name in ["from", "to"] {
+        let number = fields.0.get(name).map(|raw| raw.get()).filter(|raw| raw.parse::<u64>().is_ok());
+        added.extend(number.map(|number| (name, number)));
     }
-    Some(Fields::of(&message.body)?.with(&added))
+    fields.with(&added)
+}
+
+/// A stored message, in the states that YCloud's own have.
+pub fn shown(id: &str, message: &Message, business: Option<&str>) -> Option<Vec<u8>> {
+    let state = message.state.name().to_ascii_uppercase();
+    let code = message.receipt.note.as_deref().filter(|_| message.state == State::Failed).unwrap_or(&state);
+    let status: &[_] = match message.state {
+        State::Waiting | State::Sending | State::Unknown => &[("status", "accepted")],
+        State::Sent => &[("status", "sent")],
+        State::Failed | State::Expired | State::Cancelled => &[("status", "failed"), ("errorCode", code)],
+    };
+    Some(reply(&Fields::of(&message.body)?, id, message.created, business, status))
 }
 
 /// Whether `signature`, which is `t=SECONDS,s=HEX`, is recent and signs `body`.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use paceline::Policy;
 use paceline::engine::{Course, Enforcer, Turns};
 use paceline_core::judge::Outcome;
@@ -49,6 +49,10 @@ impl drain::Courier for Courier {
         record.classified(request);
         record.paced(course);
         self.recorder.record(policy, request.route, &record, took.into());
+    }
+
+    async fn verify(&self, account: &str, headers: &HeaderMap) -> Option<drain::Verification> {
+        self.node.verify(&self.pool, account, headers).await
     }
 
     async fn send(

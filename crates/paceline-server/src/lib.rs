@@ -11,6 +11,7 @@ mod node;
 mod options;
 mod outbox;
 mod pipeline;
+mod rekey;
 mod reload;
 mod run;
 mod sandbox;
@@ -20,6 +21,7 @@ mod subject;
 mod threads;
 mod tls;
 mod upstream;
+mod verify;
 
 pub use options::{Destination, Mode, Options, PolicySource, QueueUrl};
 pub use paceline_queue::Secret;

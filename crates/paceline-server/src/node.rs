@@ -1,18 +1,19 @@
 //! What all of a gateway's threads share.
 
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
-use http::StatusCode;
 use paceline::Policy;
 use paceline::engine::{Enforcer, Turns};
 use paceline_queue::Queue;
+use paceline_queue::drain::Verification;
 
 use crate::metrics::{History, Metrics};
 use crate::options::{Destination, Mode, PolicySource};
 use crate::pipeline::{Flights, Lookups};
-use crate::state::PlanFile;
+use crate::state::{PlanFile, SaveRequests};
 use crate::upstream::Target;
 
 pub(crate) struct Node {
@@ -22,15 +23,19 @@ pub(crate) struct Node {
     pub destination: Destination,
     /// The main listener's.
     pub url: String,
+    /// The upstream. It is set last, because the sandbox needs the node before it has an address.
+    pub target: OnceLock<Arc<Target>>,
+    pub state_folder: PathBuf,
 
     pub enforcer: Enforcer,
     pub plan_file: PlanFile,
+    pub saves: SaveRequests,
     pub turns: Turns,
     pub queue: Queue,
     pub webhook_secret: Option<String>,
 
     /// The `auth.verify` calls under way, by account.
-    pub verifications: Flights<Option<StatusCode>>,
+    pub verifications: Flights<Option<Verification>>,
     pub lookup_target: Option<Arc<Target>>,
     pub lookups: Lookups,
 

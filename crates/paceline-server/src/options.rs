@@ -35,6 +35,8 @@ pub struct Options {
     pub counters: Option<String>,
     /// The PostgreSQL that keeps the queue, if it is shared.
     pub queue: Option<QueueUrl>,
+    /// Whether the queue has been restored, and so must not drain until an operator resumes it.
+    pub paused: bool,
     /// How many threads serve requests.
     pub threads: usize,
     /// How long to keep serving after `/readyz` begins to fail.

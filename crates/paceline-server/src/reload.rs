@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use paceline_queue::store::StoreError;
+
 use crate::node::Node;
 
 const WATCH_EVERY: Duration = Duration::from_millis(400);
@@ -15,9 +17,19 @@ impl Node {
     pub async fn reload(self: &Arc<Self>) -> Result<Vec<String>, String> {
         let (_one_at_a_time, node) = (self.reloading.lock().await, self.clone());
         // A large policy takes a while to read, and the probes share this thread.
-        let reloaded = tokio::task::spawn_blocking(move || node.swap_policy())
+        let old_max_pause = self.policy.load().upstream.max_pause;
+        let mut reloaded = tokio::task::spawn_blocking(move || node.swap_policy())
             .await
             .unwrap_or_else(|error| Err(error.to_string()));
+        if let Ok(warnings) = &mut reloaded {
+            self.queue.board.policy_changed();
+            let has_shorter_pauses = self.policy.load().upstream.max_pause < old_max_pause;
+            let shortened = if has_shorter_pauses { self.keep_to_max_pause().await } else { Ok(()) };
+            match shortened.and(self.warn_of_lost_routes().await) {
+                Ok(lost) => warnings.extend(lost),
+                Err(error) => warnings.push(format!("the stored messages could not be checked against it: {error}")),
+            }
+        }
         self.reload_failed.store(reloaded.is_err(), Relaxed);
         match &reloaded {
             Ok(warnings) => {
@@ -27,6 +39,23 @@ impl Node {
             Err(errors) => tracing::error!("the policy is not reloaded, and the old one stays:\n{errors}"),
         }
         reloaded
+    }
+
+    /// Shortens the stored pauses that began under a longer `max_pause`.
+    pub async fn keep_to_max_pause(&self) -> Result<(), StoreError> {
+        let latest = self.turns.now().wall + self.policy.load().upstream.max_pause;
+        self.queue.shorten_pauses(latest, |_, _| true, |_| true).await
+    }
+
+    async fn warn_of_lost_routes(&self) -> Result<Vec<String>, StoreError> {
+        let lost = self.queue.routes_lost_under(&self.policy.load_full()).await?;
+        let warning = |(route, messages)| {
+            format!(
+                "stored messages of `{route}` are held, because no route queues or paces them now; \
+                 {messages} are waiting, and go on when one does"
+            )
+        };
+        Ok(lost.into_iter().map(warning).collect())
     }
 
     fn swap_policy(&self) -> Result<Vec<String>, String> {

@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, TcpSocket};
 
 use crate::node::Node;
 use crate::options::{Destination, Options, PolicySource};
-use crate::state::{Folder, PlanFile, Saver};
+use crate::state::{Folder, PlanFile, SaveRequests, Saver};
 use crate::threads::Threads;
 use crate::upstream::Target;
 use crate::{admin, courier, listener, reload, sandbox, shared, tls};
@@ -69,6 +69,10 @@ impl Gateway {
             }
             None => folder.open_queue(options.secret).await?,
         };
+        if options.paused {
+            queue.mark_restored().await?;
+        }
+        let (saves, save_inbox) = SaveRequests::new();
         let enforcer = Enforcer::new(Counters::under(&policy, Clock::default()));
         *enforcer.plans.write() = plans;
         let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
@@ -85,8 +89,11 @@ impl Gateway {
             mode: options.mode,
             destination: options.destination.clone(),
             url: url.clone(),
+            target: Default::default(),
+            state_folder: options.state,
             enforcer,
             plan_file,
+            saves,
             queue,
             webhook_secret: options.webhook_secret,
             verifications: Default::default(),
@@ -100,10 +107,11 @@ impl Gateway {
             reloading: Default::default(),
             reload_failed: false.into(),
         });
-        let saver = Saver::start(&folder, node.clone())?;
+        let saver = Saver::start(&folder, node.clone(), save_inbox)?;
         if let Some(store) = counters {
             shared::share_counters(&node, store).await?;
         }
+        node.keep_to_max_pause().await?;
         paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.turns, &node.enforcer).await?;
         let upstream = match options.destination {
             Destination::Url(url) => url,
@@ -112,6 +120,7 @@ impl Gateway {
             Destination::Nowhere => Uri::from_static("http://127.0.0.1:0"),
         };
         let target = Arc::new(Target::new(&upstream, &node.policy.load().upstream)?);
+        _ = node.target.set(target.clone());
         let started = Started { url, admin: admin.as_ref().map(TcpListener::local_addr).transpose()?, upstream };
         if let (true, PolicySource::File(path)) = (options.watch, &node.source) {
             tokio::spawn(reload::watch(node.clone(), path.clone()));
@@ -127,6 +136,14 @@ impl Gateway {
     /// Lets the queue store messages for an account whose credential the upstream has not seen.
     pub fn vouch_for(&self, account: &str) {
         self.node.enforcer.prove(account);
+    }
+
+    /// Gives the stored messages of `account` to the account of `key`.
+    pub async fn rekey(&self, account: &str, key: &str) -> Result<()> {
+        let (queue, policy) = (&self.node.queue, self.node.policy.load_full());
+        let replacement = queue.replacement(&policy, account, key).await?;
+        queue.rekey(&policy, replacement, self.node.turns.now().wall).await?;
+        Ok(())
     }
 
     /// Reloads the policy, and logs how that went.

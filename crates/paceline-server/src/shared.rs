@@ -36,7 +36,11 @@ pub(crate) async fn share_counters(node: &Arc<Node>, store: Store) -> Result<()>
             return;
         }
         let policy = node.policy.load_full();
-        policy.key(key).inspect(|&key| node.forget(&Subject::new(policy.clone(), key, value.into())));
+        let Some(key) = policy.key(key) else { return };
+        let subject = Subject::new(policy, key, value.into());
+        node.forget(&subject);
+        // This node may have deferred a message again before it heard of the reset.
+        tokio::spawn(async move { node.release_messages(&subject).await });
     });
     node.turns.share(store.clone());
     node.enforcer.share(store.clone());
@@ -52,9 +56,9 @@ pub(crate) async fn open_queue(url: Url, secret: Secret, policy: &Policy, folder
     );
     let (place, tls) = (url.to_string(), url.uses_tls().then(|| tls::client(url.ca_file.as_deref())).transpose()?);
     let name = policy.counters.name.as_ref().map(|name| format!(" under the name {name}")).unwrap_or_default();
+    let fleet = format!("paceline {}{name}", command(policy));
     let store =
-        Postgres::open(url, tls, (&format!("paceline {}{name}", command(policy)), &secret.check()), Clock::default())
-            .await;
+        Postgres::open(url, tls, (&fleet, &secret.check()), folder.file("postgres.mark"), Clock::default()).await;
     let store = store.with_context(|| format!("cannot use the database in --queue, at {place}"))?;
     Ok(Queue::new(Box::new(store), secret).await?)
 }

@@ -5,8 +5,12 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use paceline::Policy;
 use paceline_core::claim::{Allowance, KEY_SEPARATOR, QuotaId};
+use paceline_core::classify::ALL_ACCOUNTS;
 use paceline_core::plans::Plans;
-use paceline_core::policy::KeyIndex;
+use paceline_core::policy::{ACCOUNT, KeyIndex, Side};
+use paceline_core::time::Wall;
+use paceline_queue::message::Lane;
+use paceline_queue::store::StoreError;
 
 use crate::node::Node;
 
@@ -34,8 +38,14 @@ impl Subject {
 
     fn quota_of(&self, id: QuotaId, joined: &str) -> Option<usize> {
         let (_, quota, place) = self.places[self.places.binary_search_by_key(&id, |&(id, _, _)| id).ok()?];
-        (joined.contains(self.value.as_str()) && joined.split(KEY_SEPARATOR).nth(place) == Some(&self.value))
-            .then_some(quota)
+        let is_own = |value: &str| joined.contains(value) && joined.split(KEY_SEPARATOR).nth(place) == Some(value);
+        self.values().any(is_own).then_some(quota)
+    }
+
+    /// What stands for it in counters. Those that a caller's accounts share are each one's own.
+    pub fn values(&self) -> impl Iterator<Item = &str> {
+        let has_shared = self.key == ACCOUNT && self.policy.side == Side::Caller;
+        [self.value.as_str()].into_iter().chain(has_shared.then_some(ALL_ACCOUNTS))
     }
 
     /// Whether the counter of a quota for the `joined` values is the subject's.
@@ -54,5 +64,15 @@ impl Node {
     pub fn forget(&self, subject: &Subject) {
         self.enforcer.counters.reset(|id, joined| subject.has(id, joined));
         self.turns.paused(|id, joined| subject.has(id, joined));
+    }
+
+    /// Ends the subject's pauses in the queue's store, and the waits of the messages that they may have held.
+    pub async fn release_messages(&self, subject: &Subject) -> Result<(), StoreError> {
+        let is_paced = |lane: &Lane| {
+            subject.policy.routes.iter().any(|route| route.pattern == lane.route && !route.pace.is_empty())
+        };
+        // Without a quota, a message's own wait is all that keeps a `Retry-After`, so no other subject may end it.
+        let may_be_held = |lane: &Lane| subject.key == ACCOUNT && lane.account == subject.value || is_paced(lane);
+        self.queue.shorten_pauses(Wall(0), |id, joined| subject.has(id, joined), may_be_held).await
     }
 }

@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use http::request::Parts;
-use http::{HeaderMap, HeaderValue, Request, Uri};
+use http::{HeaderMap, Request, Uri};
 use paceline::Policy;
-use paceline_core::policy::KeyFormat;
+use paceline_core::policy::{Auth, KeyFormat};
 use paceline_server::{Destination, PolicySource};
 
+use super::address::Country;
 use super::sheet::column_name;
 use super::source::Source;
 use super::template::Template;
@@ -33,6 +34,9 @@ pub struct Args {
     /// For a table: a JSON body with {{column}} marks in its strings
     #[arg(long, value_name = "FILE.json")]
     pub template: Option<PathBuf>,
+    /// How to read a phone number without + or 00: as in this country, such as BR, or `any` if all begin with a calling code
+    #[arg(long, value_name = "XX")]
+    country: Option<Country>,
     /// The sheet of a workbook, if several would do
     #[arg(long, value_name = "NAME")]
     sheet: Option<String>,
@@ -65,6 +69,9 @@ pub struct Args {
     /// Send the good rows even if some are bad
     #[arg(long)]
     pub skip_invalid: bool,
+    /// Send rows that give one person the same message more than once
+    #[arg(long)]
+    pub allow_repeats: bool,
     /// Try the rows that failed again
     #[arg(long)]
     pub retry_failed: bool,
@@ -100,10 +107,15 @@ impl Args {
     }
 
     pub fn source<'p>(&self, policy: &'p Policy) -> Outcome<Source<'p>> {
-        let has_phones = policy.keys.iter().any(|key| key.format == KeyFormat::Phone);
+        let mut phones = policy.phone_pointers();
+        if self.country.is_some() || policy.keys.iter().any(|key| key.format == KeyFormat::Phone) {
+            phones.extend(["/to", "/from"].map(String::from));
+        }
+        phones.sort_unstable();
+        phones.dedup();
         let read = |path: &PathBuf| {
             let template =
-                std::fs::read_to_string(path).map_err(Into::into).and_then(|text| Template::parse(&text, has_phones));
+                std::fs::read_to_string(path).map_err(Into::into).and_then(|text| Template::parse(&text, &phones));
             template
                 .with_context(|| format!("cannot use the template {}", path.display()))
                 .map_err(|error| Failure::usage(format!("{error:#}")))
@@ -122,6 +134,8 @@ impl Args {
                 sheet: self.sheet.clone(),
                 template,
                 id_column,
+                country: self.country,
+                phones,
                 policy,
                 head: self.head()?,
             }),
@@ -132,9 +146,8 @@ impl Args {
         let Some(name) = &policy.auth.header else { return Ok(HeaderMap::new()) };
         let key = secrets::variable("PACELINE_API_KEY").or(self.upstream.sandbox.then(|| "sandbox".into()));
         let key = key.ok_or_else(|| Failure::usage("put the provider's key in PACELINE_API_KEY"))?;
-        let key = if name == http::header::AUTHORIZATION && !key.contains(' ') { format!("Bearer {key}") } else { key };
-        let value = HeaderValue::try_from(key)
-            .map_err(|_| Failure::usage("PACELINE_API_KEY has characters that no header can carry"))?;
+        let value = Auth::header_value(name, &key, None)
+            .ok_or_else(|| Failure::usage("PACELINE_API_KEY has characters that no header can carry"))?;
         Ok([(name.clone(), value)].into_iter().collect())
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow};
 use http::request::Parts;
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, Method, StatusCode, Uri};
 use paceline_queue::drain::Hold;
 use paceline_queue::message::State;
 use reqwest::RequestBuilder;
@@ -15,9 +15,10 @@ use crate::table::cell;
 
 /// The most ids in one look-up.
 const MAX_LOOKUP: usize = 1_000;
+const OWN_QUEUE: &str = "its own queue, as ";
 
 pub struct QueueClient {
-    pub http: reqwest::Client,
+    http: reqwest::Client,
     /// Without a closing slash.
     pub url: String,
     pub credential: HeaderMap,
@@ -41,9 +42,27 @@ struct Found {
     messages: Vec<Status>,
     ids: Vec<Option<String>>,
     queues_for: Option<String>,
+    #[serde(default)]
+    restored: bool,
 }
 
 impl QueueClient {
+    /// The client of the `pace` at `via`, or else of a queue of this run's own, whose `url` is set when that starts.
+    pub fn new(via: Option<&Uri>, credential: HeaderMap, account: &str) -> Result<Self> {
+        let url = via.map(|url| url.to_string().trim_end_matches('/').to_owned());
+        let name = url.as_ref().map_or_else(|| format!("{OWN_QUEUE}{account}"), |url| format!("{url}, as {account}"));
+        Ok(Self { http: crate::args::local_client()?, url: url.unwrap_or_default(), credential, name })
+    }
+
+    /// The account in the ledger's name for a queue, if that queue is the state folder's own.
+    pub fn own_account(name: &str) -> Option<&str> {
+        name.strip_prefix(OWN_QUEUE)
+    }
+
+    pub fn is_own(&self) -> bool {
+        Self::own_account(&self.name).is_some()
+    }
+
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
         self.http.request(method, format!("{}{path}", self.url)).headers(self.credential.clone())
     }
@@ -94,6 +113,11 @@ impl QueueClient {
             all.extend(self.find(json!({ "keys": keys })).await?.ids);
         }
         Ok(all)
+    }
+
+    /// Whether the queue may be older than what it has sent.
+    pub async fn is_restored(&self) -> Result<bool> {
+        Ok(self.find(json!({})).await?.restored)
     }
 
     /// Makes sure that a `pace` is there to queue the rows, and returns where it sends them.

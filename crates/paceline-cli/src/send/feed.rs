@@ -5,21 +5,22 @@
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use futures_util::{StreamExt, stream};
 use http::request::Parts;
 use paceline_queue::drain::Hold;
-use paceline_queue::message::State;
+use paceline_queue::message::{Change, State};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::client::QueueClient;
 use super::ledger::{EntryId, Fate, Ledger, Open, Prepared};
-use super::plan::{Plan, Work};
+use super::plan::Plan;
 use super::progress::Progress;
+use super::work::Work;
 
 const TICK: Duration = Duration::from_millis(150);
 /// How many rows are in the queue at once: this long a supply, within these bounds.
@@ -37,30 +38,51 @@ pub struct Feed<'f> {
     closed: Vec<(EntryId, Fate)>,
     /// Each open entry's place in the plan.
     places: HashMap<EntryId, u32>,
+    /// Whether the queue may have forgotten what it has sent, so that a message it calls unsent may have gone.
+    doubts_the_queue: bool,
 }
 
 impl<'f> Feed<'f> {
     /// Takes back what an interrupted run left in the queue, and finds out what became of the rest.
-    pub async fn resume(ledger: &'f mut Ledger, client: &'f QueueClient, is_own_queue: bool) -> Result<()> {
-        let is_findable = |entry: &Open| {
-            entry.queue == client.name
-                && (is_own_queue || entry.message_id.is_some() || entry.age_in_seconds < KEY_LIFE_SECONDS)
+    pub async fn resume(ledger: &'f mut Ledger, client: &'f QueueClient, doubts_the_queue: bool) -> Result<()> {
+        let entries = ledger.open_entries()?;
+        let ids: Vec<&str> = entries.iter().filter_map(|entry| entry.message_id.as_deref()).collect();
+        let found = client.look_up(&ids, false).await?;
+        let status = |entry: &Open| Some(found.get(entry.message_id.as_ref()?)?.status);
+        // After a rekey, the queue shows this key the messages of the one that it has replaced.
+        let mut queues: HashSet<String> =
+            entries.iter().filter(|entry| status(entry).is_some()).map(|entry| entry.queue.clone()).collect();
+        queues.insert(client.name.clone());
+        let is_findable = |entry: &Open| match client.is_own() && QueueClient::own_account(&entry.queue).is_some() {
+            true => true,
+            false => {
+                queues.contains(&entry.queue) && (entry.message_id.is_some() || entry.age_in_seconds < KEY_LIFE_SECONDS)
+            }
         };
-        let (open, lost): (Vec<Open>, Vec<Open>) = ledger.open_entries()?.into_iter().partition(is_findable);
+        let may_have_changed =
+            |entry: &Open| !entry.has_failed || status(entry).is_some_and(|state| state != State::Failed);
+        let (open, lost): (Vec<Open>, Vec<Open>) = entries.into_iter().filter(may_have_changed).partition(is_findable);
         if let Some(Open { queue, .. }) = lost.iter().find(|entry| entry.age_in_seconds < KEY_LIFE_SECONDS) {
             bail!(
-                "an interrupted run left rows with {queue}. Run it once more with the same --via and key; after a day, they count as unknown"
+                "an interrupted run left rows with {queue}. Run it once more with the same --via and key, or move them \
+                 to this key with `paceline queue rekey`; after a day, they count as unknown"
             );
         }
         ledger.update(&[], &lost.iter().map(|entry| (entry.id, forgotten())).collect::<Vec<_>>())?;
         let (queued, unconfirmed) = open.into_iter().partition(|entry| entry.message_id.is_some());
-        let mut feed = Self { open: queued, ..Self::new(ledger, client) };
+        let mut feed = Self { open: queued, doubts_the_queue, ..Self::new(ledger, client) };
         feed.confirm(unconfirmed).await?;
         feed.withdraw().await
     }
 
     pub fn new(ledger: &'f mut Ledger, client: &'f QueueClient) -> Self {
-        Self { ledger, client, open: Vec::new(), closed: Vec::new(), places: HashMap::new() }
+        Self { ledger, client, open: Vec::new(), closed: Vec::new(), places: HashMap::new(), doubts_the_queue: false }
+    }
+
+    /// The fate of a row that the queue says it has not sent.
+    fn unsent(&self) -> Fate {
+        let note = Some("its queue was lost or restored, and may have sent it before".into());
+        if self.doubts_the_queue { Fate { note, ..forgotten() } } else { Fate::default() }
     }
 
     /// Sends until the work is done, `stop` is set, or something stands in the way. Then nothing is left waiting.
@@ -155,7 +177,7 @@ impl<'f> Feed<'f> {
             .await?;
         let entries = entries.into_iter().zip(ids).map(|(entry, message_id)| Open { message_id, ..entry });
         let (queued, unsent): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.message_id.is_some());
-        let unsent: Vec<_> = unsent.iter().map(|entry| (entry.id, Fate::default())).collect();
+        let unsent: Vec<_> = unsent.iter().map(|entry| (entry.id, self.unsent())).collect();
         self.ledger.update(&queued, &unsent)?;
         self.open.extend(queued);
         self.closed.extend(unsent);
@@ -166,6 +188,7 @@ impl<'f> Feed<'f> {
     async fn poll(&mut self, withdraw: bool) -> Result<Option<Hold>> {
         let ids: Vec<&str> = self.open.iter().filter_map(|entry| entry.message_id.as_deref()).collect();
         let (mut found, mut closed, mut hold) = (self.client.look_up(&ids, withdraw).await?, Vec::new(), None);
+        let unsent = self.unsent();
         self.open.retain(|entry| {
             let fate = match entry.message_id.as_ref().and_then(|id| found.remove(id)) {
                 None => forgotten(),
@@ -173,7 +196,13 @@ impl<'f> Feed<'f> {
                     hold = hold.take().filter(|hold| matches!(hold, Hold::Halted(_))).or(message.held_by);
                     return true;
                 }
-                Some(message) if matches!(message.status, State::Cancelled | State::Expired) => Fate::default(),
+                // A run withdraws its own rows when it stops, and those are still to be sent.
+                Some(message)
+                    if matches!(message.status, State::Cancelled | State::Expired)
+                        && message.note.as_deref() != Some(Change::CANCELLED_NOTE) =>
+                {
+                    unsent.clone()
+                }
                 Some(message) => {
                     Fate { state: Some(message.status), provider_id: message.provider_id, note: message.note }
                 }

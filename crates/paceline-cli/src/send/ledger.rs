@@ -11,24 +11,25 @@ use anyhow::{Context, Result, bail};
 use paceline_queue::message::State;
 use rusqlite::{Connection, ErrorCode, OptionalExtension, params};
 
-use super::source::Key;
+use super::keys::Key;
 
-const VERSION: i32 = 1;
+const VERSION: i32 = 2;
 const FILE: &str = "campaigns.db";
 const SCHEMA: &str = "
     CREATE TABLE campaigns (name TEXT PRIMARY KEY, destination TEXT NOT NULL);
     CREATE TABLE entries (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         campaign TEXT NOT NULL,
-        state TEXT NOT NULL,     -- waiting, sent, failed or unknown
+        state TEXT NOT NULL,     -- waiting, sent, failed, cancelled or unknown
         body_key BLOB NOT NULL,
         recipient INTEGER NOT NULL,
         cells BLOB NOT NULL,     -- 16 bytes for each cell
         external_id TEXT NOT NULL,
         provider_id TEXT,
-        note TEXT
+        note TEXT,
+        format INTEGER NOT NULL  -- the version of the format that it was entered under
     );
-    -- What it takes to find a waiting entry's message again.
+    -- What it takes to find the message of a waiting or failed entry again.
     CREATE TABLE open (
         id INTEGER PRIMARY KEY,
         queue TEXT NOT NULL,
@@ -36,6 +37,7 @@ const SCHEMA: &str = "
         since INTEGER NOT NULL DEFAULT (unixepoch()),
         message_id TEXT
     );";
+const FROM_1: &str = "ALTER TABLE entries ADD COLUMN format INTEGER NOT NULL DEFAULT 1;";
 
 /// An entry's number. They start at 1.
 pub type EntryId = u32;
@@ -61,9 +63,11 @@ pub struct Entry<'e> {
     pub body_key: Key,
     pub recipient: u32,
     pub cells: &'e [Key],
+    /// Whether its keys are those of format version 1.
+    pub is_version_1: bool,
 }
 
-/// An entry whose fate is not known yet.
+/// An entry whose fate is not known yet, or may still change.
 #[derive(Clone)]
 pub struct Open {
     pub id: EntryId,
@@ -72,6 +76,8 @@ pub struct Open {
     pub queue: String,
     pub age_in_seconds: i64,
     pub recipient: u32,
+    /// Whether its message has failed. An operator may since have cancelled that, or sent it again.
+    pub has_failed: bool,
 }
 
 /// What became of an entry.
@@ -90,7 +96,8 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// Locks the ledger against a second process. Without `create`, an absent one is an empty one in memory.
+    /// Locks the ledger against a second process. Without `create` nothing is changed, and an absent ledger is an
+    /// empty one in memory.
     pub fn open(folder: &Path, campaign: &str, create: bool) -> Result<Self> {
         let path = folder.join(FILE);
         let open = || -> Result<Connection> {
@@ -98,18 +105,21 @@ impl Ledger {
                 DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
                 File::options().create(true).append(true).mode(0o600).open(&path)?;
             }
-            let mut db = if path.exists() { Connection::open(&path) } else { Connection::open_in_memory() }?;
+            let db = if path.exists() { Connection::open(&path) } else { Connection::open_in_memory() }?;
             db.busy_timeout(std::time::Duration::ZERO)?;
             db.execute_batch("PRAGMA locking_mode = EXCLUSIVE; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON")?;
-            let tx = db.transaction_with_behavior(rusqlite::TransactionBehavior::Exclusive)?;
-            match tx.pragma_query_value(None, "user_version", |row| row.get(0))? {
-                0 => tx.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {VERSION};"))?,
+            db.execute_batch("BEGIN EXCLUSIVE")?;
+            match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
+                0 => db.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {VERSION};"))?,
+                1 => db.execute_batch(&format!("{FROM_1} PRAGMA user_version = {VERSION};"))?,
                 VERSION => {}
                 newer => {
                     bail!("it has format version {newer}, from a newer paceline; this one reads version {VERSION}")
                 }
             }
-            tx.commit()?;
+            if create {
+                db.execute_batch("COMMIT")?;
+            }
             Ok(db)
         };
         match open() {
@@ -130,7 +140,7 @@ impl Ledger {
     /// Calls `each` with the campaign's entries: the failed ones last.
     pub fn scan(&self, mut each: impl FnMut(Entry) -> Result<()>) -> Result<()> {
         for failed in [false, true] {
-            let sql = "SELECT id, state, body_key, recipient, cells FROM entries WHERE (state = 'failed') = ? AND campaign = ?";
+            let sql = "SELECT id, state, body_key, recipient, cells, format = 1 FROM entries WHERE (state = 'failed') = ? AND campaign = ?";
             let mut statement = self.db.prepare(sql)?;
             let mut rows = statement.query((failed, &self.campaign))?;
             while let Some(row) = rows.next()? {
@@ -138,10 +148,23 @@ impl Ledger {
                     row.get_ref(1)?.as_str()?.parse().map_err(anyhow::Error::msg)?,
                     row.get_ref(4)?.as_blob()?.as_chunks().0,
                 );
-                each(Entry { id: row.get(0)?, state, body_key: row.get(2)?, recipient: row.get(3)?, cells })?;
+                each(Entry {
+                    id: row.get(0)?,
+                    state,
+                    body_key: row.get(2)?,
+                    recipient: row.get(3)?,
+                    cells,
+                    is_version_1: row.get(5)?,
+                })?;
             }
         }
         Ok(())
+    }
+
+    /// Whether some of the campaign's entries have the keys of format version 1.
+    pub fn has_version_1_entries(&self) -> Result<bool> {
+        let sql = "SELECT EXISTS (SELECT 1 FROM entries WHERE campaign = ? AND format = 1)";
+        Ok(self.db.query_row(sql, [&self.campaign], |row| row.get(0))?)
     }
 
     /// Rows that went to a test server, or by another route, must not pass for sent.
@@ -164,10 +187,10 @@ impl Ledger {
     /// The open entries of every campaign.
     pub fn open_entries(&self) -> Result<Vec<Open>> {
         let read = |row: &rusqlite::Row| {
-            let (id, idempotency_key, message_id, queue, age_in_seconds, recipient) = row.try_into()?;
-            Ok(Open { id, idempotency_key, message_id, queue, age_in_seconds, recipient })
+            let (id, idempotency_key, message_id, queue, age_in_seconds, recipient, has_failed) = row.try_into()?;
+            Ok(Open { id, idempotency_key, message_id, queue, age_in_seconds, recipient, has_failed })
         };
-        let sql = "SELECT id, idempotency_key, message_id, queue, unixepoch() - since, recipient
+        let sql = "SELECT id, idempotency_key, message_id, queue, unixepoch() - since, recipient, state = 'failed'
                    FROM open CROSS JOIN entries USING (id) ORDER BY id";
         Ok(self.db.prepare(sql)?.query_map([], read)?.collect::<Result<_, _>>()?)
     }
@@ -176,13 +199,16 @@ impl Ledger {
         let (tx, batch) = (self.db.transaction()?, paceline_queue::Secret::generate());
         let enter = |row: &Prepared| {
             tx.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([row.replaces])?;
-            let sql = "INSERT INTO entries (campaign, state, body_key, recipient, cells, external_id) VALUES (?, 'waiting', ?, ?, ?, ?)";
+            tx.prepare_cached("DELETE FROM open WHERE id = ?")?.execute([row.replaces])?;
+            let sql = "INSERT INTO entries (campaign, state, body_key, recipient, cells, external_id, format)
+                       VALUES (?, 'waiting', ?, ?, ?, ?, ?)";
             let id = tx.prepare_cached(sql)?.insert(params![
                 self.campaign,
                 row.body_key,
                 row.recipient,
                 row.cells.as_flattened(),
-                row.external_id
+                row.external_id,
+                VERSION
             ])?;
             let idempotency_key = format!("{}-{id}", &batch[..32]);
             tx.prepare_cached("INSERT INTO open (id, queue, idempotency_key) VALUES (?, ?, ?)")?.execute((
@@ -197,6 +223,7 @@ impl Ledger {
                 queue: queue.into(),
                 age_in_seconds: 0,
                 recipient: row.recipient,
+                has_failed: false,
             })
         };
         let entered = rows.iter().map(enter).collect::<Result<_>>()?;
@@ -211,7 +238,9 @@ impl Ledger {
             tx.prepare_cached("UPDATE open SET message_id = ? WHERE id = ?")?.execute((&open.message_id, open.id))?;
         }
         for (id, Fate { state, provider_id, note }) in closed {
-            tx.prepare_cached("DELETE FROM open WHERE id = ?")?.execute([id])?;
+            if *state != Some(State::Failed) {
+                tx.prepare_cached("DELETE FROM open WHERE id = ?")?.execute([id])?;
+            }
             let sql = "UPDATE entries SET state = ?, provider_id = ?, note = ? WHERE id = ?";
             match state {
                 Some(state) => tx.prepare_cached(sql)?.execute((state.name(), provider_id, note, id))?,

@@ -1,37 +1,39 @@
 //! `paceline send`: check every row, compare with the ledger, and feed the rest to a queue.
 
+mod address;
 mod args;
 mod client;
 mod feed;
+mod keys;
 mod ledger;
+mod own_queue;
 mod plan;
 mod progress;
 mod report;
 mod sheet;
 mod source;
 mod template;
+mod work;
 
 use std::fs::File;
-use std::net::Ipv4Addr;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail};
 pub use args::Args;
 use client::QueueClient;
 use feed::Feed;
 use indicatif::HumanDuration;
 use ledger::Ledger;
-use paceline::Policy;
 use paceline_queue::message::State;
-use paceline_server::{Destination, Gateway, Options};
-use plan::{Plan, Work};
+use paceline_server::{Destination, Gateway};
+use plan::Plan;
 use progress::Progress;
 use source::Source;
 use tokio_util::sync::CancellationToken;
+use work::Work;
 
 use crate::exit::{Failure, Outcome, note, say};
-use crate::secrets;
 use crate::signals::StopSignals;
 use crate::table::printable;
 
@@ -46,39 +48,38 @@ pub async fn run(args: Args) -> Outcome {
     }
     let credential = args.credential(&policy)?;
     let destination = args.via.is_none().then(|| args.upstream.destination(&policy)).transpose()?;
-    let mut plan = check(&args, &source)?;
-    let report = args.report.as_deref().map(|path| open_report(path, &args)).transpose()?;
+    if let Some(report) = &args.report {
+        check_report(report, &args)?;
+    }
 
-    let account = credential
-        .values()
-        .next()
-        .and_then(|key| policy.auth.account(key))
-        .map(|account| account.name)
-        .unwrap_or_default();
-    let url = args.via.as_ref().map(|url| url.to_string().trim_end_matches('/').to_owned());
-    let name = format!("{}, as {account}", url.as_deref().unwrap_or("its own queue"));
-    let mut client = QueueClient { http: crate::args::local_client()?, url: url.unwrap_or_default(), credential, name };
+    let account = credential.values().next().and_then(|key| policy.auth.account(key)).map(|account| account.name);
+    let mut client = QueueClient::new(args.via.as_ref(), credential, &account.unwrap_or_default())?;
     let goes_to = match &destination {
         Some(destination) => destination.name().into(),
         None => client.greet().await?,
     };
     let mut ledger = Ledger::open(&args.state(&goes_to), &args.campaign, true)?;
+    let mut plan = Plan::read(&source, &ledger)?;
     ledger.bind_to(&format!("{goes_to} by {} {}", source.head.method, source.head.uri.path()), args.upstream_moved)?;
     let mut own_queue = None;
-    if let Some(destination) = destination {
-        client.url = own_queue.insert(start_own_queue(&args, destination).await?).started.url.clone();
+    match destination {
+        Some(destination) => own_queue = Some(own_queue::open(&args, destination, &mut ledger, &mut client).await?),
+        None => Feed::resume(&mut ledger, &client, client.is_restored().await?).await?,
     }
     if goes_to == Destination::SANDBOX {
         note("This is the sandbox: nothing is really sent.");
     }
-    // With no call to prove a key by, its owner's word will do.
-    own_queue.iter().filter(|_| policy.auth.verify.is_none()).for_each(|gateway| gateway.vouch_for(&account));
 
-    let sent = send(&args, &source, &mut plan, &mut ledger, &client, own_queue.as_mut()).await;
+    let sent = async {
+        let work = prepare(&args, &source, &mut plan, &ledger, tempfile::tempfile_in(&ledger.folder)?)?;
+        let report = args.report.as_deref().map(open_report).transpose()?;
+        anyhow::Ok((report, send(&source, &mut plan, work, &mut ledger, &client, own_queue.as_mut()).await?))
+    };
+    let sent = sent.await;
     if let Some(gateway) = own_queue {
         gateway.shut_down(std::future::pending::<()>()).await?;
     }
-    let stopped_by = sent?;
+    let (report, stopped_by) = sent?;
     report.map(|file| report::write(file, &plan, &ledger).context("cannot write the report")).transpose()?;
     say(report::summary(&plan, &ledger)?)?;
     stopped_by.inspect(|error| note(format_args!("error: it stopped early, because {error:#}")));
@@ -89,26 +90,38 @@ pub async fn run(args: Args) -> Outcome {
     }
 }
 
-fn check(args: &Args, source: &Source) -> Result<Plan> {
-    let (plan, file) = (Plan::check(source)?, args.file.display());
-    plan.faults
-        .iter()
-        .take(FAULTS_SHOWN)
-        .for_each(|(number, fault)| note(format_args!("{file}, row {number}: {}", printable(fault))));
+/// Names the bad rows. Unless they may be skipped, that is the end of the run.
+fn check(args: &Args, plan: &Plan) -> Result<()> {
+    let file = args.file.display();
+    for (number, fault) in plan.faults.iter().take(FAULTS_SHOWN) {
+        note(format_args!("{file}, row {number}: {}", printable(fault)));
+    }
     match plan.faults.len() {
-        0 if plan.rows.is_empty() => Err(anyhow!("{file} has no rows")),
-        bad @ 1.. if !args.skip_invalid => Err(anyhow!(
-            "{bad} of {} rows are bad, so nothing is sent. Mend them, or add --skip-invalid",
-            bad + plan.rows.len()
-        )),
-        _ => Ok(plan),
+        0 if plan.rows.is_empty() => bail!("{file} has no rows"),
+        bad @ 1.. if !args.skip_invalid => {
+            bail!(
+                "{bad} of {} rows are bad, so nothing is sent. Mend them, or add --skip-invalid",
+                bad + plan.rows.len()
+            )
+        }
+        _ => Ok(()),
     }
 }
 
 /// Works out the rest of the campaign, and says what that is.
 fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool: File) -> Result<Work> {
-    plan.compare(ledger, source.id_column.as_deref())?;
-    let work = plan.prepare(source, &args.campaign, args.retry_failed, args.limit, spool)?;
+    let is_the_same_file = plan.compare(ledger, source.id_column.as_deref(), args.allow_repeats)?;
+    // Bad rows come first, because a row that was sent and is bad now only seems to have left the file.
+    check(args, plan)?;
+    is_the_same_file?;
+    let work = Work::prepare(args, source, plan, spool)?;
+    if plan.misread > 0 {
+        note(format_args!(
+            "An earlier paceline read the number in {} differently, and sent it there. To send such rows again, put \
+             them in a file of their own, with --campaign NAME.",
+            counted(plan.misread as usize, "row")
+        ));
+    }
     let gone = plan.count(State::Sent) + plan.count(State::Unknown);
     if gone > 0 {
         note(format_args!(
@@ -142,14 +155,9 @@ fn counted(count: usize, noun: &str) -> String {
 }
 
 fn rehearse(args: &Args, source: &Source) -> Outcome {
-    let (mut plan, ledger) = (
-        check(args, source)?,
-        Ledger::open(
-            &args.state(if args.upstream.sandbox { Destination::SANDBOX } else { "" }),
-            &args.campaign,
-            false,
-        )?,
-    );
+    let state = args.state(if args.upstream.sandbox { Destination::SANDBOX } else { "" });
+    let ledger = Ledger::open(&state, &args.campaign, false)?;
+    let mut plan = Plan::read(source, &ledger)?;
     let mut work =
         prepare(args, source, &mut plan, &ledger, tempfile::tempfile().context("cannot make a temporary file")?)?;
     for row in work.take(BODIES_SHOWN)? {
@@ -160,15 +168,13 @@ fn rehearse(args: &Args, source: &Source) -> Outcome {
 
 /// An error before any row is sent is returned as one; a later one is returned as what stopped the sending.
 async fn send(
-    args: &Args,
     source: &Source<'_>,
     plan: &mut Plan,
+    mut work: Work,
     ledger: &mut Ledger,
     client: &QueueClient,
     own_queue: Option<&mut Gateway>,
 ) -> Result<Option<anyhow::Error>> {
-    Feed::resume(ledger, client, own_queue.is_some()).await?;
-    let mut work = prepare(args, source, plan, ledger, tempfile::tempfile_in(&ledger.folder)?)?;
     if work.count == 0 {
         return Ok(None);
     }
@@ -190,35 +196,16 @@ async fn send(
     }
 }
 
-/// A `pace` on a loopback port of its own. It drains nothing until the ledger has been set straight.
-async fn start_own_queue(args: &Args, destination: Destination) -> Outcome<Gateway> {
-    let options = Options {
-        source: args.policy_source(),
-        watch: false,
-        counters: None,
-        queue: None,
-        mode: Default::default(),
-        state: args.state(destination.name()).join("queue"),
-        destination,
-        listen: (Ipv4Addr::LOCALHOST, 0).into(),
-        admin: None,
-        admin_token: None,
-        secret: secrets::queue_secret()?,
-        webhook_secret: None,
-        threads: 1,
-        drain_delay: Duration::ZERO,
-    };
-    let mut policy: Policy = args.policy()?;
-    policy.tls = None;
-    Ok(Gateway::start(policy, options).await?)
-}
-
-/// Opened before anything is sent, so that a wrong path shows in time. It is emptied only when it is written.
-fn open_report(path: &Path, args: &Args) -> Outcome<File> {
+fn check_report(path: &Path, args: &Args) -> Outcome {
     let is_input = |input: &Path| path.canonicalize().ok().zip(input.canonicalize().ok()).is_some_and(|(a, b)| a == b);
     if is_input(&args.file) || args.template.as_deref().is_some_and(is_input) {
         return Err(Failure::usage("--report would overwrite the file that is being sent"));
     }
+    Ok(())
+}
+
+/// Opened before anything is sent, so that a wrong path shows in time. It is emptied only when it is written.
+fn open_report(path: &Path) -> Result<File> {
     let file = File::options().write(true).create(true).truncate(false).open(path);
-    Ok(file.with_context(|| format!("cannot write the report {}", path.display()))?)
+    file.with_context(|| format!("cannot write the report {}", path.display()))
 }

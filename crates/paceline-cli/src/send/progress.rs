@@ -33,7 +33,8 @@ impl Progress {
         let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
         let rate = done as f64 / self.bar.elapsed().as_secs_f64();
         let mut words = match hold {
-            Some(Hold::Paused) => "the queue is paused".into(),
+            Some(Hold::Paused(None)) => "the queue is paused".into(),
+            Some(Hold::Paused(Some(reason)) | Hold::Unrouted(reason)) => format!("held: {}", printable(&reason)),
             Some(Hold::Stopped(reason) | Hold::Halted(reason)) => {
                 format!("waiting for the provider: {}", printable(&reason))
             }

@@ -18,6 +18,7 @@ pub fn summary(plan: &Plan, ledger: &Ledger) -> Result<String> {
     for (state, advice) in [
         (State::Waiting, "waiting. Run the same command again to send them."),
         (State::Failed, "failed. Mend the cause, then run it again with --retry-failed."),
+        (State::Cancelled, "cancelled in the queue, and not sent again."),
         (
             State::Unknown,
             "unknown: they may have arrived, so they are never sent again. Look for their externalId at the provider.",

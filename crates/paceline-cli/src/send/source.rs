@@ -1,6 +1,7 @@
 //! The file's rows as request bodies, each checked as the gateway will check it.
 
 use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufRead, BufReader, Read};
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
@@ -9,36 +10,17 @@ use anyhow::{Context, Result, ensure};
 use http::request::Parts;
 use paceline::Policy;
 use paceline_core::classify::{Account, Classified, Facts};
-use paceline_queue::message::digest;
+use paceline_queue::ycloud::Fields;
 use serde_json::{Map, Value};
 
+use super::address::{self, Country};
+use super::keys::{Key, RowKeys, cell_key, key_of, version_1_keys};
 use super::sheet::{self, Header, Record, column_name};
-use super::template::{Template, international};
+use super::template::{Template, quoted};
 
 const MAX_FILE: u64 = 4 << 30;
 /// Room for the `externalId` that a body may be given.
 const EXTERNAL_ID_ROOM: usize = 64;
-
-/// What a row is known by.
-pub type Key = [u8; 16];
-
-pub fn key_of(fields: &[&[u8]]) -> Key {
-    *digest(fields).first_chunk().expect("it has 32 bytes")
-}
-
-/// Stands for one cell, so that a later run can know a row by any column that it had. A phone number is the same
-/// however the sheet has been saved since.
-pub fn cell_key(column: &str, text: &str) -> Key {
-    let text = international(text).unwrap_or_else(|_| text.into());
-    let mut key = key_of(&[column.as_bytes(), text.as_bytes()]);
-    key[..4].copy_from_slice(&column_tag(column));
-    key
-}
-
-/// The first bytes of the key of each of a column's cells.
-pub fn column_tag(column: &str) -> [u8; 4] {
-    *key_of(&[column.as_bytes()]).first_chunk().expect("it has 16 bytes")
-}
 
 pub struct Source<'p> {
     pub path: PathBuf,
@@ -47,25 +29,38 @@ pub struct Source<'p> {
     pub template: Option<Template>,
     /// The name of `--id-column`.
     pub id_column: Option<String>,
+    pub country: Option<Country>,
+    /// The JSON pointers at which a body may have a phone number.
+    pub phones: Vec<String>,
     pub policy: &'p Policy,
     /// The request that each body goes with.
     pub head: Parts,
 }
 
+/// One row of the file.
+pub struct Line<'r> {
+    pub number: u32,
+    /// The row, or what is wrong with it.
+    pub row: Result<Row<'r>, String>,
+    /// Works out the keys that a ledger of format version 1 has for it, if that could have sent it.
+    pub version_1_keys: &'r dyn Fn() -> Option<RowKeys>,
+}
+
 /// A row that is fit to send.
 pub struct Row<'r> {
-    pub key: Key,
-    pub body_key: Key,
+    pub keys: RowKeys,
+    /// The same for rows that would give one person the same message.
+    pub message: u64,
     pub body: &'r [u8],
     pub classified: Classified<'r>,
     /// Works out the [`cell_key`] of each of its cells.
     pub cells: &'r dyn Fn() -> Vec<Key>,
 }
 
-type Each<'e> = &'e mut dyn FnMut(u32, Result<Row, String>) -> Result<()>;
+type Each<'e> = &'e mut dyn FnMut(Line) -> Result<()>;
 
 impl Source<'_> {
-    /// Calls `each` with every row's number, and the row or what is wrong with it.
+    /// Calls `each` for every row.
     pub fn read(&self, each: Each) -> Result<()> {
         let read = |each| {
             let metadata = self.path.metadata()?;
@@ -80,8 +75,7 @@ impl Source<'_> {
     }
 
     fn read_table(&self, template: &Template, each: Each) -> Result<()> {
-        let id_column =
-            self.id_column.as_ref().and_then(|name| Some((name, template.columns.iter().position(|own| own == name)?)));
+        let id_column = self.id_column.as_ref().and_then(|name| template.columns.iter().position(|own| own == name));
         let mut body = Vec::new();
         sheet::read(&self.path, self.sheet.as_deref(), &template.columns, |header: &Header, record: &Record| {
             let cell = |column: usize| record.cells.get(header.places[column]);
@@ -89,16 +83,19 @@ impl Source<'_> {
                 let named = header.names.iter().zip(&record.cells).filter(|(name, _)| !name.is_empty());
                 named
                     .filter_map(|(name, cell)| {
-                        Some(cell_key(name, cell.as_ref().ok().filter(|text| !text.is_empty())?))
+                        Some(cell_key(name, cell.shown.as_ref().ok().filter(|text| !text.is_empty())?))
                     })
                     .collect()
             };
             body.clear();
-            let rendered = record.fault.clone().map_or_else(|| template.render(cell, &mut body), Err);
-            let id = rendered.and_then(|()| {
-                id_column.map(|(name, column)| Ok(cell_key(name, template.text(column, cell(column))?))).transpose()
-            });
-            each(record.number, id.and_then(|id| self.row(&body, key_of(&[&body]), id, &cells)))
+            let rendered = record.fault.clone().map_or_else(|| template.render(cell, self.country, &mut body), Err);
+            let id_key = |column: usize| Ok(cell_key(&template.columns[column], template.text(column, cell(column))?));
+            let id = rendered.and_then(|()| id_column.map(id_key).transpose());
+            each(Line {
+                number: record.number,
+                row: id.and_then(|id| self.row(&body, &body, id, &cells)),
+                version_1_keys: &|| version_1_keys(template, cell, id_column).filter(|_| record.fault.is_none()),
+            })
         })
     }
 
@@ -112,53 +109,114 @@ impl Source<'_> {
             }
             ensure!(line.len() <= limit, "line {number} is over {limit} bytes long");
             let body = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-            if body.is_empty() {
-                continue;
+            if !body.is_empty() {
+                self.read_line(number, body, each)?;
             }
-            let fields = match serde_json::from_slice::<Map<String, Value>>(body) {
-                Ok(fields) => fields,
-                Err(error) => {
-                    each(number, Err(format!("it is not a JSON object ({error}); a table needs --template")))?;
-                    continue;
-                }
-            };
-            let keyed = |(name, value): (&String, &Value)| match value {
-                Value::String(text) => Some(cell_key(&column_name(name), text)),
-                Value::Number(number) => Some(cell_key(&column_name(name), &number.to_string())),
-                _ => None,
-            };
-            let id = self.id_column.as_ref().map(|wanted| {
-                let field = fields.iter().find(|(name, _)| column_name(name) == *wanted);
-                field.and_then(keyed).ok_or_else(|| format!("it has no `{wanted}` that is a string or a number"))
-            });
-            // Spacing and the order of fields do not make another message.
-            let (body_key, cells) =
-                (key_of(&[&serde_json::to_vec(&fields)?]), || fields.iter().filter_map(keyed).collect());
-            each(number, id.transpose().and_then(|id| self.row(body, body_key, id, &cells)))?;
         }
         Ok(())
     }
 
+    fn read_line(&self, number: u32, line: &[u8], each: Each) -> Result<()> {
+        let object = match serde_json::from_slice::<Map<String, Value>>(line) {
+            Ok(fields) => Value::Object(fields),
+            Err(error) => {
+                let row = Err(format!("it is not a JSON object ({error}); a table needs --template"));
+                return each(Line { number, row, version_1_keys: &|| None });
+            }
+        };
+        let fields = || object.as_object().into_iter().flatten();
+        let keyed = |(name, value): (&String, &Value)| Some(cell_key(&column_name(name), &scalar(value)?));
+        let cells = || fields().filter_map(keyed).collect();
+        let id = self.id_column.as_ref().map(|wanted| {
+            let field = fields().find(|(name, _)| column_name(name) == *wanted);
+            field.and_then(keyed).ok_or_else(|| format!("it has no `{wanted}` that is a string or a number"))
+        });
+        let id = id.transpose();
+        // Spacing and the order of fields do not make another message.
+        let canonical = serde_json::to_vec(&object)?;
+        let version_1_keys = || Some(RowKeys::new(id.clone().ok()?, key_of(&[&canonical]), &Fields::of(line)?));
+
+        let mended = self.classify(line).and_then(|_| self.mend_recipients(line, &object));
+        let row = match &mended {
+            Ok(Some((body, canonical))) => id.clone().and_then(|id| self.row(body, canonical, id, &cells)),
+            Ok(None) => id.clone().and_then(|id| self.row(line, &canonical, id, &cells)),
+            Err(fault) => Err(fault.clone()),
+        };
+        each(Line { number, row, version_1_keys: &version_1_keys })
+    }
+
+    /// A line of JSON with its recipient's number in E.164, as it is sent and in its canonical form. `None` if it has
+    /// that already. The other fields keep their very bytes.
+    fn mend_recipients(&self, line: &[u8], object: &Value) -> Result<Option<(Vec<u8>, Vec<u8>)>, String> {
+        let mut mended = Vec::new();
+        for pointer in self.phones.iter().filter(|pointer| *pointer != "/from") {
+            let Some(text) = object.pointer(pointer).and_then(scalar).filter(|text| !address::is_no_number(text))
+            else {
+                continue;
+            };
+            let number = address::phone_number(&text, self.country).map_err(|fault| quoted(&text, fault))?;
+            let name = &pointer[1..];
+            if number != text && object.get(name).is_none() {
+                return Err(quoted(&text, &format!("must be written {number}")));
+            }
+            mended.extend((number != text).then_some((name, number)));
+        }
+        let mended: Vec<(&str, &str)> = mended.iter().map(|(name, number)| (*name, number.as_str())).collect();
+        let Some(fields) = Fields::of(line).filter(|_| !mended.is_empty()) else { return Ok(None) };
+        let mut object = object.clone();
+        mended.iter().for_each(|&(name, number)| object[name] = number.into());
+        Ok(Some((fields.with(&mended), object.to_string().into_bytes())))
+    }
+
+    fn classify(&self, body: &[u8]) -> Result<Classified<'_>, String> {
+        let (policy, head) = (self.policy, &self.head);
+        let facts = Facts { head, body, account: &Account::anonymous(), peer: Some(Ipv4Addr::LOCALHOST.into()) };
+        let route = policy.route(&head.method, head.uri.path(), &head.headers);
+        route.and_then(|route| policy.classify(route, facts)).map_err(|problem| problem.to_string())
+    }
+
+    /// `canonical` is the body in the one spelling that the ledger knows it by.
     fn row<'r>(
         &'r self,
         body: &'r [u8],
-        body_key: Key,
+        canonical: &[u8],
         id: Option<Key>,
         cells: &'r dyn Fn() -> Vec<Key>,
     ) -> Result<Row<'r>, String> {
-        let (policy, head) = (self.policy, &self.head);
-        if body.len() + EXTERNAL_ID_ROOM > policy.server.max_body {
-            return Err(format!("its message is over {} bytes long", policy.server.max_body));
+        if body.len() + EXTERNAL_ID_ROOM > self.policy.server.max_body {
+            return Err(format!("its message is over {} bytes long", self.policy.server.max_body));
         }
-        let facts = Facts { head, body, account: &Account::anonymous(), peer: Some(Ipv4Addr::LOCALHOST.into()) };
-        let classified =
-            policy.route(&head.method, head.uri.path(), &head.headers).and_then(|route| policy.classify(route, facts));
+        let classified = self.classify(body)?;
+        let fields = Fields::of(canonical).ok_or("it is not a JSON object")?;
         Ok(Row {
-            key: id.unwrap_or(body_key),
-            body_key,
+            keys: RowKeys::new(id, key_of(&[canonical]), &fields),
+            message: message_hash(&fields),
             body,
-            classified: classified.map_err(|problem| problem.to_string())?,
+            classified,
             cells,
         })
     }
+}
+
+/// A string or a number, as text.
+fn scalar(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Number(number) => Some(number.to_string()),
+        _ => None,
+    }
+}
+
+/// A hash of what the recipient gets. That leaves out the `externalId`, and the name and letter case of an email address.
+fn message_hash(fields: &Fields) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for (name, json) in fields.iter().filter(|(name, _)| *name != "externalId") {
+        name.hash(&mut hasher);
+        if name == "to" && json.matches('@').count() == 1 {
+            json.rsplit('<').next().unwrap_or(json).trim_matches(['"', '>', ' ']).to_lowercase().hash(&mut hasher);
+        } else {
+            json.hash(&mut hasher);
+        }
+    }
+    hasher.finish()
 }

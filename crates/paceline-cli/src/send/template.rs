@@ -1,9 +1,9 @@
 //! A request body with `{{column}}` marks in its strings. A cell always stays text, and is never read for marks.
 
 use anyhow::{Result, bail, ensure};
-use paceline_core::classify::phone;
 use serde_json::Value;
 
+use super::address::{self, Country};
 use super::sheet::{Cell, column_name};
 use crate::table::printable;
 
@@ -15,7 +15,25 @@ pub struct Template {
 
 enum Piece {
     Json(String),
-    Text { runs: Vec<Run>, is_address: bool },
+    Text { runs: Vec<Run>, role: Role },
+}
+
+/// What a string of the body is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Text,
+    /// A `to` or a `from` that cells fill: a phone number, or email addresses.
+    Address,
+    /// A phone number if it looks like one. It may also be something else, such as a user's id.
+    PerhapsPhone,
+}
+
+/// One of the body's strings, with its marks filled.
+pub struct Filled<'f> {
+    pub text: &'f mut String,
+    pub role: Role,
+    /// How many addresses the template itself lists there.
+    addresses: usize,
 }
 
 enum Run {
@@ -24,17 +42,17 @@ enum Run {
 }
 
 impl Template {
-    /// With `has_phones`, what fills `to` and `from` must be a phone number or an email address.
-    pub fn parse(text: &str, has_phones: bool) -> Result<Self> {
+    /// `phones` are the JSON pointers at which the body may have a phone number.
+    pub fn parse(text: &str, phones: &[String]) -> Result<Self> {
         let body: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(body.is_object(), "it must be a JSON object");
         let mut template = Self { columns: Vec::new(), pieces: Vec::new() };
-        template.add(&body, if has_phones { &["to", "from"] } else { &[] }, false)?;
+        template.add(&body, "", phones)?;
         ensure!(!template.columns.is_empty(), "it has no {{{{column}}}} mark, so every row would be the same message");
         Ok(template)
     }
 
-    fn add(&mut self, value: &Value, addresses: &[&str], is_address: bool) -> Result<()> {
+    fn add(&mut self, value: &Value, pointer: &str, phones: &[String]) -> Result<()> {
         match value {
             Value::Object(fields) if !fields.is_empty() => {
                 for (index, (name, value)) in fields.iter().enumerate() {
@@ -44,20 +62,29 @@ impl Template {
                         if index == 0 { '{' } else { ',' },
                         Value::from(name.as_str())
                     )));
-                    self.add(value, &[], addresses.contains(&name.as_str()))?;
+                    self.add(value, &format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1")), phones)?;
                 }
                 self.pieces.push(Piece::Json("}".into()));
             }
             Value::Array(items) if !items.is_empty() => {
                 for (index, item) in items.iter().enumerate() {
                     self.pieces.push(Piece::Json(if index == 0 { "[" } else { "," }.into()));
-                    self.add(item, &[], false)?;
+                    self.add(item, &format!("{pointer}/{index}"), phones)?;
                 }
                 self.pieces.push(Piece::Json("]".into()));
             }
-            Value::String(text) if text.contains("{{") || text.contains("}}") => {
+            Value::String(text) => {
                 let runs = self.runs(text)?;
-                self.pieces.push(Piece::Text { runs, is_address });
+                let has_marks = runs.len() > 1;
+                let role = match pointer {
+                    _ if !phones.iter().any(|phone| phone == pointer) => Role::Text,
+                    "/to" | "/from" if has_marks => Role::Address,
+                    // The provider knows its own senders, however they are spelt.
+                    "/from" => Role::Text,
+                    _ => Role::PerhapsPhone,
+                };
+                let is_fixed = !has_marks && role == Role::Text;
+                self.pieces.push(if is_fixed { Piece::Json(value.to_string()) } else { Piece::Text { runs, role } });
             }
             other => self.pieces.push(Piece::Json(other.to_string())),
         }
@@ -94,7 +121,7 @@ impl Template {
 
     /// The text of one of its columns, or what is wrong with the cell.
     pub fn text<'c>(&self, column: usize, cell: Option<&'c Cell>) -> Result<&'c str, String> {
-        let fault = match cell.map_or(Ok(""), |cell| cell.as_deref().map_err(|fault| *fault)) {
+        let fault = match cell.map_or(Ok(""), |cell| cell.shown.as_deref().map_err(|fault| *fault)) {
             Ok("") => "is empty".into(),
             Ok(text) if is_scientific(text) => {
                 format!("is {text}, a number in scientific notation whose digits are lost; store it as text")
@@ -114,29 +141,60 @@ impl Template {
         Err(format!("`{}` {fault}", self.columns[column]))
     }
 
-    pub fn render<'c>(&self, cell: impl Fn(usize) -> Option<&'c Cell>, body: &mut Vec<u8>) -> Result<(), String> {
-        let mut filled = String::new();
+    /// Writes the body of one row, or says what is wrong with the row.
+    pub fn render<'c>(
+        &self,
+        cell: impl Fn(usize) -> Option<&'c Cell>,
+        country: Option<Country>,
+        body: &mut Vec<u8>,
+    ) -> Result<(), String> {
+        let finish = |Filled { text, role, addresses }: Filled| {
+            let checked = match role {
+                Role::Text => Ok(()),
+                Role::PerhapsPhone if address::is_no_number(text) => Ok(()),
+                Role::Address if text.contains('@') => address::check_emails(text, addresses),
+                Role::Address | Role::PerhapsPhone => address::phone_number(text, country).map(|number| *text = number),
+            };
+            checked.map_err(|fault| quoted(text, fault))
+        };
+        self.fill(|column| self.text(column, cell(column)), finish, body)
+    }
+
+    /// Writes a body. `finish` may change each string that has been filled, before that is written.
+    pub fn fill<'c, E>(
+        &self,
+        text_of: impl Fn(usize) -> Result<&'c str, E>,
+        finish: impl Fn(Filled) -> Result<(), E>,
+        body: &mut Vec<u8>,
+    ) -> Result<(), E> {
+        let mut text = String::new();
         for piece in &self.pieces {
             match piece {
                 Piece::Json(json) => body.extend_from_slice(json.as_bytes()),
-                Piece::Text { runs, is_address } => {
-                    filled.clear();
+                Piece::Text { runs, role } => {
+                    text.clear();
+                    let mut addresses = 1;
                     for run in runs {
-                        filled += match run {
-                            Run::Literal(text) => text,
-                            Run::Column(column) => self.text(*column, cell(*column))?,
-                        };
+                        match run {
+                            Run::Literal(literal) => {
+                                text += literal;
+                                addresses += if *role == Role::Address { literal.matches(',').count() } else { 0 };
+                            }
+                            Run::Column(column) => text += text_of(*column)?,
+                        }
                     }
-                    if *is_address && !filled.contains('@') {
-                        filled = international(&filled)
-                            .map_err(|fault| format!("\"{:.40}\" {fault}", printable(&filled)))?;
-                    }
-                    serde_json::to_writer(&mut *body, &filled).expect("a string always serialises");
+                    finish(Filled { text: &mut text, role: *role, addresses })?;
+                    serde_json::to_writer(&mut *body, &text).expect("a string always serialises");
                 }
             }
         }
         Ok(())
     }
+}
+
+/// A fault, after the beginning of the text that has it.
+pub fn quoted(text: &str, fault: &str) -> String {
+    format!("\"{:.40}\" {fault}", printable(text))
 }
 
 /// `#REF!` and its kin in any language, and the `####` of a column that is too narrow.
@@ -154,27 +212,4 @@ fn is_scientific(text: &str) -> bool {
         |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || b".,".contains(&byte));
     text.split_once('+')
         .is_some_and(|(left, exponent)| left.strip_suffix(['E', 'e']).is_some_and(is_number) && is_number(exponent))
-}
-
-/// `+` and the digits, if there is no doubt about whose number it is.
-pub fn international(text: &str) -> Result<String, &'static str> {
-    // A spreadsheet's mark for text, and the fraction of a number that went through a float.
-    let text = text.trim_start_matches('\'');
-    let has_fraction = |(whole, _): &(&str, &str)| {
-        whole.len() > 6 && whole.trim_start_matches('+').bytes().all(|byte| byte.is_ascii_digit())
-    };
-    let text = match text.split_once('.').filter(has_fraction) {
-        Some((whole, "0" | "00")) => whole,
-        Some(_) => return Err("has a fraction, so it is no phone number"),
-        None => text,
-    };
-    let number = phone(text).ok_or("is neither a phone number nor an email address")?;
-    let has_prefix = text.contains('+') || text.trim_start_matches(|c: char| !c.is_ascii_digit()).starts_with("00");
-    match number.as_bytes() {
-        _ if text.contains("(0)") => Err("has a (0) that is dialled only at home; leave it out"),
-        [_, b'0', ..] => Err("has no country code; begin it with + and the code"),
-        // Ten digits or fewer are far more often a national number than a whole one.
-        digits if !has_prefix && digits.len() <= 11 => Err("may lack its country code; begin it with + and the code"),
-        _ => Ok(number.into()),
-    }
 }

@@ -19,14 +19,18 @@ async fn uneven_upstream() -> Upstream {
     upstream
 }
 
-/// Sixteen senders post to the gateways until they are done or cut off. Each returns what was accepted.
+const SENDERS: usize = 16;
+/// What one crash may leave unknown for each sender: the messages on their way, of which a recipient has at most one.
+const RECIPIENTS: usize = 7;
+
+/// Many senders post to the gateways until they are done or cut off. Each returns what was accepted.
 fn produce(gateways: &[Paceline], round: u64) -> JoinSet<Vec<String>> {
     let producer = |sender: usize| {
         let request = gateways[(sender + round as usize) % gateways.len()].request(Method::POST, QUEUED);
         async move {
             let mut accepted = Vec::new();
             for number in 0..60 {
-                let (mut body, name) = (message(number % 7), format!("{round}/{sender}/{number}"));
+                let (mut body, name) = (message(number % RECIPIENTS), format!("{round}/{sender}/{number}"));
                 (body["from"], body["externalId"]) = (format!("+1555010{sender:04}").into(), name.as_str().into());
                 let Ok(response) = request.try_clone().unwrap().body(body.to_string()).send().await else { break };
                 accepted.extend((response.status() == 200).then_some(name));
@@ -35,7 +39,7 @@ fn produce(gateways: &[Paceline], round: u64) -> JoinSet<Vec<String>> {
             accepted
         }
     };
-    (0..16).map(producer).collect()
+    (0..SENDERS).map(producer).collect()
 }
 
 async fn assert_none_lost_or_repeated(gateway: &Paceline, upstream: &Upstream, accepted: &[String]) {
@@ -45,6 +49,8 @@ async fn assert_none_lost_or_repeated(gateway: &Paceline, upstream: &Upstream, a
     let delivered: HashSet<&String> = ledger.iter().collect();
     println!("{} accepted, {} delivered, {} unknown", accepted.len(), delivered.len(), unknown.len());
     assert!(!accepted.is_empty() && !unknown.is_empty(), "the crashes came too early to prove anything");
+    assert!(unknown.len() <= rounds(6) as usize * SENDERS * RECIPIENTS, "more are unknown than were on their way");
+    assert!(unknown.len() <= accepted.len() / 5, "too many are unknown for the rest to prove anything");
     assert_eq!(delivered.len(), ledger.len(), "a message was sent twice");
     assert!(accepted.iter().all(|name| delivered.contains(name) || unknown.contains(name)), "a message was lost");
 }
@@ -52,7 +58,7 @@ async fn assert_none_lost_or_repeated(gateway: &Paceline, upstream: &Upstream, a
 #[tokio::test(flavor = "multi_thread")]
 async fn crashes_lose_nothing_and_repeat_nothing() {
     let (upstream, mut random) = (uneven_upstream().await, fastrand::Rng::with_seed(rounds(6)));
-    let (setup, mut accepted) = (Setup::new("serve", PRESET, &upstream.url), Vec::new());
+    let (setup, mut accepted) = (Setup::new("serve", WITHOUT_PAIR_RATE, &upstream.url), Vec::new());
     for round in 0..rounds(6) {
         let gateway = [setup.start().await];
         let producers = produce(&gateway, round);
@@ -68,7 +74,7 @@ async fn crashes_lose_nothing_and_repeat_nothing() {
 async fn crashes_of_three_nodes_and_their_stores_lose_nothing_and_repeat_nothing() {
     let (upstream, mut random, mut stores) =
         (uneven_upstream().await, fastrand::Rng::with_seed(rounds(6)), Stores::start());
-    let setup = || stores.share(Setup::new("serve", PRESET, &upstream.url));
+    let setup = || stores.share(Setup::new("serve", WITHOUT_PAIR_RATE, &upstream.url));
     let (mut nodes, mut accepted) = ([setup().start().await, setup().start().await, setup().start().await], Vec::new());
     for round in 0..rounds(6) {
         let (producers, victim) = (produce(&nodes, round), random.usize(..3));
@@ -101,7 +107,7 @@ async fn sigterm_leaves_nothing_unknown() {
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
-async fn a_full_disk_is_503_and_the_queue_recovers_with_the_space() {
+async fn a_limit_on_file_size_is_503_and_the_queue_recovers_when_it_is_lifted() {
     let upstream = Upstream::start().await;
     let gateway = Paceline::serve(PRESET, &upstream.url).await;
     let limit_files = |bytes| {
@@ -119,7 +125,7 @@ async fn a_full_disk_is_503_and_the_queue_recovers_with_the_space() {
     assert!(refused > 0 && refused + accepted.len() == 100);
 
     limit_files(rlimit::INFINITY);
-    assert_eq!(gateway.post(QUEUED, &message(100)).await.status, 200);
+    until("it accepts again", async || gateway.post(QUEUED, &message(100)).await.status == 200).await;
     gateway.drained().await;
     let mut delivered = upstream.external_ids();
     accepted.push("m100".into());
@@ -145,6 +151,6 @@ async fn a_wrong_secret_or_a_newer_format_stops_the_start_and_touches_nothing() 
     stops(&plain.clone().env("PACELINE_SECRET", &"b".repeat(32)), 1, "another secret").await;
     stops(&plain.clone().env("PACELINE_SECRET", "short"), 2, "32 characters").await;
     stops(&plain, 1, "sealed with a PACELINE_SECRET").await;
-    rusqlite::Connection::open(plain.path("state/queue.db")).unwrap().pragma_update(None, "user_version", 3).unwrap();
-    stops(&sealed, 1, "format version 3").await;
+    rusqlite::Connection::open(plain.path("state/queue.db")).unwrap().pragma_update(None, "user_version", 4).unwrap();
+    stops(&sealed, 1, "format version 4").await;
 }

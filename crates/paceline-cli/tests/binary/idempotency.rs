@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use reqwest::{Method, RequestBuilder};
+use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 
 use crate::harness::*;
@@ -35,8 +36,10 @@ async fn a_workers_own_retry_sends_nothing_unless_the_first_had_no_effect() {
     for (key, answer, sends) in [
         ("a", Answer::ok(), 1),
         ("b", Answer::hang_up(), 1),
-        ("c", Answer::status(400), 1),
+        ("c", Answer::status(400), 2),
         ("d", Answer::status(429), 2),
+        ("e", Answer::error(403, "BALANCE_INSUFFICIENT"), 2),
+        ("f", Answer::status(500), 1),
     ] {
         let before = upstream.seen().len();
         upstream.answers([answer]);
@@ -65,4 +68,94 @@ async fn the_answer_is_kept_for_a_worker_that_gave_up_and_a_crash_leaves_it_unkn
     proxy.restart("KILL").await;
     let lost = Reply::to(keyed(&proxy, "/v2/sms", "lost", 0)).await;
     assert_eq!((lost.status, lost.header("paceline-outcome"), upstream.seen().len()), (502, "unknown", 2));
+}
+
+#[tokio::test]
+async fn a_throttle_that_may_have_had_an_effect_keeps_its_key() {
+    let upstream = Upstream::start().await;
+    upstream.answers([Answer::status(429)]);
+    let policy = format!("{PRESET}routes.'POST /v2/sms' = {{ pace = ['sms'], retry_throttled = false }}");
+    let proxy = Setup::new("pace", &policy, &upstream.url).start().await;
+    for _ in 0..2 {
+        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", "k", 0)).await.status, 429);
+    }
+    assert_eq!(upstream.posts().len(), 1);
+}
+
+#[tokio::test]
+async fn a_key_belongs_to_one_caller_however_that_is_identified() {
+    let policy = format!("{PRESET}accounts.acme.keys = [{{ env = 'OLD' }}, {{ env = 'NEW' }}]");
+    on_both_stores("pace", &policy, async |setup, upstream| {
+        let proxy = setup.env("OLD", KEY).env("NEW", "new-key").start().await;
+        for prefer in ["wait=5", "respond-async"] {
+            let call = async |key: &str, headers: &[(&str, &str)]| {
+                let request = proxy.request_as(key, Method::POST, "/v2/sms").header("idempotency-key", prefer);
+                let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+                let reply = Reply::to(request.header("prefer", prefer).body("{}")).await;
+                (reply.status, reply.text)
+            };
+            let before = upstream.posts().len();
+            let first = call(KEY, &[("stripe-account", "A")]).await;
+            for other in [
+                &[][..],
+                &[("stripe-account", "B")],
+                &[("stripe-account", "A"), ("openai-organization", "org")],
+                &[("stripe-account", "A"), ("authorization", "Bearer user-2")],
+                &[("stripe-account", "A"), ("x-session-token", "t")],
+            ] {
+                assert_ne!(call(KEY, other).await, first, "{other:?}");
+            }
+            let retry = [
+                ("x-stainless-retry-count", "1"),
+                ("x-auth-date", "now"),
+                ("x-tenant-trace-id", "7"),
+                ("stripe-account", "A"),
+            ];
+            assert_eq!(call("new-key", &retry).await, first);
+            assert_eq!(call(KEY, &[("stripe-account", "A"), ("cookie", "user=2")]).await.0, 422);
+            proxy.drained().await;
+            assert_eq!(upstream.posts().len() - before, 6);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_provider_that_honours_the_key_gets_every_retry() {
+    let upstream = Upstream::start().await;
+    let by_choice = Setup::new("pace", &format!("{PRESET}upstream.idempotency = 'upstream'"), &upstream.url);
+    for setup in [by_choice, Setup::new("pace", "", &upstream.url).without_policy()] {
+        upstream.answers([Answer::hang_up()]);
+        let (proxy, long_key) = (setup.start().await, "k".repeat(300));
+        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", &long_key, 0)).await.status, 502);
+        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", &long_key, 0)).await.status, 200);
+        assert_eq!(upstream.posts().pop().unwrap().header("idempotency-key"), long_key);
+    }
+}
+
+#[tokio::test]
+async fn a_stream_is_passed_on_as_it_comes_and_kept_whole_even_if_its_caller_leaves() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let proxy = Setup::new("pace", PRESET, &format!("http://{}", listener.local_addr().unwrap())).start().await;
+    for (key, stays) in [("a", true), ("b", false)] {
+        let response = tokio::spawn(keyed(&proxy, "/v2/sms", key, 0).send());
+        let (mut stream, _) = listener.accept().await.unwrap();
+        read_until(&mut stream, r#""type":"text"}"#).await;
+        let head = "HTTP/1.1 200 OK\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n";
+        stream.write_all(format!("{head}5\r\nfirst\r\n").as_bytes()).await.unwrap();
+        let first_chunk = async {
+            let mut response = response.await.unwrap().unwrap();
+            assert_eq!(response.chunk().await.unwrap().unwrap(), "first");
+            response
+        };
+        let response = tokio::time::timeout(Duration::from_secs(30), first_chunk).await.unwrap();
+        let response = stays.then_some(response);
+        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.status, 409);
+        stream.write_all(b"5\r\n last\r\n0\r\n\r\n").await.unwrap();
+        match response {
+            Some(response) => assert_eq!(response.text().await.unwrap(), " last"),
+            None => until("it is kept", async || Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.status == 200).await,
+        }
+        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.text, "first last");
+    }
 }

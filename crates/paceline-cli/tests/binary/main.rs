@@ -1,22 +1,28 @@
 //! The real binary, end to end, against servers on loopback.
 
+mod backlog;
 mod commands;
 mod dashboard;
 mod decide;
+#[cfg(target_os = "linux")]
+mod disk;
 mod docs;
 mod enforce;
 mod faults;
 mod harness;
 mod http2;
 mod idempotency;
+mod keys;
 mod lifecycle;
 #[cfg(target_os = "linux")]
 mod limits;
 mod nodes;
 mod operate;
+mod outages;
 mod pace;
 mod proxy;
 mod queue;
+mod rows;
 mod sandbox;
 mod schema;
 mod send;

@@ -4,16 +4,6 @@ use tokio::task::JoinSet;
 
 use crate::harness::*;
 
-async fn enqueue(gateway: &Paceline, numbers: std::ops::Range<usize>) -> Vec<String> {
-    let mut ids = Vec::new();
-    for number in numbers {
-        let reply = gateway.post(QUEUED, &message(number)).await.json();
-        assert_eq!(reply["status"], "accepted", "{reply}");
-        ids.push(reply["id"].as_str().unwrap().into());
-    }
-    ids
-}
-
 fn posts(answer: impl Fn(&Seen) -> Answer + Send + 'static) -> impl FnMut(&Seen) -> Answer + Send {
     move |seen| if seen.head.method == "POST" { answer(seen) } else { Answer::ok() }
 }
@@ -118,7 +108,7 @@ async fn a_long_retry_after_outlasts_a_restart_and_a_short_ttl_expires_meanwhile
     let upstream = Upstream::start().await;
     upstream.script(posts(|_| Answer::status(429).header("retry-after", "1800")));
     let mut gateway = Paceline::serve(PRESET, &upstream.url).await;
-    let id = enqueue(&gateway, 0..1).await.remove(0);
+    let id = gateway.enqueue(0..1).await.remove(0);
     until("it is throttled", async || gateway.queue(&["show", &id]).await.contains("HTTP 429")).await;
     gateway.restart("KILL").await;
     upstream.answers([]);
@@ -140,9 +130,8 @@ async fn an_outage_costs_a_few_messages_whether_the_upstream_fails_or_hangs() {
         let gateway = Paceline::serve(&format!("{PRESET}upstream.timeout = '1s'"), &upstream.url).await;
         gateway.get("/v2/balance").await;
         upstream.script(move |_| fault.clone());
-        enqueue(&gateway, 0..100).await;
-        until("it has probed", async || upstream.seen().iter().filter(|seen| seen.head.method == "GET").count() >= 3)
-            .await;
+        gateway.enqueue(0..100).await;
+        until("it has probed", async || upstream.probes() >= 3).await;
         assert!(gateway.queue(&[]).await.contains("stopped"));
         upstream.answers([]);
         gateway.drained().await;
@@ -159,13 +148,10 @@ async fn an_empty_balance_or_a_revoked_key_halts_the_account_and_burns_nothing()
         let upstream = Upstream::start().await;
         let gateway = Paceline::serve(PRESET, &upstream.url).await;
         gateway.queue(&["pause"]).await;
-        enqueue(&gateway, 0..50).await;
+        gateway.enqueue(0..50).await;
         upstream.script(posts(move |_| refusal.clone()));
         gateway.queue(&["resume"]).await;
-        until("it has probed twice", async || {
-            upstream.seen().iter().filter(|seen| seen.head.method == "GET").count() >= 3
-        })
-        .await;
+        until("it has probed twice", async || upstream.probes() >= 3).await;
         assert!(gateway.queue(&[]).await.contains(reason) && upstream.posts().len() < 15);
         upstream.answers([]);
         gateway.drained().await;
@@ -179,7 +165,7 @@ async fn a_halted_account_comes_back_though_one_of_its_senders_has_nothing_to_pr
     let gateway = Paceline::serve(PRESET, &upstream.url).await;
     let empty = Answer::json(403, &json!({ "error": { "code": "BALANCE_INSUFFICIENT" } }));
     upstream.script(posts(move |_| empty.clone()));
-    let first = enqueue(&gateway, 0..1).await.remove(0);
+    let first = gateway.enqueue(0..1).await.remove(0);
     until("it is halted", async || gateway.queue(&[]).await.contains("BALANCE_INSUFFICIENT")).await;
     let cancel = || gateway.request(Method::DELETE, &format!("/_paceline/messages/{first}"));
     until("it is cancelled", async || Reply::to(cancel()).await.status == 200).await;
@@ -201,13 +187,13 @@ async fn withdrawn_messages_leave_their_turns_to_others() {
     let upstream = Upstream::start().await;
     let gateway = Paceline::serve(&policy, &upstream.url).await;
     gateway.queue(&["pause"]).await;
-    let ids = enqueue(&gateway, 0..150).await;
+    let ids = gateway.enqueue(0..150).await;
     gateway.queue(&["resume"]).await;
     until("the lane has its widest window", async || upstream.posts().len() > 62).await;
     gateway.post("/_paceline/messages", &json!({ "ids": ids, "withdraw": true })).await;
     gateway.drained().await;
     // Up to 16 may have had their turn before the store said that the first was gone.
-    enqueue(&gateway, upstream.posts().len()..200 - 16).await;
+    gateway.enqueue(upstream.posts().len()..200 - 16).await;
     gateway.drained().await;
     assert_eq!(upstream.posts().len(), 200 - 16);
 }
@@ -222,7 +208,7 @@ async fn an_operator_lists_retries_cancels_and_resolves() {
         Answer::hang_up(),
     ]);
     let gateway = Paceline::serve(PRESET, &upstream.url).await;
-    let ids = enqueue(&gateway, 0..4).await;
+    let ids = gateway.enqueue(0..4).await;
     gateway.drained().await;
     assert_eq!(gateway.get(&format!("{QUEUED}/{}", ids[0])).await.json()["errorCode"], "PARAM_INVALID");
     let page = gateway.queue(&["list", "--state", "failed", "--sender", "1 555 010 0001", "--limit", "1"]).await;
@@ -244,7 +230,7 @@ async fn only_a_fresh_signed_webhook_settles_an_unknown_message() {
     let upstream = Upstream::start().await;
     upstream.script(posts(|_| Answer::hang_up()));
     let gateway = Setup::new("serve", PRESET, &upstream.url).env("PACELINE_WEBHOOK_SECRET", "whsec").start().await;
-    let id = enqueue(&gateway, 0..1).await.remove(0);
+    let id = gateway.enqueue(0..1).await.remove(0);
     gateway.drained().await;
     let mut about = message(0);
     about["id"] = "theirs".into();
@@ -305,16 +291,16 @@ async fn the_admin_listener_is_guarded() {
 async fn an_outage_stops_a_trickle_too_and_a_restart_does_not_revoke_its_key() {
     let upstream = Upstream::start().await;
     let mut gateway = Paceline::serve(PRESET, &upstream.url).await;
-    enqueue(&gateway, 0..1).await;
+    gateway.enqueue(0..1).await;
     gateway.drained().await;
     upstream.script(|_| Answer::status(503));
     gateway.restart("TERM").await;
     for number in 1..4 {
-        enqueue(&gateway, number..number + 1).await;
+        gateway.enqueue(number..number + 1).await;
         gateway.drained().await;
     }
-    enqueue(&gateway, 4..8).await;
-    until("it has probed", async || upstream.seen().iter().filter(|seen| seen.head.method == "GET").count() >= 3).await;
+    gateway.enqueue(4..8).await;
+    until("it has probed", async || upstream.probes() >= 3).await;
     assert_eq!((gateway.count("unknown").await, gateway.count("waiting").await), (3, 4));
 }
 
@@ -322,11 +308,11 @@ async fn an_outage_stops_a_trickle_too_and_a_restart_does_not_revoke_its_key() {
 async fn a_recipient_with_a_rate_of_its_own_holds_up_nobody() {
     let upstream = Upstream::start().await;
     let pair = "quotas.whatsapp_pair = { per = ['sender', 'recipient'], limits = [{ rate = '1/s' }] }";
-    let gateway = Paceline::serve(&format!("{PRESET}{pair}"), &upstream.url).await;
+    let gateway = Paceline::serve(&format!("{WITHOUT_PAIR_RATE}{pair}"), &upstream.url).await;
     for _ in 0..30 {
-        enqueue(&gateway, 0..1).await;
+        gateway.enqueue(0..1).await;
     }
-    enqueue(&gateway, 1..60).await;
+    gateway.enqueue(1..60).await;
     until("the others have gone", async || upstream.external_ids().contains(&"m59".into())).await;
     assert!(gateway.count("waiting").await > 10);
 }
@@ -343,7 +329,7 @@ async fn a_revoked_key_is_not_stored_from_a_reply_and_does_not_block_the_account
         &upstream.url,
     );
     let gateway = setup.env("OLD", KEY).env("NEW", "the-new-key").start().await;
-    let id = enqueue(&gateway, 0..1).await.remove(0);
+    let id = gateway.enqueue(0..1).await.remove(0);
     until("it is refused", async || gateway.queue(&["show", &id]).await.contains("[credential]")).await;
     Reply::to(gateway.request_as("the-new-key", Method::POST, QUEUED).body(message(1).to_string())).await;
     until("the other goes", async || gateway.count("sent").await == 1).await;

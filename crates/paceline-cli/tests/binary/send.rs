@@ -1,90 +1,9 @@
 use std::process::Stdio;
 
-use rust_xlsxwriter::{ExcelDateTime, Format, Workbook, Worksheet};
+use rust_xlsxwriter::{ExcelDateTime, Format};
 use serde_json::{Value, json};
-use tokio::process::Command;
 
 use crate::harness::*;
-
-/// A folder with a template and a sheet, and an upstream to send to.
-struct Campaign {
-    setup: Setup,
-    upstream: Upstream,
-}
-
-fn sheet(rows: impl IntoIterator<Item = usize>) -> String {
-    rows.into_iter().fold("phone,name\n".into(), |text, row| text + &format!("+1555020{row:04},n{row}\n"))
-}
-
-impl Campaign {
-    async fn new(rows: impl AsRef<[u8]>) -> Self {
-        let upstream = Upstream::start().await;
-        let campaign = Self { setup: Setup::new("pace", PRESET, &upstream.url), upstream };
-        campaign.setup.write("rows", rows);
-        campaign.template("{{name}}");
-        campaign
-    }
-
-    fn template(&self, text: &str) {
-        self.setup.write(
-            "template.json",
-            json!({ "from": SENDER, "to": "{{phone}}", "type": "text", "text": { "body": text } }).to_string(),
-        );
-    }
-
-    fn command(&self, flags: &[&str]) -> Command {
-        let mut command = command(&self.setup.path(""));
-        command
-            .args(["send", "rows", "--preset", "ycloud", "--route", &format!("POST {QUEUED}")])
-            .args(flags)
-            .env("PACELINE_API_KEY", KEY);
-        if !flags.iter().any(|flag| ["--via", "--sandbox"].contains(flag)) {
-            command.args(["--upstream", &self.upstream.url]);
-        }
-        command.args(self.setup.path("template.json").exists().then_some("--template=template.json"));
-        command
-    }
-
-    async fn send(&self, flags: &[&str], code: i32, expected: &str) -> String {
-        let (exit, said) = run(&mut self.command(flags)).await;
-        assert!(exit == code && said.contains(expected), "exit code {exit}, expected {expected:?}:\n{said}");
-        said
-    }
-
-    /// Starts it, and signals it once `more` further messages have arrived.
-    async fn interrupt(&self, flags: &[&str], more: usize, signal: &str) -> Option<i32> {
-        let wanted = self.upstream.posts().len() + more;
-        let mut child = self.command(flags).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-        until("some rows are sent", async || self.upstream.posts().len() >= wanted).await;
-        send_signal(child.id().unwrap(), signal);
-        child.wait().await.unwrap().code()
-    }
-
-    /// Each message's recipient and text, sorted.
-    fn delivered(&self) -> Vec<(String, String)> {
-        let text = |body: &Value, pointer| body.pointer(pointer).unwrap().as_str().unwrap().to_owned();
-        let mut all: Vec<_> = self
-            .upstream
-            .posts()
-            .iter()
-            .map(Seen::json)
-            .map(|body| (text(&body, "/to"), text(&body, "/text/body")))
-            .collect();
-        all.sort();
-        all
-    }
-
-    fn recipients(&self) -> Vec<usize> {
-        self.delivered().iter().map(|(to, _)| to[8..].parse().unwrap()).collect()
-    }
-
-    fn workbook(&self, fill: impl FnOnce(&mut Worksheet)) {
-        let mut workbook = Workbook::new();
-        workbook.add_worksheet().write(0, 0, "Notes").unwrap();
-        fill(workbook.add_worksheet().write(0, 0, "Customers").unwrap().write_row(2, 1, ["Phone", "Name"]).unwrap());
-        self.setup.write("rows", workbook.save_to_buffer().unwrap());
-    }
-}
 
 #[tokio::test]
 async fn a_cell_is_sent_as_typed_and_is_inert_in_the_report() {
@@ -109,7 +28,7 @@ async fn a_cell_is_sent_as_typed_and_is_inert_in_the_report() {
 async fn files_as_people_save_them_give_the_same_messages() {
     let campaign = Campaign::new("phone,name\n+15550200001,Zoë\n+15550200002,\"美咲,\nsan\"\n").await;
     let bodies = async || {
-        let said = campaign.send(&["--dry-run"], 0, "2 messages to send").await;
+        let said = campaign.send(&["--dry-run", "--country", "any"], 0, "2 messages to send").await;
         said.lines().filter_map(|line| Some(line.split_once(": ")?.1.to_owned())).collect::<Vec<_>>()
     };
     let clean = bodies().await;
@@ -149,9 +68,10 @@ async fn what_is_ambiguous_or_damaged_is_named_before_anything_is_sent() {
         (b"+15550200001", "row 4: it has 1 cells and the header 2"),
         (b"+15550200001,#SPILL!", "in place of a value"),
         (b"+15550200001,\"Joe\n+15550200002,Ann", "row 4: a quote opens and never closes"),
-        (b"(555) 020-0001,a", "row 4: \"(555) 020-0001\" may lack its country code"),
-        (b"0171 5550200,a", "has no country code"),
-        (b"+44 (0)20 7946 0000,a", "has a (0)"),
+        (b"(555) 020-0001,a", "row 4: \"(555) 020-0001\" has no + before a country code"),
+        (b"13125550142,a", "--country"),
+        (b"+1 555 020 001,a", "too few digits"),
+        (b"a@example.com ::: a@example.org,a", "more than one recipient"),
         (b"15550200001.5,a", "has a fraction"),
         (b"Total,3", "neither a phone number"),
         (b"Phone,Name", "row 4: it repeats the header"),
@@ -184,7 +104,13 @@ async fn a_number_in_a_workbook_is_sent_as_it_is_shown_or_not_at_all() {
         (123.0, "00000", 0, r#""body":"00123""#),
         (19.9, "0.00", 0, r#""body":"19.90""#),
         (1.0, "0%", 1, "row 4: `name` is a number with a format"),
+        (-12.0, "00000", 0, r#""body":"-00012""#),
         (13_800_138_000.0, "+86 000 0000 0000", 1, "a number with a format"),
+        (7_700_900_123.0, "00000 000000", 0, r#""body":"07700 900123""#),
+        (5_550_200_001.0, "[<=9999999]###-####;(###) ###-####", 0, r#""body":"(555) 020-0001""#),
+        (42.0, r#""No. "0000"#, 0, r#""body":"No. 0042""#),
+        (1.0 / 3.0, "General", 1, "more decimals than the sheet shows"),
+        (1_234.0, "#,##0", 1, "a number with a format"),
         (1e17, "0", 1, "over 15 digits"),
     ] {
         campaign.workbook(|sheet| {
@@ -233,9 +159,9 @@ async fn a_template_mended_halfway_writes_to_nobody_twice() {
     campaign.template("Hello {{name}}");
     campaign.send(&[], 1, "--id-column").await;
     campaign.setup.write("rows", sheet(0..10).replace('+', ""));
-    campaign.send(&["--id-column", "PHONE"], 0, "4 rows went in an earlier run").await;
+    campaign.send(&["--id-column", "PHONE", "--country", "any"], 0, "4 rows went in an earlier run").await;
     assert!(campaign.recipients().into_iter().eq(0..10));
-    campaign.send(&["--campaign", "again"], 0, "10 of 10").await;
+    campaign.send(&["--campaign", "again", "--country", "any"], 0, "10 of 10").await;
     assert_eq!(campaign.recipients().len(), 20);
     campaign.setup.write("rows", sheet([1, 2, 1]));
     campaign.send(&["--id-column", "phone"], 1, "row 4: `phone` is the same as in row 2").await;
@@ -243,7 +169,7 @@ async fn a_template_mended_halfway_writes_to_nobody_twice() {
 
 #[tokio::test]
 async fn it_says_what_failed_was_skipped_and_is_unknown_and_retries_only_the_failed() {
-    let campaign = Campaign::new(sheet([0, 1, 2, 2]) + "none,x\n").await;
+    let campaign = Campaign::new(sheet([0, 1, 2, 3]) + "none,x\n").await;
     campaign.upstream.script(|seen| match seen.body.iter().rev().find(|byte| byte.is_ascii_digit()) {
         Some(b'0') => Answer::json(400, &json!({ "error": { "code": "PARAM_INVALID" } })),
         Some(b'1') => Answer::status(500),
@@ -254,7 +180,7 @@ async fn it_says_what_failed_was_skipped_and_is_unknown_and_retries_only_the_fai
     campaign.upstream.answers([]);
     campaign.send(&["--skip-invalid"], 3, "2 of 5").await;
     campaign.send(&["--skip-invalid", "--retry-failed"], 3, "3 of 5").await;
-    assert_eq!(campaign.recipients(), [0, 0, 1, 2, 2]);
+    assert_eq!(campaign.recipients(), [0, 0, 1, 2, 3]);
 }
 
 #[tokio::test]
@@ -279,7 +205,7 @@ async fn a_line_of_json_lines_is_a_body_and_one_recipients_keep_their_order() {
     std::fs::remove_file(campaign.setup.path("template.json")).unwrap();
     assert!(
         campaign
-            .send(&["--skip-invalid"], 3, "row 22: The request needs the field /from")
+            .send(&["--skip-invalid", "--allow-repeats"], 3, "row 22: The request needs the field /from")
             .await
             .contains("row 23: it is not a JSON")
     );
@@ -342,6 +268,7 @@ async fn one_recipients_rows_keep_their_order_through_interruptions() {
     let texts: Vec<String> = (0..150).map(|row| format!("n{row}")).collect();
     let rows: String = texts.iter().map(|text| format!("+15550200001,{text}\n")).collect();
     let campaign = Campaign::new(format!("phone,name\n{rows}")).await;
+    campaign.setup.write("policy.toml", WITHOUT_PAIR_RATE);
     campaign.upstream.script(|_| Answer::ok().after_millis(100));
     for _ in 0..6 {
         assert_eq!(campaign.interrupt(&[], 2, "INT").await, Some(3));

@@ -5,7 +5,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use bytes::Bytes;
 use compact_str::CompactString;
 use http::header::AUTHORIZATION;
-use http::{HeaderMap, HeaderValue, Request};
+use http::{HeaderMap, HeaderName, HeaderValue, Request};
 use sha2::{Digest, Sha256};
 
 use crate::claim::Owner;
@@ -14,18 +14,20 @@ use crate::problem::{Kind, Problem};
 
 /// The account of all requests that need no credential and have none.
 pub const ANONYMOUS: &str = "anonymous";
+/// Stands for the account in the counters of a quota that a caller counts `across_accounts`.
+pub const ALL_ACCOUNTS: &str = "(all)";
 /// Begins the name of an account that is known only by its key.
 pub const DIGEST_PREFIX: &str = "key_";
 
-const USUAL_HEADERS: [&str; 8] = [
-    "authorization",
-    "x-api-key",
-    "api-key",
-    "apikey",
-    "x-auth-token",
-    "x-access-token",
-    "private-token",
-    "x-goog-api-key",
+static USUAL_HEADERS: [HeaderName; 8] = [
+    AUTHORIZATION,
+    HeaderName::from_static("x-api-key"),
+    HeaderName::from_static("api-key"),
+    HeaderName::from_static("apikey"),
+    HeaderName::from_static("x-auth-token"),
+    HeaderName::from_static("x-access-token"),
+    HeaderName::from_static("private-token"),
+    HeaderName::from_static("x-goog-api-key"),
 ];
 
 /// Whom a request is from.
@@ -46,7 +48,9 @@ impl Account {
 
     /// Whether an account may have this name.
     pub fn can_be_called(name: &str) -> bool {
-        (1..=super::MAX_VALUE).contains(&name.len()) && !name.contains(char::is_control) && name != ANONYMOUS
+        (1..=super::MAX_VALUE).contains(&name.len())
+            && !name.contains(char::is_control)
+            && ![ANONYMOUS, ALL_ACCOUNTS].contains(&name)
     }
 
     /// The account of requests without a credential.
@@ -61,16 +65,21 @@ impl Account {
 }
 
 impl Auth {
+    /// The header that carries the credential of a request with these `headers`.
+    pub fn header_in(&self, headers: &HeaderMap) -> Option<&HeaderName> {
+        if self.guessed { USUAL_HEADERS.iter().find(|name| headers.contains_key(*name)) } else { self.header.as_ref() }
+    }
+
     /// The request's credential; `None` if it has none and needs none.
     pub fn credential<'r>(
         &self,
         route: &Route,
         headers: &'r HeaderMap,
     ) -> Result<Option<&'r HeaderValue>, Problem<'static>> {
+        let Some(name) = self.header_in(headers) else { return Ok(None) };
         if self.guessed {
-            return Ok(USUAL_HEADERS.iter().find_map(|name| headers.get(*name)));
+            return Ok(headers.get(name));
         }
-        let Some(name) = &self.header else { return Ok(None) };
         let mut values = headers.get_all(name).iter();
         match (values.next().filter(|value| !value.is_empty()), values.next()) {
             (_, Some(_)) => {
@@ -101,6 +110,23 @@ impl Auth {
     pub fn verification(&self, headers: &HeaderMap) -> Option<Request<Bytes>> {
         let ((method, uri), name) = self.verify.as_ref().zip(self.header.as_ref())?;
         Request::builder().method(method).uri(uri).header(name, headers.get(name)?).body(Bytes::new()).ok()
+    }
+
+    /// The value of `header` that carries `key`. A bare key in `Authorization` takes the scheme of the value `like`.
+    pub fn header_value(header: &HeaderName, key: &str, like: Option<&HeaderValue>) -> Option<HeaderValue> {
+        if header != AUTHORIZATION || key.contains(' ') {
+            return key.try_into().ok();
+        }
+        let scheme = like.map_or(Some("Bearer"), |like| Some(like.to_str().ok()?.split_once(' ')?.0));
+        let text = match scheme {
+            Some(basic) if basic.eq_ignore_ascii_case("basic") => {
+                let pair = if key.contains(':') { key.to_owned() } else { format!("{key}:") };
+                format!("{basic} {}", LENIENT_BASE64.encode(pair))
+            }
+            Some(scheme) => format!("{scheme} {key}"),
+            None => key.to_owned(),
+        };
+        text.try_into().ok()
     }
 
     /// Who sent a request. `find` is [`Auth::account`], or a cache in front of it.

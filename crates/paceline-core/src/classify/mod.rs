@@ -2,6 +2,7 @@
 
 mod client_ip;
 mod credential;
+mod identity;
 mod json;
 mod path;
 mod router;
@@ -10,10 +11,11 @@ mod values;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use compact_str::CompactString;
-pub use credential::{ANONYMOUS, Account, DIGEST_PREFIX};
+use compact_str::{CompactString, CompactStringExt};
+pub use credential::{ALL_ACCOUNTS, ANONYMOUS, Account, DIGEST_PREFIX};
 use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN};
 use http::{HeaderMap, Method};
+pub(crate) use identity::names_a_secret;
 pub(crate) use json::{JsonKeys, Pointer};
 pub use path::below;
 pub(crate) use router::{Pattern, Router};
@@ -23,7 +25,7 @@ pub use values::{MAX_VALUE, mask_phone, phone, shorten};
 use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part};
 use crate::headers::Advertised;
 use crate::plans::{Plans, Source};
-use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route};
+use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route, Side};
 use crate::problem::{Kind, Problem};
 
 /// The parts of a request that keys are read from.
@@ -74,6 +76,11 @@ impl Policy {
         Some((queueing, CompactString::from_utf8_lossy(path::Segments::of(path).ok()?.get(position)?)))
     }
 
+    /// The route of a request that was checked when it came.
+    pub fn route_of_stored(&self, method: &Method, path: &str) -> &Route {
+        self.router.find(method, path).ok().flatten().map_or(self.unmatched(), |index| &self.routes[index])
+    }
+
     /// A stored request under today's policy. If that has gained a key, all stored requests share one value of it.
     pub fn reclassify(
         &self,
@@ -82,7 +89,7 @@ impl Policy {
         account: &str,
         keys: &[(CompactString, CompactString)],
     ) -> Classified<'_> {
-        let route = self.router.find(method, path).ok().flatten().map_or(self.unmatched(), |index| &self.routes[index]);
+        let route = self.route_of_stored(method, path);
         let value = |&index: &KeyIndex| match keys.iter().find(|(name, _)| *name == self.keys[index].name) {
             _ if index == ACCOUNT => Some((index, account.into())),
             Some((_, value)) => Some((index, value.clone())),
@@ -165,6 +172,12 @@ impl<'p> Classified<'p> {
         self.value(ACCOUNT)
     }
 
+    /// The sender: the values of the keys, besides the account, that the route's rate is counted by.
+    pub fn sender(&self) -> CompactString {
+        let keys = self.policy.rate_quota(self.route).into_iter().flat_map(|quota| &quota.per);
+        keys.filter(|&&key| key != ACCOUNT).filter_map(|&key| self.value(key)).join_compact(" ")
+    }
+
     /// The claim on `quotas`: the route's `enforce` or its `pace`.
     pub fn claim(&self, quotas: &[usize], plans: &Plans) -> Claim<'p> {
         let mut parts = SmallVec::new();
@@ -203,7 +216,8 @@ impl<'p> Classified<'p> {
             if position > 0 {
                 joined.push(KEY_SEPARATOR);
             }
-            joined.push_str(self.value(key)?);
+            let is_shared = key == ACCOUNT && quota.across_accounts && self.policy.side == Side::Caller;
+            joined.push_str(if is_shared { ALL_ACCOUNTS } else { self.value(key)? });
         }
         Some(joined)
     }

@@ -1,12 +1,15 @@
 //! What a caller's own headers ask of the pacer.
 
-use http::{HeaderMap, HeaderName};
+use http::header::Entry;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use sfv::{Dictionary, ListEntry, Parser};
 
 use crate::time::Span;
 
 static PRIORITY: HeaderName = HeaderName::from_static("priority");
 static PREFER: HeaderName = HeaderName::from_static("prefer");
+const WAIT: &[u8] = b"wait";
+const RESPOND_ASYNC: &[u8] = b"respond-async";
 
 /// A request's `Priority` (RFC 9218) and `Prefer` (RFC 7240). What is malformed is ignored, as both require.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,19 +38,52 @@ impl Wishes {
             u8::try_from(i64::from(item.bare_item.as_integer()?)).ok().filter(|&urgency| urgency <= 7)
         });
         let mut wishes = Self { urgency, ..Self::default() };
-        let lines = headers.get_all(&PREFER).iter().filter_map(|value| value.to_str().ok());
-        for preference in lines.flat_map(|line| line.split([',', ';'])) {
-            let (name, value) = preference.split_once('=').unwrap_or((preference, ""));
-            if name.trim().eq_ignore_ascii_case("wait") {
-                wishes.wait = wishes.wait.or(value.trim().trim_matches('"').parse().ok().map(Span::secs));
+        for (name, value) in headers.get_all(&PREFER).iter().flat_map(preferences).flat_map(pairs) {
+            if name.eq_ignore_ascii_case(WAIT) {
+                let seconds = str::from_utf8(value).ok().and_then(|text| text.trim_matches('"').parse().ok());
+                wishes.wait = wishes.wait.or(seconds.map(Span::secs));
             }
-            wishes.respond_async |= name.trim().eq_ignore_ascii_case("respond-async");
+            wishes.respond_async |= name.eq_ignore_ascii_case(RESPOND_ASYNC);
         }
         wishes
+    }
+
+    /// Takes `wait` and `respond-async` out of `Prefer`, since the queue has met them. The others are the upstream's.
+    pub fn remove_met(headers: &mut HeaderMap) {
+        let Entry::Occupied(entry) = headers.entry(&PREFER) else { return };
+        let lines: Vec<HeaderValue> = entry.remove_entry_mult().1.collect();
+        let is_met = |preference: &[u8]| {
+            let name = pairs(preference).next().unwrap_or_default().0;
+            name.eq_ignore_ascii_case(WAIT) || name.eq_ignore_ascii_case(RESPOND_ASYNC)
+        };
+        let others: Vec<&[u8]> = lines.iter().flat_map(preferences).filter(|preference| !is_met(preference)).collect();
+        if !others.is_empty() {
+            headers.insert(&PREFER, others.join(&b", "[..]).try_into().expect("each piece was valid"));
+        }
     }
 
     /// The urgency, which on a route with `queue` is low by default.
     pub fn urgency_on(&self, route: &crate::policy::Route) -> u8 {
         self.urgency.unwrap_or(if route.queue.is_some() { Self::QUEUED_URGENCY } else { 3 })
     }
+}
+
+/// The items of a `Prefer` line. A comma inside a quoted string separates nothing.
+fn preferences(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    let mut is_quoted = false;
+    let mut is_escaped = false;
+    let is_separator = move |&byte: &u8| {
+        is_quoted ^= byte == b'"' && !is_escaped;
+        is_escaped = is_quoted && byte == b'\\' && !is_escaped;
+        byte == b',' && !is_quoted
+    };
+    line.as_bytes().split(is_separator).map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
+}
+
+/// The name and value of a preference, and then of its parameters: callers often write `respond-async; wait=10`.
+fn pairs(preference: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+    preference.split(|&byte| byte == b';').map(|pair| {
+        let mut halves = pair.splitn(2, |&byte| byte == b'=').map(<[u8]>::trim_ascii);
+        (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
+    })
 }

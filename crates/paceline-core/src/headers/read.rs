@@ -54,7 +54,7 @@ pub struct Advertised {
 /// More items than any real API sends. It bounds the work that a response can cause.
 const MAX_ITEMS: usize = 16;
 
-/// A `Reset` above this is a date: 2001 in epoch seconds, and 31 years as a delay.
+/// A `Reset` or a `Retry-After` of this or more is a date: 2001 in epoch seconds, and 31 years as a delay.
 const EPOCH_FLOOR: Span = Span::secs(1_000_000_000);
 
 impl Report {
@@ -67,8 +67,7 @@ impl Report {
             return report;
         }
         let sent_at = headers.get(DATE).and_then(date).unwrap_or(now);
-        let delay = |value| seconds(value).or_else(|| Some(date(value)? - sent_at));
-        report.retry_after = headers.get_all(RETRY_AFTER).iter().filter_map(delay).max();
+        report.retry_after = headers.get_all(RETRY_AFTER).iter().filter_map(|value| delay(value, sent_at)).max();
         if has_fields {
             report.limits = items(&joined(headers, &POLICY)).iter().filter_map(advertised).collect();
             report.read_separate_fields(headers, sent_at);
@@ -80,14 +79,8 @@ impl Report {
     /// Draft 06 and the `X-` dialects: a header for each number.
     fn read_separate_fields(&mut self, headers: &HeaderMap, sent_at: Wall) {
         let field = |wanted| headers.iter().filter(move |(name, _)| field_of(name) == Some(wanted)).map(|(_, v)| v);
-        let reset = field("-reset-after").find_map(seconds).or_else(|| {
-            field("-reset").find_map(|value| match seconds(value) {
-                Some(millis) if millis.0 / 1_000 > EPOCH_FLOOR.0 => Some(Wall(millis.0 / 1_000) - sent_at),
-                Some(epoch) if epoch > EPOCH_FLOOR => Some(Wall(epoch.0) - sent_at),
-                Some(delay) => Some(delay),
-                None => Some(date(value)? - sent_at),
-            })
-        });
+        let reset_after = field("-reset-after").find_map(seconds);
+        let reset = reset_after.or_else(|| field("-reset").find_map(|value| delay(value, sent_at)));
         if let Some(remaining) = field("-remaining").filter_map(count).min() {
             self.push_budget(remaining, reset, field("-limit").find_map(count), None);
         }
@@ -183,6 +176,16 @@ fn parameter(parameters: &Parameters, name: &str) -> Option<u64> {
 fn count(value: &HeaderValue) -> Option<u64> {
     let first = value.to_str().ok()?.split([',', ';']).next()?;
     decimal(first).map(|number| number as u64)
+}
+
+/// The time from `sent_at` to what a header names: a delay, seconds or milliseconds since the epoch, or an HTTP date.
+fn delay(value: &HeaderValue, sent_at: Wall) -> Option<Span> {
+    match seconds(value) {
+        Some(millis) if millis.0 / 1_000 >= EPOCH_FLOOR.0 => Some(Wall(millis.0 / 1_000) - sent_at),
+        Some(epoch) if epoch >= EPOCH_FLOOR => Some(Wall(epoch.0) - sent_at),
+        Some(delay) => Some(delay),
+        None => Some(date(value)? - sent_at),
+    }
 }
 
 fn seconds(value: &HeaderValue) -> Option<Span> {

@@ -14,6 +14,7 @@ pub enum Side {
 
 const UNKNOWN_API: &str = r#"
 auth.header = "Authorization"
+upstream.idempotency = "upstream"
 quotas.upstream = { per = ["account"], limits = [] }
 routes."/*".pace = ["upstream"]
 "#;

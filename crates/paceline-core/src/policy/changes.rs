@@ -55,7 +55,7 @@ impl Policy {
             let mut limits = route.enforce.iter().flat_map(|&quota| all_limits(&self.quotas[quota]));
             let obstacle = match () {
                 () if route.reads_body() => "has a key in the body, which the asking proxy does not send",
-                () if route.queue.is_some() || !route.pace.is_empty() => "paces or queues, which takes forwarding",
+                () if route.holds_back() => "paces or queues, which takes forwarding",
                 () if limits.any(|limit| limit.algorithm() == crate::limit::Algorithm::InFlight) => {
                     "limits requests in flight, whose end is never seen"
                 }

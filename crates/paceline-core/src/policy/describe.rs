@@ -59,6 +59,7 @@ impl Policy {
     fn describe_quota(&self, f: &mut Formatter<'_>, verb: &str, quota: &Quota) -> fmt::Result {
         let keys: Vec<&str> = quota.per.iter().map(|&key| self.keys[key].name.as_str()).collect();
         let whom = if keys.is_empty() { "everyone together".into() } else { format!("each {}", keys.join(" + ")) };
+        let whom = if quota.across_accounts { whom + ", with a caller's accounts counted as one" } else { whom };
         let name = &quota.base.name;
         match (quota.base.limits.is_empty(), &quota.base.throttled_by) {
             (true, Some(_)) => writeln!(f, "  pauses when the upstream says so, for {whom} [{name}]")?,

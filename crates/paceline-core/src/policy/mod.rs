@@ -49,6 +49,8 @@ pub struct Policy {
     pub routes: Vec<Route>,
     /// Whose side it is read from.
     pub side: Side,
+    has_queued_routes: bool,
+    has_ycloud_routes: bool,
     pub(crate) router: Router,
     /// Finds the queued route whose `status_at` a path is.
     pub(crate) status_router: Router,
@@ -100,6 +102,8 @@ pub enum KeyFormat {
 pub struct Quota {
     /// The keys.
     pub per: Vec<KeyIndex>,
+    /// Whether a caller counts it for all of its accounts together, as a limit on a phone number needs.
+    pub across_accounts: bool,
     /// The limits without a plan.
     pub base: Arc<Allowance>,
     /// The limits under each plan that names this quota.
@@ -160,6 +164,11 @@ impl Route {
         self.idempotent.unwrap_or(crate::judge::is_idempotent(method))
     }
 
+    /// Whether it queues or paces its requests.
+    pub fn holds_back(&self) -> bool {
+        self.queue.is_some() || !self.pace.is_empty()
+    }
+
     /// Reads a request's keys. Where it cannot give those that only shadow quotas use, it goes on without them.
     #[inline]
     pub fn or_without_shadow_keys<'r, T, E>(&'r self, read: impl Fn(&'r Self) -> Result<T, E>) -> Result<T, E> {
@@ -192,6 +201,24 @@ impl Policy {
     /// The key called `name`.
     pub fn key(&self, name: &str) -> Option<KeyIndex> {
         self.keys.iter().position(|key| key.name == name)
+    }
+
+    /// Whether any request can be queued.
+    pub fn may_queue(&self) -> bool {
+        self.side == Side::Caller || self.has_queued_routes
+    }
+
+    /// Whether any route answers in YCloud's shape.
+    pub fn has_ycloud_replies(&self) -> bool {
+        self.side == Side::Owner && self.has_ycloud_routes
+    }
+
+    /// The JSON pointers of the keys that hold a phone number.
+    pub fn phone_pointers(&self) -> Vec<String> {
+        let phones = self.keys.iter().filter(|key| key.format == KeyFormat::Phone);
+        let pointers =
+            phones.flat_map(|key| if let KeySource::Json(pointers) = &key.source { &pointers[..] } else { &[] });
+        pointers.map(ToString::to_string).collect()
     }
 
     /// The routes that the policy spells out.

@@ -65,8 +65,12 @@ pub struct Upstream {
     pub max_wait: Option<Span>,
     /// The most attempts for one request.
     pub max_attempts: u32,
+    /// The longest that an answer can pause a scope.
+    pub max_pause: Span,
     /// The error bodies that halt an account's queue.
     pub halt_on: Option<BodyMatch>,
+    /// Whether the upstream honours `Idempotency-Key` itself, so that a live request's is only passed on.
+    pub honours_idempotency: bool,
 }
 
 impl Upstream {
@@ -131,6 +135,8 @@ pub struct QueueSettings {
     pub retention: Span,
     /// The most messages that one account may have waiting.
     pub max_waiting: u64,
+    /// The most bytes that they may take.
+    pub max_waiting_bytes: u64,
 }
 
 /// `[counters]`, which applies when they are in a shared store.

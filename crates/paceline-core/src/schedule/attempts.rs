@@ -1,12 +1,14 @@
 //! One request's attempts: the retry loop without its waiting.
 
-use super::{Arrival, Ticket};
+use super::{Arrival, Class, Ticket};
 use crate::judge::{Judgement, Outcome, Retries};
 use crate::time::{Mono, Span};
 
 /// What a request may do to get through.
 #[derive(Clone, Copy, Debug)]
 pub struct Terms {
+    /// Whether it is direct or queued.
+    pub class: Class,
     /// From 0, the most urgent, to 7.
     pub urgency: u8,
     /// Which outcomes allow another attempt.
@@ -52,7 +54,7 @@ pub struct Attempts {
 impl Attempts {
     /// The `arrival`th request, before its first attempt.
     pub fn new(terms: Terms, arrival: u64) -> Self {
-        let ticket = Ticket::new(terms.urgency, arrival);
+        let ticket = Ticket::in_class(terms.class, terms.urgency, arrival);
         Self {
             terms,
             ticket,

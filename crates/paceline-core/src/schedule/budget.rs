@@ -84,6 +84,11 @@ impl Budgets {
         self.0.iter().filter(|known| granted >= known.ceiling).map(|known| known.resets_at).max().unwrap_or_default()
     }
 
+    /// Forgets the budgets that would last beyond `until`.
+    pub fn forget_beyond(&mut self, until: Mono) {
+        self.0.retain(|known| known.resets_at <= until);
+    }
+
     pub fn last_reset(&self) -> Mono {
         self.0.iter().map(|known| known.resets_at).max().unwrap_or_default()
     }

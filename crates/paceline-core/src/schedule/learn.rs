@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::scope::Scope;
 use super::{Grant, Scheduler, ScopeId};
-use crate::claim::{Allowance, Claim, QuotaId};
+use crate::claim::{Allowance, Claim, KEY_SEPARATOR, QuotaId};
 use crate::headers::{Advertised, Budget};
 use crate::judge::{Judgement, Outcome};
 use crate::limit::{Algorithm, Limit};
@@ -23,6 +23,12 @@ impl<T> Scheduler<T> {
     /// Learns from the answer to a request. Call it before the grant is released.
     pub fn learn(&mut self, grant: &Grant, judgement: &Judgement, now: Now) {
         let (report, own) = (&judgement.report, &grant.scopes[1..]);
+        let max_pause = self.bounds.max_pause;
+        if judgement.status.is_some() || judgement.outcome == Outcome::Succeeded {
+            for &id in own {
+                self.scopes[id].probes_from.take_if(|from| *from < grant.at);
+            }
+        }
         for limit in &report.limits {
             if let Some(id) = self.meant(own, limit.scope.as_deref(), Some(limit.quantity.into()), limit.window) {
                 self.scopes[id].advertise(limit, now);
@@ -32,7 +38,7 @@ impl<T> Scheduler<T> {
             if let Some(id) = self.meant(own, budget.scope.as_deref(), budget.quantity, budget.window) {
                 // With nothing left, `Retry-After` beats `Reset`.
                 let reset = report.retry_after.filter(|_| budget.remaining < grant.cost.into());
-                self.scopes[id].note_budget(budget, reset, grant, now);
+                self.scopes[id].note_budget(budget, reset, grant, max_pause, now);
             }
         }
 
@@ -43,8 +49,7 @@ impl<T> Scheduler<T> {
                 let backoff = throttle.map(|throttle| {
                     scope.slowdown.throttled(grant.cost, grant.at, scope.gates.rate(), now.mono).max(throttle.pause)
                 });
-                scope.paused_until =
-                    scope.paused_until.max(now.mono + backoff.max(report.retry_after).unwrap_or_default());
+                scope.pause(now.mono + backoff.max(report.retry_after).unwrap_or_default(), max_pause, now.mono);
             }
         }
         for &id in own {
@@ -66,11 +71,25 @@ impl<T> Scheduler<T> {
     /// Pauses the scopes of a claim, as a throttle did before a restart.
     pub fn pause(&mut self, claim: &Claim, until: Mono, now: Now) {
         for &id in self.pin_scopes(claim, false, now).iter().flatten().skip(1) {
-            self.scopes[id].paused_until = self.scopes[id].paused_until.max(until);
+            self.scopes[id].pause(until, self.bounds.max_pause, now.mono);
             self.wake(id);
             self.unpin(id, now);
         }
         self.advance(now);
+    }
+
+    /// Cuts every pause down to `max_pause`, which has been lowered.
+    pub(super) fn shorten_pauses(&mut self, max_pause: Span, now: Now) {
+        let latest = now.mono + max_pause;
+        for (id, scope) in &mut self.scopes {
+            if scope.closed_until() > latest {
+                scope.budgets.forget_beyond(latest);
+                scope.paused_until = Mono(0);
+                scope.pause(latest, max_pause, now.mono);
+                self.touched.add(id);
+                self.due.push(id);
+            }
+        }
     }
 
     /// For each part of a granted claim, when the upstream has said that it may go on.
@@ -87,7 +106,7 @@ impl<T> Scheduler<T> {
             let left = scope.closed_until() - now.mono;
             match &scope.allowance {
                 Some(allowance) if forget(allowance.id, &scope.key) => {
-                    (scope.paused_until, scope.taken_until) = Default::default();
+                    (scope.paused_until, scope.taken_until, scope.probes_from) = Default::default();
                     (scope.budgets, scope.slowdown, scope.advertised) = Default::default();
                     scope.rebuild_gates(now);
                     scope.gates.clear();
@@ -134,7 +153,14 @@ impl<T> Scheduler<T> {
             return SmallVec::from_elem(id, 1);
         }
         let most = own().map(|id| self.scopes[id].generality()).max();
-        own().filter(|&id| Some(self.scopes[id].generality()) == most).collect()
+        let mut general: SmallVec<[ScopeId; 4]> =
+            own().filter(|&id| Some(self.scopes[id].generality()) == most).collect();
+        // The first one's pause already holds a narrower scope, such as one recipient's. Cutting that scope's rate too
+        // would blame the recipient for a throttle of the sender.
+        let keys = |id: ScopeId| self.scopes[id].key.matches(KEY_SEPARATOR).count();
+        let keys_of_first = general.first().map_or(0, |&id| keys(id));
+        general.retain(|id| keys(*id) <= keys_of_first);
+        general
     }
 }
 
@@ -186,7 +212,7 @@ impl Scope {
         self.rebuild_gates(now);
     }
 
-    fn note_budget(&mut self, budget: &Budget, retry_after: Option<Span>, grant: &Grant, now: Now) {
+    fn note_budget(&mut self, budget: &Budget, retry_after: Option<Span>, grant: &Grant, max_pause: Span, now: Now) {
         let Some(reset) = retry_after.or(budget.reset) else { return };
         // Requests that are still in flight may not have been counted, even if they left earlier.
         let uncounted = self.in_flight - u64::from(grant.cost);
@@ -203,6 +229,9 @@ impl Scope {
                 budget.quantity.map(|quantity| quantity.saturating_sub(budget.remaining).saturating_add(uncounted));
             self.gates.align(window, reset, used, now);
         }
-        self.budgets.note(budget, reset, self.granted - uncounted, grant.at, now.mono);
+        if budget.remaining < grant.cost.into() && reset > max_pause {
+            self.pause(now.mono + reset, max_pause, now.mono);
+        }
+        self.budgets.note(budget, reset.min(max_pause), self.granted - uncounted, grant.at, now.mono);
     }
 }

@@ -17,8 +17,8 @@ use super::{ScopeId, Ticket};
 pub(super) struct Place(usize);
 
 type Blockers = SmallVec<[ScopeId; 4]>;
-/// Units waiting, by urgency.
-type Units = [u64; 8];
+/// Units waiting, by rank.
+type Units = [u64; Ticket::RANKS];
 
 struct Group {
     blockers: Blockers,
@@ -48,10 +48,10 @@ impl Lines {
         self.lines.get(&scope)?.groups.first().map(|&(ticket, _)| ticket)
     }
 
-    /// The units in `scope`'s line that would go before a newcomer of the ticket's urgency. A retry goes first.
+    /// The units in `scope`'s line that would go before a newcomer of the ticket's rank. A retry goes first.
     pub fn units_ahead(&self, scope: ScopeId, ticket: Ticket) -> u64 {
         let line = self.lines.get(&scope).filter(|_| self.head(scope) < Some(ticket));
-        line.map_or(0, |line| line.units[..=ticket.urgency()].iter().sum())
+        line.map_or(0, |line| line.units[..=ticket.rank()].iter().sum())
     }
 
     pub fn parked_on(&self, scope: ScopeId) -> impl Iterator<Item = Ticket> {
@@ -74,14 +74,14 @@ impl Lines {
             self.groups.insert(Group {
                 blockers,
                 tickets: BTreeSet::new(),
-                units: [0; 8],
+                units: Units::default(),
                 parked_on: scope,
                 bounces: 0,
             })
         });
         self.change(id, |group| {
             group.tickets.insert(ticket);
-            group.units[ticket.urgency()] += u64::from(cost);
+            group.units[ticket.rank()] += u64::from(cost);
         });
         *place = Some(Place(id));
         (self.groups[id].parked_on, false)
@@ -93,7 +93,7 @@ impl Lines {
         let was_head = self.head(scope) == Some(ticket);
         self.change(id, |group| {
             group.tickets.remove(&ticket);
-            group.units[ticket.urgency()] -= u64::from(cost);
+            group.units[ticket.rank()] -= u64::from(cost);
             group.bounces *= u32::from(!was_head);
         });
         if self.groups[id].tickets.is_empty() {

@@ -5,6 +5,7 @@
 //! timer, and only the head of its line tries.
 
 mod attempts;
+mod backlog;
 mod budget;
 mod gates;
 mod held;
@@ -15,6 +16,7 @@ mod scope;
 mod serve;
 mod sharing;
 mod slowdown;
+mod ticket;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -32,6 +34,7 @@ use scope::Scope;
 pub use sharing::{Lesson, SharedGates, StoreSays, Used};
 use slab::Slab;
 use smallvec::SmallVec;
+pub use ticket::{Class, Ticket};
 
 use crate::claim::{Allowance, Claim, Part, QuotaId, has_room};
 use crate::limit::Refills;
@@ -56,6 +59,8 @@ pub struct Bounds {
     pub max_held_bytes: usize,
     /// The most scopes remembered.
     pub max_scopes: usize,
+    /// The longest that an answer can pause a scope.
+    pub max_pause: Span,
 }
 
 impl Bounds {
@@ -67,22 +72,8 @@ impl Bounds {
             max_held_bytes: upstream.max_held_bytes,
             // A scope is several times the size of a counter.
             max_scopes: server.max_keys.min(1_000_000),
+            max_pause: upstream.max_pause,
         }
-    }
-}
-
-/// A place in line: by urgency, then by arrival. A request keeps its ticket through its retries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(u64);
-
-impl Ticket {
-    /// The ticket of the `arrival`th request, whose urgency is 0 to 7.
-    pub fn new(urgency: u8, arrival: u64) -> Self {
-        Self(u64::from(urgency.min(7)) << 61 | arrival & u64::MAX >> 3)
-    }
-
-    fn urgency(self) -> usize {
-        (self.0 >> 61) as usize
     }
 }
 
@@ -110,6 +101,8 @@ pub struct Grant {
     cost: u32,
     at: Mono,
     departed: bool,
+    /// Whether it is a backlog's guaranteed turn.
+    was_owed: bool,
 }
 
 /// Why a request gets no turn.
@@ -203,6 +196,7 @@ pub struct Scheduler<T> {
     scopes_of: HashMap<u16, usize>,
     waiters: HashMap<Ticket, Waiter<T>>,
     lines: Lines,
+    blocked: backlog::Blocked,
     held: Held,
     timers: BTreeSet<(Mono, Timer)>,
     /// The scopes whose line should try now.
@@ -217,11 +211,29 @@ impl<T> Scheduler<T> {
         let mut scopes = Slab::new();
         scopes.insert(Scope::global(bounds.max_in_flight));
         let (refills, by_key, scopes_of, waiters, lines, held, timers, due, answers, touched) = Default::default();
-        Self { bounds, refills, scopes, by_key, scopes_of, waiters, lines, held, timers, due, answers, touched }
+        let blocked = Default::default();
+        Self {
+            bounds,
+            refills,
+            scopes,
+            by_key,
+            scopes_of,
+            waiters,
+            lines,
+            blocked,
+            held,
+            timers,
+            due,
+            answers,
+            touched,
+        }
     }
 
     /// Takes a policy's bounds, and its rates of refill. Those who wait already keep their places.
     pub fn set_policy(&mut self, policy: &Policy, now: Now) {
+        if policy.upstream.max_pause < self.bounds.max_pause {
+            self.shorten_pauses(policy.upstream.max_pause, now);
+        }
         (self.bounds, self.refills) = (Bounds::of(policy), Refills::of(policy));
         self.scopes[GLOBAL].gates.concurrency = self.bounds.max_in_flight;
         self.due.push(GLOBAL);
@@ -239,12 +251,17 @@ impl<T> Scheduler<T> {
         self.advance(now);
         let Arrival { ticket, not_before, deadline, bytes, is_back } = arrival;
         let Some(scopes) = self.pin_scopes(claim, is_back, now) else { return Some(Err(Refusal::FULL)) };
+        let ticket = self.entry_ticket(&scopes, ticket);
         let hurried = deadline <= now.mono;
         if not_before <= now.mono && self.obstacle(&scopes, ticket, claim.cost, hurried, now).is_none() {
-            return Some(Ok(self.grant(&scopes, claim.cost, false, now)));
+            let grant = self.grant(&scopes, ticket, claim.cost, false, now);
+            self.advance(now);
+            return Some(Ok(grant));
         }
-        let (quota, least_wait) = self.least_wait(&scopes, ticket, claim.cost, now);
+        let (blocker, least_wait) = self.least_wait(&scopes, ticket, claim.cost, now);
         if not_before.max(now.mono + least_wait) > deadline {
+            let quota = self.scopes[blocker].allowance.clone();
+            self.note_blocked(blocker, ticket);
             scopes.iter().for_each(|&scope| self.unpin(scope, now));
             return Some(Err(Refusal::too_late(quota, least_wait.max(not_before - now.mono))));
         }
@@ -272,7 +289,7 @@ impl<T> Scheduler<T> {
 
     /// Takes a waiter out of line. It was never charged.
     pub fn cancel(&mut self, ticket: Ticket, now: Now) {
-        if let Some(waiter) = self.remove(ticket) {
+        if let Some(waiter) = self.remove(ticket).or_else(|| self.remove(ticket.promoted())) {
             waiter.scopes.iter().for_each(|&scope| self.unpin(scope, now));
             self.advance(now);
         }

@@ -90,7 +90,7 @@ impl<T> Scheduler<T> {
             return;
         };
         let scope = &mut self.scopes[ids[1]];
-        scope.paused_until = scope.paused_until.max(shift(saved.paused_until));
+        scope.pause(shift(saved.paused_until), self.bounds.max_pause, now.mono);
         scope.saved_at = Some(Mono(0));
         saved
             .counters

@@ -15,6 +15,8 @@ use crate::time::{Mono, Now, Span};
 
 /// How long what was learned outlives a scope's last request.
 const MEMORY: Span = Span::secs(600);
+/// After a pause of this length the upstream may well still be closed, so one request asks before the rest follow.
+const LONG_PAUSE: Span = Span::secs(600);
 
 /// Why a request cannot go, from the weakest reason to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -38,6 +40,10 @@ pub(super) struct Scope {
     pub budgets: Budgets,
     pub slowdown: Slowdown,
     pub paused_until: Mono,
+    /// After a long pause, requests go one at a time until one that left after this moment is answered.
+    pub probes_from: Option<Mono>,
+    /// The turns given to direct requests since it blocked a queued message. `None` if no backlog is owed one.
+    pub passed_over: Option<u8>,
     /// Other nodes have its turns until then.
     pub taken_until: Mono,
     /// The cost that `taken_until` holds for. The store may have room for less.
@@ -97,6 +103,15 @@ impl Scope {
         self.gates.set_limits(configured.iter().chain(&self.advertised), now);
     }
 
+    /// Pauses it until `until`, or for `max_pause` if that is shorter. A pause in force is never shortened.
+    pub fn pause(&mut self, until: Mono, max_pause: Span, now: Mono) {
+        let until = until.min(now + max_pause);
+        self.paused_until = self.paused_until.max(until);
+        if until - now >= LONG_PAUSE.min(max_pause) {
+            self.probes_from = Some(now);
+        }
+    }
+
     /// The part of the wait that nothing but time shortens.
     pub fn firm_wait(&mut self, cost: u32, now: Now) -> Span {
         let budget = self.budgets.wait(self.granted, cost, now.mono);
@@ -112,7 +127,8 @@ impl Scope {
         if let Some((_, kept_until)) = self.hold.filter(|&(holder, _)| holder < ticket) {
             until = until.max(kept_until);
         }
-        let places = u64::from(self.gates.concurrency).min(self.slowdown.concurrency());
+        let concurrency = if self.probes_from.is_some() { 1 } else { self.gates.concurrency };
+        let places = u64::from(concurrency).min(self.slowdown.concurrency());
         match self.firm_wait(cost, now).max(until - now.mono) {
             Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > places => Wait::Place,
             // One that cannot wait for the head's answer asks for itself.
@@ -147,7 +163,8 @@ impl Scope {
     pub fn remembers_until(&self, refills: &Refills) -> Mono {
         let has_learned = !self.advertised.is_empty() || self.slowdown.is_active() || !self.budgets.is_empty();
         let learned = if has_learned { self.last_granted + MEMORY } else { Mono(0) };
-        let closed = self.paused_until.max(self.taken_until);
+        let probing = if self.probes_from.is_some() { self.paused_until + MEMORY } else { Mono(0) };
+        let closed = self.paused_until.max(self.taken_until).max(probing);
         let refilled =
             self.allowance.as_ref().map(|quota| refills.whole_at(quota.id, self.gates.counters(), self.gates.whole_at));
         refilled.unwrap_or_default().max(closed).max(self.budgets.last_reset()).max(learned)

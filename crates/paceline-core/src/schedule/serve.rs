@@ -1,10 +1,7 @@
 //! Moving the lines along.
 
-use std::sync::Arc;
-
 use super::scope::Wait;
 use super::{CATCH_UP, Grant, Refusal, Scheduler, ScopeId, Ticket, Timer, Waiter, units};
-use crate::claim::Allowance;
 use crate::time::{Mono, Now, Span};
 
 /// How long a scope is kept for a waiter that needs a place in flight elsewhere, whose wait nobody knows.
@@ -46,11 +43,12 @@ impl<T> Scheduler<T> {
     }
 
     /// A waiter's own timer: it enters the lines, then reaches half its time, then its deadline.
-    fn attend(&mut self, ticket: Ticket, now: Now) {
+    pub(super) fn attend(&mut self, ticket: Ticket, now: Now) {
         let waiter = self.waiters.get_mut(&ticket).expect("its timer goes when it does");
         let (scopes, cost) = (waiter.scopes.clone(), waiter.cost);
         if waiter.hurried {
-            let (quota, wait) = self.least_wait(&scopes, ticket, cost, now);
+            let (blocker, wait) = self.least_wait(&scopes, ticket, cost, now);
+            let quota = self.scopes[blocker].allowance.clone();
             return self.refuse(ticket, Refusal::too_late(quota, wait.max(Span::SECOND)), now);
         }
         waiter.hurried = waiter.place.is_some();
@@ -105,20 +103,16 @@ impl<T> Scheduler<T> {
         scopes.iter().map(wait).max_by_key(|&(_, wait)| wait).filter(|&(_, wait)| wait != Wait::None)
     }
 
-    /// The wait that a request faces at the least, unless those ahead of it hang up.
-    pub(super) fn least_wait(
-        &mut self,
-        scopes: &[ScopeId],
-        ticket: Ticket,
-        cost: u32,
-        now: Now,
-    ) -> (Option<Arc<Allowance>>, Span) {
+    /// The wait that a request faces at the least, unless those ahead of it hang up, and the scope that causes it.
+    pub(super) fn least_wait(&mut self, scopes: &[ScopeId], ticket: Ticket, cost: u32, now: Now) -> (ScopeId, Span) {
         let wait = |&id: &ScopeId| {
-            let (scope, ahead) = (&mut self.scopes[id], self.lines.units_ahead(id, ticket));
+            let most_ahead = if ticket.is_queued() { self.turns_until_owed(id).into() } else { u64::MAX };
+            let ahead = self.lines.units_ahead(id, ticket).min(most_ahead);
+            let scope = &mut self.scopes[id];
             (scope.firm_wait(units(id, cost), now) + scope.gates.time_for(ahead), scope.in_flight > 0, id)
         };
         let (wait, _, id) = scopes.iter().map(wait).max().expect("there is always the global scope");
-        (self.scopes[id].allowance.clone(), wait)
+        (id, wait)
     }
 
     /// Puts a waiter in `scope`'s line. Returns whether it keeps being sent from one line to another.
@@ -128,6 +122,7 @@ impl<T> Scheduler<T> {
         if self.lines.head(parked_on) == Some(ticket) {
             self.due.push(parked_on);
         }
+        self.note_blocked(scope, ticket);
         is_bouncing
     }
 
@@ -165,13 +160,14 @@ impl<T> Scheduler<T> {
 
     fn admit(&mut self, ticket: Ticket, waited: bool, now: Now) {
         let waiter = self.remove(ticket).expect("it is waiting");
-        let grant = self.grant(&waiter.scopes, waiter.cost, waited, now);
+        let grant = self.grant(&waiter.scopes, ticket, waiter.cost, waited, now);
         self.answers.push((waiter.token, Ok(grant)));
     }
 
-    pub(super) fn grant(&mut self, scopes: &[ScopeId], cost: u32, waited: bool, now: Now) -> Grant {
+    pub(super) fn grant(&mut self, scopes: &[ScopeId], ticket: Ticket, cost: u32, waited: bool, now: Now) -> Grant {
         scopes.iter().for_each(|&id| self.scopes[id].charge(units(id, cost), waited, now));
-        Grant { scopes: scopes.into(), cost, at: now.mono, departed: false }
+        self.count_turn(scopes, ticket, now);
+        Grant { scopes: scopes.into(), cost, at: now.mono, departed: false, was_owed: ticket == ticket.promoted() }
     }
 
     pub(super) fn refuse(&mut self, ticket: Ticket, refusal: Refusal, now: Now) {
@@ -191,6 +187,9 @@ impl<T> Scheduler<T> {
             self.due.push(scope);
         }
         for &id in &waiter.scopes {
+            if ticket.is_queued() {
+                self.blocked.remove(&(id, ticket));
+            }
             let scope = &mut self.scopes[id];
             scope.hurried -= u32::from(waiter.hurried);
             if scope.hold.take_if(|(holder, _)| *holder == ticket).is_some() {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use super::backlog::MOST_PASSED_OVER;
 use super::scope::Scope;
-use super::{Arrival, Grant, Refusal, Scheduler, units};
+use super::{Arrival, GLOBAL, Grant, Refusal, Scheduler, units};
 use crate::claim::Allowance;
 use crate::limit::{Algorithm, Counter, Limit, Usage};
 use crate::time::{Mono, Now, Span};
@@ -69,6 +70,11 @@ impl<T> Scheduler<T> {
         grant.scopes[1..].iter().map(gates).collect()
     }
 
+    /// The longest that the store may keep a scope paused.
+    pub fn max_pause(&self) -> Span {
+        self.bounds.max_pause
+    }
+
     /// Notes the store's word on each part of a grant.
     pub fn hear(&mut self, grant: &Grant, words: impl IntoIterator<Item = StoreSays>, now: Now) {
         for (&id, StoreSays { is_taken, ask_at, paused_until }) in grant.scopes[1..].iter().zip(words) {
@@ -78,7 +84,7 @@ impl<T> Scheduler<T> {
             let known =
                 if std::mem::replace(&mut scope.taken_for, for_cost) == for_cost { scope.taken_until } else { Mono(0) };
             scope.taken_until = known.max(ask_at);
-            scope.paused_until = scope.paused_until.max(paused_until);
+            scope.pause(paused_until, self.bounds.max_pause, now.mono);
             // Those who have joined the line since it was last cleared may not outlast this.
             scope.waiters_outlast = Mono(0);
             self.wake(id);
@@ -116,6 +122,9 @@ impl<T> Scheduler<T> {
             scope.gates.refund(cost);
             scope.slowdown.refund(cost);
             scope.granted -= u64::from(cost);
+            if grant.was_owed && id != GLOBAL {
+                scope.passed_over = Some(MOST_PASSED_OVER);
+            }
         }
     }
 
@@ -123,8 +132,8 @@ impl<T> Scheduler<T> {
     /// may have room each time that the store has none.
     pub fn overdue(&mut self, grant: &Grant, arrival: Arrival, now: Now) -> Option<Refusal> {
         (arrival.deadline <= now.mono).then(|| {
-            let (quota, wait) = self.least_wait(&grant.scopes, arrival.ticket, grant.cost, now);
-            Refusal::too_late(quota, wait)
+            let (blocker, wait) = self.least_wait(&grant.scopes, arrival.ticket, grant.cost, now);
+            Refusal::too_late(self.scopes[blocker].allowance.clone(), wait)
         })
     }
 

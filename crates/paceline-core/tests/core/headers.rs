@@ -21,7 +21,7 @@ fn retry_after_in_all_its_forms() {
         ("Sunday, 06-Nov-94 08:50:37 GMT", Some(Span::secs(60))),
         ("Sun Nov  6 08:50:37 1994", Some(Span::secs(60))),
         ("Sun, 06 Nov 1994 08:00:00 GMT", Some(Span::ZERO)),
-        (&"9".repeat(400), Some(Span::FOREVER)),
+        (&"9".repeat(400), Some(Wall(u64::MAX / 1_000) - THEN)),
         ("5\nRetry-After: 7", Some(Span::secs(7))),
         ("-5", None),
         ("abc", None),
@@ -62,5 +62,13 @@ fn malformed_and_cached_fields_say_nothing() {
         "Age: 3\nRetry-After: 5\nRateLimit-Remaining: 0",
     ] {
         assert_eq!(read_at(THEN, lines), Report::default(), "{lines}");
+    }
+}
+
+#[test]
+fn a_retry_after_of_a_thousand_million_or_more_is_a_time_since_the_epoch() {
+    let now = Wall(0) + Span::secs(1_800_000_000);
+    for (value, seconds) in [("1800000005", 5), ("1800000005000", 5), ("1000000000", 0), ("999999999", 999_999_999)] {
+        assert_eq!(read_at(now, &format!("Retry-After: {value}")).retry_after, Some(Span::secs(seconds)), "{value}");
     }
 }

@@ -1,5 +1,7 @@
 //! Who goes first, and who is turned away.
 
+use paceline_core::schedule::Class;
+
 use crate::upstream::SECOND;
 use crate::world::{Call, World, busiest};
 use crate::{URI, burst};
@@ -85,4 +87,33 @@ fn an_account_with_endless_keys_leaves_room_for_another_accounts() {
     let other = Call { account: "globex", ..Call::at(0, "/?k=theirs") };
     let world = world.run((0..200).map(|n| Call::at(0, &format!("/?k={n}"))).chain([other]));
     assert!(world.calls[200].succeeded() && world.failures() == 150);
+}
+
+fn queued(class: Class, urgency: u8, uri: &str) -> Call {
+    let mut call = urgent(Call::at(SECOND / 10, uri), urgency).waiting(3_000);
+    call.terms.class = class;
+    call
+}
+
+#[test]
+fn a_backlog_gets_one_turn_in_twenty_and_its_urgency_buys_no_more_behind_direct_sends() {
+    for (class, urgency, direct_urgency) in [(Class::Queued, 5, 0), (Class::QueuedBehindDirect, 0, 7)] {
+        for rates in [["60/s", "80/s"], ["60/s", "10/min"]] {
+            let world = World::new(&LINKED.replace("60/s", rates[0]).replace("80/s", rates[1]));
+            let direct = std::iter::repeat_n(urgent(Call::at(0, "/number"), direct_urgency).waiting(3_000), 400);
+            let world = world.run(direct.chain(std::iter::repeat_n(queued(class, urgency, "/both"), 50)));
+            let last_direct = *world.sends("/number").last().unwrap();
+            let beside_direct = world.sends("/both").partition_point(|&at| at < last_direct);
+            assert!((20..=30).contains(&beside_direct), "{class:?} at {rates:?}: {beside_direct} beside 400");
+        }
+    }
+}
+
+#[test]
+fn a_promoted_message_that_hangs_up_leaves_the_line() {
+    let world = World::with_limits("{ rate = '1/s' }");
+    let leaves = Call { hangs_up_after: Some(16 * SECOND + SECOND / 2), ..queued(Class::Queued, 5, URI) };
+    let world = world.run(burst(25).chain([leaves]));
+    assert!(world.calls[25].sent.is_empty());
+    assert_eq!(world.sends("").len(), 25);
 }

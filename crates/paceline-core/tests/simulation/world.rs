@@ -8,7 +8,7 @@ use paceline_core::classify::{Account, Facts};
 use paceline_core::judge::{Attempt, Judgement, Outcome, Retries};
 use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
-use paceline_core::schedule::{Attempts, Bounds, Grant, Refusal, Scheduler, Step, Terms, Ticket};
+use paceline_core::schedule::{Attempts, Bounds, Class, Grant, Refusal, Scheduler, Step, Terms, Ticket};
 use paceline_core::time::{Now, Span};
 
 use crate::upstream::{Model, SECOND};
@@ -35,7 +35,14 @@ impl Call {
     /// A POST.
     pub fn at(at: u64, uri: &str) -> Self {
         let retries = Retries { throttled: true, unknown: false };
-        let terms = Terms { urgency: 3, retries, max_attempts: 5, max_wait: Span::secs(30), bytes: Some(100) };
+        let terms = Terms {
+            class: Class::Direct,
+            urgency: 3,
+            retries,
+            max_attempts: 5,
+            max_wait: Span::secs(30),
+            bytes: Some(100),
+        };
         let (hangs_up_after, sent, accepted, ended, refusal) = Default::default();
         Self { at, uri: uri.into(), account: "acme", terms, hangs_up_after, sent, accepted, ended, refusal }
     }

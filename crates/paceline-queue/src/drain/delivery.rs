@@ -5,33 +5,33 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Method, Request, Response};
 use paceline::engine::Course;
 use paceline::{Policy, Turn};
 use paceline_core::claim::Allowance;
-use paceline_core::classify::{Classified, mask_phone};
+use paceline_core::classify::{ANONYMOUS, Classified};
 use paceline_core::judge::{Attempt, Judgement, Outcome, Retries};
-use paceline_core::policy::{ACCOUNT, Upstream};
-use paceline_core::schedule::{Step, Terms};
-use paceline_core::time::Span;
+use paceline_core::policy::{ACCOUNT, Side};
+use paceline_core::schedule::{Class, Step, Terms};
+use paceline_core::time::{Span, Wall};
 use serde_json::Value;
-use tokio::sync::{OwnedSemaphorePermit, SemaphorePermit, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep};
 
+use super::credentials::identity;
 use super::lane::LaneState;
+use super::outage::Slot;
+use super::verdict::Sent;
 use super::{Courier, Drain, STORE_PAUSE};
 use crate::message::{Payload, Ready, Receipt, Seq, Settlement, State, StoredThrottle};
 use crate::store::Begun;
+use crate::ycloud::{BUSINESS_FIELD, Fields};
 
 static MESSAGE_ID: HeaderName = HeaderName::from_static("paceline-message-id");
 
 /// A longer wait is not spent in the pacer's line, where it would hold up the rest of the lane.
 const MAX_WAIT: Span = Span::secs(2);
 const SHORT_WAIT: Span = Span::millis(20);
-/// How long a message whose key was revoked stands aside, for those that came with the account's other keys.
-const STAND_ASIDE: Span = Span::secs(300);
-/// Attempts in a row without an answer that stop a lane.
-const STRIKES: u32 = 3;
 
 /// What a delivery tells its lane.
 pub(super) enum Start {
@@ -41,6 +41,15 @@ pub(super) enum Start {
     Blocked(Ready, Duration),
 }
 
+/// A message that has its turn, and its place among those at the upstream.
+struct Cleared<'d> {
+    lane: &'d LaneState,
+    message: &'d Ready,
+    is_probe: bool,
+    turn: Turn,
+    slot: Slot<'d>,
+}
+
 type Answer = Result<Response<Bytes>, (Outcome, String)>;
 
 impl<C: Courier> Drain<C> {
@@ -48,16 +57,27 @@ impl<C: Courier> Drain<C> {
         self: Rc<Self>,
         lane: Rc<LaneState>,
         message: Ready,
+        is_probe: bool,
         mut early: Option<OwnedSemaphorePermit>,
         mut started: oneshot::Sender<Start>,
     ) {
+        let board = &self.courier.queue().board;
+        if !is_probe && self.health.awaits_acceptance(message.seq, board, self.courier.turns().now().mono) {
+            // With nothing else on its way, only this can show that the message's refusal is its own.
+            Box::pin(self.verify_for(&lane, &message)).await;
+        }
         let (policy, routing) = (self.courier.policy(), &message.routing);
+        if routing.has_lost_its_route(&lane.names.route, &policy) {
+            return lane.look_again();
+        }
         let method: Method = routing.method.parse().unwrap_or_default();
         let request = policy.reclassify(&method, &routing.path, &lane.names.account, &routing.keys);
         let unknown = request.route.is_idempotent(&method) && message.attempts + 1 < policy.upstream.max_attempts;
         let retries = Retries { throttled: request.route.retry_throttled, unknown };
+        // An owner's callers must not be able to put their queued messages before other callers' direct ones.
+        let class = if policy.side == Side::Owner { Class::QueuedBehindDirect } else { Class::Queued };
         let terms =
-            Terms { urgency: message.urgency, retries, max_attempts: u32::MAX, max_wait: MAX_WAIT, bytes: None };
+            Terms { class, urgency: message.urgency, retries, max_attempts: u32::MAX, max_wait: MAX_WAIT, bytes: None };
         let mut course =
             Course::under_policy(self.courier.turns(), &request, &self.courier.enforcer().plans, method.clone(), terms);
         course.attempts.made = message.attempts;
@@ -92,89 +112,141 @@ impl<C: Courier> Drain<C> {
                 return;
             }
         };
-        let departing = self.departing.acquire().await.ok();
+        let slot = tokio::select! {
+            biased;
+            () = started.closed() => return turn.refund(),
+            slot = self.health.slot(is_probe) => slot,
+        };
         drop(early);
-        if !started.is_closed() {
-            // Boxed, so that ten thousand lanes waiting for a turn do not each carry the room for it.
-            Box::pin(self.attempt(&lane, &message, &policy, &mut course, (turn, departing), started)).await;
+        let cleared = Cleared { lane: &lane, message: &message, is_probe, turn, slot };
+        // Boxed, so that ten thousand lanes waiting for a turn do not each carry the room for it.
+        Box::pin(self.attempt(cleared, &policy, &mut course, started)).await;
+    }
+
+    async fn verify_for(&self, lane: &LaneState, message: &Ready) {
+        if let Some(headers) = self.headers(lane, message).await {
+            self.courier.verify(&lane.names.account, &headers).await;
         }
     }
 
     async fn attempt(
-        &self,
-        lane: &LaneState,
-        message: &Ready,
+        self: &Rc<Self>,
+        mut cleared: Cleared<'_>,
         policy: &Arc<Policy>,
         course: &mut Course<'_>,
-        (mut turn, mut departing): (Turn, Option<SemaphorePermit<'_>>),
         started: oneshot::Sender<Start>,
     ) {
-        let store = &self.courier.queue().store;
+        let Cleared { lane, message, .. } = cleared;
+        let queue = self.courier.queue();
         lane.depart();
         // Asked for before the lane goes on, so that its next look at the store finds this one taken.
-        let mut begin = store.begin(message.seq);
+        let mut begin = queue.store.begin(message.seq);
         let begun = tokio::select! {
             biased;
             begun = &mut begin => begun,
             _ = async { started.send(Start::Next) } => begin.await,
         };
-        let Begun { payload, send_by } = match begun {
-            Ok(Some(begun)) => begun,
-            not_begun => {
-                drop((turn, departing));
-                if not_begun.is_err() {
-                    sleep(STORE_PAUSE).await;
-                    lane.stir(Some(7));
-                } else {
-                    lane.miss();
-                }
-                return lane.land();
+        let Ok(Some(begun)) = begun else {
+            cleared.turn.refund();
+            drop(cleared.slot);
+            if begun.is_err() {
+                sleep(STORE_PAUSE).await;
+                lane.stir(Some(7));
             }
+            lane.miss();
+            return lane.land();
         };
 
-        let sent_at = Instant::now();
-        let settlement = match self.rebuild(lane, message, payload) {
-            Some(request) => {
-                let credential = policy.auth.credential(policy.preflight(), request.headers()).ok().flatten().cloned();
-                let mut answer = self
-                    .courier
-                    .send(request, || {
-                        turn.depart();
-                        departing = None;
-                        send_by.is_none_or(|by| std::time::Instant::now() < by)
-                    })
-                    .await;
-                if let (Ok(response), Some(credential)) = (&mut answer, credential) {
-                    redact(response.body_mut(), &credential);
-                }
-                if let (Ok(response), Some((request, _))) = (&mut answer, course.under_policy) {
-                    self.courier.enforcer().take_plan(request, &lane.names.account, response.headers_mut());
-                }
-                let attempt = match &answer {
-                    Ok(response) => Attempt::Answered {
-                        status: response.status(),
-                        headers: response.headers(),
-                        body: response.body(),
-                    },
-                    Err((Outcome::NotSent, _)) => Attempt::NotSent,
-                    Err(_) => Attempt::MaybeSent,
-                };
-                let (step, judgement) = course.settle(&mut turn, attempt);
-                self.courier.attempted(policy, course, sent_at.elapsed());
-                let halts = self.take_stock(lane, &judgement, &answer, &policy.upstream, sent_at);
-                self.settlement(step, &judgement, halts, answer, course, &mut turn)
-            }
-            None => {
-                let receipt = Receipt { note: Some("its stored headers are damaged".into()), ..Receipt::default() };
-                Settlement { state: State::Failed, not_before: Default::default(), receipt, throttles: Vec::new() }
-            }
+        let (settlement, business) = if begun.lane == lane.id {
+            self.send(&mut cleared, begun, policy, course).await
+        } else {
+            lane.miss();
+            (unsent(State::Waiting, None), None)
         };
-        drop((turn, departing));
+        drop(cleared);
+        if let Some(business) = business {
+            queue.note_business(&lane.names.account, &lane.names.sender, business).await;
+        }
         // Until this is written the message stays `sending`, which a restart would make `unknown`: never a repeat.
-        while store.settle(message.seq, settlement.clone()).await.is_err() {
+        while queue.store.settle(message.seq, settlement.clone()).await.is_err() {
             sleep(STORE_PAUSE).await;
         }
         lane.land();
+    }
+
+    /// Sends a message that is `sending`. Returns what to store, and the sender's business if the reply names it.
+    async fn send(
+        self: &Rc<Self>,
+        cleared: &mut Cleared<'_>,
+        Begun { payload, send_by, .. }: Begun,
+        policy: &Arc<Policy>,
+        course: &mut Course<'_>,
+    ) -> (Settlement, Option<String>) {
+        let Cleared { lane, message, is_probe, ref mut turn, ref slot } = *cleared;
+        let Some(mut request) = self.rebuild(lane, message, payload) else {
+            lane.earn_credit();
+            return (unsent(State::Failed, Some("its stored headers are damaged")), None);
+        };
+        let header = policy.auth.header_in(request.headers());
+        let own_credential = header.and_then(|name| request.headers().get(name)).cloned();
+        // An account that is known by its key has no other.
+        let has_several_credentials = policy.auth.names_accounts() || lane.names.account == ANONYMOUS;
+        let identity = has_several_credentials
+            .then(|| identity(policy, request.uri().query().map(str::as_bytes), request.headers()));
+        let spare = identity.and_then(|identity| self.substitute(&lane.account, identity, message.seq));
+        if let Some((name, spare)) = header.zip(spare.clone()) {
+            request.headers_mut().insert(name, spare);
+        }
+
+        let left_at = self.courier.turns().now().mono;
+        let sent_at = Instant::now();
+        let may_write = || {
+            turn.depart();
+            send_by.is_none_or(|by| std::time::Instant::now() < by) && (is_probe || !self.health.outage.is_open())
+        };
+        let mut answer = self.courier.send(request, may_write).await;
+        if let Ok(response) = &mut answer {
+            for credential in own_credential.iter().chain(&spare) {
+                redact(response.body_mut(), credential);
+            }
+            if let Some((request, _)) = course.under_policy {
+                self.courier.enforcer().take_plan(request, &lane.names.account, response.headers_mut());
+            }
+            if response.status().is_success() {
+                self.courier.queue().board.note_acceptance(left_at);
+            }
+        }
+        let attempt = match &answer {
+            Ok(response) => {
+                Attempt::Answered { status: response.status(), headers: response.headers(), body: response.body() }
+            }
+            Err((Outcome::NotSent, _)) => Attempt::NotSent,
+            Err(_) => Attempt::MaybeSent,
+        };
+        let (step, judgement) = course.settle(turn, attempt);
+        self.courier.attempted(policy, course, sent_at.elapsed());
+
+        let cause = || cause(&judgement, &answer);
+        let sent = Sent { lane, message, is_probe, slot, sent_at, identity, own_credential, spare };
+        let reprieve = self.take_stock(sent, &judgement, &cause, policy);
+        let (state, wait) = match (step, reprieve) {
+            (Step::Retry(wait) | Step::GiveUp(wait), _) | (Step::Done, Some(wait)) => (State::Waiting, wait),
+            (Step::Done, None) => (final_state(&judgement), Span::ZERO),
+        };
+        let now = self.courier.turns().now().wall;
+        let note = (state != State::Sent).then(cause);
+        let reply = answer.ok().map(|response| (response.status().as_u16(), response.into_body()));
+        let (provider_id, business) = match &reply {
+            Some((_, body)) if state == State::Sent => provider_ids(body),
+            _ => (None, None),
+        };
+        let settlement = Settlement {
+            state,
+            not_before: now + wait.min(policy.upstream.max_pause),
+            receipt: Receipt { provider_id, note, reply },
+            throttles: pauses_to_keep(&judgement, course, turn, now),
+        };
+        (settlement, business)
     }
 
     async fn defer(&self, seq: Seq, wait: Span) {
@@ -190,7 +262,7 @@ impl<C: Courier> Drain<C> {
         payload: Payload,
     ) -> Option<Request<Bytes>> {
         let queue = self.courier.queue();
-        let (query, mut headers) = queue.unseal(&lane.names.account, &payload.sealed)?;
+        let (query, mut headers) = queue.secret.open_headers(&lane.names.account, &payload.sealed)?;
         headers.insert(&MESSAGE_ID, queue.secret.id(*seq).try_into().ok()?);
         let uri = query
             .map_or_else(|| routing.path.as_bytes().into(), |query| [routing.path.as_bytes(), b"?", &query].concat());
@@ -198,123 +270,36 @@ impl<C: Courier> Drain<C> {
         *request.headers_mut() = headers;
         Some(request)
     }
+}
 
-    /// Opens and closes the breakers. Returns whether the answer halts the account.
-    fn take_stock(
-        &self,
-        lane: &LaneState,
-        judgement: &Judgement,
-        answer: &Answer,
-        upstream: &Upstream,
-        sent_at: Instant,
-    ) -> bool {
-        let (board, account, sender) =
-            (&self.courier.queue().board, &lane.names.account, || mask_phone(&lane.names.sender));
-        let is_revoked = judgement.status == Some(StatusCode::UNAUTHORIZED);
-        let halts = is_revoked
-            || upstream.halt_on.as_ref().zip(judgement.error.as_ref()).is_some_and(|(codes, body)| codes.matches(body));
-        if is_revoked {
-            // It was good when its message was accepted, perhaps by a node that must now hear of this.
-            self.courier.enforcer().prove(account);
-            self.courier.enforcer().revoke(account);
-        }
-        if halts && lane.halt.trip() {
-            tracing::warn!(
-                ?account,
-                reason = cause(judgement, answer),
-                "the account's queue is halted; its messages keep waiting"
-            );
-            board.set_halted(account, Some(cause(judgement, answer)));
-        }
+/// The end of an attempt in which nothing was written.
+fn unsent(state: State, note: Option<&str>) -> Settlement {
+    let receipt = Receipt { note: note.map(Into::into), ..Receipt::default() };
+    Settlement { state, not_before: Wall(0), receipt, throttles: Vec::new() }
+}
 
-        let is_redirect = judgement.status.is_some_and(|status| status.is_redirection());
-        if is_redirect
-            || matches!(judgement.outcome, Outcome::Unknown | Outcome::NotSent) && judgement.throttle.is_none()
-        {
-            lane.strikes.update(|strikes| strikes + 1);
-            if lane.strikes.get() >= STRIKES && lane.outage.trip() {
-                tracing::warn!(?account, sender = ?sender(), reason = cause(judgement, answer), "a sender's drain has stopped, and will probe");
-                board.set_stopped(lane.id, Some(cause(judgement, answer)));
-            }
-            return halts;
-        }
-        lane.strikes.set(0);
-        lane.earn_credit();
-        if lane.outage.close(sent_at) {
-            tracing::info!(?account, sender = ?sender(), "a sender's drain goes on");
-            board.set_stopped(lane.id, None);
-        }
-        if !halts && judgement.throttle.is_none() && lane.halt.close(sent_at) {
-            tracing::info!(?account, "the account's queue goes on");
-            board.set_halted(account, None);
-            self.courier.enforcer().prove(account);
-        }
-        halts
+/// The state of a message that is not to be tried again.
+fn final_state(judgement: &Judgement) -> State {
+    match judgement.outcome {
+        Outcome::Succeeded if judgement.status.is_some_and(|status| status.is_success()) => State::Sent,
+        // A redirect may follow a send as well as replace it.
+        Outcome::Unknown | Outcome::Succeeded => State::Unknown,
+        Outcome::Refused | Outcome::NotSent => State::Failed,
     }
+}
 
-    fn settlement(
-        &self,
-        step: Step,
-        judgement: &Judgement,
-        halts: bool,
-        answer: Answer,
-        course: &Course,
-        turn: &mut Turn,
-    ) -> Settlement {
-        let (state, wait) = match (step, judgement.outcome) {
-            (Step::Retry(wait) | Step::GiveUp(wait), _) => (State::Waiting, wait),
-            (_, Outcome::Succeeded) if judgement.status.is_some_and(|status| status.is_success()) => {
-                (State::Sent, Span::ZERO)
-            }
-            // A redirect may follow a send as well as replace it.
-            (_, Outcome::Unknown | Outcome::Succeeded) => (State::Unknown, Span::ZERO),
-            _ if halts => (State::Waiting, Span::ZERO),
-            _ => (State::Failed, Span::ZERO),
-        };
-        let now = self.courier.turns().now().wall;
-        let may_pause = judgement.throttle.is_some() || judgement.report != Default::default();
-        let pauses = course
-            .claim
-            .parts
-            .iter()
-            .zip(if may_pause { turn.pauses() } else { Vec::new() })
-            .filter(|(_, pause)| *pause > Span::SECOND);
-        let throttles = pauses.map(|(part, pause)| StoredThrottle {
-            quota: part.allowance.id,
-            key: part.key.clone(),
-            until: now + pause,
-        });
-
-        let note = (state != State::Sent).then(|| cause(judgement, &answer));
-        let reply = answer.ok().map(|response| (response.status().as_u16(), response.into_body()));
-        let provider_id = reply.as_ref().filter(|_| state == State::Sent).and_then(|(_, body)| provider_id(body));
-        Settlement {
-            state,
-            not_before: now + wait,
-            receipt: Receipt { provider_id, note, reply },
-            throttles: throttles.collect(),
-        }
+/// The pauses that an answer has caused, and that are long enough for a restart to matter.
+fn pauses_to_keep(judgement: &Judgement, course: &Course, turn: &mut Turn, now: Wall) -> Vec<StoredThrottle> {
+    if judgement.throttle.is_none() && judgement.report == Default::default() {
+        return Vec::new();
     }
-
-    /// Whether the policy's harmless call, made with this message's credential, gives no reason not to send it.
-    pub(super) async fn verify(&self, lane: &LaneState, message: &Ready) -> bool {
-        let policy = self.courier.policy();
-        let Some(request) =
-            self.headers(lane, message.seq).await.and_then(|headers| policy.auth.verification(&headers))
-        else {
-            return true;
-        };
-        let status = self.courier.send(request, || true).await.map(|response| response.status());
-        if status == Ok(StatusCode::UNAUTHORIZED) && policy.auth.names_accounts() {
-            self.defer(message.seq, STAND_ASIDE).await;
-        }
-        status.is_ok_and(|status| !status.is_server_error() && status != StatusCode::UNAUTHORIZED)
-    }
-
-    async fn headers(&self, lane: &LaneState, seq: Seq) -> Option<HeaderMap> {
-        let queue = self.courier.queue();
-        queue.unseal(&lane.names.account, &queue.store.sealed(seq).await.ok()??).map(|(_, headers)| headers)
-    }
+    let pauses = course.claim.parts.iter().zip(turn.pauses()).filter(|(_, pause)| *pause > Span::SECOND);
+    let stored = pauses.map(|(part, pause)| StoredThrottle {
+        quota: part.allowance.id,
+        key: part.key.clone(),
+        until: now + pause,
+    });
+    stored.collect()
 }
 
 /// Whether the quota has a key that the lane's messages do not all share.
@@ -340,10 +325,9 @@ fn cause(judgement: &Judgement, answer: &Answer) -> String {
     }
 }
 
-/// `id`, or the first of Meta's `messages`.
-fn provider_id(body: &[u8]) -> Option<String> {
-    let fields = crate::ycloud::Fields::of(body)?;
-    fields
-        .text("id")
-        .or_else(|| Some(serde_json::from_slice::<Value>(body).ok()?.pointer("/messages/0/id")?.as_str()?.into()))
+/// The message's id, which is `id` or the first of Meta's `messages`; and the id of its sender's business.
+fn provider_ids(body: &[u8]) -> (Option<String>, Option<String>) {
+    let Some(fields) = Fields::of(body) else { return (None, None) };
+    let of_meta = || Some(serde_json::from_slice::<Value>(body).ok()?.pointer("/messages/0/id")?.as_str()?.into());
+    (fields.text("id").or_else(of_meta), fields.text(BUSINESS_FIELD))
 }

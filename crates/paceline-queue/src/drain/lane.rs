@@ -8,15 +8,16 @@ use std::time::Duration;
 use paceline_core::headers::Wishes;
 use tokio::sync::{Notify, oneshot};
 use tokio::task::spawn_local;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep};
 
 use super::breaker::Breaker;
+use super::credentials::AccountState;
 use super::delivery::Start;
 use super::{Courier, Drain, STORE_PAUSE};
 use crate::message::{Lane, Ready};
 
 /// The window grows to this for a lane that empties it quickly.
-const MAX_WINDOW: usize = 64;
+pub(super) const MAX_WINDOW: usize = 64;
 /// How many messages may leave with no answer coming back, at first and at most. An upstream that hangs takes a whole
 /// time-out to show it, and without this a minute's messages would all become unknown.
 const FIRST_CREDIT: u32 = 8;
@@ -29,23 +30,42 @@ pub(super) struct LaneState {
     pub names: Lane,
     /// Open while the upstream fails this lane.
     pub outage: Breaker,
-    /// Open while the upstream refuses the account.
-    pub halt: Rc<Breaker>,
+    pub account: Rc<AccountState>,
     /// Attempts in a row that were not answered.
     pub strikes: Cell<u32>,
+    /// Whether the cause for which its messages were parked may have ended.
+    pub must_unpark: Cell<bool>,
     credit: Cell<u32>,
     in_flight: Cell<u32>,
     /// The best urgency among the messages that became ready since the window was loaded.
     news: Cell<Option<u8>>,
-    /// Whether a message of the window has turned out to be gone. Others may be, and each would cost a turn.
+    /// Whether the window may hold messages that are gone, or must be parked. Each would cost a turn.
     is_stale: Cell<bool>,
     stirred: Notify,
 }
 
 impl LaneState {
-    pub fn new(id: i64, names: Lane, halt: Rc<Breaker>) -> Self {
-        let (outage, strikes, in_flight, news, is_stale, stirred) = Default::default();
-        Self { id, names, outage, halt, strikes, credit: FIRST_CREDIT.into(), in_flight, news, is_stale, stirred }
+    pub fn new(id: i64, names: Lane, account: Rc<AccountState>) -> Self {
+        Self {
+            id,
+            names,
+            outage: Breaker::default(),
+            account,
+            strikes: Cell::new(0),
+            // Whatever parked its messages before is not known here.
+            must_unpark: Cell::new(true),
+            credit: Cell::new(FIRST_CREDIT),
+            in_flight: Cell::new(0),
+            news: Cell::new(None),
+            is_stale: Cell::new(false),
+            stirred: Notify::new(),
+        }
+    }
+
+    /// Drops the window, and reads the lane's front again.
+    pub fn look_again(&self) {
+        self.is_stale.set(true);
+        self.stir(Some(u8::MAX));
     }
 
     pub fn stir(&self, urgency: Option<u8>) {
@@ -53,10 +73,16 @@ impl LaneState {
         self.stirred.notify_one();
     }
 
+    /// The front is about to be read, and will show all that has happened so far.
+    pub fn clear_news(&self) {
+        self.news.set(None);
+        self.is_stale.set(false);
+    }
+
     /// After an operator's pause or resume.
     pub fn reconsider(&self) {
         self.outage.probe_now();
-        self.halt.probe_now();
+        self.account.probe_now();
         self.stir(None);
     }
 
@@ -82,11 +108,13 @@ impl LaneState {
         self.stir(None);
     }
 
-    fn open_breaker(&self) -> Option<&Breaker> {
-        [&*self.halt, &self.outage].into_iter().find(|breaker| breaker.next_probe().is_some())
+    pub async fn all_landed(&self) {
+        while self.in_flight.get() > 0 {
+            self.stirred.notified().await;
+        }
     }
 
-    async fn stirred_or(&self, at: Option<Instant>) {
+    pub async fn stirred_or(&self, at: Option<Instant>) {
         match at {
             // Boxed, so that ten thousand lanes do not each carry a timer that few need.
             Some(at) => _ = Box::pin(tokio::time::timeout_at(at, self.stirred.notified())).await,
@@ -95,9 +123,10 @@ impl LaneState {
     }
 }
 
-enum Launched {
+pub(super) enum Launched {
     Gone,
-    Blocked(Ready),
+    /// Its quotas have no room for about this long.
+    Blocked(Ready, Duration),
     /// It left the pacer's line, and is still waiting in the store.
     Withdrawn,
 }
@@ -109,10 +138,10 @@ impl<C: Courier> Drain<C> {
             if window.front().is_some_and(|head| self.must_reconsider(&lane, head.urgency)) {
                 window.clear();
             }
-            let must_wait = lane.in_flight.get() > 0 && (lane.credit.get() == 0 || lane.open_breaker().is_some());
+            let must_wait = lane.in_flight.get() > 0 && (lane.credit.get() == 0 || self.open_breaker(&lane).is_some());
             if must_wait || self.courier.queue().board.is_paused(&lane.names) {
                 lane.stirred_or(None).await;
-            } else if let Some(breaker) = lane.open_breaker() {
+            } else if let Some(breaker) = self.open_breaker(&lane) {
                 window.clear();
                 if !Box::pin(self.probe(&lane, breaker)).await {
                     break;
@@ -120,7 +149,10 @@ impl<C: Courier> Drain<C> {
             } else if let Some(head) = window.pop_front() {
                 match self.launch(&lane, head, false).await {
                     Launched::Gone => {}
-                    Launched::Blocked(head) => window.push_front(head),
+                    Launched::Blocked(head, wait) => {
+                        window.push_front(head);
+                        lane.stirred_or(Some(Instant::now() + wait)).await;
+                    }
                     Launched::Withdrawn => window.clear(),
                 }
             } else {
@@ -144,22 +176,31 @@ impl<C: Courier> Drain<C> {
     }
 
     /// The front of the lane, or nothing after waiting for news. `None` when the lane has no messages left.
-    async fn load(&self, lane: &LaneState, size: usize) -> Option<Vec<Ready>> {
-        lane.news.set(None);
-        lane.is_stale.set(false);
-        let Ok(front) = self.courier.queue().store.front(lane.id, size).await else {
+    pub(super) async fn load(&self, lane: &LaneState, size: usize) -> Option<Vec<Ready>> {
+        let Ok(front) = self.front(lane, size).await else {
             sleep(STORE_PAUSE).await;
             return Some(Vec::new());
         };
+        if !front.ready.is_empty() {
+            return Some(self.screen(lane, front.ready).await);
+        }
+        if !front.has_parked {
+            self.courier.queue().board.set_parked(lane.id, None);
+        }
         let due = front.next_due.map(|due| {
             Instant::now() + Duration::from(due - self.courier.turns().now().wall).min(Duration::from_secs(3_600))
         });
         // With light traffic a lane is often empty, and must not forget that its last attempts failed.
-        let lingers_until = (lane.strikes.get() > 0 || lane.open_breaker().is_some()).then(|| Instant::now() + LINGER);
-        while front.ready.is_empty() && lane.news.get().is_none() && !self.stopping.is_cancelled() {
+        let lingers_until = (lane.strikes.get() > 0 || lane.account.halt.is_open()).then(|| Instant::now() + LINGER);
+        while lane.news.get().is_none() && !self.stopping.is_cancelled() {
             match due {
                 None if lane.in_flight.get() > 0 => {
                     lane.stirred_or(None).await;
+                    break;
+                }
+                None if front.has_parked => {
+                    // Parked messages may expire or be cancelled meanwhile, which is no news to the lane.
+                    lane.stirred_or(Some(Instant::now() + LINGER)).await;
                     break;
                 }
                 None if lingers_until.is_none_or(|until| until <= Instant::now()) => return None,
@@ -167,13 +208,13 @@ impl<C: Courier> Drain<C> {
                 _ => lane.stirred_or(due.or(lingers_until)).await,
             }
         }
-        Some(front.ready)
+        Some(Vec::new())
     }
 
     /// Starts a delivery, and waits until it has its turn.
-    async fn launch(self: &Rc<Self>, lane: &Rc<LaneState>, head: Ready, is_probe: bool) -> Launched {
+    pub(super) async fn launch(self: &Rc<Self>, lane: &Rc<LaneState>, head: Ready, is_probe: bool) -> Launched {
         let urgency = head.urgency;
-        let is_off = || self.must_reconsider(lane, urgency) || !is_probe && lane.open_breaker().is_some();
+        let is_off = || self.must_reconsider(lane, urgency) || !is_probe && self.open_breaker(lane).is_some();
         let called_off = async || {
             while !is_off() {
                 lane.stirred.notified().await;
@@ -187,43 +228,12 @@ impl<C: Courier> Drain<C> {
             early = self.early.clone().acquire_owned() => early.ok(),
         };
         let (started, start) = oneshot::channel();
-        spawn_local(self.clone().deliver(lane.clone(), head, early, started));
+        spawn_local(self.clone().deliver(lane.clone(), head, is_probe, early, started));
         let start = tokio::select! {
             biased;
             start = start => start,
             () = called_off() => return Launched::Withdrawn,
         };
-        let Ok(Start::Blocked(head, wait)) = start else { return Launched::Gone };
-        lane.stirred_or(Some(Instant::now() + wait)).await;
-        Launched::Blocked(head)
-    }
-
-    /// One round of an open breaker: wait, call `auth.verify`, then send one message. False when the lane is empty.
-    async fn probe(self: &Rc<Self>, lane: &Rc<LaneState>, breaker: &Breaker) -> bool {
-        // First, because a lane with nothing ready must not keep the account's other lanes from probing.
-        let Some(mut ready) = self.load(lane, 1).await else { return false };
-        let Some(head) = ready.pop() else { return true };
-        let turn = async {
-            let prober = breaker.prober.lock().await;
-            while let Some(at) = breaker.next_probe().filter(|&at| at > Instant::now()) {
-                tokio::select! {
-                    () = sleep_until(at) => {}
-                    () = breaker.hurried.notified() => {}
-                }
-            }
-            prober
-        };
-        let Some(_prober) = self.stopping.run_until_cancelled(turn).await else { return true };
-        if breaker.next_probe().is_none() || self.courier.queue().board.is_paused(&lane.names) {
-            return true;
-        }
-        if self.stopping.run_until_cancelled(self.verify(lane, &head)).await == Some(true) {
-            self.launch(lane, head, true).await;
-            while lane.in_flight.get() > 0 {
-                lane.stirred_or(None).await;
-            }
-        }
-        breaker.back_off();
-        true
+        if let Ok(Start::Blocked(head, wait)) = start { Launched::Blocked(head, wait) } else { Launched::Gone }
     }
 }

@@ -2,25 +2,35 @@
 
 mod board;
 mod breaker;
+mod credentials;
 mod delivery;
 mod lane;
+mod outage;
+mod parking;
+mod probe;
+mod spares;
+mod verdict;
+mod window;
 
 use std::cell::RefCell;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ahash::HashMap;
+use ahash::{HashMap, HashSet};
 pub use board::{Board, Hold};
-use breaker::Breaker;
 use bytes::Bytes;
 use compact_str::CompactString;
-use http::{Request, Response};
+use credentials::AccountState;
+use http::{HeaderMap, Request, Response, StatusCode};
 use lane::LaneState;
+use outage::Health;
 use paceline::Policy;
 use paceline::engine::{Course, Enforcer, Turns};
 use paceline_core::claim::{Claim, Owner, Part};
 use paceline_core::judge::Outcome;
+use paceline_core::time::Span;
+pub use spares::Spares;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
 use tokio_util::sync::CancellationToken;
@@ -29,10 +39,7 @@ use crate::Queue;
 use crate::message::Lane;
 use crate::store::Result;
 
-/// How many messages may be between their turn and their first byte. One commit then opens no more connections than
-/// this, and a crash during it leaves no more unknown.
-const MAX_DEPARTING: usize = 256;
-/// How many messages may wait for one of those places with a turn that they got at once. When the drain cannot keep up,
+/// How many messages may wait for room at the upstream with a turn that they got at once. When the drain cannot keep up,
 /// the other lanes wait before they ask, and so hold no turn and no task meanwhile.
 const MAX_EARLY: usize = 256;
 /// How long to wait before asking a store again that has failed.
@@ -40,6 +47,21 @@ const STORE_PAUSE: Duration = Duration::from_secs(1);
 
 /// How late an operator's pause may reach the other nodes.
 const CATCH_UP_EVERY: Duration = Duration::from_millis(500);
+
+/// What came of the policy's harmless call, `auth.verify`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verification {
+    /// The upstream accepts the credential.
+    Accepted,
+    /// It does not know the credential.
+    Unauthorized,
+    /// The API itself turned the call down for another reason.
+    Refused(StatusCode),
+    /// The call's quota is spent, for about this long.
+    Throttled(Span),
+    /// The API did not answer.
+    Failed,
+}
 
 /// The drain's way to the upstream, and to the rest of the gateway.
 pub trait Courier: 'static {
@@ -53,6 +75,8 @@ pub trait Courier: 'static {
     fn enforcer(&self) -> &Enforcer;
     /// Hears of each attempt, and how long it took.
     fn attempted(&self, policy: &Arc<Policy>, course: &Course, took: Duration);
+    /// Makes the call `auth.verify` with the credential in `headers`. `None` if the policy has no such call.
+    fn verify(&self, account: &str, headers: &HeaderMap) -> impl Future<Output = Option<Verification>>;
     /// Sends a request once, if `departing` agrees just before it is written. The error is the outcome and its cause.
     fn send(
         &self,
@@ -64,17 +88,19 @@ pub trait Courier: 'static {
 struct Drain<C> {
     courier: C,
     lanes: RefCell<HashMap<i64, Rc<LaneState>>>,
-    accounts: RefCell<HashMap<CompactString, Weak<Breaker>>>,
+    accounts: RefCell<HashMap<CompactString, Weak<AccountState>>>,
+    /// The routes whose loss has been logged under this policy.
+    lost_routes: RefCell<HashSet<CompactString>>,
     early: Arc<Semaphore>,
-    departing: Semaphore,
+    health: Health,
     stopping: CancellationToken,
 }
 
 /// Drains until `stopping`, and then until the messages on their way are settled. It needs a local runtime.
 pub async fn run(courier: impl Courier, stopping: CancellationToken) {
-    let (lanes, accounts) = Default::default();
-    let (early, departing) = (Semaphore::new(MAX_EARLY).into(), Semaphore::new(MAX_DEPARTING));
-    let drain = Rc::new(Drain { courier, lanes, accounts, early, departing, stopping });
+    let (lanes, accounts, lost_routes, health) = Default::default();
+    let early = Semaphore::new(MAX_EARLY).into();
+    let drain = Rc::new(Drain { courier, lanes, accounts, lost_routes, early, health, stopping });
     drain.stopping.run_until_cancelled(async { tokio::join!(drain.dispatch(), drain.tidy(), drain.catch_up()) }).await;
     drain.lanes.borrow().values().for_each(|lane| lane.stir(None));
     // Each task holds a reference.
@@ -87,6 +113,8 @@ pub async fn run(courier: impl Courier, stopping: CancellationToken) {
 /// Gives the pacer back the pauses that the upstream asked for before a restart, and the enforcer the credentials
 /// that have been good for a message.
 pub async fn restore(queue: &Queue, policy: &Policy, turns: &Turns, enforcer: &Enforcer) -> Result<()> {
+    let now = turns.now().wall;
+    queue.read_businesses(now).await?;
     for throttle in queue.store.throttles().await? {
         let Some(quota) = policy.quotas.iter().find(|quota| quota.base.id == throttle.quota) else { continue };
         let parts = [Part { allowance: &quota.base, key: throttle.key }].into_iter().collect();
@@ -103,7 +131,14 @@ impl<C: Courier> Drain<C> {
         loop {
             tokio::select! {
                 news = queue.store.bell().heard() => news.into_iter().for_each(|(id, (lane, urgency))| self.wake(id, lane, urgency)),
-                () = queue.board.changed.notified() => self.lanes.borrow().values().for_each(|lane| lane.reconsider()),
+                () = queue.board.changed.notified() => {
+                    self.health.probe_now();
+                    self.lanes.borrow().values().for_each(|lane| lane.reconsider());
+                }
+                () = queue.board.reloaded.notified() => {
+                    self.lost_routes.take();
+                    self.unpark_lanes(|_| true);
+                }
             }
         }
     }
@@ -111,9 +146,10 @@ impl<C: Courier> Drain<C> {
     fn wake(self: &Rc<Self>, id: i64, lane: Lane, urgency: u8) {
         let start = || {
             let mut accounts = self.accounts.borrow_mut();
-            let halt = accounts.get(&lane.account).and_then(Weak::upgrade).unwrap_or_default();
-            accounts.insert(lane.account.clone(), Rc::downgrade(&halt));
-            let state = Rc::new(LaneState::new(id, lane, halt));
+            let known = accounts.get(&lane.account).and_then(Weak::upgrade);
+            let account = known.unwrap_or_else(|| AccountState::new(lane.account.clone()).into());
+            accounts.insert(lane.account.clone(), Rc::downgrade(&account));
+            let state = Rc::new(LaneState::new(id, lane, account));
             spawn_local(self.clone().drain_lane(state.clone()));
             state
         };
@@ -124,16 +160,29 @@ impl<C: Courier> Drain<C> {
         self.lanes.borrow_mut().remove(&lane.id);
         let board = &self.courier.queue().board;
         board.set_stopped(lane.id, None);
-        if Rc::strong_count(&lane.halt) == 1 {
-            self.accounts.borrow_mut().remove(&lane.names.account);
-            board.set_halted(&lane.names.account, None);
+        board.set_parked(lane.id, None);
+        self.release_account(&lane.account);
+    }
+
+    /// Forgets an account, if the caller holds the last reference to it.
+    fn release_account(&self, account: &Rc<AccountState>) {
+        if Rc::strong_count(account) == 1 {
+            self.accounts.borrow_mut().remove(&account.name);
+            self.courier.queue().board.set_halted(&account.name, None);
         }
+    }
+
+    /// Wakes the lanes that `is_meant` picks, so that they see a breaker that has opened or a credential that is refused.
+    fn alert_lanes(&self, is_meant: impl Fn(&Lane) -> bool) {
+        self.lanes.borrow().values().filter(|lane| is_meant(&lane.names)).for_each(|lane| lane.look_again());
     }
 
     async fn catch_up(&self) {
         loop {
             tokio::time::sleep(CATCH_UP_EVERY).await;
-            _ = self.courier.queue().catch_up().await;
+            let (queue, now) = (self.courier.queue(), self.courier.turns().now());
+            self.health.forget_old_refusals(&queue.board, now.mono);
+            _ = queue.catch_up(now.wall).await;
         }
     }
 

@@ -2,11 +2,16 @@
 
 pub mod postgres;
 pub mod sqlite;
+mod watermark;
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Instant;
 
 use ahash::HashMap;
 use async_trait::async_trait;
+use compact_str::CompactString;
 use paceline_core::time::{Span, Wall};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -19,6 +24,9 @@ use crate::reconcile::Event;
 /// How many messages one round of tidying touches, so that it stalls no commit for long.
 const TIDY_BATCH: usize = 500;
 
+/// The setting that says why the store may be older than what has been sent. While it is there, nothing is delivered.
+pub const RESTORED: &str = "restored";
+
 /// The store could not do it.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
@@ -26,11 +34,19 @@ pub struct StoreError {
     cause: String,
     /// Whether a new message may have been stored all the same, because the answer to its commit was lost.
     pub is_in_doubt: bool,
+    /// Whether it may work once some space has been freed.
+    may_lack_space: bool,
 }
 
 impl StoreError {
     fn new(cause: impl Into<String>) -> Self {
-        Self { cause: cause.into(), is_in_doubt: false }
+        Self { cause: cause.into(), is_in_doubt: false, may_lack_space: false }
+    }
+}
+
+impl From<std::io::Error> for StoreError {
+    fn from(error: std::io::Error) -> Self {
+        Self::new(error.to_string())
     }
 }
 
@@ -50,6 +66,20 @@ fn time(wall: Wall) -> i64 {
 /// What a store's methods return.
 pub type Result<T> = std::result::Result<T, StoreError>;
 
+/// The most that one account may have in line.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// The messages.
+    pub messages: u64,
+    /// The bytes of their bodies, headers, paths and keys.
+    pub bytes: u64,
+}
+
+impl Capacity {
+    /// No bound.
+    pub const UNLIMITED: Self = Self { messages: u64::MAX, bytes: u64::MAX };
+}
+
 /// What became of a new message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Accepted {
@@ -57,11 +87,13 @@ pub enum Accepted {
     Stored(Seq, Wall),
     /// Its `Idempotency-Key` came before with another request.
     KeyReused,
-    /// Its account has too many messages waiting.
+    /// Its account has too many messages or bytes waiting.
     Full,
+    /// The disk has no room for it.
+    NoSpace,
 }
 
-/// What is known of a live request's `Idempotency-Key`.
+/// What is known of an `Idempotency-Key`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Recalled {
     /// It came before with another request.
@@ -72,6 +104,8 @@ pub enum Recalled {
     Unknown,
     /// Its request got this answer, sealed.
     Answered(Vec<u8>),
+    /// Its request was queued as this message.
+    Queued(Seq),
 }
 
 /// A stored key: whether it came with the same request, its message, and its answer.
@@ -83,7 +117,8 @@ impl Recalled {
             (true, None, None) => Self::InProgress,
             (true, None, Some(answer)) if answer.is_empty() => Self::Unknown,
             (true, None, Some(answer)) => Self::Answered(answer),
-            _ => Self::KeyReused,
+            (true, Some(seq), _) => Self::Queued(seq),
+            (false, ..) => Self::KeyReused,
         }
     }
 }
@@ -93,6 +128,8 @@ impl Recalled {
 pub struct Begun {
     /// What to send.
     pub payload: Payload,
+    /// Its lane now. A [`Rekey`] may have moved it since it was at the front.
+    pub lane: i64,
     /// After this another node may have taken the lane over, so it must not be written.
     pub send_by: Option<Instant>,
 }
@@ -104,6 +141,33 @@ pub struct Front {
     pub ready: Vec<Ready>,
     /// If fewer are ready than were asked for, when another will be.
     pub next_due: Option<Wall>,
+    /// If fewer are ready than were asked for, whether any are parked.
+    pub has_parked: bool,
+}
+
+/// Gives a message's sealed headers the new credential. `None` leaves the message as it is.
+pub type Reseal = Arc<dyn Fn(&[u8]) -> Option<Vec<u8>> + Send + Sync>;
+
+/// A change of credential for an account's messages.
+#[derive(Clone)]
+pub struct Rekey {
+    /// Their account.
+    pub from: CompactString,
+    /// The new credential's account, which is the same one if accounts have names.
+    pub to: CompactString,
+    /// Seals their headers anew.
+    pub reseal: Reseal,
+}
+
+/// What one batch of a [`Rekey`] did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rekeyed {
+    /// How many messages it moved.
+    pub moved: u64,
+    /// How many it left, because they are on their way or must stay behind one that is.
+    pub left: u64,
+    /// Where the next batch begins. `None` after the last.
+    pub next: Option<Seq>,
 }
 
 /// A lane that has messages in line.
@@ -122,6 +186,8 @@ pub struct Filter {
     pub state: Option<State>,
     /// Their account and sender.
     pub lanes: Selection,
+    /// The pattern of the route that accepted them.
+    pub route: Option<String>,
     /// Their `externalId`.
     pub external_id: Option<String>,
     /// Only those before this one.
@@ -137,7 +203,7 @@ pub struct Counts {
     pub by_state: [u64; 7],
     /// When the oldest message in line was accepted.
     pub oldest: Option<Wall>,
-    /// Whether the last write failed.
+    /// Whether the last write failed, or the disk is too full for new messages.
     pub is_failing: bool,
 }
 
@@ -176,8 +242,8 @@ pub trait Store: Send + Sync {
     /// Rung when a lane may have a message to send that it did not have before.
     fn bell(&self) -> &Bell;
 
-    /// Adds a message, unless its account has `max_waiting` in line.
-    async fn accept(&self, message: NewMessage, max_waiting: u64) -> Result<Accepted>;
+    /// Adds a message, unless its account would then have more than `capacity` in line.
+    async fn accept(&self, message: NewMessage, capacity: Capacity) -> Result<Accepted>;
 
     /// Up to `limit` messages of a lane that may go now.
     async fn front(&self, lane: i64, limit: usize) -> Result<Front>;
@@ -188,11 +254,23 @@ pub trait Store: Send + Sync {
     /// Ends an attempt.
     async fn settle(&self, seq: Seq, settlement: Settlement) -> Result<()>;
 
-    /// Keeps a waiting message out of the front until `not_before`.
+    /// Keeps a waiting message out of the front until `not_before`. If it was parked, it no longer is.
     async fn defer(&self, seq: Seq, not_before: Wall) -> Result<()>;
 
-    /// A message's sealed headers, while it has them.
-    async fn sealed(&self, seq: Seq) -> Result<Option<Vec<u8>>>;
+    /// Lets the deferred messages of some lanes go at `until` at the latest, and rings for those lanes.
+    async fn shorten_waits(&self, lanes: Vec<i64>, until: Wall) -> Result<()>;
+
+    /// Keeps waiting messages out of the front for as long as it takes. Looking at the front then costs nothing for them.
+    async fn park(&self, seqs: Vec<Seq>) -> Result<()>;
+
+    /// Puts the first of a lane's parked messages back. Returns whether there may be more.
+    async fn unpark(&self, lane: i64) -> Result<bool>;
+
+    /// The sealed headers of those of the messages that still have them.
+    async fn sealed(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>>;
+
+    /// Applies `rekey` to a batch of the messages in `state` that come `after` a number. They keep their order.
+    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<Rekeyed>;
 
     /// Returns the state that each message was in; `None` if there is no such message. See [`Change::leads`].
     async fn change_all(&self, seqs: Vec<Seq>, change: Change) -> Result<Vec<Option<State>>>;
@@ -223,17 +301,31 @@ pub trait Store: Send + Sync {
     /// The upstream's pauses that have not ended.
     async fn throttles(&self) -> Result<Vec<StoredThrottle>>;
 
+    /// Ends each of these pauses at its `until` at the latest.
+    async fn shorten_throttles(&self, throttles: Vec<StoredThrottle>) -> Result<()>;
+
     /// The accounts that have had a message accepted, and none answered with 401 since.
     async fn proven(&self) -> Result<Vec<String>>;
 
     /// The message that was accepted with each of these idempotency keys.
     async fn accepted_with(&self, keys: Vec<[u8; 32]>) -> Result<Vec<Option<Seq>>>;
 
-    /// What operators have paused.
-    async fn paused(&self) -> Result<Vec<Selection>>;
+    /// The few values that steer the whole queue, such as what operators have paused, by name.
+    async fn settings(&self) -> Result<BTreeMap<String, String>>;
 
-    /// Replaces what operators have paused. Returns false, and changes nothing, if that is no longer `before`.
-    async fn set_paused(&self, before: &[Selection], after: &[Selection]) -> Result<bool>;
+    /// Replaces a setting, where `None` is its absence. Returns false, and changes nothing, if it is no longer `before`.
+    async fn swap_setting(&self, name: &'static str, before: Option<String>, after: Option<String>) -> Result<bool>;
+
+    /// Notes the provider's id for the business that a sender belongs to. `sender` is a fingerprint.
+    async fn set_business(&self, sender: i64, business: String) -> Result<()>;
+
+    /// What [`Store::set_business`] has been told `since` then.
+    async fn businesses(&self, since: Wall) -> Result<Vec<(i64, String)>>;
+
+    /// Writes a copy of the store to a new file, marked as [`RESTORED`]. Returns false if it is not a store of that kind.
+    async fn back_up(&self, _path: PathBuf) -> Result<bool> {
+        Ok(false)
+    }
 
     /// What is known of a live request's key. If nothing is and `record` is set, it is recorded as in progress.
     async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>>;

@@ -51,6 +51,12 @@ macro_rules! suite {
             any_text_is_kept_as_it_is
             whatever_happens_the_states_add_up_and_can_be_listed
             a_flood_keeps_its_order_through_crashes
+            an_account_has_a_bound_in_bytes
+            parked_messages_stay_out_of_the_front_until_they_are_put_back
+            a_wait_and_a_pause_can_be_shortened
+            a_rekey_moves_what_can_still_be_sent_and_keeps_its_order
+            a_rekey_within_an_account_changes_only_the_headers
+            a_senders_business_outlasts_a_restart
         );
     };
     ($store:ident, $place:ty: $($test:ident)+) => {

@@ -9,10 +9,11 @@ use paceline_queue::store::postgres::Postgres;
 use paceline_queue::store::{Accepted, Recalled, Result, Store};
 use paceline_servers::Postgres as Server;
 
-use crate::suite::{Bench, lane};
+use crate::suite::{Bench, at_most, lane};
 
 pub async fn join(server: &Server, check: &[u8], clock: &Clock) -> Result<Postgres> {
-    Postgres::open(server.url.parse().unwrap(), None, ("test", check), clock.clone()).await
+    let watermark = server.scratch_file(&format!("mark-{}", fastrand::u64(..)));
+    Postgres::open(server.url.parse().unwrap(), None, ("test", check), watermark, clock.clone()).await
 }
 
 pub fn end_all_leases(server: &Server) {
@@ -30,7 +31,7 @@ async fn nodes_that_start_together_migrate_once() {
     let (server, clock) = (Server::start(&[], &[]), Clock::default());
     let nodes = join_all((0..6).map(|_| join(&server, b"check", &clock))).await;
     assert!(nodes.iter().all(Result::is_ok));
-    assert_eq!(server.sql("SELECT count(*), min(version) FROM paceline.meta"), "1|2");
+    assert_eq!(server.sql("SELECT count(*), min(version) FROM paceline.meta"), "1|3");
 }
 
 #[tokio::test]
@@ -75,8 +76,8 @@ async fn another_secret_or_a_newer_format_is_refused_untouched() {
         error.to_string()
     };
     assert!(refusal(b"other").await.contains("another secret"));
-    server.sql("UPDATE paceline.meta SET version = 3");
-    assert!(refusal(b"check").await.contains("format version 3"));
+    server.sql("UPDATE paceline.meta SET version = 4");
+    assert!(refusal(b"check").await.contains("format version 4"));
 }
 
 #[tokio::test]
@@ -84,7 +85,9 @@ async fn any_node_accepts_and_only_the_owner_sends() {
     let (bench, other) = two_nodes().await;
     let first = bench.to("a").await;
     bench.store.bell().heard().await;
-    let Accepted::Stored(second, _) = other.accept(bench.message("b"), 9).await.unwrap() else { panic!("not stored") };
+    let Accepted::Stored(second, _) = other.accept(bench.message("b"), at_most(9)).await.unwrap() else {
+        panic!("not stored")
+    };
     assert_eq!(bench.store.bell().heard().await.len(), 1, "the owner hears of it");
     assert_eq!(bench.front().await, [first, second]);
     assert!(other.front(lane("acme").id(), 9).await.unwrap().ready.is_empty());
@@ -96,12 +99,13 @@ async fn parallel_accepts_on_two_nodes_keep_the_cap_the_order_and_one_message_fo
     let (bench, other) = two_nodes().await;
     let stores: [&dyn Store; 2] = [&*bench.store, &other];
     let idempotency = Some(Idempotency { key: [1; 32], request: [1; 32], expires: bench.after(9) });
-    let keyed = (0..20).map(|n| stores[n % 2].accept(NewMessage { idempotency, ..bench.message("0") }, 100));
+    let keyed = (0..20).map(|n| stores[n % 2].accept(NewMessage { idempotency, ..bench.message("0") }, at_most(100)));
     let mut answers: Vec<Accepted> = join_all(keyed).await.into_iter().map(Result::unwrap).collect();
     answers.dedup();
     assert!(matches!(answers[..], [Accepted::Stored(..)]));
 
-    let answers = join_all((0..300).map(|n| stores[n % 2].accept(bench.message(&(n % 5).to_string()), 100))).await;
+    let answers =
+        join_all((0..300).map(|n| stores[n % 2].accept(bench.message(&(n % 5).to_string()), at_most(100)))).await;
     assert_eq!(answers.iter().filter(|answer| matches!(answer, Ok(Accepted::Stored(..)))).count(), 99);
     let fronts = join_all(stores.map(|store| store.front(lane("acme").id(), 99))).await;
     assert_eq!(fronts.into_iter().map(|front| front.unwrap().ready.len()).sum::<usize>(), 5);
@@ -144,8 +148,9 @@ async fn a_commit_whose_answer_is_lost_is_neither_lost_nor_repeated() {
             let mut stored = 0;
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
             while is_cutting.load(std::sync::atomic::Ordering::Relaxed) {
-                let answers =
-                    runtime.block_on(async { join_all((0..8).map(|_| store.accept(message.clone(), u64::MAX))).await });
+                let answers = runtime.block_on(async {
+                    join_all((0..8).map(|_| store.accept(message.clone(), at_most(u64::MAX)))).await
+                });
                 assert!(answers.iter().all(|answer| !answer.as_ref().is_err_and(|error| error.is_in_doubt)));
                 stored += answers.iter().flatten().count();
                 std::thread::sleep(std::time::Duration::from_micros(100));

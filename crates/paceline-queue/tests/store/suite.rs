@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::mem::replace;
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use futures_util::future::join_all;
@@ -8,7 +9,7 @@ use paceline_core::claim::QuotaId;
 use paceline_core::time::{Span, Wall};
 use paceline_queue::message::*;
 use paceline_queue::reconcile::Event;
-use paceline_queue::store::{Accepted, Filter, Recalled, Store};
+use paceline_queue::store::{Accepted, Capacity, Filter, Recalled, Rekey, Store};
 
 use crate::Place;
 
@@ -20,6 +21,10 @@ pub struct Bench<P> {
 
 pub fn lane(account: &str) -> Lane {
     Lane { account: account.into(), route: "POST /v2/whatsapp/messages".into(), sender: "+15550100001".into() }
+}
+
+pub fn at_most(messages: u64) -> Capacity {
+    Capacity { messages, ..Capacity::UNLIMITED }
 }
 
 impl<P: Place> Bench<P> {
@@ -48,6 +53,7 @@ impl<P: Place> Bench<P> {
                 method: "POST".into(),
                 path: "/v2/whatsapp/messages".into(),
                 keys: vec![("recipient".into(), to.into())],
+                had_limits: Some(true),
             },
             urgency: 5,
             order: Some(to.into()),
@@ -62,7 +68,9 @@ impl<P: Place> Bench<P> {
     }
 
     pub async fn add(&self, message: NewMessage) -> Seq {
-        let Accepted::Stored(seq, _) = self.store.accept(message, 10_000).await.unwrap() else { panic!("not stored") };
+        let Accepted::Stored(seq, _) = self.store.accept(message, Capacity::UNLIMITED).await.unwrap() else {
+            panic!("not stored")
+        };
         seq
     }
 
@@ -110,20 +118,23 @@ pub async fn a_message_goes_once_and_then_loses_its_headers(bench: Bench<impl Pl
         (message.state, message.attempts, message.receipt.provider_id),
         (State::Sent, 1, Some(format!("up{seq}")))
     );
-    assert_eq!((store.sealed(seq).await.unwrap(), store.backlogs().await.unwrap()), (None, vec![]));
+    assert_eq!((store.sealed(vec![seq]).await.unwrap(), store.backlogs().await.unwrap()), (vec![], vec![]));
 }
 
 pub async fn a_crash_makes_the_sending_unknown_and_keeps_the_rest(bench: Bench<impl Place>) {
     let (first, second) = (bench.to("a").await, bench.to("a").await);
     assert!(bench.begin(first).await);
-    assert!(bench.store.set_paused(&[], &[Selection::default()]).await.unwrap());
-    assert!(!bench.store.set_paused(&[], &[]).await.unwrap(), "another operator came first");
+    assert!(bench.store.swap_setting("paused", None, Some("all".into())).await.unwrap());
+    assert!(
+        !bench.store.swap_setting("paused", None, Some("none".into())).await.unwrap(),
+        "another operator came first"
+    );
     let last = bench.to("b").await;
     let bench = bench.restart().await;
     assert_eq!(bench.store.bell().heard().await.len(), 1);
     assert_eq!((bench.state(first).await, bench.front().await), (Some(State::Unknown), vec![second, last]));
     assert_eq!(bench.store.counts().await.unwrap().by_state, [2, 0, 0, 0, 0, 0, 1]);
-    assert_eq!(bench.store.paused().await.unwrap(), [Selection::default()]);
+    assert_eq!(bench.store.settings().await.unwrap(), [("paused".into(), "all".into())].into());
     assert!(bench.to("c").await > last);
 }
 
@@ -196,10 +207,10 @@ pub async fn an_idempotency_key_makes_one_message(bench: Bench<impl Place>) {
     let bench = bench.restart().await;
     assert_eq!((twin, bench.add(keyed(1)).await), (first, first));
     assert!(
-        matches!(bench.store.accept(keyed(1), 0).await.unwrap(), Accepted::Stored(..)),
+        matches!(bench.store.accept(keyed(1), at_most(0)).await.unwrap(), Accepted::Stored(..)),
         "even when the account is full"
     );
-    assert_eq!(bench.store.accept(keyed(2), 9).await.unwrap(), Accepted::KeyReused);
+    assert_eq!(bench.store.accept(keyed(2), at_most(9)).await.unwrap(), Accepted::KeyReused);
     bench.pass(10);
     bench.store.tidy(Span::secs(10)).await.unwrap();
     assert_ne!(bench.add(keyed(2)).await, first);
@@ -229,7 +240,8 @@ pub async fn an_account_has_a_cap_of_its_own(bench: Bench<impl Place>) {
     let (first, _) = (bench.to("a").await, bench.to("b").await);
     let bench = bench.restart().await;
     let is_full = async |account| {
-        bench.store.accept(NewMessage { lane: lane(account), ..bench.message("c") }, 2).await.unwrap() == Accepted::Full
+        bench.store.accept(NewMessage { lane: lane(account), ..bench.message("c") }, at_most(2)).await.unwrap()
+            == Accepted::Full
     };
     assert_eq!([is_full("acme").await, is_full("globex").await], [true, false]);
     bench.attempt(first, State::Sent).await;
@@ -364,7 +376,7 @@ pub async fn whatever_happens_the_states_add_up_and_can_be_listed(mut bench: Ben
         let page = async |before| {
             bench
                 .store
-                .list(Filter { state, lanes: lanes.clone(), before, limit: 97, external_id: None })
+                .list(Filter { state, lanes: lanes.clone(), before, limit: 97, ..Filter::default() })
                 .await
                 .unwrap()
         };
@@ -421,4 +433,140 @@ pub async fn a_flood_keeps_its_order_through_crashes(mut bench: Bench<impl Place
     let in_line: u64 = bench.store.backlogs().await.unwrap().iter().map(|backlog| backlog.messages).sum();
     assert_eq!(bench.store.counts().await.unwrap().by_state[..3], [waiting.len() as u64, 0, sent.len() as u64]);
     assert_eq!(in_line, waiting.len() as u64);
+}
+
+pub async fn an_account_has_a_bound_in_bytes(bench: Bench<impl Place>) {
+    async fn fits(bench: &Bench<impl Place>, account: &str, bytes: usize) -> bool {
+        let payload = Payload { sealed: b"sealed".into(), body: vec![b'x'; bytes].into() };
+        let message = NewMessage { lane: lane(account), payload, order: None, ..bench.message("a") };
+        let capacity = Capacity { bytes: 25_000, ..Capacity::UNLIMITED };
+        bench.store.accept(message, capacity).await.unwrap() != Accepted::Full
+    }
+    let together = join_all([10_000, 10_000, 10_000, 1_000].map(|bytes| fits(&bench, "acme", bytes))).await;
+    assert_eq!(together, [true, true, false, true]);
+    let bench = bench.restart().await;
+    assert!(!fits(&bench, "acme", 5_000).await);
+    assert!(fits(&bench, "globex", 5_000).await);
+
+    let first = bench.attempt(bench.front().await[0], State::Failed).await;
+    bench.store.change(first, Change::Retry(bench.after(100))).await.unwrap();
+    assert!(!fits(&bench, "acme", 5_000).await, "a retried message counts again");
+    bench.attempt(first, State::Sent).await;
+    assert!(fits(&bench, "acme", 13_000).await);
+    assert!(!fits(&bench, "acme", 1_000).await);
+}
+
+pub async fn parked_messages_stay_out_of_the_front_until_they_are_put_back(bench: Bench<impl Place>) {
+    let recipients: Vec<String> = (0..700).map(|number| number.to_string()).collect();
+    let mut parked = join_all(recipients.iter().map(|to| bench.to(to))).await;
+    parked.sort_unstable();
+    let (behind, free) = (bench.to("0").await, bench.to("free").await);
+    bench.store.park(parked.clone()).await.unwrap();
+    let bench = bench.restart().await;
+    assert_eq!(bench.front().await, [free]);
+    assert!(bench.store.front(lane("acme").id(), 9).await.unwrap().has_parked);
+    let shown = bench.store.get(vec![parked[0], free]).await.unwrap();
+    assert_eq!([shown[0].is_parked, shown[1].is_parked], [true, false]);
+
+    bench.store.defer(parked[5], Wall(0)).await.unwrap();
+    bench.store.change(parked.remove(0), Change::Cancel).await.unwrap();
+    assert_eq!(bench.front().await, [parked[4], behind, free]);
+    while bench.store.unpark(lane("acme").id()).await.unwrap() {}
+    assert_eq!(bench.front().await, [parked, vec![behind, free]].concat());
+    assert!(!bench.store.front(lane("acme").id(), 9_999).await.unwrap().has_parked);
+}
+
+pub async fn a_wait_and_a_pause_can_be_shortened(bench: Bench<impl Place>) {
+    let seq = bench.to("a").await;
+    let throttle = |until| StoredThrottle { quota: QuotaId(1), key: "key".into(), until };
+    let (far, near) = (bench.after(90), bench.after(10));
+    assert!(bench.begin(seq).await);
+    let settlement = Settlement {
+        state: State::Waiting,
+        not_before: far,
+        receipt: Receipt::default(),
+        throttles: vec![throttle(far)],
+    };
+    bench.store.settle(seq, settlement).await.unwrap();
+    for until in [near, far] {
+        bench.store.shorten_waits(vec![lane("acme").id()], until).await.unwrap();
+        bench.store.shorten_throttles(vec![throttle(until)]).await.unwrap();
+    }
+    let bench = bench.restart().await;
+    assert_eq!(bench.store.front(lane("acme").id(), 9).await.unwrap().next_due, Some(near));
+    assert_eq!(bench.store.throttles().await.unwrap(), [throttle(near)]);
+}
+
+/// Returns how many messages one pass has moved, and how many it has left.
+async fn rekey(bench: &Bench<impl Place>, from: &str, to: &str) -> (u64, u64) {
+    let reseal = Arc::new(|sealed: &[u8]| (sealed == b"sealed").then(|| b"sealed anew".to_vec()));
+    let rekey = Rekey { from: from.into(), to: to.into(), reseal };
+    let (mut moved, mut left) = (0, 0);
+    for state in [State::Waiting, State::Failed, State::Expired, State::Unknown] {
+        let mut next = Some(0);
+        while let Some(after) = next {
+            let batch = bench.store.rekey(rekey.clone(), state, after).await.unwrap();
+            (moved, left, next) = (moved + batch.moved, left + batch.left, batch.next);
+        }
+    }
+    (moved, left)
+}
+
+pub async fn a_rekey_moves_what_can_still_be_sent_and_keeps_its_order(bench: Bench<impl Place>) {
+    async fn front_of_heir(bench: &Bench<impl Place>) -> Vec<Seq> {
+        bench.store.front(lane("heir").id(), 9_999).await.unwrap().ready.iter().map(|ready| ready.seq).collect()
+    }
+    let failed = bench.attempt(bench.to("f").await, State::Failed).await;
+    bench.attempt(bench.to("s").await, State::Sent).await;
+    let (sending, behind) = (bench.to("b").await, bench.to("b").await);
+    let mut in_order = join_all((0..600).map(|_| bench.to("a"))).await;
+    in_order.sort_unstable();
+    in_order.push(bench.add(NewMessage { lane: lane("heir"), ..bench.message("a") }).await);
+    let bystander = bench.add(NewMessage { lane: lane("globex"), ..bench.message("a") }).await;
+    assert!(bench.begin(sending).await);
+
+    assert_eq!(rekey(&bench, "acme", "heir").await, (601, 2));
+    bench.settle(sending, State::Waiting).await;
+    assert_eq!(rekey(&bench, "acme", "heir").await, (2, 0));
+    let bench = bench.restart().await;
+    let mut backlogs = Vec::from_iter(
+        bench.store.backlogs().await.unwrap().into_iter().map(|each| (each.lane.account, each.messages)),
+    );
+    backlogs.sort();
+    assert_eq!(backlogs, [("globex".into(), 1), ("heir".into(), 603)]);
+    assert_eq!(bench.store.counts().await.unwrap().by_state, [604, 0, 1, 1, 0, 0, 0]);
+    let mut sealed = bench.store.sealed(vec![failed, behind, bystander]).await.unwrap();
+    sealed.sort();
+    assert_eq!(
+        sealed,
+        [(failed, b"sealed anew".into()), (behind, b"sealed anew".into()), (bystander, b"sealed".into())]
+    );
+    for seq in in_order {
+        assert_eq!(front_of_heir(&bench).await, [sending, seq]);
+        assert_eq!(bench.store.begin(seq).await.unwrap().unwrap().lane, lane("heir").id());
+        bench.settle(seq, State::Sent).await;
+    }
+    bench.store.change(failed, Change::Retry(bench.after(100))).await.unwrap();
+    assert_eq!(front_of_heir(&bench).await, [failed, sending]);
+}
+
+pub async fn a_rekey_within_an_account_changes_only_the_headers(bench: Bench<impl Place>) {
+    let (first, second, third) = (bench.to("a").await, bench.to("a").await, bench.to("a").await);
+    bench.store.park(vec![first]).await.unwrap();
+    assert_eq!([rekey(&bench, "acme", "acme").await, rekey(&bench, "acme", "acme").await], [(3, 0), (0, 0)]);
+    for seq in [first, second, third] {
+        assert_eq!(bench.front().await, [seq]);
+        assert_eq!(bench.store.begin(seq).await.unwrap().unwrap().payload.sealed, b"sealed anew");
+        bench.settle(seq, State::Sent).await;
+    }
+}
+
+pub async fn a_senders_business_outlasts_a_restart(bench: Bench<impl Place>) {
+    bench.store.set_business(1, "old".into()).await.unwrap();
+    bench.store.set_business(2, "other".into()).await.unwrap();
+    bench.pass(10);
+    bench.store.set_business(1, "new".into()).await.unwrap();
+    let bench = bench.restart().await;
+    assert_eq!(bench.store.businesses(bench.after(0)).await.unwrap(), [(1, "new".into())]);
+    assert_eq!(bench.store.businesses(Wall(0)).await.unwrap().len(), 2);
 }

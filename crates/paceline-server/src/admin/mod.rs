@@ -1,5 +1,6 @@
 //! The admin listener.
 
+mod backup;
 mod dashboard;
 mod guard;
 mod queue;

@@ -11,13 +11,15 @@ use http::StatusCode;
 use paceline_core::classify::phone;
 use paceline_core::policy::{ACCOUNT, KeyFormat};
 use paceline_queue::message::{self, Change, Lane, Message, Selection};
+use paceline_queue::rekey::Unfit;
 use paceline_queue::store::{Backlog, Filter};
 use paceline_queue::ycloud::timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Answer, Refusal, parse};
+use super::{Answer, Refusal, backup, parse, usage};
 use crate::node::Node;
+use crate::rekey::NotRekeyed;
 
 const MAX_PAGE: usize = 1_000;
 
@@ -27,6 +29,8 @@ pub(super) fn routes() -> Router<Arc<Node>> {
         .route("/api/queue/senders", get(async |node: State<Arc<Node>>| senders_up_to(&node, MAX_PAGE).await))
         .route("/api/queue/pause", post(|node, body| set_paused(node, body, true)))
         .route("/api/queue/resume", post(|node, body| set_paused(node, body, false)))
+        .route("/api/queue/rekey", post(rekey))
+        .route("/api/queue/backup", get(backup::download))
         .route("/api/queue/messages", get(list))
         .route("/api/queue/messages/{id}", get(show))
         .route("/api/queue/messages/{id}/retry", post(retry))
@@ -53,10 +57,12 @@ pub(super) async fn senders_up_to(node: &Node, limit: usize) -> Answer {
     let mut backlogs = node.queue.store.backlogs().await?;
     let total = backlogs.len();
     backlogs.sort_unstable_by_key(|backlog| std::cmp::Reverse(backlog.messages));
-    let sender = |Backlog { lane, messages }: &Backlog| json!({ "account": lane.account, "sender": lane.sender, "route": lane.route, "backlog": messages, "secondsToDrain": time_to_drain(node, lane, *messages).as_secs(), "heldBy": node.queue.board.hold(lane) });
+    let sender = |Backlog { lane, messages }: &Backlog| json!({ "account": lane.account, "sender": lane.sender, "route": lane.route, "backlog": messages, "secondsToDrain": time_to_drain(node, lane, *messages).as_secs(), "heldBy": node.queue.board.hold(lane, true) });
     let oldest = node.queue.store.counts().await?.oldest.map(timestamp);
     let senders: Value = backlogs.iter().take(limit).map(sender).collect();
-    Ok(Json(json!({ "senders": senders, "total": total, "oldest": oldest, "paused": *node.queue.board.paused.read() })))
+    let settings = node.queue.board.settings.read();
+    let (paused, restored) = (settings.pauses(), &settings.restored);
+    Ok(Json(json!({ "senders": senders, "total": total, "oldest": oldest, "paused": paused, "restored": restored })))
 }
 
 /// At the full rate of the quotas that all of the lane's messages share.
@@ -85,11 +91,38 @@ fn canonical(node: &Node, selection: Selection) -> Selection {
 async fn set_paused(node: State<Arc<Node>>, body: Bytes, paused: bool) -> Answer {
     let selection = canonical(&node, parse(&body)?);
     node.queue.set_paused(selection.clone(), paused).await?;
-    let all = node.queue.board.paused.read().clone();
+    let all = node.queue.board.settings.read().pauses();
     if !paused && all.iter().any(|wider| wider.covers(selection.account.as_deref(), selection.sender.as_deref())) {
         return Err(Refusal::new(StatusCode::CONFLICT, "A wider pause still covers this. Resume that one."));
     }
     Ok(Json(json!({ "paused": all })))
+}
+
+async fn rekey(State(node): State<Arc<Node>>, body: Bytes) -> Answer {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Given {
+        account: String,
+        credential: String,
+    }
+    // The parser's own message may quote the credential.
+    let malformed =
+        |_| Refusal::new(StatusCode::BAD_REQUEST, "The body must have the strings `account` and `credential`.");
+    let Given { account, credential } = parse(&body).map_err(malformed)?;
+    // An account that has left the policy may still have messages.
+    if !node.queue.store.backlogs().await?.iter().any(|backlog| backlog.lane.account == account) {
+        usage::check_account(&node.policy.load(), &account)?;
+    }
+    // On a task of its own, so that a client that gives up does not leave the messages half moved.
+    let rekeyed = tokio::spawn(async move { node.rekey(&account, &credential).await });
+    match rekeyed.await.expect("it does not panic") {
+        Ok((account, moved)) => Ok(Json(json!({ "account": account, "moved": moved.moved, "left": moved.left }))),
+        Err(NotRekeyed::Unfit(Unfit::Store(error))) => Err(error.into()),
+        Err(NotRekeyed::Unfit(unfit)) => Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, unfit.to_string())),
+        Err(NotRekeyed::Refused) => {
+            Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, "The upstream does not accept the new credential."))
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -112,7 +145,7 @@ async fn list(node: State<Arc<Node>>, Query(listing): Query<Listing>) -> Answer 
     let page = node
         .queue
         .store
-        .list(Filter { state, lanes, external_id, before: before.transpose()?, limit: limit + 1 })
+        .list(Filter { state, lanes, route: None, external_id, before: before.transpose()?, limit: limit + 1 })
         .await?;
     let next = (page.len() > limit).then(|| node.queue.secret.id(page[limit - 1].seq));
     let shown = |message: &Message| {

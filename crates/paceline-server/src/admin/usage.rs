@@ -42,6 +42,14 @@ fn subject(node: &Node, Path((name, value)): Named) -> Result<Subject, Refusal> 
         Refusal::new(StatusCode::NOT_FOUND, format!("There is no key {name:?}. The keys are {}.", names()))
     })?;
     let value = policy.keys[key].canonical(&value);
+    if key == ACCOUNT {
+        check_account(&policy, &value)?;
+    }
+    Ok(Subject::new(policy, key, value))
+}
+
+/// Refuses a name that no account can have under the policy.
+pub(super) fn check_account(policy: &Policy, value: &str) -> Result<(), Refusal> {
     let is_digest = value
         .strip_prefix(DIGEST_PREFIX)
         .is_some_and(|digits| digits.len() == 32 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()));
@@ -49,12 +57,12 @@ fn subject(node: &Node, Path((name, value)): Named) -> Result<Subject, Refusal> 
         true => policy.auth.lookup.is_some() || is_digest,
         false => policy.auth.accounts.values().any(|name| name == value),
     };
-    if key == ACCOUNT && !is_account && value != paceline_core::classify::ANONYMOUS {
+    if !is_account && value != paceline_core::classify::ANONYMOUS {
         // Not repeated, because it may well be a credential.
         let form = "An account is called by its name or, where it has none, key_ and the first 32 hex digits of its key's SHA-256.";
         return Err(Refusal::new(StatusCode::NOT_FOUND, format!("There is no such account. {form}")));
     }
-    Ok(Subject::new(policy, key, value))
+    Ok(())
 }
 
 /// A counter's key, as the names and values of its quota's keys.
@@ -119,13 +127,20 @@ async fn reset(State(node): State<Arc<Node>>, named: Named) -> Answer {
         node.enforcer.plans.write().set(source, subject.key_name(), &subject.value, None);
     }
     if let Some(store) = node.enforcer.store.get() {
-        store.reset(subject.key_name(), &subject.value, |id, joined| subject.has(id, joined)).await?;
+        for value in subject.values() {
+            store.reset(subject.key_name(), value, |id, joined| subject.has(id, joined)).await?;
+        }
     }
+    let forgetting = node.clone();
     let forget = move || {
-        node.forget(&subject);
-        node.save_plans().map(|()| usage(&node, &subject))
+        forgetting.forget(&subject);
+        (usage(&forgetting, &subject), subject)
     };
-    Ok(Json(blocking(forget).await?))
+    let (usage, subject) = blocking(forget).await;
+    node.release_messages(&subject).await?;
+    // A pause that is lifted must stay so, also through a crash just after the answer.
+    node.saves.save_now().await?;
+    Ok(Json(usage))
 }
 
 async fn give_plan(node: State<Arc<Node>>, named: Named, body: Bytes) -> Answer {

@@ -18,6 +18,7 @@ use paceline_core::classify::Account;
 use paceline_core::policy::Route;
 use paceline_core::problem::Problem;
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
 
 use super::Worker;
 use super::tape::Tape;
@@ -136,16 +137,34 @@ impl Drop for Busy<'_> {
 
 /// A body whose movement counts as progress on a client's connection.
 pub(crate) struct Watched {
-    body: Incoming,
-    is_http1: bool,
+    source: Source,
     link: Option<Rc<Link>>,
     /// How many frames have passed, for an upload whose time-out they put off.
     frames: Option<Rc<Cell<u64>>>,
 }
 
+enum Source {
+    Http1(Incoming),
+    Http2(Incoming),
+    /// Another task reads the body, and hands its frames on.
+    Relay(mpsc::Receiver<hyper::Result<Frame<Bytes>>>),
+}
+
 impl Watched {
     pub fn new(body: Incoming, version: Version, link: Option<&Rc<Link>>) -> Self {
-        Self { body, is_http1: version < Version::HTTP_2, link: link.cloned(), frames: None }
+        let source = if version < Version::HTTP_2 { Source::Http1(body) } else { Source::Http2(body) };
+        Self { source, link: link.cloned(), frames: None }
+    }
+
+    pub fn relayed(frames: mpsc::Receiver<hyper::Result<Frame<Bytes>>>) -> Self {
+        Self { source: Source::Relay(frames), link: None, frames: None }
+    }
+
+    fn incoming(&self) -> Option<&Incoming> {
+        match &self.source {
+            Source::Http1(body) | Source::Http2(body) => Some(body),
+            Source::Relay(_) => None,
+        }
     }
 
     pub fn count_frames(&mut self) -> Rc<Cell<u64>> {
@@ -158,9 +177,10 @@ impl Body for Watched {
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = std::task::ready!(match self.is_http1 {
-            true => hush::poll_frame(&mut self.body, cx),
-            false => Pin::new(&mut self.body).poll_frame(cx),
+        let frame = std::task::ready!(match &mut self.source {
+            Source::Http1(body) => hush::poll_frame(body, cx),
+            Source::Http2(body) => Pin::new(body).poll_frame(cx),
+            Source::Relay(frames) => frames.poll_recv(cx),
         });
         if let Some(link) = &self.link {
             link.stalled_for.set(0);
@@ -175,10 +195,10 @@ impl Body for Watched {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
+        self.incoming().is_some_and(Incoming::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+        self.incoming().map(Incoming::size_hint).unwrap_or_default()
     }
 }

@@ -1,21 +1,34 @@
-//! `Idempotency-Key` on a live request: it is recorded before it is sent, and a repeat gets the first answer.
+//! `Idempotency-Key`: whose key it is, and whether it has come before.
+//!
+//! A key is stored under a digest of itself and of all that says who is calling, so one caller's key is never another's.
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
-use paceline::engine::MAX_ERROR_BODY;
+use compact_str::CompactString;
+use http::header::COOKIE;
+use http::{HeaderMap, HeaderName, HeaderValue};
 use paceline_core::classify::Account;
-use paceline_core::judge::Outcome;
 use paceline_core::problem::{Kind, Problem};
-use paceline_core::time::Span;
 use paceline_queue::message::{Idempotency, digest};
-use paceline_queue::store::Recalled;
+use paceline_queue::store::{Recalled, StoreError};
 
-use super::queueing::unavailable;
-use super::{Exchange, leftover, with_outcome};
-use crate::upstream::Body;
+use super::Exchange;
+use super::replay::is_a_final_refusal;
 
 pub(super) static KEY: HeaderName = HeaderName::from_static("idempotency-key");
 const MAX_KEY: usize = 255;
+
+/// A request's key, as the store knows it.
+pub(super) struct Keyed {
+    pub own: Idempotency,
+    /// Where else its first use may have been stored.
+    earlier: Vec<Earlier>,
+}
+
+/// A key's digest under an account that this one has replaced, or from before format version 3.
+pub(super) struct Earlier {
+    account: CompactString,
+    pub key: [u8; 32],
+}
 
 /// The key, without the quotes that the IETF draft puts around it.
 pub(super) fn key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>> {
@@ -31,97 +44,72 @@ pub(super) fn key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>
     Ok(Some(key))
 }
 
-pub(super) fn key_digest(account: &Account, key: &[u8]) -> [u8; 32] {
-    digest(&[account.name.as_bytes(), key])
-}
-
 pub(super) fn reused() -> Problem<'static> {
     Problem::new(Kind::Unprocessable, "This Idempotency-Key was used for another request.")
 }
 
 impl Exchange<'_> {
+    /// The names and values of the headers that identify the caller further than its account does.
+    fn scope(&self, account: &Account) -> Vec<&[u8]> {
+        let headers = &self.head.headers;
+        // Any key of an account stands for that account.
+        let credential = self.policy.auth.header_in(headers).filter(|_| !account.is_anonymous());
+        let others = self.policy.identifying_headers(headers).into_iter().filter(|(name, _)| Some(*name) != credential);
+        others.flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()]).collect()
+    }
+
+    /// The digest under which `key` is stored for this caller, and those under which it may have been stored before.
+    pub(super) fn key_digests(&self, account: &Account, key: &[u8]) -> ([u8; 32], Vec<Earlier>) {
+        let node = &self.link.worker.node;
+        let now = node.turns.now().wall;
+        let scope = self.scope(account);
+        let scoped = |name: &str| digest(&[&[b"scoped", name.as_bytes(), key], &scope[..]].concat());
+
+        let settings = node.queue.board.settings.read();
+        let predecessors = settings.predecessors(&account.name, now);
+        let mut earlier =
+            Vec::from_iter(predecessors.iter().map(|name| Earlier { account: name.clone(), key: scoped(name) }));
+        if now < settings.unscoped_keys_until {
+            let unscoped = |name: CompactString| Earlier { key: digest(&[name.as_bytes(), key]), account: name };
+            earlier.extend([account.name.clone()].into_iter().chain(predecessors).map(unscoped));
+        }
+        (scoped(&account.name), earlier)
+    }
+
     /// `body` is `None` if it is too large to be held, and so to be compared.
-    pub(super) fn idempotency(
-        &self,
-        account: &Account,
-        body: Option<&Bytes>,
-    ) -> Result<Option<Idempotency>, Problem<'static>> {
+    pub(super) fn keyed(&self, account: &Account, body: Option<&Bytes>) -> Result<Option<Keyed>, Problem<'static>> {
         let Some(key) = key(&self.head.headers)? else { return Ok(None) };
         let too_large =
             || Problem::new(Kind::TooLarge, "A request with an Idempotency-Key must fit [server] max_body.");
-        let (uri, queue) = (self.head.uri.path_and_query().map_or("", |uri| uri.as_str()), &self.policy.queue);
-        Ok(Some(Idempotency {
-            key: key_digest(account, key),
-            request: digest(&[self.head.method.as_str().as_bytes(), uri.as_bytes(), body.ok_or_else(too_large)?]),
-            expires: self.link.worker.node.turns.now().wall + queue.ttl + queue.retention,
-        }))
+        let uri = self.head.uri.path_and_query().map_or("", |uri| uri.as_str());
+        let mut request = vec![self.head.method.as_str().as_bytes(), uri.as_bytes(), body.ok_or_else(too_large)?];
+        // A key from before format version 3 does not say whose it was. With the scope in here, such a key matches no
+        // request that has one, which then gets 422 in place of an answer that may be another caller's.
+        request.extend(self.scope(account));
+        // Another cookie may be another user, or the same one a moment later. That too gets 422.
+        let cookies =
+            self.head.headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+        let mut cookies: Vec<&[u8]> = cookies.map(<[u8]>::trim_ascii).collect();
+        cookies.sort_unstable();
+        request.extend(cookies);
+
+        let (key, earlier) = self.key_digests(account, key);
+        let settings = &self.policy.queue;
+        let expires = self.link.worker.node.turns.now().wall + settings.ttl + settings.retention;
+        Ok(Some(Keyed { own: Idempotency { key, request: digest(&request), expires }, earlier }))
     }
 
-    /// The answer for a key that came before. Otherwise, with `record`, the key is now in progress.
-    pub(super) async fn recall(
-        &self,
-        account: &Account,
-        idempotency: Idempotency,
-        record: bool,
-    ) -> Option<Response<Body>> {
+    /// What is known of the key under its earlier digests, and the account that any answer is sealed for.
+    pub(super) async fn recall_earlier<'k>(&self, keyed: &'k Keyed) -> Result<Option<(Recalled, &'k str)>, StoreError> {
         let queue = &self.link.worker.node.queue;
-        let sealed = match queue.store.recall(idempotency, record).await {
-            Ok(None) => return None,
-            Err(error) => return Some(with_outcome(self.refuse(&unavailable(error)), Outcome::NotSent)),
-            Ok(Some(Recalled::KeyReused)) => return Some(with_outcome(self.refuse(&reused()), Outcome::NotSent)),
-            Ok(Some(Recalled::InProgress)) => {
-                let problem =
-                    Problem::new(Kind::Conflict, "The first request with this Idempotency-Key is still on its way.");
-                return Some(with_outcome(self.refuse(&problem.retry_after(Span::SECOND)), Outcome::Unknown));
+        for Earlier { account, key } in &keyed.earlier {
+            match queue.store.recall(Idempotency { key: *key, ..keyed.own }, false).await? {
+                // Earlier formats kept a refusal, which would have freed the key now.
+                Some(Recalled::Answered(sealed)) if is_a_final_refusal(&queue.secret, account, &sealed) => {}
+                Some(recalled) => return Ok(Some((recalled, account))),
+                None => {}
             }
-            Ok(Some(Recalled::Unknown)) => Vec::new(),
-            Ok(Some(Recalled::Answered(sealed))) => sealed,
-        };
-        let first = queue.unseal(&account.name, &sealed).and_then(|(bytes, headers)| {
-            let (status, body) = bytes.as_ref()?.split_first_chunk()?;
-            let mut response = Response::new(Body::from(Bytes::copy_from_slice(body)));
-            (*response.status_mut(), *response.headers_mut()) =
-                (StatusCode::from_u16(u16::from_be_bytes(*status)).ok()?, headers);
-            Some(response)
-        });
-        let mut response = first.unwrap_or_else(|| {
-            let message = "paceline stopped while the first request with this Idempotency-Key was on its way.";
-            with_outcome(self.refuse(&Problem::new(Kind::BadGateway, message)), Outcome::Unknown)
-        });
-        response.headers_mut().insert("paceline-replayed", HeaderValue::from_static("true"));
-        Some(response)
-    }
-
-    /// Gives a key in progress its answer, or with `None` frees it.
-    pub(super) async fn conclude(
-        &self,
-        account: &Account,
-        idempotency: Idempotency,
-        response: Option<&mut Response<Body>>,
-    ) {
-        let (queue, mut sealed) = (&self.link.worker.node.queue, None);
-        if let Some(response) = response {
-            let limit = self.policy.server.max_body.max(MAX_ERROR_BODY);
-            leftover::within(self.policy.upstream.timeout, response.body_mut().peek(limit)).await;
-            let mut headers = response.headers().clone();
-            // Of an answer too large to keep, or cut short, a repeat gets the status and the other headers.
-            let body = response.body().whole().cloned().unwrap_or_else(|| {
-                [http::header::CONTENT_LENGTH, http::header::CONTENT_ENCODING]
-                    .iter()
-                    .for_each(|name| _ = headers.remove(name));
-                Bytes::new()
-            });
-            let bytes = [&response.status().as_u16().to_be_bytes()[..], &body].concat();
-            sealed = Some(queue.seal(&account.name, Some(&bytes), &headers));
         }
-        if queue.store.conclude(idempotency.key, sealed.clone()).await.is_err() {
-            // The caller need not wait for the disk. Until this is written, repeats are told that it is in progress.
-            let node = self.link.worker.node.clone();
-            tokio::task::spawn_local(async move {
-                while node.queue.store.conclude(idempotency.key, sealed.clone()).await.is_err() {
-                    tokio::time::sleep(Span::SECOND.into()).await;
-                }
-            });
-        }
+        Ok(None)
     }
 }

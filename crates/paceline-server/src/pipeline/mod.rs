@@ -10,6 +10,7 @@ mod pacing;
 mod proof;
 mod queueing;
 mod refusal;
+mod replay;
 mod websocket;
 
 use std::pin::Pin;
@@ -44,7 +45,8 @@ type Answering = Pin<Box<dyn Future<Output = Result<Response<Body>, JoinError>>>
 
 /// Boxed, because hyper moves a future several times, and keeps room for it in every idle connection.
 pub(crate) fn handle(request: Request<Incoming>, link: Rc<Link>) -> Answering {
-    if !request.headers().keys().any(|name| name == idempotency::KEY) {
+    let has_key = request.headers().keys().any(|name| name == idempotency::KEY);
+    if !has_key || link.worker.policy().upstream.honours_idempotency {
         return Box::pin(exchange(request, link, None));
     }
     // Its caller may give up and ask again, so once it is sent its answer must be kept even if nobody is listening.
@@ -162,6 +164,8 @@ impl<'x> Exchange<'x> {
         self.record.classified(&request);
         self.record.would_refuse =
             if enforced.decision.refused { mode.shadow } else { enforced.decision.shadowed != 0 };
+        // The request's headers go to the upstream, so its credential is taken now, in case that accepts it.
+        let credential = self.credential_to_offer();
         let mut response = match enforced.decision.problem() {
             _ if mode.shadow => self.forward().await,
             Some(problem) => {
@@ -172,6 +176,13 @@ impl<'x> Exchange<'x> {
         };
         if self.upstream_said.is_some() {
             enforcer.take_plan(&request, &account.name, response.headers_mut());
+        }
+        if self.upstream_said.is_some_and(|status| status.is_success()) {
+            worker.node.queue.board.note_acceptance(self.began);
+        }
+        let is_good = self.record.fate == Fate::Queued || self.upstream_said.is_some_and(|status| status.is_success());
+        if let Some(credential) = credential.filter(|_| is_good && request.route.auth) {
+            worker.node.queue.spares.offer(&account.name, &credential);
         }
         // A route that needs no credential may well accept a bad one.
         match self.upstream_said {
@@ -184,6 +195,13 @@ impl<'x> Exchange<'x> {
             enforcer.write_headers(self.policy, &enforced, response.headers_mut());
         }
         Ok(response.map(|body| body.holding(enforced.permit)))
+    }
+
+    /// The credential, if it could stand in for another of its account's in the queue.
+    fn credential_to_offer(&self) -> Option<HeaderValue> {
+        let auth = &self.policy.auth;
+        let header = auth.header.as_ref().filter(|_| auth.names_accounts() && self.policy.may_queue())?;
+        self.head.headers.get(header).cloned()
     }
 
     /// No upstream will ever vouch for it, and a flood of junk keys must not be a way to have its usage forgotten.

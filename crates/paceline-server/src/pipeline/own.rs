@@ -4,13 +4,12 @@ use http::{HeaderValue, Method, Response, StatusCode};
 use paceline_core::classify::Account;
 use paceline_core::policy::Side;
 use paceline_core::problem::{Kind, Problem};
-use paceline_queue::message::{Change, Message, State};
+use paceline_queue::message::{Change, Message, Seq, State};
 use paceline_queue::ycloud;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::idempotency::key_digest;
 use super::queueing::unavailable;
 use super::{Exchange, json_response};
 use crate::upstream::Body;
@@ -58,7 +57,24 @@ impl Exchange<'_> {
     async fn own_message(&self, id: &str) -> Result<Message, Problem<'static>> {
         let (caller, message) =
             (self.caller().await?, self.link.worker.node.queue.find(id).await.map_err(unavailable)?);
-        message.filter(|message| message.lane.account == caller.name).ok_or_else(no_such_message)
+        message.filter(|message| self.owns(&caller, message)).ok_or_else(no_such_message)
+    }
+
+    fn owns(&self, account: &Account, message: &Message) -> bool {
+        let node = &self.link.worker.node;
+        node.queue.is_owner(&account.name, message, node.turns.now().wall)
+    }
+
+    /// The message that each of the caller's idempotency keys has queued.
+    async fn queued_with(&self, caller: &Account, keys: &[String]) -> Result<Vec<Option<Seq>>, Problem<'static>> {
+        let digests = |key: &String| {
+            let (own, earlier) = self.key_digests(caller, key.as_bytes());
+            Vec::from_iter([own].into_iter().chain(earlier.iter().map(|earlier| earlier.key)))
+        };
+        let digests: Vec<Vec<[u8; 32]>> = keys.iter().map(digests).collect();
+        let store = &self.link.worker.node.queue.store;
+        let mut found = store.accepted_with(digests.concat()).await.map_err(unavailable)?.into_iter();
+        Ok(digests.iter().map(|of_one_key| found.by_ref().take(of_one_key.len()).fold(None, Option::or)).collect())
     }
 
     fn show(&self, message: &Message) -> Response<Body> {
@@ -86,7 +102,7 @@ impl Exchange<'_> {
         let queue = &node.queue;
         let mut messages =
             queue.store.get(ids.iter().filter_map(|id| queue.secret.seq(id)).collect()).await.map_err(unavailable)?;
-        messages.retain(|message| message.lane.account == caller.name);
+        messages.retain(|message| self.owns(&caller, message));
         if withdraw {
             let own = Vec::from_iter(messages.iter().map(|message| message.seq));
             queue.store.change_all(own.clone(), Change::Withdraw).await.map_err(unavailable)?;
@@ -95,14 +111,13 @@ impl Exchange<'_> {
         let shown = Value::from_iter(messages.iter().map(|message| queue.show_briefly(message)));
         let mut answer = json!({ "messages": shown, "ids": [] });
         if !keys.is_empty() {
-            let found =
-                queue.store.accepted_with(keys.iter().map(|key| key_digest(&caller, key.as_bytes())).collect()).await;
-            answer["ids"] =
-                found.map_err(unavailable)?.into_iter().map(|seq| seq.map(|seq| queue.secret.id(seq))).collect();
+            let found = self.queued_with(&caller, &keys).await?;
+            answer["ids"] = found.into_iter().map(|seq| seq.map(|seq| queue.secret.id(seq))).collect();
         }
         // For `paceline send --via`, which must know that its rows will be queued, and for whom.
         if self.policy.side == Side::Caller && !node.mode.shadow {
             answer["queuesFor"] = node.destination.name().into();
+            answer["restored"] = queue.board.settings.read().restored.is_some().into();
         }
         Ok(json_response(StatusCode::OK, answer.to_string()))
     }
@@ -131,7 +146,7 @@ impl Exchange<'_> {
         let asked = policy.status_route(&self.head.method, self.head.uri.path()).filter(|_| policy.side == Side::Owner);
         let Some((queueing, id)) = asked else { return Ok(None) };
         let Some(message) = Box::pin(queue.find(&id)).await.map_err(unavailable)? else { return Ok(None) };
-        if message.lane.account != account.name {
+        if !self.owns(account, &message) {
             return Err(no_such_message());
         }
         if let (State::Sent, Some(theirs), Some(path)) =
@@ -144,7 +159,10 @@ impl Exchange<'_> {
                 return Ok(None);
             }
         }
-        let as_ycloud = queueing.ycloud_reply.then(|| ycloud::shown(&id, &message)).flatten();
+        let (lane, routing) = (&message.lane, &message.routing);
+        let business =
+            ycloud::is_whatsapp(&routing.path).then(|| queue.business(&lane.account, &lane.sender).unwrap_or_default());
+        let as_ycloud = queueing.ycloud_reply.then(|| ycloud::shown(&id, &message, business.as_deref())).flatten();
         let mut response = as_ycloud.map_or_else(|| self.show(&message), |body| json_response(StatusCode::OK, body));
         response.headers_mut().insert("paceline-state", HeaderValue::from_static(message.state.name()));
         Ok(Some(response))

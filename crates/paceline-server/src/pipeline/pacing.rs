@@ -1,6 +1,6 @@
 //! Forwarding in turn, with retries.
 
-use http::{Request, Response, StatusCode};
+use http::{Request, Response};
 use paceline::engine::{Course, terms, wants_plain_errors};
 use paceline_core::classify::{Account, Classified};
 use paceline_core::judge::Outcome;
@@ -20,9 +20,9 @@ impl Exchange<'_> {
         let (policy, link) = (self.policy, self.link);
         // Read first, so that it can be sent again, and so that a slow client wastes no turn.
         self.buffer().await?;
-        let idempotency = self.idempotency(account, self.body.whole())?;
-        if let Some(idempotency) = idempotency
-            && let Some(first) = self.recall(account, idempotency, false).await
+        let keyed = if policy.upstream.honours_idempotency { None } else { self.keyed(account, self.body.whole())? };
+        if let Some(keyed) = &keyed
+            && let Some(first) = self.first_answer(account, keyed).await
         {
             return Ok(first);
         }
@@ -49,11 +49,11 @@ impl Exchange<'_> {
                 }
             };
             // Only now, so that a crash while it waits leaves the key free.
-            if let Some(idempotency) = idempotency.filter(|_| recorded.is_none()) {
-                if let Some(first) = self.recall(account, idempotency, true).await {
+            if let Some(keyed) = keyed.as_ref().filter(|_| recorded.is_none()) {
+                if let Some(first) = self.record_key(account, keyed).await {
                     return Ok(first);
                 }
-                recorded = Some(idempotency);
+                recorded = Some(keyed);
             }
 
             let body = body.whole().cloned().map_or_else(|| std::mem::take(&mut body), Body::from);
@@ -68,11 +68,11 @@ impl Exchange<'_> {
             let (step, judgement) = course.settle(&mut turn, sent.attempt());
             let had_no_effect = match course.attempts.outcome {
                 Outcome::NotSent => true,
-                Outcome::Refused if judgement.throttle.is_some() => request.route.retry_throttled,
-                outcome => outcome == Outcome::Refused && judgement.status == Some(StatusCode::UNAUTHORIZED),
+                Outcome::Refused => judgement.throttle.is_none() || request.route.retry_throttled,
+                Outcome::Succeeded | Outcome::Unknown => false,
             };
-            if let Some(idempotency) = recorded.take_if(|_| had_no_effect) {
-                self.conclude(account, idempotency, None).await;
+            if let Some(keyed) = recorded.take_if(|_| had_no_effect) {
+                self.free_key(keyed).await;
             }
             match step {
                 Step::Retry(_) => last = Some(sent),
@@ -84,8 +84,11 @@ impl Exchange<'_> {
         let mut response = with_outcome(self.pass_on(sent.answer), course.attempts.outcome);
         // Before the answer is kept, so that a repeat does not show it.
         node.enforcer.take_plan(request, &account.name, response.headers_mut());
-        if let Some(idempotency) = recorded {
-            self.conclude(account, idempotency, Some(&mut response)).await;
+        if response.status().is_success() {
+            self.learn_business(request, account, head.uri.path(), &mut response).await;
+        }
+        if let Some(keyed) = recorded {
+            self.keep_answer(account, keyed, &mut response).await;
         }
         Ok(response.map(|body| body.holding(turn)))
     }

@@ -6,9 +6,10 @@ use ahash::HashMap;
 use compact_str::CompactString;
 use http::StatusCode;
 use paceline_core::classify::Account;
-use paceline_core::policy::Route;
+use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::Span;
+use paceline_queue::drain::Verification;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -47,24 +48,30 @@ impl Exchange<'_> {
         if account.is_anonymous() || !route.auth || auth.names_accounts() || enforcer.is_proven(&account.name) {
             return Ok(());
         }
-        let Some(request) = auth.verification(&self.head.headers) else {
-            let message = "Nothing is stored for a credential until the upstream has accepted it. Make one other call with it first.";
-            return Err(Problem::new(Kind::Forbidden, message));
-        };
         let verify = async {
-            let status = worker.pool.fetch(request, &self.policy.upstream, || true).await.ok()?.status();
-            status.is_success().then(|| enforcer.prove(&account.name));
-            Some(status)
+            let verified = worker.node.verify(&worker.pool, &account.name, &self.head.headers).await;
+            if verified == Some(Verification::Accepted) {
+                enforcer.prove(&account.name);
+            }
+            verified
         };
+        let unchecked =
+            |wait| Problem::new(Kind::Unavailable, "The credential cannot be checked just now.").retry_after(wait);
         match Box::pin(worker.node.verifications.share(&account.name, verify)).await {
-            Some(status) if status.is_success() => Ok(()),
-            Some(StatusCode::UNAUTHORIZED) => {
+            Some(Verification::Accepted) => Ok(()),
+            // A caller's keys are its own, so there is nobody to keep from filling its disk.
+            Some(Verification::Throttled(_)) if self.policy.side == Side::Caller => Ok(()),
+            Some(Verification::Throttled(wait)) => Err(unchecked(wait.min(self.policy.upstream.max_pause))),
+            Some(Verification::Unauthorized) => {
                 Err(Problem::new(Kind::Unauthorized, "The upstream does not accept this credential."))
             }
-            Some(StatusCode::FORBIDDEN) => Err(Problem::new(Kind::Forbidden, "The upstream forbids this credential.")),
-            _ => {
-                Err(Problem::new(Kind::Unavailable, "The credential cannot be checked just now.")
-                    .retry_after(Span::SECOND))
+            Some(Verification::Refused(StatusCode::FORBIDDEN)) => {
+                Err(Problem::new(Kind::Forbidden, "The upstream forbids this credential."))
+            }
+            Some(Verification::Refused(_) | Verification::Failed) => Err(unchecked(Span::SECOND)),
+            None => {
+                let message = "Nothing is stored for a credential until the upstream has accepted it. Make one other call with it first.";
+                Err(Problem::new(Kind::Forbidden, message))
             }
         }
     }

@@ -1,22 +1,24 @@
 //! Storing a request, and answering for it at once.
 
 use http::header::{ACCEPT_ENCODING, LOCATION};
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
+use paceline::engine::MAX_ERROR_BODY;
 use paceline_core::classify::{Account, Classified};
 use paceline_core::headers::Wishes;
 use paceline_core::judge::Outcome;
 use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
-use paceline_core::time::Span;
+use paceline_core::time::{Span, Wall};
 use paceline_queue::Submission;
-use paceline_queue::store::{Accepted, StoreError};
-use paceline_queue::ycloud::{Fields, timestamp};
+use paceline_queue::store::{Accepted, Recalled, StoreError};
+use paceline_queue::ycloud::{self, Fields};
 use serde_json::json;
 
+use super::leftover::within;
 use super::own::MESSAGES;
 use super::{Exchange, idempotency, json_response, with_outcome};
 use crate::metrics::Fate;
-use crate::upstream::Body;
+use crate::upstream::{Body, join_cookies};
 
 /// A longer `externalId` is sent on, but not kept for searching.
 const MAX_EXTERNAL_ID: usize = 256;
@@ -49,7 +51,8 @@ impl Exchange<'_> {
         self.prove(request.route, account).await?;
         let (node, settings) = (&self.link.worker.node, &self.policy.queue);
         let body = self.whole_body().await?;
-        let (fields, idempotency) = (Fields::of(&body), self.idempotency(account, Some(&body))?);
+        let (fields, keyed) = (Fields::of(&body), self.keyed(account, Some(&body))?);
+        let is_whatsapp = ycloud::is_whatsapp(self.head.uri.path());
         let urgency = Wishes::read(&self.head.headers).urgency_on(request.route);
         let expires =
             node.turns.now().wall + ttl(&self.head.headers)?.map_or(settings.ttl, |ttl| ttl.min(settings.ttl));
@@ -58,8 +61,10 @@ impl Exchange<'_> {
 
         let mut outgoing = self.outgoing().map(|_| body.clone());
         // The queue is the one who waits now, and who reads the answer.
-        outgoing.headers_mut().remove("prefer");
+        Wishes::remove_met(outgoing.headers_mut());
         outgoing.headers_mut().remove(ACCEPT_ENCODING);
+        // The store does not keep the version of HTTP that it came in.
+        join_cookies(outgoing.headers_mut());
         let submission = Submission {
             request: outgoing,
             classified: request,
@@ -67,28 +72,44 @@ impl Exchange<'_> {
             urgency,
             external_id,
             expires,
-            idempotency,
+            idempotency: keyed.as_ref().map(|keyed| keyed.own),
         };
-        let (seq, created) = match node.queue.accept(submission).await {
+        let earlier = match &keyed {
+            Some(keyed) => self.recall_earlier(keyed).await.map_err(unavailable)?,
+            None => None,
+        };
+        let accepted = match earlier {
+            Some((Recalled::Queued(seq), _)) => Ok(Accepted::Stored(seq, Wall(seq.unsigned_abs()))),
+            Some(_) => Ok(Accepted::KeyReused),
+            None => node.queue.accept(submission).await,
+        };
+        let (seq, created) = match accepted {
             Err(error) if error.is_in_doubt => {
-                let message = "The queue's database went away while this was being stored. It may yet be sent.";
+                let message = "The queue's store failed while this was being stored. It may yet be sent.";
                 return Ok(with_outcome(self.turn_away(&Problem::new(Kind::Unavailable, message)), Outcome::Unknown));
             }
             Err(error) => return Err(unavailable(error)),
-            Ok(Accepted::Stored(seq, created)) => (seq, timestamp(created)),
+            Ok(Accepted::Stored(seq, created)) => (seq, created),
             Ok(Accepted::KeyReused) => return Err(idempotency::reused()),
             Ok(Accepted::Full) => {
-                let message = format!("This account has {} messages waiting, which is the most.", settings.max_waiting);
+                let (messages, bytes) = (settings.max_waiting, settings.max_waiting_bytes);
+                let message =
+                    format!("This account may have {messages} messages or {bytes} bytes waiting, and no more.");
                 return Err(Problem::new(Kind::AccountLimited, message).retry_after(Span::SECOND));
+            }
+            Ok(Accepted::NoSpace) => {
+                return Err(Problem::new(Kind::Unavailable, "The queue's disk is full.").retry_after(Span::SECOND));
             }
         };
 
         self.record.fate = Fate::Queued;
         let id = node.queue.secret.id(seq);
         if let Some(fields) = fields.filter(|_| self.has_ycloud_reply(request.route)) {
+            let business =
+                is_whatsapp.then(|| node.queue.business(&account.name, &request.sender()).unwrap_or_default());
             return Ok(json_response(
                 StatusCode::OK,
-                fields.with(&[("id", &id), ("status", "accepted"), ("createTime", &created)]),
+                ycloud::reply(&fields, &id, created, business.as_deref(), &[("status", "accepted")]),
             ));
         }
         let mut response = json_response(StatusCode::ACCEPTED, json!({ "id": id, "status": "waiting" }).to_string());
@@ -104,6 +125,28 @@ impl Exchange<'_> {
         );
         response.headers_mut().extend(HeaderValue::try_from(location).ok().map(|location| (LOCATION, location)));
         Ok(response)
+    }
+
+    /// Reads a sender's `wabaId` from the reply to a direct send, unless it is known. The drain's replies keep it current.
+    pub(super) async fn learn_business(
+        &self,
+        request: &Classified<'_>,
+        account: &Account,
+        path: &str,
+        response: &mut Response<Body>,
+    ) {
+        if !(self.policy.has_ycloud_replies() && self.head.method == Method::POST && ycloud::is_whatsapp(path)) {
+            return;
+        }
+        let (queue, sender) = (&self.link.worker.node.queue, request.sender());
+        if queue.business(&account.name, &sender).is_none() {
+            let body = within(self.policy.upstream.timeout, response.body_mut().peek(MAX_ERROR_BODY))
+                .await
+                .unwrap_or_default();
+            if let Some(business) = Fields::of(&body).and_then(|fields| fields.text(ycloud::BUSINESS_FIELD)) {
+                queue.note_business(&account.name, &sender, business).await;
+            }
+        }
     }
 
     fn has_ycloud_reply(&self, route: &Route) -> bool {

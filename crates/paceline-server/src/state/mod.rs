@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 pub(crate) use plans::PlanFile;
-pub(crate) use saver::Saver;
+pub(crate) use saver::{SaveRequests, Saver};
 
 /// A state folder that this process alone uses. The system drops the lock when the process ends, however it ends.
 pub(crate) struct Folder {

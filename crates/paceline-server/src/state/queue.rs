@@ -30,7 +30,11 @@ impl Folder {
         let path = self.file("secret");
         let text = match fs::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound && self.file(STORE).exists() => {
-                bail!("the queue {} was sealed with a PACELINE_SECRET; set it again", self.file(STORE).display())
+                bail!(
+                    "the queue {} was sealed with a PACELINE_SECRET, or with a file `secret` that is not beside it; \
+                     set the variable or put the file back",
+                    self.file(STORE).display()
+                )
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let text = Secret::generate();

@@ -5,16 +5,18 @@
 
 use std::fs::File;
 use std::io;
+use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::mpsc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use paceline::engine::{Counters, SHARDS, Saved};
 use paceline_core::time::Now;
+use tokio::sync::oneshot;
 
 use super::journal::{Reader, Writer, outgrown_at};
 use super::paced::PacedFile;
@@ -26,21 +28,49 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// How many keys are copied to a new journal in one round.
 const COPY_BUDGET: usize = 500_000;
 
+enum Request {
+    /// Save now, and say how that went.
+    Save(oneshot::Sender<io::Result<()>>),
+    Stop,
+}
+
+/// The way to the thread that saves.
+pub(crate) struct SaveRequests(mpsc::Sender<Request>);
+
+/// The other end of [`SaveRequests`].
+pub(crate) struct Inbox(mpsc::Receiver<Request>);
+
+impl SaveRequests {
+    pub fn new() -> (Self, Inbox) {
+        let (requests, inbox) = mpsc::channel();
+        (Self(requests), Inbox(inbox))
+    }
+
+    /// Returns when all that has changed so far is on disk.
+    pub async fn save_now(&self) -> io::Result<()> {
+        let (reply, saved) = oneshot::channel();
+        _ = self.0.send(Request::Save(reply));
+        saved.await.map_err(|_| io::Error::other("paceline is stopping"))?
+    }
+}
+
 /// The thread that saves.
 pub(crate) struct Saver {
-    stop: mpsc::SyncSender<()>,
+    requests: mpsc::Sender<Request>,
     thread: JoinHandle<io::Result<()>>,
 }
 
 impl Saver {
     /// Loads the saved usage, and begins to save it and the plans.
-    pub fn start(folder: &Folder, node: Arc<Node>) -> Result<Self> {
+    pub fn start(folder: &Folder, node: Arc<Node>, Inbox(inbox): Inbox) -> Result<Self> {
         let mut paced = PacedFile::open(folder, &node)?;
         let mut store = Store::open(folder.file("counters"), node.enforcer.counters.clone())?;
-        let (stop, stopped) = mpsc::sync_channel(1);
+        let requests = node.saves.0.clone();
         let thread = std::thread::Builder::new().name("paceline-save".into()).spawn(move || {
-            while stopped.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                let saved = store.save(COPY_BUDGET).and(paced.save(&node)).and(node.save_plans());
+            loop {
+                let request = inbox.recv_timeout(INTERVAL).ok();
+                let budget = if matches!(request, Some(Request::Stop)) { usize::MAX } else { COPY_BUDGET };
+                let saved = store.save(budget).and(paced.save(&node)).and(node.save_plans());
                 match (&saved, node.saving_fails.swap(saved.is_err(), Relaxed)) {
                     (Err(error), false) => {
                         tracing::error!(%error, "cannot save the counters; limits are still enforced")
@@ -48,15 +78,19 @@ impl Saver {
                     (Ok(()), true) => tracing::info!("the counters are being saved again"),
                     _ => {}
                 }
+                match request {
+                    Some(Request::Stop) => return saved,
+                    Some(Request::Save(reply)) => _ = reply.send(saved),
+                    None => {}
+                }
             }
-            store.save(usize::MAX).and(paced.save(&node)).and(node.save_plans())
         })?;
-        Ok(Self { stop, thread })
+        Ok(Self { requests, thread })
     }
 
     /// Saves one last time.
     pub fn finish(self) -> Result<()> {
-        drop(self.stop);
+        _ = self.requests.send(Request::Stop);
         self.thread.join().map_err(|_| anyhow!("the saving thread failed"))?.context("cannot save the counters")
     }
 }
@@ -80,8 +114,13 @@ impl Store {
             Err(error) => return Err(error).with_context(|| format!("cannot read the state file {name}")),
         }
         let mut store = Self { path, counters, journal: None, rebuild_at: 0, next: None };
-        store.save(usize::MAX).with_context(|| format!("cannot write the state file {name}"))?;
-        Ok(store)
+        match store.save(usize::MAX) {
+            // The queue must be able to start on a full disk, since draining it is what makes room.
+            Err(error) if !matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge) => {
+                Err(error).with_context(|| format!("cannot write the state file {name}"))
+            }
+            _ => Ok(store),
+        }
     }
 
     fn save(&mut self, mut budget: usize) -> io::Result<()> {

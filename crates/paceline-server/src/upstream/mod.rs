@@ -10,7 +10,7 @@ use std::error::Error;
 use paceline_core::judge::Outcome;
 pub(crate) use pool::Pool;
 pub(crate) use sent::Sent;
-pub(crate) use target::Target;
+pub(crate) use target::{Target, join_cookies};
 
 use crate::listener::Watched;
 
@@ -46,7 +46,7 @@ impl Failure {
     }
 
     fn held_back() -> Self {
-        Self { maybe_sent: false, timed_out: false, cause: "this node's lease ran out first".into() }
+        Self { maybe_sent: false, timed_out: false, cause: "it was held back before it was written".into() }
     }
 
     fn timed_out(maybe_sent: bool) -> Self {

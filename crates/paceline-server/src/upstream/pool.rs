@@ -8,7 +8,7 @@ use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use http::header::UPGRADE;
-use http::{Method, Request, Response};
+use http::{HeaderMap, HeaderName, Method, Request, Response};
 use hyper::client::conn::{http1, http2};
 use paceline::Clock;
 use paceline_core::policy::Upstream;
@@ -96,7 +96,9 @@ impl Pool {
             let mut error = match answer {
                 Some(Ok(response)) => {
                     if let Sender::Http1(sender) = sender {
-                        self.give_back(sender, settings.idle_timeout);
+                        let closed_at =
+                            announced_idle_time(response.headers()).map(|idle| self.clock.now().mono + idle);
+                        self.give_back(sender, settings.idle_timeout, closed_at.unwrap_or(Mono(u64::MAX)));
                     }
                     let version = response.version();
                     return Ok(response.map(|body| Body::streaming(Watched::new(body, version, link))));
@@ -142,14 +144,14 @@ impl Pool {
     }
 
     /// A small response has been read whole by the time its head is seen. A larger one takes a task to wait for.
-    fn give_back(self: &Rc<Self>, mut sender: http1::SendRequest<Body>, keep_for: Span) {
+    fn give_back(self: &Rc<Self>, mut sender: http1::SendRequest<Body>, keep_for: Span, latest: Mono) {
         if sender.is_ready() {
-            return self.idle.borrow_mut().push((sender, self.clock.now().mono + keep_for));
+            return self.idle.borrow_mut().push((sender, latest.min(self.clock.now().mono + keep_for)));
         }
         let pool = self.clone();
         spawn_local(async move {
             if sender.ready().await.is_ok() {
-                pool.idle.borrow_mut().push((sender, pool.clock.now().mono + keep_for));
+                pool.idle.borrow_mut().push((sender, latest.min(pool.clock.now().mono + keep_for)));
             }
         });
     }
@@ -159,6 +161,17 @@ impl Shared {
     fn is_usable(&self, now: Mono) -> bool {
         now < self.retire_at.get() && !self.sender.is_closed()
     }
+}
+
+/// How long a connection may be reused, by the upstream's `Keep-Alive: timeout`. A request that is written just as the
+/// upstream closes has an unknown outcome, so up to a second is left for the answer's way here and the request's way back.
+fn announced_idle_time(headers: &HeaderMap) -> Option<Span> {
+    static KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
+    let mut parameters =
+        headers.get(&KEEP_ALIVE)?.to_str().ok()?.split([',', ';']).filter_map(|pair| pair.split_once('='));
+    let (_, seconds) = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("timeout"))?;
+    let timeout = Span::secs(seconds.trim().trim_matches('"').parse().ok()?);
+    Some(timeout - Span::SECOND.min(Span(timeout.0 / 2)))
 }
 
 async fn keep_house(pool: Weak<Pool>) {

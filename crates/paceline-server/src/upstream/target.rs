@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use http::header::{COOKIE, HOST, TRANSFER_ENCODING};
 use http::uri::{Authority, PathAndQuery, Scheme};
-use http::{HeaderValue, Request, Uri, Version};
+use http::{HeaderMap, HeaderValue, Request, Uri, Version};
 use http_body::Body as _;
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -111,11 +111,8 @@ impl Target {
             // hyper would take a GET without this for one with no body.
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        if came_as == Version::HTTP_2 && headers.get_all(COOKIE).iter().nth(1).is_some() {
-            // RFC 9113, section 8.2.3.
-            let cookies =
-                headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
-            headers.insert(COOKIE, cookies.try_into().expect("each piece was valid"));
+        if came_as == Version::HTTP_2 {
+            join_cookies(headers);
         }
     }
 
@@ -128,6 +125,14 @@ impl Target {
         let stream = connector.connect(secure.name.clone(), stream).await?;
         let is_http2 = stream.get_ref().1.alpn_protocol() == Some(tls::HTTP_2);
         Ok(handshake(stream, is_http2).await?)
+    }
+}
+
+/// HTTP/2 may split `Cookie` into several fields, which HTTP/1.1 may not (RFC 9113, section 8.2.3).
+pub(crate) fn join_cookies(headers: &mut HeaderMap) {
+    if headers.get_all(COOKIE).iter().nth(1).is_some() {
+        let cookies = headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes).collect::<Vec<_>>().join(&b"; "[..]);
+        headers.insert(COOKIE, cookies.try_into().expect("each piece was valid"));
     }
 }
 

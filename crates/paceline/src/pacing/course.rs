@@ -9,7 +9,7 @@ use paceline_core::headers::Wishes;
 use paceline_core::judge::{Attempt, Judgement, Outcome, Retries};
 use paceline_core::plans::{Plans, Source};
 use paceline_core::policy::Side;
-use paceline_core::schedule::{Attempts, Refusal, Step, Terms};
+use paceline_core::schedule::{Attempts, Class, Refusal, Step, Terms};
 use parking_lot::RwLock;
 
 use super::{Turn, Turns};
@@ -26,6 +26,7 @@ pub fn terms(request: &Classified, method: &Method, headers: &HeaderMap, body: O
     let is_caller = policy.side == Side::Caller;
     let head: usize = headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
     Terms {
+        class: Class::Direct,
         urgency: wishes.urgency_on(route),
         retries: Retries {
             throttled: is_caller && route.retry_throttled,

@@ -9,7 +9,7 @@ use paceline_core::headers::{Dialect, Report};
 use paceline_core::judge::{Judgement, Outcome, Retries, Throttle};
 use paceline_core::limit::{InvalidLimit, Limit};
 use paceline_core::policy::Policy;
-use paceline_core::schedule::{Bounds, Refusal, Step, Terms};
+use paceline_core::schedule::{Bounds, Class, Refusal, Step, Terms};
 use paceline_core::time::Span;
 
 use super::{Course, Turn, Turns};
@@ -102,8 +102,14 @@ impl Pacer {
         let claim =
             Claim { cost: call.cost, owner: Owner::named(&part.key, true), parts: [part].into_iter().collect() };
         let retries = Retries { throttled: true, unknown: call.idempotent };
-        let mut terms =
-            Terms { urgency: call.urgency, retries, max_attempts: *max_attempts, max_wait: *max_wait, bytes: Some(0) };
+        let mut terms = Terms {
+            class: Class::Direct,
+            urgency: call.urgency,
+            retries,
+            max_attempts: *max_attempts,
+            max_wait: *max_wait,
+            bytes: Some(0),
+        };
         adjust(&mut terms);
         Course::new(turns, claim, method, terms)
     }

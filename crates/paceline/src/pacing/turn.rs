@@ -41,6 +41,12 @@ impl Turn {
         self
     }
 
+    /// Ends a turn in which nothing was sent, and undoes its charges on this node.
+    #[doc(hidden)]
+    pub fn refund(mut self) {
+        self.held().is_refundable = true;
+    }
+
     #[cfg(feature = "redis")]
     pub(super) fn confirmed(mut self, with_others: SharedTurn) -> Self {
         self.held().with_others = Some(with_others);

@@ -32,6 +32,8 @@ pub(super) struct Form {
     pub cost: u32,
     /// For a paced claim, how far ahead its turn may be.
     pub horizon: Option<Span>,
+    /// For a paced claim, the longest that a pause of its scopes may last from now.
+    pub max_pause: Span,
     /// The longest that its counters are kept, if not until they are whole.
     pub brief: Option<Span>,
     pub parts: SmallVec<[PartForm; 2]>,
@@ -218,7 +220,7 @@ impl Call {
         let form = |form: Form| {
             let (horizon, brief) = (or_false(form.horizon.map(|span| span.0)), or_false(form.brief.map(|span| span.0)));
             let parts: Vec<_> = form.parts.iter().map(PartForm::json).collect();
-            json!({ "cost": form.cost, "horizon": horizon, "brief": brief, "parts": parts })
+            json!({ "cost": form.cost, "max_pause": form.max_pause, "horizon": horizon, "brief": brief, "parts": parts })
         };
         let argument = json!({
             "node": node, "lease": lease, "deadline": deadline, "now": or_false(now.map(|now| now.0)),

@@ -190,6 +190,13 @@ while read < last do
         state[3], state[4] = now + gap * interval / state[4], interval
         reply[replied] = pack(part.layout, unpack(state))
       end
+      if state[7] > now + form.max_pause + 1e6 then
+        -- It was paused under a longer `max_pause`. The second is room for the error of a node's clock.
+        state[7] = now + form.max_pause
+        reply[replied] = pack(part.layout, unpack(state))
+        stored[place] = reply[replied] .. text:sub(part.size + 1)
+        command('SET', KEYS[place], stored[place], 'KEEPTTL')
+      end
       if state[10] > now and part.unit_turn < state[13] / 2 then
         -- It was kept for a wait that a raised limit has ended.
         state[10] = 0

@@ -65,7 +65,7 @@ impl OwnedClaim {
             limits: allowance.limits.iter().map(|&limit| (limit, Span::ZERO)).collect(),
         };
         let (brief, parts) = (self.is_junk.then_some(JUNK_KEPT_FOR), self.parts.iter().map(part).collect());
-        Form { cost: self.cost, horizon: None, brief, parts }
+        Form { cost: self.cost, horizon: None, max_pause: Span::ZERO, brief, parts }
     }
 }
 

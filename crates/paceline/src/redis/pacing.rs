@@ -52,8 +52,9 @@ impl Store {
     /// Waits until a turn that this node has granted may go.
     pub(crate) async fn confirm(&self, turn: &mut Turn, claim: &Claim<'_>, rebuffs: &mut Rebuffs) -> Confirmed {
         let (shared, scopes) = (self.shared().clone(), Vec::from_iter(claim.parts.iter().map(|p| Scope::of(p, true))));
-        let (gates, asked_at) = turn.with(|scheduler, grant, now| (scheduler.shared_gates(grant, now), now.mono));
-        let (form, (reply, answer)) = (form(claim.cost, gates), oneshot::channel());
+        let (gates, max_pause, asked_at) =
+            turn.with(|scheduler, grant, now| (scheduler.shared_gates(grant, now), scheduler.max_pause(), now.mono));
+        let (form, (reply, answer)) = (form(claim.cost, gates, max_pause), oneshot::channel());
         shared.inbox.submit(Job::Turn(TurnWanted { form: form.clone(), scopes: scopes.clone(), reply }));
         let Ok((mut found, _lease)) = answer.await else {
             turn.with(|scheduler, grant, now| scheduler.hear(grant, repeat(StoreSays::default()), now));
@@ -103,12 +104,12 @@ impl Store {
 }
 
 /// Half a burst, or an advertised limit, may be less than the cost. Then the request goes alone.
-fn form(cost: u32, gates: Vec<SharedGates>) -> Form {
+fn form(cost: u32, gates: Vec<SharedGates>, max_pause: Span) -> Form {
     let part = |SharedGates { interval, unit_turn, limits }| {
         let limits = limits.into_iter().map(|(limit, extra)| (limit.with_burst(limit.burst().max(cost)), extra));
         PartForm { shadow: false, interval: Some(interval), unit_turn, limits: limits.collect() }
     };
-    Form { cost, horizon: Some(HORIZON), brief: None, parts: gates.into_iter().map(part).collect() }
+    Form { cost, horizon: Some(HORIZON), max_pause, brief: None, parts: gates.into_iter().map(part).collect() }
 }
 
 /// `asking_at` is when this node would have asked, for the answer to come just in time for the turn.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::{Header, Record, Table, likeliest_header, tidy};
+use super::{Cell, Header, Record, Table, likeliest_header};
 
 const MAX_ROW: usize = 1 << 20;
 const NOT_UTF_8: &str = "has bytes that are not UTF-8; save the file as \"CSV UTF-8\"";
@@ -60,7 +60,9 @@ impl Table for Csv {
         while reader.read_byte_record(&mut raw)? {
             let (number, stray_quote) = reader.get_mut().rows.pop_front().expect("both have seen the row's end");
             record.cells.clear();
-            record.cells.extend(raw.iter().map(|bytes| str::from_utf8(bytes).map_or(Err(NOT_UTF_8), tidy)));
+            record
+                .cells
+                .extend(raw.iter().map(|bytes| str::from_utf8(bytes).map_or(Cell::faulty(NOT_UTF_8), Cell::of_text)));
             (record.number, record.fault) = (number, None);
             if stray_quote {
                 record.fault = Some(

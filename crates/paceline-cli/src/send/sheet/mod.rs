@@ -1,14 +1,15 @@
 //! Tables as people save them. What is ambiguous is a fault, never a guess: a misread reaches a customer's phone.
 
 mod csv;
-mod hidden;
+mod format;
+mod markup;
 mod xlsx;
 
 use std::path::Path;
 
 use anyhow::{Result, bail};
+use paceline_core::classify::phone;
 
-use super::template::international;
 use crate::table::printable;
 
 /// The most bytes in a cell.
@@ -16,8 +17,52 @@ pub const MAX_CELL: usize = 64 << 10;
 /// How many rows of titles and notes may stand above the header.
 const MAX_ABOVE_HEADER: u32 = 100;
 
-/// A cell's text, or why it has none that can be trusted.
-pub type Cell = Result<String, &'static str>;
+/// One cell.
+#[derive(Clone)]
+pub struct Cell {
+    /// The text that the sheet shows, or why it has none that can be trusted.
+    pub shown: Result<String, &'static str>,
+    /// The value that the file holds, where that is not simply what is shown.
+    stored: Option<String>,
+}
+
+impl Cell {
+    /// Spaces around a cell are invisible in a spreadsheet, and a line break's bytes depend on where it was saved.
+    pub fn of_text(text: &str) -> Self {
+        let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}');
+        if text.len() > MAX_CELL {
+            return Self::faulty("is over 64 KiB long");
+        }
+        let text = if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into() };
+        match text.strip_prefix('\'').filter(|rest| is_marked_as_text(rest)) {
+            Some(rest) => Self { shown: Ok(rest.into()), stored: Some(text) },
+            None => Self { shown: Ok(text), stored: None },
+        }
+    }
+
+    fn faulty(fault: &'static str) -> Self {
+        Self { shown: Err(fault), stored: None }
+    }
+
+    /// The same value, which the sheet shows in some way that is not known.
+    fn in_doubt(self, fault: &'static str) -> Self {
+        Self { stored: self.stored.or(self.shown.ok()), shown: Err(fault) }
+    }
+
+    /// The value that the file holds.
+    pub fn stored(&self) -> Option<&str> {
+        self.stored.as_deref().or(self.shown.as_deref().ok())
+    }
+}
+
+/// Whether the apostrophe before a text is the mark with which an export keeps digits from becoming a number. That of
+/// `'t Hart`, `'90s` or `'7001'` is part of the text.
+fn is_marked_as_text(rest: &str) -> bool {
+    let digits = rest.trim_start_matches(['+', '-', '(']);
+    let leading_digits = digits.bytes().take_while(u8::is_ascii_digit).count();
+    let is_a_short_year = rest.len() == digits.len() && leading_digits == 2 && rest.contains(char::is_alphabetic);
+    leading_digits > 0 && !is_a_short_year && !rest.contains('\'')
+}
 
 /// One row, with its number as a spreadsheet shows it.
 #[derive(Default)]
@@ -30,7 +75,7 @@ pub struct Record {
 
 impl Record {
     fn is_blank(&self) -> bool {
-        self.fault.is_none() && self.cells.iter().all(|cell| cell.as_ref().is_ok_and(String::is_empty))
+        self.fault.is_none() && self.cells.iter().all(|cell| cell.shown.as_ref().is_ok_and(String::is_empty))
     }
 }
 
@@ -59,7 +104,7 @@ fn likeliest_header(table: &mut dyn Table, wanted: &[String]) -> Result<Header> 
     let mut best = Header::default();
     table.scan(&mut |record| {
         let names: Vec<String> =
-            record.cells.iter().map(|cell| column_name(cell.as_deref().unwrap_or_default())).collect();
+            record.cells.iter().map(|cell| column_name(cell.shown.as_deref().unwrap_or_default())).collect();
         let places: Vec<usize> = wanted.iter().filter_map(|name| names.iter().position(|own| own == name)).collect();
         if !record.is_blank() && (best.number == 0 || places.len() > best.places.len()) {
             best = Header { number: record.number, names, places };
@@ -91,26 +136,28 @@ pub fn read(
         }
     }
     table.scan(&mut |record| {
-        let is_header = |&place: &usize| matches!(record.cells.get(place), Some(Ok(text)) if text.len() <= 2 * header.names[place].len() && column_name(text) == header.names[place]);
-        let has_phone = || header.places.iter().filter_map(|&place| record.cells.get(place)?.as_ref().ok()).any(|text| international(text).is_ok());
-        if record.number < header.number && has_phone() {
-            let fault = Some(format!("it looks like data, but the header is in row {}", header.number));
+        let text_at = |place: usize| record.cells.get(place)?.shown.as_ref().ok();
+        let is_header = |&place: &usize| {
+            let name = &header.names[place];
+            text_at(place).is_some_and(|text| text.len() <= 2 * name.len() && column_name(text) == *name)
+        };
+        let is_data = |text: &String| {
+            // A title's date has eight digits, and a national number at least nine.
+            text.contains('@') && !text.contains(' ')
+                || phone(text).is_some_and(|number| number.len() > 9 || text.contains('+'))
+        };
+        let fault = if record.number < header.number {
+            let has_data = header.places.iter().filter_map(|&place| text_at(place)).any(is_data);
+            has_data.then(|| format!("it looks like data, but the header is in row {}", header.number))
+        } else {
+            (record.number > header.number && header.places.iter().all(is_header))
+                .then(|| "it repeats the header".into())
+        };
+        if fault.is_some() {
             each(&header, &Record { number: record.number, cells: Vec::new(), fault })?;
-        }
-        if record.number > header.number && !record.is_blank() {
-            let repeated = || Record { number: record.number, cells: Vec::new(), fault: Some("it repeats the header".into()) };
-            if header.places.iter().all(is_header) { each(&header, &repeated()) } else { each(&header, record) }?;
+        } else if record.number > header.number && !record.is_blank() {
+            each(&header, record)?;
         }
         Ok(true)
     })
-}
-
-/// Spaces around a cell are invisible in a spreadsheet, and a line break's bytes depend on where it was saved.
-fn tidy(text: &str) -> Cell {
-    let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}');
-    match text {
-        _ if text.len() > MAX_CELL => Err("is over 64 KiB long"),
-        _ if text.contains('\r') => Ok(text.replace("\r\n", "\n").replace('\r', "\n")),
-        _ => Ok(text.into()),
-    }
 }

@@ -5,20 +5,27 @@ use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx};
+use calamine::{DataRef, NumberFormat, Reader, SheetType, SheetVisible, Xlsx};
 
-use super::{Cell, Header, Record, Table, hidden, likeliest_header, tidy};
+use super::markup::Markup;
+use super::{Cell, Header, Record, Table, format, likeliest_header};
 
 /// The most that a workbook may unpack to. Its shared strings are held in memory.
 const MAX_UNPACKED: u128 = 2 << 30;
 const MAX_COLUMNS: u32 = 16_384;
-/// A spreadsheet keeps 15 digits, and makes zeros of the rest.
-const LARGEST_EXACT: f64 = 1e15;
+/// The formats below this number are built in, and a file names them by the number alone.
+const FIRST_CUSTOM_FORMAT: u32 = 164;
+
+/// Whoever filtered the sheet may mean the rows that show, or may have forgotten the filter.
+const HIDDEN: &str = "is in a hidden or filtered row; show it to send it, or leave it out with --skip-invalid";
+const UNCALCULATED: &str = "is a formula that was never calculated; open the workbook, recalculate it and save it";
+const DATE: &str =
+    "is a date or a time, which could be shown in several ways; store it as text, or save the sheet as CSV";
 
 struct Sheet {
     workbook: Xlsx<BufReader<File>>,
     name: String,
-    hidden: Vec<u32>,
+    markup: Markup,
 }
 
 /// By its first bytes, whatever it is called.
@@ -39,7 +46,7 @@ pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result
     let sheets = workbook.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet).filter(is_meant);
     let names: Vec<String> = sheets.map(|sheet| sheet.name.clone()).collect();
 
-    let (mut sheet, mut headers) = (Sheet { workbook, name: String::new(), hidden: Vec::new() }, Vec::new());
+    let (mut sheet, mut headers) = (Sheet { workbook, name: String::new(), markup: Markup::default() }, Vec::new());
     for name in names {
         sheet.name = name.clone();
         headers.push((likeliest_header(&mut sheet, wanted)?, name));
@@ -52,7 +59,7 @@ pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result
     let best = headers.into_iter().rev().max_by_key(|(header, _)| header.places.len());
     let (header, name) =
         best.with_context(|| format!("it has no such sheet, only {:?}", sheet.workbook.sheet_names()))?;
-    Ok((Box::new(Sheet { hidden: hidden::rows(path, &name)?, name, ..sheet }), header))
+    Ok((Box::new(Sheet { markup: Markup::read(path, &name)?, name, ..sheet }), header))
 }
 
 impl Table for Sheet {
@@ -68,15 +75,16 @@ impl Table for Sheet {
                 record.number = row.saturating_add(1);
                 record.cells.clear();
             }
-            if column < MAX_COLUMNS && *cell.get_value() != DataRef::Empty {
-                record.cells.resize(record.cells.len().max(column as usize + 1), Ok(String::new()));
-                let format = cells.styles().get(style).and_then(|style| style.number_format.as_ref());
-                record.cells[column as usize] = match self.hidden.binary_search(&record.number) {
-                    // Whoever filtered the sheet may mean the rows that show, or may have forgotten the filter.
-                    Ok(_) => {
-                        Err("is in a hidden or filtered row; show it to send it, or leave it out with --skip-invalid")
-                    }
-                    Err(_) => text(cell.get_value(), format.map_or("", |format| &format.format_code)),
+            let is_empty = *cell.get_value() == DataRef::Empty;
+            let is_uncalculated = self.markup.is_uncalculated((record.number, column.saturating_add(1)), is_empty);
+            if column < MAX_COLUMNS && (is_uncalculated || !is_empty) {
+                record.cells.resize(record.cells.len().max(column as usize + 1), Cell::of_text(""));
+                let value =
+                    read(cell.get_value(), cells.styles().get(style).and_then(|style| style.number_format.as_ref()));
+                record.cells[column as usize] = match (self.markup.is_hidden(record.number), is_uncalculated) {
+                    (true, _) => value.in_doubt(HIDDEN),
+                    (false, true) => value.in_doubt(UNCALCULATED),
+                    (false, false) => value,
                 };
             }
         }
@@ -85,47 +93,22 @@ impl Table for Sheet {
 }
 
 /// What a date or an amount looks like depends on the reader's locale, so only the sheet's author can say.
-fn text(value: &DataRef, format: &str) -> Cell {
+fn read(value: &DataRef, number_format: Option<&NumberFormat>) -> Cell {
+    let code = number_format.map_or("", |format| &format.format_code);
+    let number = |number: f64| {
+        let cell = format::number(number, code);
+        // calamine calls a built-in format `General` if it does not know it, as with Thai dates.
+        let id = number_format.and_then(|format| format.format_id).unwrap_or(0);
+        if code == "General" && (1..FIRST_CUSTOM_FORMAT).contains(&id) { cell.in_doubt(DATE) } else { cell }
+    };
     match value {
-        DataRef::String(text) => tidy(text),
-        DataRef::SharedString(text) => tidy(text),
-        DataRef::Int(number) => shown(*number as f64, format),
-        DataRef::Float(number) => shown(*number, format),
-        DataRef::Bool(flag) => Ok(if *flag { "TRUE" } else { "FALSE" }.into()),
-        DataRef::Empty => Ok(String::new()),
-        DataRef::Error(_) => Err("holds a formula's error"),
-        _ => {
-            Err("is a date or a time, which could be shown in several ways; store it as text, or save the sheet as CSV")
-        }
-    }
-}
-
-/// A number as the sheet shows it, for the formats that show digits alone.
-fn shown(number: f64, format: &str) -> Cell {
-    let (whole, fraction) = format.split_once('.').unwrap_or((format, ""));
-    // Any other character in a format would be shown, and so be part of the number.
-    let is_grouped_digits = format.bytes().all(|byte| b"0#+-() \\".contains(&byte))
-        && format.matches('0').count() <= number.to_string().len();
-    match format {
-        _ if number.abs() >= LARGEST_EXACT => {
-            Err("is a number of over 15 digits, whose last ones are lost; store it as text")
-        }
-        _ if ["", "@"].contains(&format) || format.eq_ignore_ascii_case("general") => {
-            Ok(format!("{number:.14e}").parse().unwrap_or(number).to_string())
-        }
-        _ if whole.bytes().chain(fraction.bytes()).all(|byte| byte == b'0') => {
-            // A spreadsheet rounds halves away from zero, and Rust to the even digit.
-            Ok(format!(
-                "{:0width$.digits$}",
-                number * (1.0 + f64::EPSILON),
-                width = format.len(),
-                digits = fraction.len()
-            ))
-        }
-        // A phone number, with the gaps and dashes of its format left out.
-        _ if is_grouped_digits && number >= 1e9 && number.fract() == 0.0 => Ok(number.to_string()),
-        _ => Err(
-            "is a number with a format that could be shown in several ways; store it as text, or save the sheet as CSV",
-        ),
+        DataRef::String(text) => format::text(text, code),
+        DataRef::SharedString(text) => format::text(text, code),
+        DataRef::Int(whole) => number(*whole as f64),
+        DataRef::Float(float) => number(*float),
+        DataRef::Bool(flag) => Cell::of_text(if *flag { "TRUE" } else { "FALSE" }),
+        DataRef::Empty => Cell::of_text(""),
+        DataRef::Error(_) => Cell::faulty("holds a formula's error"),
+        _ => Cell::faulty(DATE),
     }
 }

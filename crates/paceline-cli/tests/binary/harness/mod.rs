@@ -1,3 +1,4 @@
+mod campaign;
 mod process;
 mod program;
 mod stores;
@@ -6,17 +7,20 @@ mod upstream;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-pub use paceline_servers::{free_port, signal as send_signal};
+pub use campaign::{Campaign, sheet};
+pub use paceline_servers::{SmallDisk, free_port, signal as send_signal};
 pub use process::{Paceline, Reply, Setup, command, run};
 pub use program::{project_file, serve_with, spawn};
 use serde_json::{Value, json};
-pub use stores::{SECRET, Stores};
+pub use stores::{SECRET, Stores, on_both_stores};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 pub use upstream::{Answer, Seen, Upstream};
 
 pub const KEY: &str = "test-key-5c1d7e90aa";
 pub const PRESET: &str = "preset = 'ycloud'\n";
+/// For tests that write to one recipient more often than Meta allows.
+pub const WITHOUT_PAIR_RATE: &str = "preset = 'ycloud'\nquotas.whatsapp_pair_rate = { per = [], limits = [] }\n";
 pub const SENDER: &str = "+15550100001";
 pub const QUEUED: &str = "/v2/whatsapp/messages";
 pub const DIRECT: &str = "/v2/whatsapp/messages/sendDirectly";
@@ -32,6 +36,18 @@ pub fn hourly(quantity: u32) -> String {
 pub fn message(number: usize) -> Value {
     let (to, id) = (format!("+1555020{number:04}"), format!("m{number}"));
     json!({ "from": SENDER, "to": to, "type": "text", "text": { "body": "hello" }, "externalId": id })
+}
+
+/// The same, from one of many senders.
+pub fn message_from(sender: usize, number: usize) -> Value {
+    let mut message = message(number);
+    message["from"] = format!("+1555030{sender:04}").into();
+    message
+}
+
+/// The name of the account that is known only by `key`.
+pub fn account_of(key: &str) -> String {
+    format!("key_{}", hex::encode(&ring::digest::digest(&ring::digest::SHA256, key.as_bytes()).as_ref()[..16]))
 }
 
 /// Fails the test if `condition` does not come true within a generous time.

@@ -3,6 +3,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 
+use paceline_servers::SmallDisk;
 use reqwest::header::HeaderMap;
 use reqwest::{Client, Method, RequestBuilder};
 use ring::hmac;
@@ -15,7 +16,13 @@ use super::{KEY, send_signal};
 
 /// The binary, with nothing from the environment that the tests run in.
 pub fn command(folder: &Path) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_paceline"));
+    command_under(&[], folder)
+}
+
+fn command_under(wrapper: &[String], folder: &Path) -> Command {
+    let mut words = wrapper.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_paceline")]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     command.current_dir(folder).env_clear().kill_on_drop(true).stdin(Stdio::null());
     command
 }
@@ -30,6 +37,8 @@ pub async fn run(command: &mut Command) -> (i32, String) {
 #[derive(Clone)]
 pub struct Setup {
     folder: Arc<TempDir>,
+    /// A program that runs the binary, with its arguments.
+    wrapper: Vec<String>,
     args: Vec<String>,
     env: Vec<(String, String)>,
 }
@@ -39,7 +48,7 @@ impl Setup {
     pub fn new(subcommand: &str, policy: &str, upstream: &str) -> Self {
         let upstream = if upstream == "sandbox" { "--sandbox".into() } else { format!("--upstream={upstream}") };
         let args = [subcommand, "policy.toml", "--state=state", &upstream].map(String::from).into();
-        let setup = Self { folder: tempfile::tempdir().unwrap().into(), args, env: Vec::new() };
+        let setup = Self { folder: tempfile::tempdir().unwrap().into(), wrapper: Vec::new(), args, env: Vec::new() };
         setup.write("policy.toml", policy);
         setup.env("PACELINE_LISTEN", "0").env("PACELINE_ADMIN", "0").env("PACELINE_THREADS", "2")
     }
@@ -47,6 +56,17 @@ impl Setup {
     pub fn arg(mut self, arg: &str) -> Self {
         self.args.push(arg.into());
         self
+    }
+
+    pub fn under(self, wrapper: Vec<String>) -> Self {
+        Self { wrapper, ..self }
+    }
+
+    /// Keeps the state folder on `disk`.
+    pub fn on(mut self, disk: &SmallDisk) -> Self {
+        self.args[2] = format!("--state={}/state", disk.path().display());
+        let wrapper = disk.prefix(self.folder.path());
+        self.under(wrapper)
     }
 
     pub fn without_policy(mut self) -> Self {
@@ -68,7 +88,7 @@ impl Setup {
     }
 
     pub fn command(&self) -> Command {
-        let mut command = command(self.folder.path());
+        let mut command = command_under(&self.wrapper, self.folder.path());
         command.args(&self.args).envs(self.env.clone());
         command
     }
@@ -125,6 +145,27 @@ impl Paceline {
 
     pub fn post(&self, path: &str, body: &Value) -> impl Future<Output = Reply> + use<> {
         Reply::to(self.request(Method::POST, path).body(body.to_string()))
+    }
+
+    /// Queues the messages one after another, and returns their ids.
+    pub async fn enqueue_as(&self, key: &str, messages: impl IntoIterator<Item = Value>) -> Vec<String> {
+        let mut ids = Vec::new();
+        for message in messages {
+            let request = self.request_as(key, Method::POST, super::QUEUED).header("prefer", "respond-async");
+            let reply = Reply::to(request.body(message.to_string())).await;
+            assert!([200, 202].contains(&reply.status), "{reply:?}");
+            ids.push(reply.json()["id"].as_str().unwrap().into());
+        }
+        ids
+    }
+
+    pub async fn enqueue(&self, numbers: std::ops::Range<usize>) -> Vec<String> {
+        self.enqueue_as(KEY, numbers.map(super::message)).await
+    }
+
+    pub async fn reload(&self, policy: &str) -> Value {
+        self.setup.write("policy.toml", policy);
+        self.admin(Method::POST, "/api/reload", "").await.json()
     }
 
     pub async fn admin_get(&self, path: &str) -> Reply {

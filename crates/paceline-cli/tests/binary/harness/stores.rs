@@ -1,6 +1,6 @@
 use paceline_servers::{Postgres, Redis};
 
-use super::Setup;
+use super::{Setup, Upstream};
 
 pub const SECRET: &str = "a-secret-of-thirty-two-characters";
 
@@ -19,4 +19,13 @@ impl Stores {
         let setup = setup.arg("--counters").arg(&self.redis.url);
         setup.env("PACELINE_QUEUE", &self.postgres.url).env("PACELINE_SECRET", SECRET)
     }
+}
+
+/// Runs a test on SQLite and then on PostgreSQL, each time with an upstream of its own.
+pub async fn on_both_stores(subcommand: &str, policy: &str, test: impl AsyncFn(Setup, Upstream)) {
+    let upstream = Upstream::start().await;
+    test(Setup::new(subcommand, policy, &upstream.url), upstream).await;
+    println!("It has passed on SQLite.");
+    let (stores, upstream) = (Stores::start(), Upstream::start().await);
+    test(stores.share(Setup::new(subcommand, policy, &upstream.url)), upstream).await;
 }

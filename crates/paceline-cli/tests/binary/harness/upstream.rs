@@ -52,6 +52,17 @@ impl Answer {
         Self::json(status, &json!({}))
     }
 
+    /// YCloud's own refusal.
+    pub fn error(status: u16, code: &str) -> Self {
+        Self::json(status, &json!({ "error": { "status": status, "code": code } }))
+    }
+
+    /// An ingress's refusal.
+    pub fn page(status: u16) -> Self {
+        let response = Response::builder().status(status).header("content-type", "text/html");
+        Self { response: Some(response.body("<html>default backend</html>".into()).unwrap()), delay: Duration::ZERO }
+    }
+
     pub fn hang_up() -> Self {
         Self { response: None, delay: Duration::ZERO }
     }
@@ -123,6 +134,11 @@ impl Upstream {
     pub fn answers(&self, answers: impl IntoIterator<Item = Answer>) {
         let mut answers = Vec::from_iter(answers).into_iter();
         self.script(move |_| answers.next().unwrap_or_else(Answer::ok));
+    }
+
+    /// How many requests other than POSTs it has had, such as calls of `auth.verify`.
+    pub fn probes(&self) -> usize {
+        self.state.lock().unwrap().0.iter().filter(|seen| seen.head.method != "POST").count()
     }
 
     pub fn posts(&self) -> Vec<Seen> {

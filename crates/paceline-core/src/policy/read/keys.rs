@@ -2,7 +2,7 @@
 
 use super::settings::header_name;
 use super::{Field, entries};
-use crate::classify::Pointer;
+use crate::classify::{Pointer, names_a_secret};
 use crate::policy::{Auth, Key, KeyFormat, KeySource};
 
 const SOURCES: [&str; 4] = ["header", "query", "path", "json"];
@@ -34,11 +34,6 @@ pub(super) fn keys(root: Field, auth: &Auth) -> Vec<Key> {
 
 fn plain(name: &str, source: KeySource) -> Key {
     Key { name: name.into(), source, format: KeyFormat::Text, optional: false, assigned: Default::default() }
-}
-
-fn names_a_secret(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    ["auth", "key", "token", "secret", "cookie", "session", "password"].iter().any(|word| name.contains(word))
 }
 
 fn source(table: Field) -> Option<KeySource> {

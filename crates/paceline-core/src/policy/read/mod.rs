@@ -65,6 +65,8 @@ fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
         upstream: settings::upstream(root),
         queue: settings::queue(root),
         counters: settings::counters(root),
+        has_queued_routes: routes.iter().any(|route| route.queue.is_some()),
+        has_ycloud_routes: routes.iter().flat_map(|route| &route.queue).any(|queue| queue.ycloud_reply),
         auth,
         responses,
         keys,

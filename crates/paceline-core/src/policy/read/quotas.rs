@@ -15,7 +15,7 @@ use crate::policy::{ACCOUNT, Auth, Key, KeyIndex, Quota};
 pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth, dialect: Dialect) -> Vec<Quota> {
     let mut ids = HashSet::default();
     let quota = |table: Field| {
-        let name = table.only(&["per", "limits", "throttled_by", "shadow"]).identifier();
+        let name = table.only(&["per", "limits", "throttled_by", "shadow", "across_accounts"]).identifier();
         let mut per = Vec::new();
         for item in table.require("per", "[\"client_ip\"]").into_iter().flat_map(Field::items) {
             match item.one_of("key", keys.iter().map(|key| key.name.as_str())) {
@@ -35,7 +35,11 @@ pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth, dialect: Dialect) -
             let pause = field.only(&["json", "values", "pause"]).get("pause").and_then(Field::span);
             Some((body_match(field)?, pause.unwrap_or_default()))
         });
-        Quota { per, base: base.into(), plans: Vec::new() }
+        let across_accounts = table.get("across_accounts").and_then(|field| match field.boolean()? {
+            true if !per.contains(&ACCOUNT) => field.fail("this needs `account` in `per`"),
+            flag => Some(flag),
+        });
+        Quota { per, across_accounts: across_accounts.unwrap_or(false), base: base.into(), plans: Vec::new() }
     };
     entries(root, "quotas").map(quota).collect()
 }

@@ -52,9 +52,11 @@ pub(super) fn upstream(root: Field) -> Upstream {
     #[rustfmt::skip]
     let get = section(root, "upstream", &[
         "url", "provider_url", "ca_file", "http2", "timeout", "connect_timeout", "idle_timeout",
-        "max_in_flight", "max_held", "max_held_bytes", "max_wait", "max_attempts", "halt_on",
+        "max_in_flight", "max_held", "max_held_bytes", "max_wait", "max_attempts", "max_pause", "halt_on",
+        "idempotency",
     ]);
     let url = |field: Field| field.parsed(Upstream::URL_FORM, Upstream::parse_url);
+    let idempotency = [("paceline", false), ("upstream", true)];
     Upstream {
         url: get("url").and_then(url),
         provider_url: get("provider_url").and_then(url),
@@ -69,7 +71,9 @@ pub(super) fn upstream(root: Field) -> Upstream {
         max_held_bytes: get("max_held_bytes").and_then(Field::size).unwrap_or(256 << 20),
         max_wait: get("max_wait").and_then(Field::span),
         max_attempts: get("max_attempts").and_then(|field| field.number(1..=100)).unwrap_or(5),
+        max_pause: get("max_pause").and_then(Field::span).unwrap_or(Span::secs(6 * 3_600)),
         halt_on: get("halt_on").and_then(|field| body_match(field.only(&["json", "values"]))),
+        honours_idempotency: get("idempotency").and_then(|field| field.choice(&idempotency)).unwrap_or(false),
     }
 }
 
@@ -97,11 +101,12 @@ fn challenge(credential: &HeaderName) -> HeaderValue {
 }
 
 pub(super) fn queue(root: Field) -> QueueSettings {
-    let get = section(root, "queue", &["ttl", "retention", "max_waiting"]);
+    let get = section(root, "queue", &["ttl", "retention", "max_waiting", "max_waiting_bytes"]);
     QueueSettings {
         ttl: get("ttl").and_then(Field::span).unwrap_or(Span::secs(86_400)),
         retention: get("retention").and_then(Field::span).unwrap_or(Span::secs(7 * 86_400)),
         max_waiting: get("max_waiting").and_then(Field::count).unwrap_or(1_000_000).into(),
+        max_waiting_bytes: get("max_waiting_bytes").and_then(Field::size).unwrap_or(1 << 30) as u64,
     }
 }
 

@@ -19,9 +19,10 @@ pub(super) fn place(quotas: &mut [Quota], routes: &[Route], keys: &[Key]) {
 
     let mut common: Vec<Vec<KeyIndex>> = quotas.iter().map(|quota| quota.per.clone()).collect();
     for (index, quota) in quotas.iter().enumerate() {
-        common[leader(&mut leaders, index)].retain(|key| quota.per.contains(key));
+        common[leader(&mut leaders, index)]
+            .retain(|key| quota.per.contains(key) && !(quota.across_accounts && *key == ACCOUNT));
     }
-    for (index, Quota { per, base, plans }) in quotas.iter_mut().enumerate() {
+    for (index, Quota { per, base, plans, .. }) in quotas.iter_mut().enumerate() {
         // Not by the order in the file, which an edit may change.
         let key = common[leader(&mut leaders, index)].iter().min_by_key(|&&key| (key != ACCOUNT, &keys[key].name));
         for allowance in [base].into_iter().chain(plans.iter_mut().map(|(_, allowance)| allowance)) {

@@ -10,9 +10,9 @@ use tokio_postgres_rustls::MakeRustlsConnect;
 use super::Url;
 use crate::store::{Result, StoreError, newer_format, other_secret};
 
-/// Each takes the schema from the version of its place to the next.
-const MIGRATIONS: [&str; 2] =
-    [concat!(include_str!("tables.sql"), include_str!("functions.sql")), include_str!("from-1.sql")];
+const VERSION: i32 = 3;
+/// The first takes the tables of version 1 to version 2, and so on.
+const MIGRATIONS: [&str; 2] = [include_str!("from-1.sql"), include_str!("from-2.sql")];
 
 /// Longer than `statement_timeout`, so that a slow statement fails for certain before it is given up on.
 const PATIENCE: Duration = Duration::from_secs(6);
@@ -113,9 +113,9 @@ impl Database {
             }
             None => None,
         };
-        let (version, latest) = (stored.as_ref().map_or(0, |meta| meta.get(0)), MIGRATIONS.len() as i32);
-        if version > latest {
-            return Err(newer_format(version, latest));
+        let version = stored.as_ref().map_or(0, |meta| meta.get(0));
+        if version > VERSION {
+            return Err(newer_format(version, VERSION));
         }
         if stored.as_ref().is_some_and(|meta| meta.get::<_, &[u8]>(2) != check) {
             return Err(other_secret());
@@ -130,13 +130,16 @@ impl Database {
         if transaction.query_opt("SELECT FROM pg_namespace WHERE nspname = 'paceline'", &[]).await?.is_none() {
             transaction.batch_execute("CREATE SCHEMA paceline").await?;
         }
-        for migration in &MIGRATIONS[version as usize..] {
-            transaction.batch_execute(migration).await?;
+        if version < VERSION {
+            let steps = if version == 0 { &[include_str!("tables.sql")] } else { &MIGRATIONS[version as usize - 1..] };
+            for step in steps.iter().chain([&include_str!("functions.sql")]) {
+                transaction.batch_execute(step).await?;
+            }
         }
         if stored.is_none() {
             transaction.execute("INSERT INTO paceline.meta VALUES (0, $1, $2)", &[&check, &fleet]).await?;
         }
-        transaction.execute("UPDATE paceline.meta SET version = $1 WHERE version < $1", &[&latest]).await?;
+        transaction.execute("UPDATE paceline.meta SET version = $1 WHERE version < $1", &[&VERSION]).await?;
         Ok(transaction.commit().await?)
     }
 }

@@ -1,8 +1,22 @@
--- Format version 1. Every change of state is one call of one of these functions, which take turns under one lock. So
--- no client is ever waited for while the lock is held, and a frozen node holds up nobody.
+-- Every change of state is one call of one of these functions, which take turns under one lock. So no client is ever
+-- waited for while the lock is held, and a frozen node holds up nobody.
 --
 -- Where a row is wanted by its `seq`, its state is compared as `state + 0`: with stale statistics, the planner might
 -- otherwise read all of an index on the state.
+
+-- Functions hold no data, so each migration replaces them all.
+DO $$
+DECLARE
+    earlier regprocedure;
+BEGIN
+    FOR earlier IN SELECT oid FROM pg_proc WHERE pronamespace = 'paceline'::regnamespace LOOP
+        EXECUTE format('DROP FUNCTION %s', earlier);
+    END LOOP;
+END $$;
+
+-- What a message counts for against its account's bound in bytes.
+CREATE FUNCTION paceline.size(routing bytea, sealed bytea, body bytea) RETURNS bigint LANGUAGE sql IMMUTABLE
+AS 'SELECT length(routing)::bigint + length(sealed) + length(body)';
 
 CREATE FUNCTION paceline.take_turn() RETURNS void LANGUAGE sql AS 'SELECT pg_advisory_xact_lock(1885430629, 1)';
 
@@ -68,18 +82,22 @@ DECLARE
     urgencies smallint[];
 BEGIN
     WITH moves AS MATERIALIZED (
-        SELECT seq, target, wait, (SELECT state FROM paceline.messages WHERE seq = asked.seq) AS source
-        FROM unnest(seqs, states, waits) AS asked(seq, target, wait)
+        SELECT asked.seq, target, wait, source, bytes
+        FROM unnest(seqs, states, waits) AS asked(seq, target, wait), LATERAL (
+            SELECT state AS source, paceline.size(routing, sealed, body) AS bytes
+            FROM paceline.messages WHERE seq = asked.seq OFFSET 0
+        ) AS before
     ), moved AS (
         UPDATE paceline.messages AS own SET
             state = target,
             updated = now,
             not_before = coalesce(wait, 0),
+            parked = false,
             attempts = attempts + (target = 1)::integer,
             node = CASE WHEN target = 1 THEN me ELSE node END,
             sealed = CASE WHEN target NOT IN (2, 5) THEN sealed END
         FROM moves WHERE own.seq = moves.seq
-        RETURNING source, target, lane, ord, held, urgency, account, route, sender,
+        RETURNING source, target, lane, ord, held, urgency, account, route, sender, bytes,
             (target < 2)::integer - (source < 2)::integer AS joined
     ), counted AS (
         UPDATE paceline.counts SET messages = messages + change
@@ -89,8 +107,10 @@ BEGIN
         ) AS changes
         WHERE counts.state = changes.state
     ), by_account AS (
-        UPDATE paceline.accounts SET in_line = in_line + change
-        FROM (SELECT account, sum(joined) AS change FROM moved WHERE joined <> 0 GROUP BY account) AS changes
+        UPDATE paceline.accounts SET in_line = in_line + change, bytes_in_line = bytes_in_line + bytes
+        FROM (
+            SELECT account, sum(joined) AS change, sum(joined * bytes) AS bytes FROM moved WHERE joined <> 0 GROUP BY account
+        ) AS changes
         WHERE accounts.account = changes.account
     ), by_lane AS (
         INSERT INTO paceline.lanes
@@ -140,35 +160,39 @@ AS 'SELECT seq, NULL::smallint, NULL::bigint, provider_id, note, NULL::smallint,
 CREATE FUNCTION paceline.admit(base bigint, arrivals paceline.arrival[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     results bigint[];
+    tight record;
+    arrival record;
 BEGIN
     SELECT
         array_agg(CASE WHEN key IS NULL THEN base + ordinality ELSE coalesce((
             SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN seq ELSE -1 END
             FROM paceline.idempotency WHERE key = own.key
         ), base + ordinality) END)
-    INTO results FROM unnest(arrivals) WITH ORDINALITY AS own
-    HAVING min(max_waiting) >= count(*) + (SELECT sum(messages) FROM paceline.counts WHERE state < 2);
-    IF FOUND THEN
-        RETURN results;
-    END IF;
+    INTO results FROM unnest(arrivals) WITH ORDINALITY AS own;
 
-    -- Only now can an account be full.
-    RETURN ARRAY(
-        SELECT CASE
-            WHEN known IS NOT NULL THEN known
-            WHEN count(*) FILTER (WHERE known IS NULL) OVER (PARTITION BY account ORDER BY place)
-                + coalesce((SELECT in_line FROM paceline.accounts WHERE account = asked.account), 0) > max_waiting THEN 0
-            ELSE base + place
-        END
+    -- Only for an account that may be full are the arrivals gone through one by one.
+    FOR tight IN
+        SELECT account, coalesce(in_line, 0) AS messages, coalesce(bytes_in_line, 0) AS bytes
         FROM (
-            SELECT ordinality AS place, account, max_waiting, (
-                SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN seq ELSE -1 END
-                FROM paceline.idempotency WHERE key = own.key
-            ) AS known
-            FROM unnest(arrivals) WITH ORDINALITY AS own OFFSET 0
-        ) AS asked
-        ORDER BY place
-    );
+            SELECT account, min(max_waiting) - count(*) AS spare_messages,
+                min(max_waiting_bytes) - sum(paceline.size(routing, sealed, body)) AS spare_bytes
+            FROM unnest(arrivals) GROUP BY account
+        ) AS asked LEFT JOIN paceline.accounts USING (account)
+        WHERE coalesce(in_line, 0) > spare_messages OR coalesce(bytes_in_line, 0) > spare_bytes
+    LOOP
+        FOR arrival IN
+            SELECT ordinality AS place, max_waiting, max_waiting_bytes, paceline.size(routing, sealed, body) AS bytes
+            FROM unnest(arrivals) WITH ORDINALITY WHERE account = tight.account AND results[ordinality] = base + ordinality
+        LOOP
+            IF tight.messages >= arrival.max_waiting OR tight.bytes + arrival.bytes > arrival.max_waiting_bytes THEN
+                results[arrival.place] := 0;
+            ELSE
+                tight.messages := tight.messages + 1;
+                tight.bytes := tight.bytes + arrival.bytes;
+            END IF;
+        END LOOP;
+    END LOOP;
+    RETURN results;
 END $$;
 
 -- Stores the arrivals that `admit` allows, and returns what it said.
@@ -201,17 +225,19 @@ BEGIN
             ),
             account, route, sender, external_id, routing, sealed, body
         FROM unnest(arrivals) WITH ORDINALITY AS new WHERE results[ordinality] = base + ordinality
-        RETURNING seq, held, lane, urgency, account, route, sender
+        RETURNING seq, held, lane, urgency, account, route, sender, paceline.size(routing, sealed, body) AS bytes
     ), by_lane AS (
-        SELECT lane, count(*) AS added, account, route, sender FROM inserted GROUP BY lane, account, route, sender
+        SELECT lane, count(*) AS added, sum(bytes) AS bytes, account, route, sender
+        FROM inserted GROUP BY lane, account, route, sender
     ), laned AS (
         INSERT INTO paceline.lanes SELECT lane, me, added, account, route, sender FROM by_lane
         ON CONFLICT (id) DO UPDATE SET in_line = paceline.lanes.in_line + excluded.in_line
         RETURNING id, owner
     ), by_account AS (
-        INSERT INTO paceline.accounts SELECT account, sum(added), true FROM by_lane GROUP BY account
+        INSERT INTO paceline.accounts SELECT account, sum(added), true, sum(bytes) FROM by_lane GROUP BY account
         ON CONFLICT (account) DO UPDATE SET
-            in_line = accounts.in_line + excluded.in_line, is_proven = accounts.is_proven OR accounts.in_line = 0
+            in_line = accounts.in_line + excluded.in_line, bytes_in_line = accounts.bytes_in_line + excluded.bytes_in_line,
+            is_proven = accounts.is_proven OR accounts.in_line = 0
     ), counted AS (
         UPDATE paceline.counts SET messages = messages + (SELECT count(*) FROM inserted) WHERE state = 0
     )
@@ -232,13 +258,17 @@ BEGIN
     RETURN results;
 END $$;
 
--- The fence: a node begins only the messages of lanes that it owns. Returns those that it has begun.
+-- The fence: a node begins only the messages of lanes that it owns, and none in a database that has been restored.
+-- Returns those that it has begun.
 -- psql could not restore a dump with a function named just `begin`.
 CREATE FUNCTION paceline.begin_attempts(me bigint, now bigint, seqs bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     begun bigint[];
     expired bigint[];
 BEGIN
+    IF EXISTS (SELECT FROM paceline.settings WHERE name = 'restored') THEN
+        RETURN NULL;
+    END IF;
     SELECT array_agg(seq) FILTER (WHERE expires > now), array_agg(seq) FILTER (WHERE expires <= now) INTO begun, expired
     FROM paceline.messages
     WHERE seq = ANY (seqs) AND state + 0 = 0 AND NOT held AND me = (SELECT owner FROM paceline.lanes WHERE id = lane);
@@ -296,6 +326,12 @@ BEGIN
     END IF;
 END $$;
 
+-- Pauses the queue if it lacks a round that a node knows to have been committed. `reap` forgets a node after seven days.
+CREATE FUNCTION paceline.check_watermark(node bigint, known_round bigint, reason text) RETURNS void LANGUAGE sql AS $$
+    INSERT INTO paceline.settings SELECT 'restored', reason
+    WHERE NOT EXISTS (SELECT FROM paceline.nodes WHERE id = node AND round >= known_round) ON CONFLICT DO NOTHING
+$$;
+
 -- One round of a node: it renews the lease, and does all that has gathered since the last. Returns the results of
 -- `accept` and then of `begin`. A round that is sent again returns its first result.
 CREATE FUNCTION paceline.work(
@@ -349,8 +385,45 @@ DECLARE
     deferred record;
 BEGIN
     PERFORM paceline.take_turn();
-    UPDATE paceline.messages SET not_before = until WHERE seq = wanted AND state + 0 = 0 RETURNING lane, urgency INTO deferred;
+    UPDATE paceline.messages SET not_before = until, parked = false WHERE seq = wanted AND state + 0 = 0
+    RETURNING lane, urgency INTO deferred;
     PERFORM paceline.announce(ARRAY[deferred.lane], ARRAY[deferred.urgency]);
+END $$;
+
+CREATE FUNCTION paceline.shorten_waits(ids bigint[], until bigint) RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    -- Found before the lock is taken, because that reads the lanes' whole index.
+    deferred constant bigint[] := ARRAY(
+        SELECT seq FROM unnest(ids) AS id, LATERAL (
+            SELECT seq FROM paceline.messages WHERE lane = id AND state = 0 AND NOT held AND NOT parked AND not_before > until
+            ORDER BY lane, urgency, seq
+        ) AS later
+    );
+BEGIN
+    PERFORM paceline.take_turn();
+    UPDATE paceline.messages SET not_before = until WHERE seq = ANY (deferred) AND not_before + 0 > until;
+    PERFORM paceline.announce(ids, array_fill(0::smallint, ARRAY[cardinality(ids)]));
+END $$;
+
+CREATE FUNCTION paceline.park(seqs bigint[]) RETURNS void LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM paceline.take_turn();
+    UPDATE paceline.messages SET parked = true WHERE seq = ANY (seqs) AND state + 0 = 0;
+END $$;
+
+-- Returns whether there may be more.
+CREATE FUNCTION paceline.unpark(id bigint, batch integer) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    seqs bigint[];
+BEGIN
+    -- Each lane calls this when it starts, and few have anything parked, so the lock is taken only then.
+    seqs := ARRAY(SELECT seq FROM paceline.messages WHERE lane = id AND parked ORDER BY lane, urgency, seq LIMIT batch);
+    IF cardinality(seqs) = 0 THEN
+        RETURN false;
+    END IF;
+    PERFORM paceline.take_turn();
+    UPDATE paceline.messages SET parked = false WHERE seq = ANY (seqs);
+    RETURN cardinality(seqs) = batch;
 END $$;
 
 -- Moves a message to `targets[its state + 1]`, unless that is NULL. Returns the state that it was in.
@@ -375,17 +448,49 @@ BEGIN
     END IF;
     PERFORM paceline.move_all(me, now, ARRAY[wanted], targets[own.state + 1]);
     IF note IS NOT NULL THEN
-        PERFORM paceline.keep(ARRAY[paceline.noted(wanted, provider_id, note)]);
+        INSERT INTO paceline.receipts (seq, provider_id, note) VALUES (wanted, provider_id, note)
+        ON CONFLICT (seq) DO UPDATE SET provider_id = excluded.provider_id, note = excluded.note;
     END IF;
     RETURN own.state;
 END $$;
 
--- Settles `proved` as sent, if its namesakes are still in the states that the proof was made from.
+-- Gives a message another account and other headers. Returns false if it is on its way, or must stay behind one that
+-- is; and NULL if it no longer has `old_sealed`.
+CREATE FUNCTION paceline.rekey(
+    me bigint, now bigint, wanted bigint, old_sealed bytea, new_sealed bytea, new_account bytea, new_lane bigint, new_ord bigint
+) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    own record;
+BEGIN
+    PERFORM paceline.take_turn();
+    SELECT state, held, account, expires INTO own FROM paceline.messages WHERE seq = wanted AND sealed = old_sealed;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    ELSIF own.state = 1 OR own.state = 0 AND own.held AND own.account <> new_account THEN
+        RETURN false;
+    END IF;
+    INSERT INTO paceline.accounts VALUES (new_account, 0, false) ON CONFLICT DO NOTHING;
+    -- It leaves one line and joins the other as an expired message that is retried would.
+    IF own.state = 0 THEN
+        PERFORM paceline.move_all(me, now, ARRAY[wanted], 4);
+    END IF;
+    UPDATE paceline.messages SET sealed = new_sealed, account = new_account, lane = new_lane, ord = new_ord WHERE seq = wanted;
+    IF own.state = 0 THEN
+        PERFORM paceline.change(me, now, wanted, array_fill(0::smallint, ARRAY[7]), own.expires, NULL, NULL);
+    END IF;
+    RETURN true;
+END $$;
+
+-- Settles `proved` as sent, unless another message has the provider's id. Returns false if its namesakes are no longer
+-- in the states that the proof was made from.
 CREATE FUNCTION paceline.witness(
-    me bigint, now bigint, proved bigint, provider_id bytea, seqs bigint[], states smallint[]
+    me bigint, now bigint, proved bigint, theirs bytea, seqs bigint[], states smallint[]
 ) RETURNS boolean LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM paceline.take_turn();
+    IF EXISTS (SELECT FROM paceline.receipts WHERE provider_id IS NOT NULL AND sha256(provider_id) = sha256(theirs)) THEN
+        RETURN true;
+    END IF;
     IF EXISTS (
         SELECT FROM unnest(seqs, states) AS seen(seq, state)
         WHERE state IS DISTINCT FROM (SELECT state FROM paceline.messages WHERE seq = seen.seq)
@@ -393,7 +498,7 @@ BEGIN
         RETURN false;
     END IF;
     PERFORM paceline.move_all(me, now, ARRAY[proved], 2);
-    PERFORM paceline.keep(ARRAY[paceline.noted(proved, provider_id, 'settled by a webhook')]);
+    PERFORM paceline.keep(ARRAY[paceline.noted(proved, theirs, 'settled by a webhook')]);
     RETURN true;
 END $$;
 

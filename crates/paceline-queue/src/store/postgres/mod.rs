@@ -4,6 +4,7 @@
 //! rounds; everything else takes a connection from a small pool.
 
 mod connect;
+mod rekey;
 mod round;
 mod rows;
 mod session;
@@ -12,6 +13,8 @@ mod url;
 mod webhooks;
 mod writer;
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -30,9 +33,10 @@ pub use url::Url;
 use writer::Writer;
 
 use super::{
-    Accepted, Backlog, Begun, Bell, Counts, Filter, Front, Recalled, Result, Store, StoreError, TIDY_BATCH, time,
+    Accepted, Backlog, Begun, Bell, Capacity, Counts, Filter, Front, Recalled, Rekey, Rekeyed, Result, Store,
+    StoreError, TIDY_BATCH, time,
 };
-use crate::message::{Change, Idempotency, Message, NewMessage, Selection, Seq, Settlement, State, StoredThrottle};
+use crate::message::{Change, Idempotency, Message, NewMessage, Seq, Settlement, State, StoredThrottle};
 use crate::reconcile::Event;
 
 /// A statement's parameters.
@@ -53,11 +57,13 @@ pub struct Postgres {
 
 impl Postgres {
     /// Connects, creates or migrates the schema `paceline`, and joins the nodes. All of them have the same `fleet` and
-    /// the same `check` of their secret. Without `tls`, it trusts no server.
+    /// the same `check` of their secret. Without `tls`, it trusts no server. The file `watermark` tells this
+    /// node whether the database has gone back in time.
     pub async fn open(
         url: Url,
         tls: Option<rustls::ClientConfig>,
         (fleet, check): (&str, &[u8]),
+        watermark: PathBuf,
         clock: Clock,
     ) -> Result<Self> {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
@@ -69,7 +75,7 @@ impl Postgres {
             Self { shared: shared.clone(), writer: runtime.spawn(async {}).abort_handle(), runtime: Some(runtime) };
         let start = async move {
             shared.database.migrate(&fleet, &check).await?;
-            Ok(tokio::spawn(Writer::start(shared).await?.run()).abort_handle())
+            Ok(tokio::spawn(Writer::start(shared, &watermark).await?.run()).abort_handle())
         };
         store.writer = store.spawn(start).await?;
         store.reconsider_events().await.map(|()| store)
@@ -129,8 +135,8 @@ impl Store for Postgres {
         &self.shared.bell
     }
 
-    async fn accept(&self, message: NewMessage, max_waiting: u64) -> Result<Accepted> {
-        let arrival = Box::new(Arrival::of(message, max_waiting));
+    async fn accept(&self, message: NewMessage, capacity: Capacity) -> Result<Accepted> {
+        let arrival = Box::new(Arrival::of(message, capacity));
         self.shared.submit(|reply| Job::Accept(arrival, reply)).await
     }
 
@@ -151,16 +157,32 @@ impl Store for Postgres {
         self.query("SELECT paceline.defer($1, $2)", values![seq, time(not_before)]).await.map(drop)
     }
 
-    async fn sealed(&self, seq: Seq) -> Result<Option<Vec<u8>>> {
-        let rows = self.query("SELECT sealed FROM paceline.messages WHERE seq = $1", values![seq]).await?;
-        Ok(rows.first().and_then(|row| row.get(0)))
+    async fn shorten_waits(&self, lanes: Vec<i64>, until: Wall) -> Result<()> {
+        self.query("SELECT paceline.shorten_waits($1, $2)", values![lanes, time(until)]).await.map(drop)
+    }
+
+    async fn park(&self, seqs: Vec<Seq>) -> Result<()> {
+        self.query("SELECT paceline.park($1)", values![seqs]).await.map(drop)
+    }
+
+    async fn unpark(&self, lane: i64) -> Result<bool> {
+        Ok(self.query("SELECT paceline.unpark($1, $2)", values![lane, TIDY_BATCH as i32]).await?[0].get(0))
+    }
+
+    async fn sealed(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>> {
+        let sql = "SELECT seq, sealed FROM paceline.messages WHERE seq = ANY ($1) AND sealed IS NOT NULL";
+        Ok(self.query(sql, values![seqs]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
+    }
+
+    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<Rekeyed> {
+        self.rekey_batch(&rekey, state, after).await
     }
 
     async fn change_all(&self, seqs: Vec<Seq>, change: Change) -> Result<Vec<Option<State>>> {
         let targets = State::ALL.map(|from| change.leads(from).map(|to| to as i16));
         let expires = if let Change::Retry(expires) = change { Some(time(expires)) } else { None };
-        let receipt = change.receipt().unwrap_or_default();
-        let [provider_id, note] = [receipt.provider_id, receipt.note].map(|text| text.map(String::into_bytes));
+        let (provider_id, note) = change.annotation().unzip();
+        let [provider_id, note] = [provider_id.flatten(), note].map(|text| text.map(Vec::<u8>::from));
         let values = values![self.shared.node, self.now(), seqs, targets, expires, provider_id, note];
         let sql = "SELECT paceline.change($1, $2, seq, $4, $5, $6, $7) FROM unnest($3::bigint[]) AS seq";
         let was_in = |row: &Row| row.get::<_, Option<i16>>(0).map(rows::state).transpose();
@@ -188,7 +210,7 @@ impl Store for Postgres {
         .await
     }
 
-    async fn list(&self, Filter { state, lanes, external_id, before, limit }: Filter) -> Result<Vec<Message>> {
+    async fn list(&self, Filter { state, lanes, route, external_id, before, limit }: Filter) -> Result<Vec<Message>> {
         // Each index is asked for by the order that only it has.
         let (range, order) = match (&external_id, state) {
             (Some(_), _) => ("namesake = $7 AND seq + 0 < $1", "namesake DESC, seq DESC"),
@@ -197,13 +219,14 @@ impl Store for Postgres {
         };
         let sql = format!(
             "{MESSAGES} WHERE coalesce(state = $3, true) AND coalesce(account = $4, true) AND coalesce(sender = $5, true)
+             AND coalesce(route = $8, true)
              AND ($6::bytea IS NULL OR external_id = $6 AND namesake + 0 = $7::bigint) AND {range} ORDER BY {order} LIMIT $2"
         );
         let namesake = external_id.as_deref().map(rows::namesake);
-        let [account, sender, external_id] =
-            [lanes.account, lanes.sender, external_id].map(|text| text.map(String::into_bytes));
+        let [account, sender, route, external_id] =
+            [lanes.account, lanes.sender, route, external_id].map(|text| text.map(String::into_bytes));
         let (before, state) = (before.unwrap_or(Seq::MAX), state.map(|state| state as i16));
-        self.messages(sql, values![before, limit as i64, state, account, sender, external_id, namesake]).await
+        self.messages(sql, values![before, limit as i64, state, account, sender, external_id, namesake, route]).await
     }
 
     async fn counts(&self) -> Result<Counts> {
@@ -235,6 +258,14 @@ impl Store for Postgres {
         Ok(rows.await?.iter().map(throttle).collect())
     }
 
+    async fn shorten_throttles(&self, throttles: Vec<StoredThrottle>) -> Result<()> {
+        for StoredThrottle { quota, key, until } in throttles {
+            let sql = "UPDATE paceline.throttles SET until = least(until, $3) WHERE quota = $1 AND key = $2";
+            self.query(sql, values![i64::from(quota.0), Vec::from(key.as_bytes()), time(until)]).await?;
+        }
+        Ok(())
+    }
+
     async fn proven(&self) -> Result<Vec<String>> {
         let rows = self.query("SELECT account FROM paceline.accounts WHERE is_proven", values![]).await?;
         Ok(rows.iter().map(|row| rows::text(row.get(0))).collect())
@@ -245,15 +276,37 @@ impl Store for Postgres {
         Ok(self.query(sql, values![keys]).await?.iter().map(|row| row.get(0)).collect())
     }
 
-    async fn paused(&self) -> Result<Vec<Selection>> {
-        let rows = self.query("SELECT paused FROM paceline.meta", values![]).await?;
-        serde_json::from_str(rows[0].get(0)).map_err(|error| StoreError::new(error.to_string()))
+    async fn settings(&self) -> Result<BTreeMap<String, String>> {
+        let rows = self.query("SELECT name, value FROM paceline.settings", values![]).await?;
+        Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
-    async fn set_paused(&self, before: &[Selection], after: &[Selection]) -> Result<bool> {
-        let [before, after] = [before, after].map(|all| serde_json::json!(all).to_string());
-        let sql = "UPDATE paceline.meta SET paused = $2 WHERE paused = $1 RETURNING true";
-        Ok(!self.query(sql, values![before, after]).await?.is_empty())
+    async fn swap_setting(&self, name: &'static str, before: Option<String>, after: Option<String>) -> Result<bool> {
+        let (sql, values): (_, Values) = match (before, after) {
+            (None, None) => return Ok(!self.settings().await?.contains_key(name)),
+            (None, Some(after)) => {
+                ("INSERT INTO paceline.settings VALUES ($1, $2) ON CONFLICT DO NOTHING", values![name, after])
+            }
+            (Some(before), None) => {
+                ("DELETE FROM paceline.settings WHERE name = $1 AND value = $2", values![name, before])
+            }
+            (Some(before), Some(after)) => {
+                ("UPDATE paceline.settings SET value = $3 WHERE name = $1 AND value = $2", values![name, before, after])
+            }
+        };
+        Ok(!self.query(format!("{sql} RETURNING true"), values).await?.is_empty())
+    }
+
+    async fn set_business(&self, sender: i64, business: String) -> Result<()> {
+        let sql = "INSERT INTO paceline.businesses VALUES ($1, $2, $3)
+                   ON CONFLICT (sender) DO UPDATE SET business = $2, updated = $3";
+        self.query(sql, values![sender, business.into_bytes(), self.now()]).await.map(drop)
+    }
+
+    async fn businesses(&self, since: Wall) -> Result<Vec<(i64, String)>> {
+        let sql = "SELECT sender, business FROM paceline.businesses WHERE updated >= $1";
+        let rows = self.query(sql, values![time(since)]).await?;
+        Ok(rows.iter().map(|row| (row.get(0), rows::text(row.get(1)))).collect())
     }
 
     async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>> {

@@ -5,7 +5,7 @@ use postgres_types::ToSql;
 use tokio_postgres::Row;
 
 use crate::message::{Lane, Message, NewMessage, Receipt, Routing, Seq, Settlement, State, fingerprint};
-use crate::store::{Result, StoreError, time};
+use crate::store::{Capacity, Result, StoreError, time};
 
 /// The type `paceline.arrival`.
 #[derive(Debug, ToSql)]
@@ -29,18 +29,20 @@ pub(super) struct Arrival {
     pub key: Option<Vec<u8>>,
     request: Option<Vec<u8>>,
     key_expires: Option<i64>,
+    max_waiting_bytes: i64,
 }
 
 impl Arrival {
-    pub fn of(message: NewMessage, max_waiting: u64) -> Self {
+    pub fn of(message: NewMessage, capacity: Capacity) -> Self {
         let NewMessage { lane, routing, urgency, order, external_id, payload, expires, idempotency } = message;
         let id = lane.id();
         Self {
             lane: id,
-            ord: order.map(|value| fingerprint(&[&id.to_be_bytes(), value.as_bytes()])),
+            ord: order.map(|value| ord(id, &value)),
             namesake: external_id.as_deref().map(namesake),
             expires: time(expires),
-            max_waiting: max_waiting.try_into().unwrap_or(i64::MAX),
+            max_waiting: capacity.messages.try_into().unwrap_or(i64::MAX),
+            max_waiting_bytes: capacity.bytes.try_into().unwrap_or(i64::MAX),
             urgency: urgency.into(),
             follows_another: false,
             account: lane.account.as_bytes().into(),
@@ -55,6 +57,11 @@ impl Arrival {
             key_expires: idempotency.map(|idempotency| time(idempotency.expires)),
         }
     }
+}
+
+/// The column `ord`, for a value of `ordered_by`.
+pub(super) fn ord(lane: i64, value: &str) -> i64 {
+    fingerprint(&[&lane.to_be_bytes(), value.as_bytes()])
 }
 
 pub(super) fn namesake(external_id: &str) -> i64 {
@@ -110,7 +117,7 @@ pub(super) fn state(number: i16) -> Result<State> {
 }
 
 pub(super) fn routing(row: &Row) -> Result<Routing> {
-    postcard::from_bytes(row.get("routing")).map_err(|_| damaged())
+    Routing::decode(row.get("routing")).map_err(|_| damaged())
 }
 
 fn damaged() -> StoreError {
@@ -123,7 +130,8 @@ pub(super) fn lane(row: &Row) -> Lane {
 
 /// What [`message`] reads.
 pub(super) const MESSAGES: &str = "
-    SELECT seq, account, route, sender, routing, state, external_id, updated, attempts, body, provider_id, note, status, reply
+    SELECT seq, account, route, sender, routing, state, external_id, updated, attempts, parked, body,
+        provider_id, note, status, reply
     FROM paceline.messages LEFT JOIN paceline.receipts USING (seq)";
 
 pub(super) fn message(row: &Row) -> Result<Message> {
@@ -138,6 +146,7 @@ pub(super) fn message(row: &Row) -> Result<Message> {
         created: wall(row.get("seq")),
         updated: wall(row.get("updated")),
         attempts: row.get::<_, i32>("attempts").unsigned_abs(),
+        is_parked: row.get("parked"),
         body: row.get::<_, Vec<u8>>("body").into(),
         receipt: Receipt {
             provider_id: optional("provider_id"),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ahash::HashMap;
-use paceline_core::time::Wall;
+use paceline_core::time::{Span, Wall};
 use tokio_postgres::{Client, Statement};
 
 use super::connect::in_time;
@@ -11,22 +11,28 @@ use super::round::{Reply, Round};
 use super::writer::LEASE;
 use super::{Shared, rows};
 use crate::message::{Lane, Payload, Ready, Seq};
+use crate::store::watermark::{Commit, IS_BEHIND};
 use crate::store::{Front, Result, time};
+
+/// A day less than `reap` keeps the row of a node that has stopped, in case the clocks differ.
+const NODES_ARE_REMEMBERED: Span = Span::secs(6 * 86_400);
 
 const WORK: &str = "SELECT paceline.work($1, $2, $3, $4, $5, $6, $7, $8)";
 const PAYLOADS: &str =
-    "SELECT seq, sealed, body FROM paceline.messages WHERE seq = ANY ($2) AND state + 0 = 1 AND node = $1";
+    "SELECT seq, sealed, body, lane FROM paceline.messages WHERE seq = ANY ($2) AND state + 0 = 1 AND node = $1";
 const LANES: &str = "SELECT id, account, route, sender FROM paceline.lanes WHERE id = ANY ($1)";
-/// A row for each message that may go and, for a lane that has too few, one with the time of its next.
+/// A row for each message that may go and, for a lane that has too few, one about the others.
 const FRONTS: &str = "
-    SELECT place, seq, urgency, attempts, routing, not_before
+    SELECT place, seq, urgency, attempts, routing, not_before, has_parked
     FROM unnest($3::bigint[], $4::bigint[]) WITH ORDINALITY AS asked(id, wanted, place), LATERAL (
-        (SELECT seq, urgency, attempts, routing, NULL::bigint AS not_before FROM paceline.messages
-         WHERE lane = id AND state = 0 AND NOT held AND not_before <= $2 ORDER BY lane, urgency, seq LIMIT wanted)
+        (SELECT seq, urgency, attempts, routing, NULL::bigint AS not_before, false AS has_parked FROM paceline.messages
+         WHERE lane = id AND state = 0 AND NOT held AND NOT parked AND not_before <= $2
+         ORDER BY lane, urgency, seq LIMIT wanted)
         UNION ALL
-        (SELECT NULL, NULL, NULL, NULL, min(not_before) FROM (
-            SELECT not_before FROM paceline.messages WHERE lane = id AND state = 0 AND NOT held AND not_before > $2
-            ORDER BY lane, urgency, seq
+        (SELECT NULL, NULL, NULL, NULL, min(not_before), EXISTS (SELECT FROM paceline.messages WHERE lane = id AND parked)
+         FROM (
+            SELECT not_before FROM paceline.messages
+            WHERE lane = id AND state = 0 AND NOT held AND NOT parked AND not_before > $2 ORDER BY lane, urgency, seq
         ) AS later)
         LIMIT wanted
     ) AS front
@@ -42,12 +48,18 @@ pub(super) struct Session {
 
 impl Session {
     /// Notifications are lost with a connection, so every lane that this node owns counts as news.
-    pub async fn open(shared: &Arc<Shared>) -> Result<Self> {
+    ///
+    /// A database can only have gone back in time while no connection was open, so `last_known` is looked for here.
+    pub async fn open(shared: &Arc<Shared>, last_known: Option<Commit>) -> Result<Self> {
         let listener = Arc::downgrade(shared);
         let hear = move |payload: Option<&str>| _ = listener.upgrade().map(|shared| shared.hear(payload));
         in_time(async {
             let client = shared.database.connect(hear).await?;
             client.batch_execute(&format!("LISTEN paceline_{}", shared.node)).await?;
+            let oldest_remembered = time(shared.clock.now().wall - NODES_ARE_REMEMBERED);
+            if let Some(Commit { node, number, .. }) = last_known.filter(|commit| commit.at > oldest_remembered) {
+                client.execute("SELECT paceline.check_watermark($1, $2, $3)", &[&node, &number, &IS_BEHIND]).await?;
+            }
             let owned = client.query("SELECT id FROM paceline.lanes WHERE owner = $1", &[&shared.node]).await?;
             shared.news.lock().extend(owned.iter().map(|row| (row.get::<_, i64>(0), 0)));
             let prepare = |sql| client.prepare(sql);
@@ -80,10 +92,11 @@ impl Session {
         .await
     }
 
-    pub async fn payloads(&self, node: i64, seqs: &[Seq]) -> Result<HashMap<Seq, Payload>> {
+    /// Each with its lane.
+    pub async fn payloads(&self, node: i64, seqs: &[Seq]) -> Result<HashMap<Seq, (Payload, i64)>> {
         let rows = in_time(async { Ok(self.client.query(&self.payloads, &[&node, &seqs]).await?) }).await?;
         let payload = |row: &tokio_postgres::Row| Payload { sealed: row.get(1), body: row.get::<_, Vec<u8>>(2).into() };
-        Ok(rows.iter().map(|row| (row.get(0), payload(row))).collect())
+        Ok(rows.iter().map(|row| (row.get(0), (payload(row), row.get("lane")))).collect())
     }
 
     pub async fn lanes(&self, ids: &[i64]) -> Result<Vec<(i64, Lane)>> {
@@ -100,6 +113,7 @@ impl Session {
             let front = &mut fronts[row.get::<_, i64>("place") as usize - 1];
             let Some(seq) = row.get("seq") else {
                 front.next_due = row.get::<_, Option<i64>>("not_before").map(rows::wall);
+                front.has_parked = row.get("has_parked");
                 continue;
             };
             let (urgency, attempts) =

@@ -1,13 +1,15 @@
--- Format version 1. Times are microseconds since the Unix epoch, and states are the numbers of `State`: 0 is waiting,
+-- Format version 3. Times are microseconds since the Unix epoch, and states are the numbers of `State`: 0 is waiting,
 -- 1 sending and 6 unknown. What users wrote is bytea, because text cannot hold a NUL.
 
 CREATE TABLE paceline.meta (
     version integer NOT NULL,
     secret_check bytea NOT NULL,
     fleet text NOT NULL,     -- whose queue it is: any of them may deliver any message
-    last_seq bigint NOT NULL DEFAULT 0,
-    paused text NOT NULL DEFAULT '[]'
+    last_seq bigint NOT NULL DEFAULT 0
 );
+
+-- What steers the whole queue: see `settings.rs`.
+CREATE TABLE paceline.settings (name text PRIMARY KEY, value text NOT NULL);
 
 CREATE TABLE paceline.counts (state smallint PRIMARY KEY, messages bigint NOT NULL DEFAULT 0);
 INSERT INTO paceline.counts SELECT generate_series(0, 6);
@@ -25,7 +27,12 @@ CREATE TABLE paceline.nodes (
     holds text
 );
 
-CREATE TABLE paceline.accounts (account bytea PRIMARY KEY, in_line bigint NOT NULL, is_proven boolean NOT NULL);
+CREATE TABLE paceline.accounts (
+    account bytea PRIMARY KEY,
+    in_line bigint NOT NULL,
+    is_proven boolean NOT NULL,
+    bytes_in_line bigint NOT NULL DEFAULT 0
+);
 
 -- The senders that have messages in line. Only its owner may begin to send a lane's messages.
 CREATE TABLE paceline.lanes (
@@ -58,15 +65,20 @@ CREATE TABLE paceline.messages (
     external_id bytea,
     routing bytea NOT NULL,
     sealed bytea,
-    body bytea NOT NULL
+    body bytea NOT NULL,
+    parked boolean NOT NULL DEFAULT false
 ) WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 100000);
-CREATE INDEX messages_front ON paceline.messages (lane, urgency, seq, not_before) WHERE state = 0 AND NOT held;
+CREATE INDEX messages_front ON paceline.messages (lane, urgency, seq, not_before)
+    WHERE state = 0 AND NOT held AND NOT parked;
+CREATE INDEX messages_parked ON paceline.messages (lane, urgency, seq) WHERE parked;
 CREATE INDEX messages_in_order ON paceline.messages (ord, seq) WHERE state < 2 AND ord IS NOT NULL;
 CREATE INDEX messages_expiry ON paceline.messages (expires) WHERE state = 0;
 CREATE INDEX messages_by_state ON paceline.messages (state, seq);
 CREATE INDEX messages_namesakes ON paceline.messages (namesake, seq) WHERE namesake IS NOT NULL;
 
 CREATE TABLE paceline.receipts (seq bigint PRIMARY KEY, provider_id bytea, note bytea, status smallint, reply bytea);
+-- It holds digests, because an id may be too long for an index.
+CREATE INDEX receipts_by_provider ON paceline.receipts (sha256(provider_id)) WHERE provider_id IS NOT NULL;
 
 -- With a `seq`, the key of a queued message. Otherwise that of a live request: in progress on `node` while `answer`
 -- is NULL, and of unknown outcome if it is empty.
@@ -87,11 +99,15 @@ CREATE TABLE paceline.throttles (quota bigint, key bytea, until bigint NOT NULL,
 -- Webhooks that may be about a message that is still sending.
 CREATE TABLE paceline.events (provider_id bytea PRIMARY KEY, event bytea NOT NULL);
 
+-- The provider's id for each sender's business, by a fingerprint of the account and the sender.
+CREATE TABLE paceline.businesses (sender bigint PRIMARY KEY, business bytea NOT NULL, updated bigint NOT NULL);
+CREATE INDEX businesses_by_time ON paceline.businesses (updated);
+
 -- The arguments of `work`; `rows.rs` has the same fields.
 CREATE TYPE paceline.arrival AS (
     lane bigint, ord bigint, namesake bigint, expires bigint, max_waiting bigint, urgency smallint,
     follows_another boolean, account bytea, route bytea, sender bytea, external_id bytea, routing bytea, sealed bytea,
-    body bytea, key bytea, request bytea, key_expires bigint
+    body bytea, key bytea, request bytea, key_expires bigint, max_waiting_bytes bigint
 );
 CREATE TYPE paceline.ending AS (
     seq bigint, state smallint, not_before bigint, provider_id bytea, note bytea, status smallint, reply bytea

@@ -12,7 +12,7 @@ impl Postgres {
             Proof::Settles(seq) => {
                 let (seqs, states): (Vec<i64>, Vec<i16>) = namesakes.iter().map(|m| (m.seq, m.state as i16)).unzip();
                 let values = values![self.shared.node, self.now(), seq, id.clone(), seqs, states];
-                self.query("SELECT paceline.witness_unclaimed($1, $2, $3, $4, $5, $6)", values).await?[0].get(0)
+                self.query("SELECT paceline.witness($1, $2, $3, $4, $5, $6)", values).await?[0].get(0)
             }
             Proof::NotYet => false,
             Proof::Nothing => true,

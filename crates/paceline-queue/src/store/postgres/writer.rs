@@ -1,5 +1,6 @@
 //! This node's one writer. Whatever arrives during one commit shares the next, and each commit renews the lease.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,8 @@ use super::Shared;
 use super::round::Round;
 use super::session::Session;
 use crate::message::{Lane, Seq};
-use crate::store::{Begun, Result, StoreError};
+use crate::store::watermark::{Commit, Watermark};
+use crate::store::{Begun, Result, StoreError, time};
 
 /// With [`RENEW_EVERY`], how long a dead node's senders wait for another.
 pub(super) const LEASE: Duration = Duration::from_secs(6);
@@ -32,12 +34,17 @@ pub(super) struct Writer {
     /// When the last round that was committed began.
     renewed_at: Instant,
     lanes: HashMap<i64, Lane>,
+    watermark: Watermark,
+    /// The last round that changed a message, of this process or of the one before it.
+    last_known: Option<Commit>,
 }
 
 impl Writer {
-    pub async fn start(shared: Arc<Shared>) -> Result<Self> {
-        let session = Session::open(&shared).await?;
-        let mut writer = Self { shared, session, rounds: 0, renewed_at: Instant::now(), lanes: HashMap::default() };
+    pub async fn start(shared: Arc<Shared>, watermark: &Path) -> Result<Self> {
+        let (watermark, last_known) = Watermark::open(watermark)?;
+        let session = Session::open(&shared, last_known).await?;
+        let lanes = HashMap::default();
+        let mut writer = Self { shared, session, rounds: 0, renewed_at: Instant::now(), lanes, watermark, last_known };
         writer.commit(&mut Round::default()).await.map(|_| writer)
     }
 
@@ -77,7 +84,7 @@ impl Writer {
     /// After an error the round has certainly not been committed.
     async fn commit(&mut self, round: &mut Round) -> Result<Vec<i64>> {
         if self.session.is_closed() {
-            self.session = Session::open(&self.shared).await?;
+            self.session = Session::open(&self.shared, self.last_known).await?;
         }
         self.rounds += 1;
         let (began, node, now) = (Instant::now(), self.shared.node, self.shared.clock.now().wall);
@@ -101,7 +108,16 @@ impl Writer {
             }
             self.shared.set_failing(None);
         }
-        outcome?.inspect(|_| self.renewed_at = began)
+        let results = outcome??;
+        self.renewed_at = began;
+        // The first round replaces the earlier process's commit, which has been checked and must not raise a second alarm.
+        if !round.changes_nothing() || self.rounds == 1 {
+            let commit = *self.last_known.insert(Commit { node, number: self.rounds, at: time(now) });
+            self.watermark.advance(commit);
+        } else {
+            self.watermark.sync();
+        }
+        Ok(results)
     }
 
     /// Uses up the round's number with an empty round. Returns whether that shows that the round was not committed.
@@ -112,7 +128,7 @@ impl Writer {
 
     async fn reconnect(&mut self) -> Result<()> {
         sleep(RETRY_EVERY).await;
-        self.session = Session::open(&self.shared).await?;
+        self.session = Session::open(&self.shared, self.last_known).await?;
         Ok(())
     }
 
@@ -132,7 +148,7 @@ impl Writer {
         self.shared.set_failing(None);
         let send_by = Some((self.renewed_at + LEASE - LEASE_MARGIN).into());
         for (seq, reply) in round.beginnings.iter().zip(round.beginning.drain(..)) {
-            _ = reply.send(Ok(payloads.remove(seq).map(|payload| Begun { payload, send_by })));
+            _ = reply.send(Ok(payloads.remove(seq).map(|(payload, lane)| Begun { payload, lane, send_by })));
         }
     }
 

@@ -5,7 +5,7 @@ use compact_str::CompactString;
 use rusqlite::Result;
 
 use super::piles::Piles;
-use super::{Tx, text, wall};
+use super::{SIZE, Tx, text, wall};
 use crate::message::{Lane, Seq, State};
 use crate::store::{Backlog, Counts};
 
@@ -18,39 +18,60 @@ pub(super) struct Tally {
     pub has_events: bool,
 }
 
+/// Some messages that are in line, or a change to them.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Load {
+    pub messages: i64,
+    pub bytes: i64,
+}
+
+impl Load {
+    fn add(&mut self, other: Self) {
+        self.messages += other.messages;
+        self.bytes += other.bytes;
+    }
+
+    fn negated(self) -> Self {
+        Self { messages: -self.messages, bytes: -self.bytes }
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Books {
     pub tally: Tally,
     pub piles: Piles,
     lanes: HashMap<i64, (Lane, i64)>,
-    accounts: HashMap<CompactString, i64>,
+    accounts: HashMap<CompactString, Load>,
     /// This transaction's changes to the lanes.
-    changes: Vec<(i64, i64)>,
+    changes: Vec<(i64, Load)>,
     news: HashMap<i64, u8>,
 }
 
 impl Books {
-    pub fn in_line(&self, account: &str) -> u64 {
-        self.accounts.get(account).map_or(0, |count| count.unsigned_abs())
+    pub fn in_line(&self, account: &str) -> Load {
+        self.accounts.get(account).copied().unwrap_or_default()
     }
 
-    pub fn enter(&mut self, id: i64, lane: &Lane, messages: i64) {
+    pub fn enter(&mut self, id: i64, lane: &Lane, load: Load) {
         self.lanes.entry(id).or_insert_with(|| (lane.clone(), 0));
-        self.changes.push((id, messages));
-        self.add(id, messages);
+        self.change(id, load);
     }
 
-    pub fn leave(&mut self, id: i64) {
-        self.changes.push((id, -1));
-        self.add(id, -1);
+    pub fn leave(&mut self, id: i64, bytes: i64) {
+        self.change(id, Load { messages: 1, bytes }.negated());
     }
 
-    fn add(&mut self, id: i64, messages: i64) {
+    fn change(&mut self, id: i64, load: Load) {
+        self.changes.push((id, load));
+        self.add(id, load);
+    }
+
+    fn add(&mut self, id: i64, load: Load) {
         let Some((lane, count)) = self.lanes.get_mut(&id) else { return };
-        *count += messages;
+        *count += load.messages;
         match self.accounts.get_mut(&lane.account) {
-            Some(count) => *count += messages,
-            None => _ = self.accounts.insert(lane.account.clone(), messages),
+            Some(total) => total.add(load),
+            None => _ = self.accounts.insert(lane.account.clone(), load),
         }
     }
 
@@ -71,7 +92,7 @@ impl Books {
     }
 
     pub fn roll_back(&mut self, before: Tally) {
-        self.changes.clone().into_iter().for_each(|(id, messages)| self.add(id, -messages));
+        self.changes.clone().into_iter().for_each(|(id, load)| self.add(id, load.negated()));
         self.forget_empty_lanes();
         self.news.clear();
         self.piles.roll_back(before.last);
@@ -83,7 +104,7 @@ impl Books {
         for (id, _) in std::mem::take(&mut self.changes) {
             if self.lanes.get(&id).is_some_and(|(_, count)| *count == 0)
                 && let Some((lane, _)) = self.lanes.remove(&id)
-                && self.in_line(&lane.account) == 0
+                && self.in_line(&lane.account).messages == 0
             {
                 self.accounts.remove(&lane.account);
             }
@@ -107,14 +128,25 @@ impl Tx {
                    FROM (SELECT lane AS id, count(*) AS messages, min(seq) AS first FROM line GROUP BY lane)
                    JOIN messages ON seq = first";
         for (id, messages, lane) in self.all(sql, [], |row| Ok((row.get(0)?, row.get(1)?, lane(row, 2)?)))? {
-            self.books.enter(id, &lane, messages);
+            self.books.enter(id, &lane, Load { messages, bytes: 0 });
             self.books.announce(id, 0);
             self.books.tally.by_state[State::Waiting as usize] += messages;
         }
         self.recover_slips()?;
+        self.recover_bytes()?;
         self.books.tally.has_events = true;
         self.give_up_on_the_sending()?;
         self.run("UPDATE idempotency SET answer = x'' WHERE seq IS NULL AND answer IS NULL", []).map(drop)
+    }
+
+    fn recover_bytes(&mut self) -> Result<()> {
+        let mut by_lane = HashMap::<i64, i64>::default();
+        let sql = format!("SELECT lane, {SIZE} FROM messages INDEXED BY messages_expiry WHERE state = 0");
+        self.all(&sql, [], |row| {
+            row.try_into().map(|(lane, bytes): (i64, i64)| *by_lane.entry(lane).or_default() += bytes)
+        })?;
+        by_lane.into_iter().for_each(|(lane, bytes)| self.books.change(lane, Load { messages: 0, bytes }));
+        Ok(())
     }
 
     /// The last thing in each transaction.
@@ -131,7 +163,8 @@ impl Tx {
     pub fn counts(&self) -> Result<Counts> {
         let sql = "SELECT seq FROM messages INDEXED BY messages_by_state WHERE state = 0 ORDER BY seq LIMIT 1";
         let oldest = self.one(sql, [], |row| wall(row, 0))?;
-        Ok(Counts { by_state: self.books.tally.by_state.map(i64::unsigned_abs), oldest, is_failing: self.failing })
+        let is_failing = self.failing || self.space.is_short();
+        Ok(Counts { by_state: self.books.tally.by_state.map(i64::unsigned_abs), oldest, is_failing })
     }
 }
 

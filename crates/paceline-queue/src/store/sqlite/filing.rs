@@ -7,7 +7,7 @@
 use paceline_core::time::Span;
 use rusqlite::{Result, Row};
 
-use super::books::lane;
+use super::books::{Load, lane};
 use super::line::Spot;
 use super::piles::{Drawer, Errand, Slip};
 use super::{Tx, time};
@@ -123,7 +123,7 @@ impl Tx {
             for (spot, alias, joins) in messages {
                 alias.map(|alias| self.put_off_alias(alias, spot.seq)).transpose()?;
                 if let Some((urgency, lane)) = joins {
-                    self.books.enter(spot.lane, lane, 1);
+                    self.books.enter(spot.lane, lane, Load { messages: 1, bytes: 0 });
                     self.books.announce(spot.lane, 0);
                     self.books.tally.by_state[State::Waiting as usize] += 1;
                     self.put_off(Errand::Join(*urgency), *spot)?;

@@ -1,4 +1,4 @@
--- From format version 1 to 2, which `schema.sql` describes.
+-- From format version 1 to 2.
 
 DROP INDEX messages_by_state;
 CREATE TABLE sending (seq INTEGER PRIMARY KEY, began INTEGER NOT NULL);

@@ -4,9 +4,9 @@ use paceline_core::time::Wall;
 use rusqlite::{OptionalExtension, Result, Row};
 
 use super::piles::{Drawer, Errand, Slip};
-use super::{Tx, decoded, time, wall};
+use super::{Tx, routing, time, wall};
 use crate::message::{Ready, Seq};
-use crate::store::Front;
+use crate::store::{Front, TIDY_BATCH};
 
 /// The `ord` of a message that need not wait for any other.
 pub(super) const UNORDERED: i64 = 0;
@@ -44,7 +44,7 @@ impl Tx {
                 (lane, ord, urgency),
             )?;
         }
-        self.run("INSERT INTO line VALUES (?, ?, ?, ?, ?, 0)", (lane, ord, seq, ahead.is_some(), urgency)).map(drop)
+        self.run("INSERT INTO line VALUES (?, ?, ?, ?, ?, 0, 0)", (lane, ord, seq, ahead.is_some(), urgency)).map(drop)
     }
 
     /// A retried message goes before the later ones with its `ord`, unless one is on its way already.
@@ -52,7 +52,7 @@ impl Tx {
         self.file(Drawer::Lane(spot.lane))?;
         self.join_line(spot, urgency)?;
         self.books.announce(spot.lane, urgency);
-        let sql = "UPDATE line SET held = 1 WHERE lane = ? AND ord = ? AND seq > ? AND NOT held AND seq NOT IN (SELECT seq FROM sending)";
+        let sql = "UPDATE line SET held = 1, parked = 0 WHERE lane = ? AND ord = ? AND seq > ? AND NOT held AND seq NOT IN (SELECT seq FROM sending)";
         if spot.ord != UNORDERED && self.run(sql, spot.key())? > 0 {
             self.release(spot)?;
         }
@@ -72,7 +72,6 @@ impl Tx {
 
     /// Takes out a message whose ending has just been stamped, and lets the next with its `ord` go.
     pub fn leave_line(&mut self, spot: Spot, was_sending: bool) -> Result<()> {
-        self.books.leave(spot.lane);
         let follows = |slip: &Slip| spot.ord != UNORDERED && slip.fingerprint == spot.ord;
         let is_awaited = self.books.piles.slips(Drawer::Lane(spot.lane)).iter().any(follows);
         if was_sending && !is_awaited && self.next_after(spot)?.is_none() {
@@ -103,14 +102,41 @@ impl Tx {
     }
 
     pub fn defer(&mut self, seq: Seq, not_before: Wall) -> Result<()> {
-        let sql = "SELECT lane, ord, seq FROM messages WHERE seq = ? AND state = 0";
-        let Some(Spot { lane, ord, .. }) = self.one(sql, [seq], Spot::read)? else { return Ok(()) };
-        let sql = "UPDATE line SET not_before = ? WHERE lane = ? AND ord = ? AND seq = ? RETURNING urgency";
-        self.file(Drawer::Lane(lane))?;
+        let Some(Spot { lane, ord, .. }) = self.filed_spot(seq)? else { return Ok(()) };
+        let sql = "UPDATE line SET not_before = ?, parked = 0 WHERE lane = ? AND ord = ? AND seq = ? RETURNING urgency";
         if let Some(urgency) = self.one(sql, (time(not_before), lane, ord, seq), |row| row.get(0))? {
             self.books.announce(lane, urgency);
         }
         Ok(())
+    }
+
+    /// Where a message that is in line stands, with its row in `line` up to date.
+    fn filed_spot(&mut self, seq: Seq) -> Result<Option<Spot>> {
+        let spot = self.one("SELECT lane, ord, seq FROM messages WHERE seq = ? AND state = 0", [seq], Spot::read)?;
+        if let Some(spot) = spot {
+            self.file(Drawer::Lane(spot.lane))?;
+        }
+        Ok(spot)
+    }
+
+    pub fn shorten_waits(&mut self, lane: i64, until: Wall) -> Result<()> {
+        let sql = "UPDATE line INDEXED BY line_front SET not_before = ?2 WHERE lane = ?1 AND not_before > ?2";
+        self.run(sql, (lane, time(until)))?;
+        self.books.announce(lane, 0);
+        Ok(())
+    }
+
+    pub fn park(&mut self, seq: Seq) -> Result<()> {
+        let Some(spot) = self.filed_spot(seq)? else { return Ok(()) };
+        self.run("UPDATE line SET parked = 1 WHERE lane = ? AND ord = ? AND seq = ? AND NOT held", spot.key()).map(drop)
+    }
+
+    pub fn unpark(&mut self, lane: i64) -> Result<bool> {
+        let sql = "UPDATE line SET parked = 0 WHERE lane = ?1 AND (ord, seq) IN (
+                       SELECT ord, seq FROM line INDEXED BY line_front
+                       WHERE lane = ?1 AND held = 0 AND parked = 1 ORDER BY urgency, seq LIMIT ?2
+                   )";
+        Ok(self.run(sql, (lane, TIDY_BATCH as i64))? == TIDY_BATCH)
     }
 
     /// The lane is filed only if that could change the answer.
@@ -132,24 +158,31 @@ impl Tx {
     fn filed_front(&self, lane: i64, limit: usize, left: &[Seq]) -> Result<Front> {
         let mut in_order = self.db.prepare_cached(
             "SELECT seq, urgency FROM line INDEXED BY line_front
-             WHERE lane = ? AND held = 0 AND not_before <= ? ORDER BY urgency, seq",
+             WHERE lane = ? AND held = 0 AND parked = 0 AND not_before <= ? ORDER BY urgency, seq",
         )?;
         let mut waiting = self.db.prepare_cached(
             "SELECT attempts, routing FROM messages WHERE seq = ?1 AND ?1 NOT IN (SELECT seq FROM sending)",
         )?;
         let read = |row: &Row| {
             let (seq, urgency) = row.try_into()?;
-            let ready = |row: &Row| Ok(Ready { seq, urgency, attempts: row.get(0)?, routing: decoded(row, 1)? });
+            let ready = |row: &Row| Ok(Ready { seq, urgency, attempts: row.get(0)?, routing: routing(row, 1)? });
             if left.contains(&seq) { Ok(None) } else { waiting.query_row([seq], ready).optional() }
         };
         let mut ready = Vec::with_capacity(limit);
         for message in in_order.query_map((lane, time(self.now)), read)?.filter_map(Result::transpose).take(limit) {
             ready.push(message?);
         }
-        let sql = "SELECT not_before FROM line INDEXED BY line_front
-                   WHERE lane = ? AND held = 0 AND not_before > ? ORDER BY not_before LIMIT 1";
-        let next_due =
-            if ready.len() < limit { self.one(sql, (lane, time(self.now)), |row| wall(row, 0))? } else { None };
-        Ok(Front { ready, next_due })
+        if ready.len() == limit {
+            return Ok(Front { ready, ..Front::default() });
+        }
+        let sql = "SELECT min(not_before) FROM line INDEXED BY line_front
+                   WHERE lane = ? AND held = 0 AND parked = 0 AND not_before > ? HAVING count(*) > 0";
+        let next_due = self.one(sql, (lane, time(self.now)), |row| wall(row, 0))?;
+        Ok(Front { ready, next_due, has_parked: self.has_parked(lane)? })
+    }
+
+    pub fn has_parked(&self, lane: i64) -> Result<bool> {
+        let sql = "SELECT 1 FROM line INDEXED BY line_front WHERE lane = ? AND held = 0 AND parked = 1";
+        Ok(self.one(sql, [lane], |_| Ok(()))?.is_some())
     }
 }

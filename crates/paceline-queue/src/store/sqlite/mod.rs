@@ -7,10 +7,13 @@ mod line;
 mod open;
 mod piles;
 mod read;
+mod space;
 mod states;
+mod tidy;
 mod writer;
 
-use std::path::Path;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -19,12 +22,19 @@ use paceline::Clock;
 use paceline_core::time::{Span, Wall};
 use parking_lot::Mutex;
 use piles::Drawer;
-use rusqlite::Connection;
+use rusqlite::{Connection, ffi};
+use space::Space;
 use writer::{Tx, Writer};
 
-use super::{Accepted, Backlog, Begun, Bell, Counts, Filter, Front, Recalled, Result, Store, StoreError, time};
-use crate::message::{Change, Idempotency, Message, NewMessage, Selection, Seq, Settlement, State, StoredThrottle};
+use super::{
+    Accepted, Backlog, Begun, Bell, Capacity, Counts, Filter, Front, Recalled, Rekey, Rekeyed, Result, Store,
+    StoreError, time,
+};
+use crate::message::{Change, Idempotency, Message, NewMessage, Routing, Seq, Settlement, State, StoredThrottle};
 use crate::reconcile::Event;
+
+/// What a message counts for against [`Capacity::bytes`]. The index `messages_expiry` has the same expression.
+const SIZE: &str = "length(routing) + length(sealed) + length(body)";
 
 /// The embedded store. The caller makes sure that no other process has the file.
 pub struct Sqlite {
@@ -32,11 +42,15 @@ pub struct Sqlite {
     reader: Arc<Mutex<Connection>>,
     writer: Writer,
     bell: Arc<Bell>,
+    path: PathBuf,
 }
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
-        Self::new(error.to_string())
+        // A quota, or a limit on the size of files, shows as a failed write and not as a full disk.
+        let of_space = [ffi::SQLITE_FULL, ffi::SQLITE_IOERR_WRITE, ffi::SQLITE_IOERR_SHMSIZE];
+        let may_lack_space = error.sqlite_error().is_some_and(|error| of_space.contains(&error.extended_code.get()));
+        Self { may_lack_space, ..Self::new(error.to_string()) }
     }
 }
 
@@ -44,9 +58,10 @@ impl Sqlite {
     /// Opens or creates the file. One that has another secret's `check`, or a newer format, is left untouched.
     pub fn open(path: &Path, check: &[u8], clock: Clock) -> Result<Self> {
         let bell = Arc::new(Bell::default());
+        let space = Space::open(path)?;
         let db = open::for_writing(path, check)?;
-        let writer = Writer::start(db, bell.clone(), clock)?;
-        Ok(Self { reader: Arc::new(open::for_reading(path)?.into()), writer, bell })
+        let writer = Writer::start(db, path, space, bell.clone(), clock)?;
+        Ok(Self { reader: Arc::new(open::for_reading(path)?.into()), writer, bell, path: path.into() })
     }
 
     /// How many messages in the file are still to be sent. It takes no secret, and changes nothing.
@@ -71,9 +86,9 @@ impl Store for Sqlite {
         &self.bell
     }
 
-    async fn accept(&self, message: NewMessage, max_waiting: u64) -> Result<Accepted> {
+    async fn accept(&self, message: NewMessage, capacity: Capacity) -> Result<Accepted> {
         let row = states::NewRow::of(message);
-        self.writer.write(move |tx| tx.accept(row, max_waiting)).await
+        self.writer.write_once(move |tx| tx.accept(row, capacity)).await
     }
 
     async fn front(&self, lane: i64, limit: usize) -> Result<Front> {
@@ -81,7 +96,7 @@ impl Store for Sqlite {
     }
 
     async fn begin(&self, seq: Seq) -> Result<Option<Begun>> {
-        Ok(self.writer.write(move |tx| tx.begin(seq)).await?.map(|payload| Begun { payload, send_by: None }))
+        self.writer.write(move |tx| tx.begin(seq)).await
     }
 
     async fn settle(&self, seq: Seq, settlement: Settlement) -> Result<()> {
@@ -92,10 +107,30 @@ impl Store for Sqlite {
         self.writer.write(move |tx| tx.defer(seq, not_before)).await
     }
 
-    async fn sealed(&self, seq: Seq) -> Result<Option<Vec<u8>>> {
-        self.writer
-            .peek(move |tx| Ok(tx.one("SELECT sealed FROM messages WHERE seq = ?", [seq], |row| row.get(0))?.flatten()))
-            .await
+    async fn shorten_waits(&self, lanes: Vec<i64>, until: Wall) -> Result<()> {
+        self.writer.write(move |tx| lanes.into_iter().try_for_each(|lane| tx.shorten_waits(lane, until))).await
+    }
+
+    async fn park(&self, seqs: Vec<Seq>) -> Result<()> {
+        self.writer.write(move |tx| seqs.into_iter().try_for_each(|seq| tx.park(seq))).await
+    }
+
+    async fn unpark(&self, lane: i64) -> Result<bool> {
+        // Each lane does this when it starts, and should not wait for a commit to learn that it has nothing parked.
+        if !self.writer.peek(move |tx| tx.has_parked(lane)).await? {
+            return Ok(false);
+        }
+        self.writer.write(move |tx| tx.unpark(lane)).await
+    }
+
+    async fn sealed(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>> {
+        let sql = "SELECT seq, sealed FROM messages WHERE seq = ? AND sealed NOT NULL";
+        let find = move |tx: &Tx, seq| tx.one(sql, [seq], |row| row.try_into()).transpose();
+        self.writer.peek(move |tx| seqs.into_iter().filter_map(|seq| find(tx, seq)).collect()).await
+    }
+
+    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<Rekeyed> {
+        self.writer.write(move |tx| tx.rekey(&rekey, state, after)).await
     }
 
     async fn change_all(&self, seqs: Vec<Seq>, change: Change) -> Result<Vec<Option<State>>> {
@@ -135,6 +170,14 @@ impl Store for Sqlite {
         self.writer.peek(|tx| tx.throttles()).await
     }
 
+    async fn shorten_throttles(&self, throttles: Vec<StoredThrottle>) -> Result<()> {
+        let shorten = |tx: &Tx, StoredThrottle { quota, key, until }| {
+            let sql = "UPDATE throttles SET until = min(until, ?) WHERE quota = ? AND key = ?";
+            tx.run(sql, (time(until), quota.0, key.as_str())).map(drop)
+        };
+        self.writer.write(move |tx| throttles.into_iter().try_for_each(|throttle| shorten(tx, throttle))).await
+    }
+
     async fn proven(&self) -> Result<Vec<String>> {
         self.writer.peek(|tx| tx.all("SELECT account FROM proven", [], |row| row.get(0))).await
     }
@@ -146,18 +189,39 @@ impl Store for Sqlite {
         self.writer.write(move |tx| keys.into_iter().map(|key| find(tx, key)).collect()).await
     }
 
-    async fn paused(&self) -> Result<Vec<Selection>> {
-        let text = self.writer.peek(|tx| tx.meta::<String>("paused")).await?;
-        serde_json::from_str(text.as_deref().unwrap_or("[]")).map_err(|error| StoreError::new(error.to_string()))
+    async fn settings(&self) -> Result<BTreeMap<String, String>> {
+        let all = self.writer.peek(|tx| tx.all("SELECT name, value FROM settings", [], |row| row.try_into()));
+        Ok(all.await?.into_iter().collect())
     }
 
-    async fn set_paused(&self, before: &[Selection], after: &[Selection]) -> Result<bool> {
-        let [before, after] = [before, after].map(|all| serde_json::json!(all).to_string());
+    async fn swap_setting(&self, name: &'static str, before: Option<String>, after: Option<String>) -> Result<bool> {
         let swap = move |tx: &mut Tx| {
-            let is_unchanged = tx.meta::<String>("paused")?.as_deref().unwrap_or("[]") == before;
-            is_unchanged.then(|| tx.set_meta("paused", after)).transpose().map(|_| is_unchanged)
+            if tx.one("SELECT value FROM settings WHERE name = ?", [name], |row| row.get(0))? != before {
+                return Ok(false);
+            }
+            match after {
+                Some(value) => tx.run("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, value))?,
+                None => tx.run("DELETE FROM settings WHERE name = ?", [name])?,
+            };
+            Ok(true)
         };
         self.writer.write(swap).await
+    }
+
+    async fn set_business(&self, sender: i64, business: String) -> Result<()> {
+        let sql = "INSERT OR REPLACE INTO businesses VALUES (?, ?, ?)";
+        self.writer.write(move |tx| tx.run(sql, (sender, business, time(tx.now))).map(drop)).await
+    }
+
+    async fn businesses(&self, since: Wall) -> Result<Vec<(i64, String)>> {
+        let sql = "SELECT sender, business FROM businesses WHERE updated >= ?";
+        self.writer.peek(move |tx| tx.all(sql, [time(since)], |row| row.try_into())).await
+    }
+
+    async fn back_up(&self, to: PathBuf) -> Result<bool> {
+        let from = self.path.clone();
+        let copy = tokio::task::spawn_blocking(move || open::back_up(&from, &to));
+        copy.await.map_err(|error| StoreError::new(error.to_string()))?.map(|()| true)
     }
 
     async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>> {
@@ -187,7 +251,7 @@ fn text<T: for<'a> From<&'a str>>(row: &rusqlite::Row, column: usize) -> rusqlit
     Ok(row.get_ref(column)?.as_str()?.into())
 }
 
-fn decoded<T: serde::de::DeserializeOwned>(row: &rusqlite::Row, column: usize) -> rusqlite::Result<T> {
-    postcard::from_bytes(row.get_ref(column)?.as_blob()?)
+fn routing(row: &rusqlite::Row, column: usize) -> rusqlite::Result<Routing> {
+    Routing::decode(row.get_ref(column)?.as_blob()?)
         .map_err(|error| rusqlite::Error::FromSqlConversionFailure(column, rusqlite::types::Type::Blob, error.into()))
 }

@@ -4,7 +4,7 @@ use rusqlite::{Connection, OptionalExtension, Result, Row};
 
 use super::books::lane;
 use super::filing::Alias;
-use super::{decoded, state, wall};
+use super::{routing, state, wall};
 use crate::message::{Message, Receipt, Seq, State, fingerprint};
 use crate::store::Filter;
 
@@ -18,7 +18,10 @@ pub(super) fn who(account: Option<&str>, sender: Option<&str>) -> (i64, i64) {
 fn message(db: &Connection, seq: Seq) -> Result<Option<Message>> {
     let sql =
         "SELECT seq, account, route, sender, routing, state + (began NOTNULL), external_id, coalesce(began, updated),
-                   attempts + (began NOTNULL), body, provider_id, note, status, reply
+                   attempts + (began NOTNULL), body, provider_id, note, status, reply,
+                   state = 0 AND EXISTS (
+                       SELECT 1 FROM line WHERE (lane, ord, seq, parked) = (messages.lane, messages.ord, messages.seq, 1)
+                   )
                FROM messages LEFT JOIN sending USING (seq) LEFT JOIN receipts USING (seq) WHERE seq = ?";
     let read = |row: &Row| {
         let reply = row.get::<_, Option<u16>>(12)?.zip(row.get::<_, Option<Vec<u8>>>(13)?.map(Into::into));
@@ -26,11 +29,12 @@ fn message(db: &Connection, seq: Seq) -> Result<Option<Message>> {
             seq,
             created: wall(row, 0)?,
             lane: lane(row, 1)?,
-            routing: decoded(row, 4)?,
+            routing: routing(row, 4)?,
             state: state(row, 5)?,
             external_id: row.get(6)?,
             updated: wall(row, 7)?,
             attempts: row.get(8)?,
+            is_parked: row.get(14)?,
             body: row.get::<_, Vec<u8>>(9)?.into(),
             receipt: Receipt { provider_id: row.get(10)?, note: row.get(11)?, reply },
         })
@@ -76,12 +80,13 @@ pub(super) fn is_claimed(db: &Connection, provider_id: &str) -> Result<bool> {
 
 pub(super) fn list(
     db: &Connection,
-    Filter { state, lanes, external_id, before, limit }: &Filter,
+    Filter { state, lanes, route, external_id, before, limit }: &Filter,
 ) -> Result<Vec<Message>> {
     let (before, (who, mask)) = (before.unwrap_or(Seq::MAX), who(lanes.account.as_deref(), lanes.sender.as_deref()));
     let is_in = |message: &Message, state: Option<State>| {
         state.is_none_or(|state| message.state == state)
             && lanes.covers(Some(&message.lane.account), Some(&message.lane.sender))
+            && route.as_ref().is_none_or(|route| message.lane.route == route)
     };
     if let Some(external_id) = external_id {
         return namesakes(db, external_id, before, *limit, |message| is_in(message, *state));

@@ -1,6 +1,9 @@
--- Format version 2. Times are microseconds since the Unix epoch, and states are the numbers of `State`.
+-- Format version 3. Times are microseconds since the Unix epoch, and states are the numbers of `State`.
 
 CREATE TABLE meta (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
+
+-- What steers the whole queue: see `settings.rs`.
+CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
 -- `seq` is the time of acceptance, made unique. A message that is sending has the state 0 here.
 CREATE TABLE messages (
@@ -22,7 +25,8 @@ CREATE TABLE messages (
     body BLOB NOT NULL
 );
 CREATE INDEX messages_by_state ON messages (state, seq, who);
-CREATE INDEX messages_expiry ON messages (expires) WHERE state = 0;
+-- With each one's size, so that a start can add up the bytes in line without reading the messages.
+CREATE INDEX messages_expiry ON messages (expires, lane, length(routing) + length(sealed) + length(body)) WHERE state = 0;
 
 -- Apart from `messages`, where marking each would rewrite a page.
 CREATE TABLE sending (seq INTEGER PRIMARY KEY, began INTEGER NOT NULL);
@@ -39,9 +43,10 @@ CREATE TABLE line (
     held INTEGER NOT NULL,
     urgency INTEGER NOT NULL,
     not_before INTEGER NOT NULL,
+    parked INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (lane, ord, seq)
 ) WITHOUT ROWID;
-CREATE INDEX line_front ON line (lane, held, urgency, seq, not_before);
+CREATE INDEX line_front ON line (lane, held, parked, urgency, seq, not_before);
 
 -- Fingerprints of `external_id` and `provider_id`.
 CREATE TABLE aliases (fingerprint INTEGER, seq INTEGER, PRIMARY KEY (fingerprint, seq)) WITHOUT ROWID;
@@ -61,3 +66,7 @@ CREATE TABLE throttles (quota INTEGER, key TEXT, until INTEGER NOT NULL, PRIMARY
 
 -- Webhooks that may be about a message that is still sending.
 CREATE TABLE events (provider_id TEXT PRIMARY KEY, event TEXT NOT NULL) WITHOUT ROWID;
+
+-- The provider's id for each sender's business, by a fingerprint of the account and the sender.
+CREATE TABLE businesses (sender INTEGER PRIMARY KEY, business TEXT NOT NULL, updated INTEGER NOT NULL);
+CREATE INDEX businesses_by_time ON businesses (updated);

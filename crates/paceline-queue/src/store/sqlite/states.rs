@@ -1,17 +1,19 @@
 //! Moving messages from one state to the next.
 
+use std::sync::LazyLock;
+
 use paceline_core::claim::QuotaId;
-use paceline_core::time::{Span, Wall};
+use paceline_core::time::Wall;
 use rusqlite::{Result, Row, params};
 
-use super::books::lane;
+use super::books::{Load, lane};
 use super::filing::Alias;
 use super::line::{Spot, UNORDERED};
 use super::piles::{Drawer, Errand};
-use super::{Tx, read, state, text, time, wall};
-use crate::message::{Change, NewMessage, Payload, Receipt, Seq, Settlement, State, StoredThrottle, fingerprint};
+use super::{SIZE, Tx, read, state, text, time, wall};
+use crate::message::{Change, Lane, NewMessage, Payload, Receipt, Seq, Settlement, State, StoredThrottle, fingerprint};
 use crate::reconcile::{Event, MAX_NAMESAKES, Proof};
-use crate::store::{Accepted, TIDY_BATCH};
+use crate::store::{Accepted, Begun, Capacity, Rekey, Rekeyed, TIDY_BATCH};
 
 /// A new message, with all that can be worked out before it reaches the writer's thread.
 pub(super) struct NewRow {
@@ -40,21 +42,26 @@ impl Tx {
     pub fn accept(
         &mut self,
         NewRow { message, lane, ord, who, alias, routing }: NewRow,
-        max_waiting: u64,
+        capacity: Capacity,
     ) -> Result<Accepted> {
         let NewMessage { lane: names, urgency, external_id, payload, expires, idempotency, .. } = &message;
         if let Some(earlier) = idempotency.as_ref().map(|key| self.recall_queued(key)).transpose()?.flatten() {
             return Ok(earlier);
         }
-        if self.books.in_line(&names.account) >= max_waiting {
+        let in_line = self.books.in_line(&names.account);
+        let bytes = (routing.len() + payload.sealed.len() + payload.body.len()) as u64;
+        if in_line.messages as u64 >= capacity.messages || in_line.bytes as u64 + bytes > capacity.bytes {
             return Ok(Accepted::Full);
         }
-        if self.books.in_line(&names.account) == 0 {
+        if !self.space.claim(&self.db, bytes) {
+            return Ok(Accepted::NoSpace);
+        }
+        if in_line.messages == 0 {
             self.run("INSERT OR IGNORE INTO proven VALUES (?)", [names.account.as_str()])?;
         }
         let (now, seq) = (time(self.now), self.stamp());
         self.books.tally.by_state[State::Waiting as usize] += 1;
-        self.books.enter(lane, names, 1);
+        self.books.enter(lane, names, Load { messages: 1, bytes: bytes as i64 });
         let (account, route, sender) = (names.account.as_str(), names.route.as_str(), names.sender.as_str());
         self.run(
             "INSERT INTO messages VALUES (?, 0, 0, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
@@ -84,7 +91,7 @@ impl Tx {
         Ok(Accepted::Stored(seq, Wall(seq.unsigned_abs())))
     }
 
-    pub fn begin(&mut self, seq: Seq) -> Result<Option<Payload>> {
+    pub fn begin(&mut self, seq: Seq) -> Result<Option<Begun>> {
         let read = |row: &Row| {
             Ok((
                 Spot::read(row)?,
@@ -98,7 +105,10 @@ impl Tx {
             Some((_, expires, _)) if expires <= self.now => {
                 self.move_to(seq, State::Waiting, State::Expired).map(|_| None)
             }
-            Some((.., payload)) => self.move_to(seq, State::Waiting, State::Sending).map(|_| Some(payload)),
+            Some((spot, _, payload)) => {
+                self.move_to(seq, State::Waiting, State::Sending)?;
+                Ok(Some(Begun { payload, lane: spot.lane, send_by: None }))
+            }
             None => Ok(None),
         }
     }
@@ -126,7 +136,7 @@ impl Tx {
 
     /// The one place where a state changes. The message is in `from`, except that one that is no longer sending is left
     /// alone, and false returned.
-    fn move_to(&mut self, seq: Seq, from: State, to: State) -> Result<bool> {
+    pub fn move_to(&mut self, seq: Seq, from: State, to: State) -> Result<bool> {
         let was_sending = from == State::Sending;
         if was_sending && self.run("DELETE FROM sending WHERE seq = ?", [seq])? == 0 {
             return Ok(false);
@@ -135,23 +145,31 @@ impl Tx {
         if to == State::Sending {
             return self.run("INSERT INTO sending VALUES (?, ?)", (seq, time(self.now))).map(|_| true);
         }
-        self.run(
-            "UPDATE messages SET state = ?, updated = ?, attempts = attempts + ?, sealed = iif(?, sealed, NULL) WHERE seq = ?",
-            (to as u8, time(self.now), was_sending, to.needs_headers(), seq),
-        )?;
+        // Read first, because the size includes the headers that the update may erase.
+        static FOUND: LazyLock<String> =
+            LazyLock::new(|| format!("SELECT lane, ord, seq, coalesce({SIZE}, 0) FROM messages WHERE seq = ?"));
+        let (spot, bytes) =
+            self.db.prepare_cached(&FOUND)?.query_row([seq], |row| Ok((Spot::read(row)?, row.get(3)?)))?;
+        let sql = match to.needs_headers() {
+            true => "UPDATE messages SET state = ?, updated = ?, attempts = attempts + ? WHERE seq = ?",
+            false if self.space.is_short() => {
+                "UPDATE messages SET state = ?, updated = ?, attempts = attempts + ?, sealed = NULL, body = x'' WHERE seq = ?"
+            }
+            false => "UPDATE messages SET state = ?, updated = ?, attempts = attempts + ?, sealed = NULL WHERE seq = ?",
+        };
+        self.run(sql, (to as u8, time(self.now), was_sending, seq))?;
         if !to.is_in_line() {
-            let spot = self
-                .db
-                .prepare_cached("SELECT lane, ord, seq FROM messages WHERE seq = ?")?
-                .query_row([seq], Spot::read)?;
             let at = self.stamp();
             self.run("INSERT INTO endings VALUES (?, ?, ?, ?)", (at, spot.lane, spot.ord, seq))?;
-            from.is_in_line().then(|| self.leave_line(spot, was_sending)).transpose()?;
+            if from.is_in_line() {
+                self.books.leave(spot.lane, bytes);
+                self.leave_line(spot, was_sending)?;
+            }
         } else if !from.is_in_line() {
-            let sql = "SELECT lane, ord, seq, urgency, account, route, sender FROM messages WHERE seq = ?";
-            let (spot, urgency, lane) =
-                self.db.query_row(sql, [seq], |row| Ok((Spot::read(row)?, row.get(3)?, lane(row, 4)?)))?;
-            self.books.enter(spot.lane, &lane, 1);
+            let sql = "SELECT urgency, account, route, sender FROM messages WHERE seq = ?";
+            let (urgency, lane) =
+                self.db.prepare_cached(sql)?.query_row([seq], |row| Ok((row.get(0)?, lane(row, 1)?)))?;
+            self.books.enter(spot.lane, &lane, Load { messages: 1, bytes });
             self.rejoin_line(spot, urgency)?;
         }
         Ok(true)
@@ -159,7 +177,10 @@ impl Tx {
 
     /// Follows the message's move.
     fn keep(&mut self, seq: Seq, Receipt { provider_id, note, reply }: &Receipt) -> Result<()> {
-        let (status, body) = reply.as_ref().map(|(status, body)| (status, &body[..])).unzip();
+        let (status, mut body) = reply.as_ref().map(|(status, body)| (status, &body[..])).unzip();
+        if !self.space.claim(&self.db, body.map_or(0, <[u8]>::len) as u64) {
+            body = body.map(|_| &[][..]);
+        }
         self.run("INSERT OR REPLACE INTO receipts VALUES (?, ?, ?, ?, ?)", (seq, provider_id, note, status, body))?;
         provider_id.iter().try_for_each(|id| self.put_off_alias(Alias::Provider(id).fingerprint(), seq))
     }
@@ -174,7 +195,66 @@ impl Tx {
             self.run("UPDATE messages SET expires = ? WHERE seq = ?", (time(*expires), seq))?;
         }
         self.move_to(seq, from, to)?;
-        change.receipt().map(|receipt| self.keep(seq, &receipt)).transpose().map(|_| Some(from))
+        if let Some((provider_id, note)) = change.annotation() {
+            let sql = "INSERT INTO receipts (seq, provider_id, note) VALUES (?1, ?2, ?3)
+                       ON CONFLICT DO UPDATE SET provider_id = ?2, note = ?3";
+            self.run(sql, (seq, provider_id, note))?;
+            if let Some(id) = provider_id {
+                self.put_off_alias(Alias::Provider(id).fingerprint(), seq)?;
+            }
+        }
+        Ok(Some(from))
+    }
+
+    pub fn rekey(&mut self, rekey: &Rekey, state: State, after: Seq) -> Result<Rekeyed> {
+        let (who, mask) = read::who(Some(&rekey.from), None);
+        let sql = "SELECT seq, who & ? = ? FROM messages INDEXED BY messages_by_state
+                   WHERE state = ? AND seq > ? ORDER BY seq LIMIT ?";
+        let page: Vec<(Seq, bool)> =
+            self.all(sql, (mask, who, state as u8, after, TIDY_BATCH as i64), |row| row.try_into())?;
+        let mut done = Rekeyed::default();
+        let mut budget = self.bytes_for_a_batch();
+        for (seq, may_be_the_accounts) in page {
+            if budget <= 0 {
+                break;
+            }
+            done.next = Some(seq);
+            if may_be_the_accounts {
+                budget -= self.rekey_one(rekey, seq, state, &mut done)?;
+            }
+        }
+        Ok(done)
+    }
+
+    /// Returns how many bytes it has rewritten.
+    fn rekey_one(&mut self, rekey: &Rekey, seq: Seq, state: State, done: &mut Rekeyed) -> Result<i64> {
+        let sql =
+            "SELECT lane, ord, seq, account, route, sender, sealed, length(body), seq IN (SELECT seq FROM sending)
+                   FROM messages WHERE seq = ? AND account = ?";
+        let read =
+            |row: &Row| Ok((Spot::read(row)?, lane(row, 3)?, row.get::<_, Vec<u8>>(6)?, row.get(7)?, row.get(8)?));
+        let Some((spot, old_lane, sealed, bytes, is_sending)) = self.one(sql, (seq, rekey.from.as_str()), read)? else {
+            return Ok(0);
+        };
+        let Some(sealed) = (rekey.reseal)(&sealed) else { return Ok(0) };
+        let is_in_line = state.is_in_line();
+        if is_sending || is_in_line && rekey.from != rekey.to && self.is_held(spot)? {
+            done.left += 1;
+            return Ok(0);
+        }
+        // It leaves one line and joins the other as an expired message that is retried would.
+        if is_in_line {
+            self.move_to(seq, state, State::Expired)?;
+        }
+        let lane = Lane { account: rekey.to.clone(), ..old_lane };
+        let (who, _) = read::who(Some(&lane.account), Some(&lane.sender));
+        let sql = "UPDATE messages SET account = ?, lane = ?, who = ?, sealed = ? WHERE seq = ?";
+        self.run(sql, (lane.account.as_str(), lane.id(), who, sealed, seq))?;
+        if is_in_line {
+            self.move_to(seq, State::Expired, state)?;
+        }
+        done.moved += 1;
+        Ok(bytes)
     }
 
     pub fn give_up_on_the_sending(&mut self) -> Result<()> {
@@ -218,41 +298,6 @@ impl Tx {
         self.books.tally.has_events = false;
         let events = self.all("SELECT event FROM events", [], |row| row.get::<_, String>(0))?;
         events.iter().filter_map(|text| serde_json::from_str(text).ok()).try_for_each(|event| self.witness(&event))
-    }
-
-    pub fn tidy(&mut self, retention: Span) -> Result<bool> {
-        // An alias that was filed after its message had gone would stay for ever.
-        let filed = self.books.piles.oldest().map_or(Seq::MAX, |_| self.filed());
-        let (now, cutoff, batch) = (time(self.now), time(self.now - retention).min(filed), TIDY_BATCH as i64);
-        let sql = "SELECT seq FROM messages INDEXED BY messages_expiry WHERE expires <= ? AND state = 0 AND seq NOT IN (SELECT seq FROM sending) LIMIT ?";
-        let expired = self.all(sql, (now, batch), |row| row.get(0))?;
-        expired.iter().try_for_each(|&seq| self.move_to(seq, State::Waiting, State::Expired).map(drop))?;
-        let mut most = expired.len();
-
-        for state in [State::Sent, State::Failed, State::Expired, State::Cancelled] {
-            // Only the oldest are looked at, so one that finished late keeps those behind it a little longer.
-            let sql = "SELECT seq, updated, external_id, provider_id FROM messages INDEXED BY messages_by_state
-                       LEFT JOIN receipts USING (seq) WHERE state = ? AND seq <= ? ORDER BY seq LIMIT ?";
-            let read = |row: &Row| {
-                let (external, provider) = (row.get_ref(2)?.as_str_or_null()?, row.get_ref(3)?.as_str_or_null()?);
-                let aliases = [external.map(Alias::External), provider.map(Alias::Provider)];
-                Ok((row.get::<_, Seq>(0)?, row.get::<_, i64>(1)?, aliases.map(|alias| alias.map(Alias::fingerprint))))
-            };
-            let mut old = self.all(sql, (state as u8, cutoff, 2 * batch), read)?;
-            old.retain(|(_, updated, _)| *updated <= cutoff);
-            for (seq, _, aliases) in &old {
-                self.run("DELETE FROM messages WHERE seq = ?", [seq])?;
-                self.run("DELETE FROM receipts WHERE seq = ?", [seq])?;
-                for alias in aliases.iter().flatten() {
-                    self.run("DELETE FROM aliases WHERE fingerprint = ? AND seq = ?", (alias, seq))?;
-                }
-            }
-            self.books.tally.by_state[state as usize] -= old.len() as i64;
-            most = most.max(old.len());
-        }
-        self.run("DELETE FROM throttles WHERE until <= ?", [now])?;
-        let sql = "DELETE FROM idempotency WHERE rowid IN (SELECT rowid FROM idempotency WHERE expires <= ? LIMIT ?)";
-        Ok(most.max(self.run(sql, (now, batch))?) >= TIDY_BATCH)
     }
 
     pub fn throttles(&self) -> Result<Vec<StoredThrottle>> {

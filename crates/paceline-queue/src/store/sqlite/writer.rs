@@ -1,5 +1,6 @@
 //! The one thread that writes. Whatever arrives during one commit shares the next, and with it one fsync.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread::JoinHandle;
@@ -12,11 +13,19 @@ use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql};
 use tokio::sync::oneshot;
 
 use super::books::Books;
-use crate::store::{Bell, Result, StoreError};
+use super::space::Space;
+use super::tidy::Tidying;
+use super::time;
+use crate::store::watermark::{Commit, IS_BEHIND, Watermark};
+use crate::store::{Bell, RESTORED, Result, StoreError};
 
 /// More jobs than there can be connections and lanes to wait for them.
 const BACKLOG: usize = 1 << 16;
 const MAX_BATCH: usize = 2_048;
+/// On a full disk the log has little room, and a whole transaction must fit into it.
+const SHORT_BATCH: usize = 8;
+/// Each try that fails for want of space frees a quarter of the reserve.
+const TRIES: usize = 5;
 /// After so long with nothing to do, the time is better spent on filing.
 const LULL: Duration = Duration::from_millis(3);
 
@@ -36,20 +45,57 @@ pub(super) struct Tx {
     pub now: Wall,
     /// Whether the last write failed.
     pub failing: bool,
+    pub space: Space,
+    pub tidying: Tidying,
+    pub watermark: Watermark,
+    /// The number of the latest commit. It follows the time, so that an older copy's is lower whatever was done to it.
+    commit: i64,
 }
 
 impl Writer {
-    pub fn start(db: Connection, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
-        let mut tx = Tx { db, books: Books::default(), now: clock.now().wall, failing: false };
-        tx.atomically(&bell, |tx| Ok(tx.recover()?))?;
+    pub fn start(db: Connection, path: &Path, space: Space, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
+        let (watermark, last_known) = Watermark::open(&path.with_extension("mark"))?;
+        let (books, tidying) = Default::default();
+        let mut tx = Tx { db, books, now: clock.now().wall, failing: false, space, tidying, watermark, commit: 0 };
+        tx.commit = tx.meta("commit")?.unwrap_or(0);
+        let is_behind = last_known.is_some_and(|known| known.number > tx.commit);
+        for tries_left in (0..TRIES).rev() {
+            let recovered = tx.atomically(&bell, |tx| {
+                if is_behind {
+                    tx.run("INSERT OR IGNORE INTO settings VALUES (?, ?)", (RESTORED, IS_BEHIND))?;
+                }
+                Ok(tx.recover()?)
+            });
+            match recovered {
+                Err(error) if error.may_lack_space && tries_left > 0 => tx.books = Books::default(),
+                recovered => {
+                    recovered?;
+                    break;
+                }
+            }
+        }
         let (jobs, inbox) = mpsc::sync_channel(BACKLOG);
         let thread =
             std::thread::Builder::new().name("paceline-store".into()).spawn(move || tx.serve(&inbox, &bell, &clock));
         Ok(Self { jobs: Some(jobs), thread: Some(thread.map_err(|error| StoreError::new(error.to_string()))?) })
     }
 
-    /// Answers after the commit.
+    /// Answers after the commit. A transaction that fails for want of space frees some, so the work is then done again.
     pub async fn write<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Tx) -> rusqlite::Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        for _ in 1..TRIES {
+            match self.write_once(work.clone()).await {
+                Err(error) if error.may_lack_space => {}
+                written => return written,
+            }
+        }
+        self.write_once(work).await
+    }
+
+    /// Answers after the commit.
+    pub async fn write_once<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut Tx) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -109,8 +155,13 @@ impl Tx {
                 first => first.ok(),
             };
             let (is_lull, before) = (first.is_none(), (self.books.piles.count(), self.books.tally.last));
-            let (mut jobs, mut replies) =
-                (first.into_iter().chain(inbox.try_iter().take(MAX_BATCH)).peekable(), Vec::new());
+            let further = match (self.space.is_short(), self.failing) {
+                (false, _) => MAX_BATCH,
+                (true, false) => SHORT_BATCH,
+                (true, true) => 0,
+            };
+            let (mut jobs, mut replies) = (first.into_iter().chain(inbox.try_iter().take(further)), Vec::new());
+            let was_short = self.space.is_short();
             self.now = clock.now().wall;
             let changes_before = self.db.total_changes();
             let committed = self.atomically(bell, |tx| {
@@ -122,6 +173,11 @@ impl Tx {
                 }
                 Ok(tx.file_what_is_due(before, is_lull)?)
             });
+            match (was_short, self.space.is_short()) {
+                (false, true) => tracing::error!("the queue's disk is full; new messages get 503, and the rest go on"),
+                (true, false) => tracing::info!("the queue's disk has room again"),
+                _ => {}
+            }
             match &committed {
                 Err(error) if !self.failing => tracing::error!(%error, "the queue cannot write; new messages get 503"),
                 Ok(()) if self.db.total_changes() == changes_before => {
@@ -133,7 +189,11 @@ impl Tx {
             }
             self.failing = committed.is_err();
             if let Err(error) = &committed {
-                replies.extend(jobs.filter_map(|job| job(Err(error.clone())).1));
+                // These had no part in the transaction, so nothing about them is in doubt.
+                let not_run = Err(StoreError { is_in_doubt: false, ..error.clone() });
+                for reply in jobs.filter_map(|job| job(Err(error.clone())).1) {
+                    reply(&not_run);
+                }
             }
             replies.into_iter().for_each(|reply| reply(&committed));
         }
@@ -141,20 +201,36 @@ impl Tx {
 
     fn atomically(&mut self, bell: &Bell, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
         let before = self.books.tally;
+        let changes_before = self.db.total_changes();
+        let number = time(self.now).max(self.commit + 1);
         let run = || {
             self.run("BEGIN", [])?;
             work(self)?;
             self.close_books(before)?;
-            Ok(self.run("COMMIT", []).map(drop)?)
+            let has_changes = self.db.total_changes() > changes_before;
+            if has_changes {
+                self.set_meta("commit", number)?;
+            }
+            self.run("COMMIT", []).map_err(failed_commit)?;
+            if has_changes {
+                self.commit = number;
+                self.watermark.advance(Commit { number, ..Commit::default() });
+            }
+            Ok(())
         };
         let committed: Result<()> = run();
-        if committed.is_ok() {
-            bell.ring(self.books.commit());
-        } else {
-            // It fails only if SQLite has rolled back by itself.
-            _ = self.db.execute_batch("ROLLBACK");
-            self.books.roll_back(before);
+        match &committed {
+            Ok(()) => bell.ring(self.books.commit()),
+            Err(error) => {
+                // It fails only if SQLite has rolled back by itself.
+                _ = self.db.execute_batch("ROLLBACK");
+                self.books.roll_back(before);
+                if error.may_lack_space {
+                    self.space.spend();
+                }
+            }
         }
+        self.space.between_transactions(&self.db);
         committed
     }
 
@@ -187,4 +263,11 @@ impl Tx {
     pub fn set_meta(&self, name: &str, value: impl ToSql) -> rusqlite::Result<()> {
         self.run("INSERT INTO meta VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2", (name, value)).map(drop)
     }
+}
+
+/// A commit whose write failed is not in the log. After any other failure, such as that of its fsync, it may be there
+/// whole, and a start after a crash would then find it.
+fn failed_commit(error: rusqlite::Error) -> StoreError {
+    let error = StoreError::from(error);
+    StoreError { is_in_doubt: !error.may_lack_space, ..error }
 }

@@ -1,0 +1,272 @@
+//! Whom a message is for. What could be read as more than one person, or as another, is refused.
+
+use std::str::FromStr;
+
+use email_address::{EmailAddress, Options};
+use rlibphonenumber::{
+    CountryCodeSource, NumberLengthType, PHONE_NUMBER_UTIL as NUMBERS, ParseError, PhoneNumber, PhoneNumberFormat,
+    PhoneNumberType, Region, ValidationError,
+};
+
+/// Why a text is no address. It follows the text in a sentence.
+pub type Fault = &'static str;
+
+const NO_ADDRESS: Fault = "is neither a phone number nor an email address";
+const SEVERAL: Fault = "seems to hold more than one recipient; give each a row of its own";
+const UNKNOWN_CODE: Fault = "does not begin with any country's calling code";
+const TWO_READINGS: Fault = "is one number if it begins with the calling code and another if not; write it with +";
+const NO_COUNTRY: Fault = "has no + before a country code; write it so, or say how to read such numbers with \
+                           --country XX (the country that they are in) or --country any (all begin with a calling code)";
+
+/// How to read a phone number that has no `+` or `00`.
+#[derive(Clone, Copy, Debug)]
+pub enum Country {
+    /// Its digits begin with a calling code.
+    Any,
+    /// As it would be dialled in this country.
+    Only(Region),
+}
+
+impl FromStr for Country {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let code = text.trim().to_ascii_uppercase();
+        let region = code.parse().ok().filter(|&region| NUMBERS.get_country_code_for_region(region).is_some());
+        match (region, &*code) {
+            (Some(region), _) => Ok(Self::Only(region)),
+            (None, "ANY") => Ok(Self::Any),
+            (None, "UK") => Err("the United Kingdom's code is GB"),
+            (None, _) => Err("expected a country's two letters in ISO 3166, such as BR or GB, or `any`"),
+        }
+    }
+}
+
+/// Whether a text is something else than a phone number, such as an email address or a user's id.
+pub fn is_no_number(text: &str) -> bool {
+    text.contains('@') || text.trim_start().starts_with(char::is_alphabetic)
+}
+
+/// Checks that a text is `count` email addresses with commas between them. Each may have a name, as in `Ada <a@b.example>`.
+pub fn check_emails(text: &str, count: usize) -> Result<(), Fault> {
+    if text.matches('@').count() > count {
+        return Err(SEVERAL);
+    }
+    let options = Options::default().with_required_tld().without_domain_literal();
+    let is_one =
+        |part: &str| !part.contains(char::is_control) && EmailAddress::parse_with_options(part.trim(), options).is_ok();
+    let is_valid = text.split(',').count() == count && text.split(',').all(is_one);
+    is_valid.then_some(()).ok_or("is not an email address")
+}
+
+/// A phone number in E.164. It needs a possible length, but no assigned range, since those change faster than releases.
+pub fn phone_number(text: &str, country: Option<Country>) -> Result<String, Fault> {
+    let (has_plus, digits) = digits(text)?;
+    let number = match (country, digits.strip_prefix("00")) {
+        (Some(Country::Only(region)), _) if !has_plus => dialled_in(region, &digits),
+        (_, Some(after_prefix)) => international(after_prefix),
+        (None, None) if !has_plus => Err(NO_COUNTRY),
+        (_, None) => international(&digits),
+    }?;
+    Ok(number.format_as(PhoneNumberFormat::E164).into_owned())
+}
+
+/// Whether a number has a `+`, and its digits. libphonenumber alone would find a number in almost any text, turn
+/// letters into digits, and drop an extension or a second number in silence.
+fn digits(text: &str) -> Result<(bool, String), Fault> {
+    let text = without_fraction(text.trim().trim_start_matches('\''))?;
+    let is_dash = |c: char| matches!(c, '-' | '\u{2010}'..='\u{2015}' | '\u{2212}');
+    // Direction marks come along when a number is copied from a contact card.
+    let is_mark = |c: char| matches!(c, '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    if text.trim_start_matches(is_mark).starts_with(is_dash) {
+        return Err("is a negative number; a spreadsheet may have taken its dashes for a sum, so store it as text");
+    }
+    let mut has_plus = false;
+    let mut digits = String::new();
+    for c in text.chars() {
+        match c {
+            '0'..='9' => digits.push(c),
+            '+' | '＋' if digits.is_empty() && !has_plus => has_plus = true,
+            // In several countries a slash follows the area code. Any later one begins another number, or its ending.
+            '/' if (1..=if has_plus { 7 } else { 5 }).contains(&digits.len()) => {}
+            '+' | '/' | ',' | ';' | '|' | '&' | '\n' if digits.len() >= 7 => return Err(SEVERAL),
+            '(' | ')' | '.' => {}
+            _ if is_dash(c) || is_mark(c) || c.is_whitespace() => {}
+            _ => match NUMBERS.normalize_digits_only(c.encode_utf8(&mut [0; 4])) {
+                digit if !digit.is_empty() => digits.push_str(&digit),
+                _ if digits.len() >= 7 => return Err("has an extension or other text after the number; take that out"),
+                _ => return Err(NO_ADDRESS),
+            },
+        }
+    }
+    if digits.is_empty() { Err(NO_ADDRESS) } else { Ok((has_plus, digits)) }
+}
+
+/// Drops the `.0` of a number that went through a float.
+pub fn without_fraction(text: &str) -> Result<&str, Fault> {
+    let is_number =
+        |whole: &str| whole.len() > 6 && whole.trim_start_matches('+').bytes().all(|byte| byte.is_ascii_digit());
+    match text.split_once('.').filter(|(whole, _)| is_number(whole)) {
+        Some((whole, "0" | "00")) => Ok(whole),
+        Some(_) => Err("has a fraction, so it is no phone number"),
+        None => Ok(text),
+    }
+}
+
+/// Digits that begin with a calling code. A trunk prefix after the code is dropped where the country drops it.
+fn international(digits: &str) -> Result<PhoneNumber, Fault> {
+    possible(NUMBERS.parse(format!("+{digits}"), None))
+}
+
+/// Digits as someone in `region` might write them: nationally, after its calling code, or after a prefix for abroad.
+fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, Fault> {
+    let abroad = || {
+        let parsed = NUMBERS.parse_and_keep_raw_input(digits, Some(region)).ok()?;
+        let has_prefix = parsed.country_code_source() == CountryCodeSource::FromNumberWithIdd;
+        possible(Ok(parsed)).ok().filter(|_| has_prefix)
+    };
+    if let Some(after_prefix) = digits.strip_prefix("00") {
+        // Some countries' own prefixes for abroad are longer and also begin with 00, as Australia's 0011 does.
+        let is_same = |a: &PhoneNumber, b: &PhoneNumber| {
+            (a.country_code, a.national_number) == (b.country_code, b.national_number)
+        };
+        return match (international(after_prefix), abroad()) {
+            (Ok(plain), Some(local)) if !is_same(&plain, &local) => match (plain.is_valid(), local.is_valid()) {
+                (true, false) => Ok(plain),
+                (false, true) => Ok(local),
+                _ => Err("could be a number in either of two countries; write it with +"),
+            },
+            (plain, local) => local.map_or(plain, Ok),
+        };
+    }
+    let code = NUMBERS.get_country_code_for_region(region).unwrap_or_default().to_string();
+    let national = international(&format!("{code}{digits}"));
+    let with_code = digits.starts_with(&code).then(|| international(digits).ok()).flatten();
+    match (national.as_ref().is_ok_and(PhoneNumber::is_valid), with_code) {
+        (true, Some(other)) if other.is_valid() => Err(TWO_READINGS),
+        (true, _) => national,
+        (false, with_code) => with_code.or_else(abroad).map_or(national, Ok),
+    }
+}
+
+fn possible(parsed: Result<PhoneNumber, ParseError>) -> Result<PhoneNumber, Fault> {
+    const TOO_SHORT: Fault = "has too few digits for its country";
+    const TOO_LONG: Fault = "has too many digits for its country";
+    let number = parsed.map_err(|error| match error {
+        ParseError::InvalidCountryCode => UNKNOWN_CODE,
+        ParseError::TooLongNsn => TOO_LONG,
+        ParseError::TooShortAfterIdd | ParseError::TooShortNsn | ParseError::NotANumber(_) => TOO_SHORT,
+    })?;
+    // libphonenumber keeps a trunk zero if the rest would be too short, and then counts it as a digit.
+    let keeps_a_trunk_zero = || {
+        let region = NUMBERS.get_region_for_country_code(number.country_code);
+        let example = |kind| NUMBERS.get_example_number_for_type_and_region(region?, kind).ok();
+        let mut usual = [PhoneNumberType::FixedLine, PhoneNumberType::Mobile].into_iter().filter_map(example);
+        !number.is_valid() && !usual.any(|example| example.italian_leading_zero())
+    };
+    match number.is_possible_with_reason() {
+        Ok(NumberLengthType::IsPossible) if number.italian_leading_zero() && keeps_a_trunk_zero() => Err(TOO_SHORT),
+        Ok(NumberLengthType::IsPossible) => Ok(number),
+        Ok(NumberLengthType::IsPossibleLocalOnly) | Err(ValidationError::TooShort) => Err(TOO_SHORT),
+        Err(ValidationError::TooLong) => Err(TOO_LONG),
+        Err(ValidationError::InvalidLength) => Err("has a number of digits that no number in its country has"),
+        Err(ValidationError::InvalidCountryCode) => Err(UNKNOWN_CODE),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str, country: &str) -> Result<String, Fault> {
+        phone_number(text, Some(country).filter(|code| !code.is_empty()).map(|code| code.parse().unwrap()))
+    }
+
+    #[test]
+    fn a_number_is_read_as_its_country_writes_it() {
+        for (text, country, expected) in [
+            ("131 2555 0142", "CN", "+8613125550142"),
+            ("8613125550142", "cn", "+8613125550142"),
+            ("13125550142", "any", "+13125550142"),
+            ("+1 555 020 0001", "CN", "+15550200001"),
+            ("+44 0161 496 0123", "", "+441614960123"),
+            ("+44 (0)20 7946 0000", "", "+442079460000"),
+            ("(+44) 07700 900123", "", "+447700900123"),
+            ("0044 7700 900123", "US", "+447700900123"),
+            ("011 44 7700 900123", "US", "+447700900123"),
+            ("0011 44 7700 900123", "AU", "+447700900123"),
+            ("+39 02 5550 0142", "", "+390255500142"),
+            ("0171/5550200", "DE", "+491715550200"),
+            ("8 912 345-67-89", "RU", "+79123456789"),
+            ("011 15-2345-6789", "AR", "+5491123456789"),
+            // Brazil has an area code 55, and India has mobile numbers that begin with 91.
+            ("55 99123-4567", "BR", "+5555991234567"),
+            ("55 11 99123-4567", "BR", "+5511991234567"),
+            ("9123456789", "IN", "+919123456789"),
+            ("919123456789", "IN", "+919123456789"),
+            ("＋８１ ９０ １２３４ ５６７８", "", "+819012345678"),
+            ("'15550200001.0", "any", "+15550200001"),
+        ] {
+            assert_eq!(read(text, country).as_deref(), Ok(expected), "{text} in {country}");
+        }
+    }
+
+    #[test]
+    fn what_is_in_doubt_is_refused() {
+        for (text, country, expected) in [
+            ("131 2555 0142", "", "--country"),
+            ("+1 555 020 001", "", "too few"),
+            ("+1 020 0001", "", "too few"),
+            ("+1 0555 020 001", "", "too few"),
+            ("13125550142", "GB", "too many"),
+            ("38343201234", "XK", "write it with +"),
+            ("07700 900123", "any", "calling code"),
+            ("+999 1234 5678", "", "calling code"),
+            ("-15550200001", "any", "negative"),
+            ("+1 555 020 0001 x12", "", "extension"),
+            ("+49 30 123456#7", "", "extension"),
+            ("+1 800 FLOWERS", "", "neither"),
+            ("+15550200001, +15550200002", "", "more than one"),
+            ("030 123456/78", "DE", "more than one"),
+            ("030 1234\n567890", "DE", "more than one"),
+        ] {
+            assert!(
+                read(text, country).is_err_and(|fault| fault.contains(expected)),
+                "{text}: {:?}",
+                read(text, country)
+            );
+        }
+    }
+
+    #[test]
+    fn every_countrys_own_spellings_of_a_number_give_that_number_and_no_other() {
+        for region in NUMBERS.get_supported_regions() {
+            for kind in [PhoneNumberType::Mobile, PhoneNumberType::FixedLine] {
+                let Ok(number) = NUMBERS.get_example_number_for_type_and_region(region, kind) else { continue };
+                let e164 = number.format_as(PhoneNumberFormat::E164);
+                for text in [&number.format_as(PhoneNumberFormat::National), &e164[1..], &e164] {
+                    let read = phone_number(text, Some(Country::Only(region)));
+                    let is_in_doubt = text == &e164[1..] && read == Err(TWO_READINGS);
+                    assert!(read.as_deref() == Ok(&*e164) || is_in_doubt, "{text} in {region:?}: {read:?}");
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_cell_holds_one_email_address() {
+        for good in ["ada@example.com", "Ada Lovelace <ada@example.com>", "o'neil+tag@example.co.uk"] {
+            assert_eq!(check_emails(good, 1), Ok(()), "{good}");
+        }
+        for bad in [
+            "a@example.com ::: a@example.org",
+            "a@example.com,b@example.com",
+            "mailto:a@example.com",
+            "a@example",
+            "a@example.com +15550200001",
+        ] {
+            assert!(check_emails(bad, 1).is_err(), "{bad}");
+        }
+        assert_eq!(check_emails("a@example.com, b@example.com", 2), Ok(()));
+    }
+}

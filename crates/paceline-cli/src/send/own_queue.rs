@@ -1,0 +1,79 @@
+//! The queue that a run without `--via` keeps in its state folder: a `pace` on a loopback port of its own.
+
+use std::collections::HashSet;
+use std::future::pending;
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use paceline_server::{Destination, Gateway, Options};
+
+use super::Args;
+use super::client::QueueClient;
+use super::feed::Feed;
+use super::ledger::Ledger;
+use crate::exit::{Outcome, note};
+use crate::secrets;
+
+/// Starts the queue, and sets the ledger straight with it. It drains nothing yet.
+pub async fn open(
+    args: &Args,
+    destination: Destination,
+    ledger: &mut Ledger,
+    client: &mut QueueClient,
+) -> Outcome<Gateway> {
+    let folder = ledger.folder.join("queue");
+    let is_new = !folder.exists();
+    let gateway = start(args, &destination, folder.clone(), client).await?;
+
+    // The key may have been rotated since a run was interrupted.
+    let entries = ledger.open_entries()?;
+    let others = entries.iter().filter(|entry| !entry.has_failed && entry.queue != client.name);
+    let old_accounts: HashSet<&str> = others.filter_map(|entry| QueueClient::own_account(&entry.queue)).collect();
+    if let Some(key) = client.credential.values().next().and_then(|key| key.to_str().ok()) {
+        for account in old_accounts {
+            gateway.rekey(account, key).await?;
+        }
+    }
+    let is_restored = client.is_restored().await?;
+    Feed::resume(ledger, client, is_new || is_restored).await?;
+    if !is_restored {
+        return Ok(gateway);
+    }
+    // What it still shows as waiting may have been sent, and the ledger now has all that is worth knowing.
+    note(format_args!("The queue in {} is older than the ledger, so it is replaced.", folder.display()));
+    gateway.shut_down(pending::<()>()).await?;
+    std::fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {}", folder.display()))?;
+    start(args, &destination, folder, client).await
+}
+
+async fn start(args: &Args, destination: &Destination, state: PathBuf, client: &mut QueueClient) -> Outcome<Gateway> {
+    let options = Options {
+        source: args.policy_source(),
+        watch: false,
+        counters: None,
+        queue: None,
+        paused: false,
+        mode: Default::default(),
+        state,
+        destination: destination.clone(),
+        listen: (Ipv4Addr::LOCALHOST, 0).into(),
+        admin: None,
+        admin_token: None,
+        secret: secrets::queue_secret()?,
+        webhook_secret: None,
+        threads: 1,
+        drain_delay: Duration::ZERO,
+    };
+    let mut policy = args.policy()?;
+    policy.tls = None;
+    // With no call to prove a key by, its owner's word will do.
+    let needs_a_word = policy.auth.verify.is_none();
+    let gateway = Gateway::start(policy, options).await?;
+    if let Some(account) = QueueClient::own_account(&client.name).filter(|_| needs_a_word) {
+        gateway.vouch_for(account);
+    }
+    client.url = gateway.started.url.clone();
+    Ok(gateway)
+}

@@ -1,0 +1,117 @@
+//! A workbook's cell as its number format shows it, for the formats that look the same in every locale.
+
+use super::Cell;
+
+/// A spreadsheet keeps 15 digits, and makes zeros of the rest.
+const LARGEST_EXACT: f64 = 1e15;
+/// The format `General` rounds a fraction to this many characters, however wide its column is.
+const GENERAL_WIDTH: usize = 11;
+const IN_SEVERAL_WAYS: &str =
+    "is a number with a format that could be shown in several ways; store it as text, or save the sheet as CSV";
+
+/// One piece of a format's code.
+#[derive(Clone, Copy, PartialEq)]
+enum Token {
+    /// A digit, or a zero where the number has none.
+    Zero,
+    /// A digit, or nothing.
+    Hash,
+    Literal(char),
+}
+
+pub(super) fn number(number: f64, format: &str) -> Cell {
+    if number.abs() >= LARGEST_EXACT {
+        return Cell::faulty("is a number of over 15 digits, whose last ones are lost; store it as text");
+    }
+    let plain = format!("{number:.14e}").parse().unwrap_or(number).to_string();
+    let (whole, fraction) = format.split_once('.').unwrap_or((format, ""));
+    if ["", "@"].contains(&format) || format.eq_ignore_ascii_case("general") {
+        let is_rounded = number.fract() != 0.0 && plain.trim_start_matches('-').len() > GENERAL_WIDTH;
+        let cell = Cell::of_text(&plain);
+        return if is_rounded {
+            cell.in_doubt("has more decimals than the sheet shows; give it a format such as 0.00")
+        } else {
+            cell
+        };
+    }
+    if !whole.is_empty() && whole.bytes().chain(fraction.bytes()).all(|byte| byte == b'0') && !format.ends_with('.') {
+        // A spreadsheet rounds halves away from zero, and Rust to the even digit.
+        let magnitude = number.abs() * (1.0 + f64::EPSILON);
+        let digits = format!("{magnitude:0width$.decimals$}", width = format.len(), decimals = fraction.len());
+        let is_negative = number < 0.0 && digits.contains(|c| !matches!(c, '0' | '.'));
+        return Cell::of_text(&if is_negative { format!("-{digits}") } else { digits });
+    }
+    let pattern = section(format, number).and_then(tokens).filter(|_| number > 0.0 && number.fract() == 0.0);
+    let shown = pattern.map(|pattern| fill(&pattern, &plain).trim().to_owned());
+    Cell { shown: shown.ok_or(IN_SEVERAL_WAYS), stored: Some(plain) }
+}
+
+/// Text is shown by the section that has `@`, or by the fourth. That may add to it, or hide it.
+pub(super) fn text(text: &str, format: &str) -> Cell {
+    let section = format.split(';').nth(3).or_else(|| format.rsplit(';').next().filter(|last| last.contains('@')));
+    let cell = Cell::of_text(text);
+    match section.map(without_padding) {
+        Some(section) if section.trim() != "@" && !section.eq_ignore_ascii_case("general") && !text.is_empty() => cell
+            .in_doubt(
+                "has a format that adds to its text or hides it; give it the format Text, or save the sheet as CSV",
+            ),
+        _ => cell,
+    }
+}
+
+/// Drops the codes for a blank of some character's width, such as `_)`, an escaped space, and colours or locales.
+fn without_padding(section: &str) -> String {
+    let mut rest = section.chars();
+    let mut kept = String::new();
+    while let Some(c) = rest.next() {
+        match c {
+            '_' => _ = rest.next(),
+            '[' => _ = rest.find(|&c| c == ']'),
+            '\\' => kept.extend(rest.next()),
+            _ => kept.push(c),
+        }
+    }
+    kept
+}
+
+/// The section for a positive number, if the others are only for smaller ones, as in Excel's formats for phone numbers.
+fn section(format: &str, number: f64) -> Option<&str> {
+    let Some((first, rest)) = format.split_once(';') else { return Some(format) };
+    let (bound, code) = first.strip_prefix("[<=")?.split_once(']')?;
+    if number <= bound.parse().ok()? { Some(code) } else { section(rest, number) }
+}
+
+/// `None` unless the code has only places for digits, and characters that are shown as they are.
+fn tokens(code: &str) -> Option<Vec<Token>> {
+    let mut rest = code.chars();
+    let mut tokens = Vec::new();
+    while let Some(c) = rest.next() {
+        match c {
+            '0' => tokens.push(Token::Zero),
+            '#' => tokens.push(Token::Hash),
+            '+' | '-' | '(' | ')' | ' ' => tokens.push(Token::Literal(c)),
+            '\\' => tokens.push(Token::Literal(rest.next()?)),
+            '"' => tokens.extend(rest.by_ref().take_while(|&c| c != '"').map(Token::Literal)),
+            _ => return None,
+        }
+    }
+    tokens.iter().any(|token| !matches!(token, Token::Literal(_))).then_some(tokens)
+}
+
+/// Digits fill the places from the right, and the first place takes all that are left.
+fn fill(pattern: &[Token], digits: &str) -> String {
+    let first_place = pattern.iter().position(|token| !matches!(token, Token::Literal(_)));
+    let mut digits = digits.chars().rev();
+    let mut reversed = Vec::new();
+    for (index, token) in pattern.iter().enumerate().rev() {
+        match token {
+            Token::Zero => reversed.push(digits.next().unwrap_or('0')),
+            Token::Hash => reversed.extend(digits.next()),
+            Token::Literal(c) => reversed.push(*c),
+        }
+        if Some(index) == first_place {
+            reversed.extend(&mut digits);
+        }
+    }
+    reversed.into_iter().rev().collect()
+}

@@ -1,0 +1,108 @@
+//! The rows to send in this run, kept on disk so that the file may change meanwhile.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Read, Seek, Write};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use paceline_core::plans::Plans;
+use paceline_queue::message::State;
+use paceline_queue::ycloud::Fields;
+
+use super::Args;
+use super::keys::key_of;
+use super::ledger::Prepared;
+use super::plan::{Plan, Planned};
+use super::source::{Line, Row, Source};
+
+/// Past this many senders or recipients of one quota, the estimate of the time leaves the rest out.
+const MAX_SCOPES: usize = 50_000;
+
+pub struct Work {
+    pub count: u64,
+    /// How long the policy's limits make it take.
+    pub duration: Duration,
+    spool: BufReader<File>,
+}
+
+impl Work {
+    /// Reads the file again, for the rows that are still to go.
+    pub fn prepare(args: &Args, source: &Source, plan: &Plan, spool: File) -> Result<Self> {
+        let is_due = |(_, row): &(usize, &Planned)| row.entry == 0 || args.retry_failed && row.state == State::Failed;
+        let limit = args.limit.map_or(usize::MAX, |limit| limit as usize);
+        let mut due = plan.rows.iter().enumerate().filter(is_due).take(limit).peekable();
+        let mut spool = BufWriter::with_capacity(1 << 18, spool);
+        let mut count = 0;
+        // The units that each quota must give, by the values of its keys.
+        let mut loads = HashMap::<_, HashMap<_, _>>::new();
+        let plans = Plans::default();
+        if due.peek().is_some() {
+            source.read(&mut |Line { number, row, .. }| {
+                let Some((index, planned)) = due.next_if(|(_, planned)| planned.number == number) else {
+                    return Ok(());
+                };
+                let row =
+                    row.ok().filter(|row| row.keys.key == planned.key).context("it changed while it was being read")?;
+                ensure!(
+                    !plan.orphaned.contains(&row.keys.body),
+                    "row {number} was sent before under another id; have the ids changed?"
+                );
+                let claim = row.classified.claim(&row.classified.route.pace, &plans);
+                for part in claim.parts.into_iter().filter(|part| !part.allowance.limits.is_empty()) {
+                    let scopes = loads.entry(part.allowance.id).or_default();
+                    if scopes.len() < MAX_SCOPES || scopes.contains_key(&part.key) {
+                        scopes.entry(part.key).or_insert_with(|| (part.allowance.clone(), 0)).1 +=
+                            u64::from(claim.cost);
+                    }
+                }
+                count += 1;
+                let bytes = postcard::to_stdvec(&prepared(index, planned, &row, &args.campaign)?)?;
+                spool.write_all(&(bytes.len() as u32).to_le_bytes())?;
+                Ok(spool.write_all(&bytes)?)
+            })?;
+            ensure!(due.peek().is_none(), "{} changed while it was being read", source.path.display());
+        }
+        let mut spool = spool.into_inner().map_err(|error| error.into_error())?;
+        spool.rewind()?;
+        let scopes = loads.values().flat_map(HashMap::values);
+        let times = scopes.flat_map(|(allowance, units)| allowance.limits.iter().map(|limit| limit.time_for(*units)));
+        Ok(Self { count, duration: times.max().unwrap_or_default(), spool: BufReader::new(spool) })
+    }
+
+    /// Up to `count` more rows.
+    pub fn take(&mut self, count: usize) -> Result<Vec<Prepared>> {
+        let mut rows = Vec::new();
+        while rows.len() < count && !self.spool.fill_buf()?.is_empty() {
+            let mut length = [0; 4];
+            self.spool.read_exact(&mut length)?;
+            let mut bytes = vec![0; u32::from_le_bytes(length) as usize];
+            self.spool.read_exact(&mut bytes)?;
+            rows.push(postcard::from_bytes(&bytes)?);
+        }
+        Ok(rows)
+    }
+}
+
+/// A body without an `externalId` gets one that is the same in every run.
+fn prepared(index: usize, planned: &Planned, row: &Row, campaign: &str) -> Result<Prepared> {
+    let fields = Fields::of(row.body).context("a checked body is a JSON object")?;
+    let (external_id, body) = match fields.text("externalId") {
+        Some(own) => (own, row.body.into()),
+        None => {
+            let digest = key_of(&[campaign.as_bytes(), &row.keys.key, &planned.occurrence.to_be_bytes()]);
+            let id = format!("pl-{}", hex::encode(&digest[..12]));
+            let body = fields.with(&[("externalId", &id)]);
+            (id, body)
+        }
+    };
+    Ok(Prepared {
+        index: index as u32,
+        replaces: Some(planned.entry).filter(|&entry| entry != 0),
+        body_key: row.keys.body,
+        recipient: row.keys.recipient,
+        cells: (row.cells)(),
+        external_id,
+        body: String::from_utf8(body)?,
+    })
+}

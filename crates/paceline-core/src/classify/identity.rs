@@ -1,0 +1,62 @@
+//! The headers that say on whose behalf a request is made.
+//!
+//! A policy names one credential, but an API may read others, or let a header select one of several accounts, as
+//! `Stripe-Account` does. No API lists these for us, so they are recognised by their names.
+
+use http::header::COOKIE;
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::policy::{KeyFormat, KeySource, Policy};
+
+const SECRET_WORDS: [&str; 7] = ["auth", "key", "token", "secret", "cookie", "session", "password"];
+const ACCOUNT_WORDS: [&str; 5] = ["account", "organization", "organisation", "project", "tenant"];
+
+/// A header with one of these as a whole word in its name describes one attempt, whatever else the name has.
+const ATTEMPT_WORDS: [&str; 13] = [
+    "idempotency",
+    "trace",
+    "traceid",
+    "span",
+    "correlation",
+    "retry",
+    "attempt",
+    "date",
+    "time",
+    "timestamp",
+    "nonce",
+    "csrf",
+    "xsrf",
+];
+
+/// Whether a header or a parameter with this name is likely to hold a secret.
+pub(crate) fn names_a_secret(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    SECRET_WORDS.iter().any(|word| name.contains(word))
+}
+
+fn describes_an_attempt(name: &str) -> bool {
+    name.ends_with("request-id") || name.split(['-', '_']).any(|word| ATTEMPT_WORDS.contains(&word))
+}
+
+impl Policy {
+    /// The credentials and account selectors among `headers`, in the order of their names. Cookies are left out.
+    pub fn identifying_headers<'h>(&self, headers: &'h HeaderMap) -> Vec<(&'h HeaderName, &'h HeaderValue)> {
+        let mut found: Vec<_> = headers.iter().filter(|(name, _)| *name != COOKIE && self.identifies(name)).collect();
+        found.sort_by_key(|(name, _)| name.as_str());
+        found
+    }
+
+    /// The parameters of a query that are likely to be credentials.
+    pub fn identifying_parameters(query: &str) -> impl Iterator<Item = &str> {
+        query.split('&').filter(|pair| pair.split('=').next().is_some_and(names_a_secret))
+    }
+
+    fn identifies(&self, header: &HeaderName) -> bool {
+        let mut secrets = self.keys.iter().filter(|key| key.format == KeyFormat::Secret);
+        let is_declared = self.auth.header.as_ref() == Some(header)
+            || secrets.any(|key| matches!(&key.source, KeySource::Header(name) if name == header));
+        let name = header.as_str();
+        is_declared
+            || SECRET_WORDS.iter().chain(&ACCOUNT_WORDS).any(|word| name.contains(word)) && !describes_an_attempt(name)
+    }
+}

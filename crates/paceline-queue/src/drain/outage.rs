@@ -1,0 +1,149 @@
+//! Telling an outage of the upstream from a fault of one message, and keeping it from using up the backlog.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::Ordering::Relaxed;
+
+use ahash::HashMap;
+use paceline_core::time::{Mono, Span};
+use tokio::sync::{Mutex, Notify};
+use tokio::time::Instant;
+
+use super::Board;
+use super::breaker::{Breaker, LONGEST_GAP};
+use super::window::{Place, Window};
+use crate::message::Seq;
+
+/// After so many messages in a row have become unknown, a probe risks another only on a sign of life.
+const MOST_AT_RISK: u32 = 25;
+/// How recent an acceptance must be to show that a refusal is a message's own. It outlasts the longest backoff.
+const RECENT: Span = Span::secs(35);
+const REFUSALS_ARE_KEPT: Span = Span::secs(600);
+
+/// What the drain knows of the upstream as a whole.
+#[derive(Default)]
+pub(super) struct Health {
+    window: RefCell<Window>,
+    /// Deliveries wait here, in order, for room in the window.
+    line: Mutex<()>,
+    waiting: Cell<usize>,
+    room: Notify,
+    /// Open during an outage, for the lanes that have not been failing by themselves.
+    pub outage: Breaker,
+    /// The same for the lanes that have. They probe apart, so that a few broken senders do not keep the others waiting.
+    pub outage_for_failing_lanes: Breaker,
+    /// The messages that have become unknown since the last answer.
+    at_risk: Cell<u32>,
+    last_risked: Cell<Option<Instant>>,
+    /// When each message last got a refusal that may have come from an ingress.
+    refusals: RefCell<HashMap<Seq, Mono>>,
+}
+
+/// A message's place in the window, which it leaves when this is dropped.
+pub(super) struct Slot<'h> {
+    health: &'h Health,
+    place: Place,
+}
+
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        self.health.window.borrow_mut().leave();
+        self.health.room.notify_one();
+    }
+}
+
+/// Counts a delivery among those that wait, also if it is called off.
+struct Waiting<'h>(&'h Cell<usize>);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.update(|count| count - 1);
+    }
+}
+
+impl Health {
+    /// Waits for room in the window. A probe needs none, since breakers let only one go at a time.
+    pub async fn slot(&self, is_probe: bool) -> Slot<'_> {
+        if self.waiting.get() == 0 {
+            self.window.borrow_mut().shrink_to_use();
+        }
+        if !is_probe {
+            self.waiting.update(|count| count + 1);
+            let _waiting = Waiting(&self.waiting);
+            let _first_in_line = self.line.lock().await;
+            while self.outage.is_open() || !self.window.borrow().has_room() {
+                self.room.notified().await;
+            }
+        }
+        Slot { health: self, place: self.window.borrow_mut().enter() }
+    }
+
+    /// The API itself has answered. Returns whether that ends an outage.
+    pub fn note_answer(&self, slot: &Slot, sent_at: Instant) -> bool {
+        self.window.borrow_mut().note_answer(slot.place);
+        self.outage_for_failing_lanes.close(sent_at);
+        let has_ended = self.outage.close(sent_at);
+        if !self.outage.is_open() {
+            self.at_risk.set(0);
+        }
+        has_ended
+    }
+
+    /// The API has not answered. Returns whether that begins an outage.
+    pub fn note_failure(&self, slot: &Slot, lane: i64, may_have_arrived: bool) -> bool {
+        if may_have_arrived {
+            self.at_risk.update(|count| count.saturating_add(1));
+            self.last_risked.set(Some(Instant::now()));
+        }
+        let mut window = self.window.borrow_mut();
+        window.note_failure(slot.place, lane);
+        window.shows_an_outage() && self.outage_for_failing_lanes.trip() & self.outage.trip()
+    }
+
+    /// Whether probes cost nothing so far: every failure was a refusal, or was not sent.
+    pub fn has_risked_nothing(&self) -> bool {
+        self.at_risk.get() == 0
+    }
+
+    /// Whether an outage has made as many messages unknown as it may.
+    pub fn has_risked_enough(&self) -> bool {
+        self.at_risk.get() >= MOST_AT_RISK && self.last_risked.get().is_some()
+    }
+
+    pub fn has_risked_lately(&self) -> bool {
+        self.last_risked.get().is_some_and(|at| at.elapsed() < LONGEST_GAP)
+    }
+
+    /// An operator wants a probe now, whatever it may cost.
+    pub fn probe_now(&self) {
+        self.last_risked.set(None);
+        self.outage.probe_now();
+        self.outage_for_failing_lanes.probe_now();
+    }
+
+    /// Whether a message has been refused, perhaps by an ingress, and nothing has been accepted since.
+    pub fn awaits_acceptance(&self, seq: Seq, board: &Board, now: Mono) -> bool {
+        self.refusals.borrow().contains_key(&seq) && !self.has_acceptance_since_refusal(seq, board, now)
+    }
+
+    fn has_acceptance_since_refusal(&self, seq: Seq, board: &Board, now: Mono) -> bool {
+        let accepted_at = board.accepted_at();
+        now - accepted_at < RECENT && self.refusals.borrow().get(&seq).is_some_and(|&at| at < accepted_at)
+    }
+
+    /// Notes a refusal that may have come from an ingress, and returns whether it is the message's own after all.
+    ///
+    /// One refusal beside an acceptance proves nothing, since an outage may begin or end between the two. So it takes
+    /// two refusals, with an acceptance between them.
+    pub fn is_own_refusal(&self, seq: Seq, board: &Board, now: Mono) -> bool {
+        let is_own = self.has_acceptance_since_refusal(seq, board, now);
+        self.refusals.borrow_mut().insert(seq, now);
+        board.wants_acceptances.store(true, Relaxed);
+        is_own
+    }
+
+    pub fn forget_old_refusals(&self, board: &Board, now: Mono) {
+        let mut refusals = self.refusals.borrow_mut();
+        refusals.retain(|_, at| now - *at < REFUSALS_ARE_KEPT);
+        board.wants_acceptances.store(!refusals.is_empty(), Relaxed);
+    }
+}

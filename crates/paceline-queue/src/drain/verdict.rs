@@ -1,0 +1,152 @@
+//! Whose fault a failed attempt is: the upstream's, the account's, the credential's or the message's own. Only for the
+//! last does a refused message fail. The others open a breaker, and the message keeps waiting.
+
+use std::rc::Rc;
+
+use http::{HeaderValue, StatusCode};
+use paceline::Policy;
+use paceline_core::classify::{ANONYMOUS, mask_phone};
+use paceline_core::judge::{Judgement, Outcome};
+use paceline_core::time::Span;
+use tokio::time::Instant;
+
+use super::credentials::Identity;
+use super::lane::LaneState;
+use super::outage::Slot;
+use super::{Courier, Drain};
+use crate::message::Ready;
+
+/// Attempts in a row without an answer that stop a lane.
+const STRIKES: u32 = 3;
+
+/// An attempt that has ended.
+pub(super) struct Sent<'s> {
+    pub lane: &'s LaneState,
+    pub message: &'s Ready,
+    pub is_probe: bool,
+    pub slot: &'s Slot<'s>,
+    pub sent_at: Instant,
+    /// `None` if all of the account's messages have the same credential.
+    pub identity: Option<Identity>,
+    pub own_credential: Option<HeaderValue>,
+    /// The credential that it went with, in place of its own.
+    pub spare: Option<HeaderValue>,
+}
+
+impl<C: Courier> Drain<C> {
+    /// Opens and closes the breakers. If the message was refused through no fault of its own, returns how long it waits.
+    pub(super) fn take_stock(
+        self: &Rc<Self>,
+        sent: Sent,
+        judgement: &Judgement,
+        cause: &dyn Fn() -> String,
+        policy: &Policy,
+    ) -> Option<Span> {
+        let board = &self.courier.queue().board;
+        let backoff = || judgement.backoff(sent.message.attempts + 1, fastrand::u64(..));
+        let halts = policy.upstream.halt_on.as_ref().zip(judgement.error.as_ref());
+        let halts = halts.is_some_and(|(codes, body)| codes.matches(body));
+
+        let is_redirect = judgement.status.is_some_and(|status| status.is_redirection());
+        let may_have_arrived = is_redirect || judgement.outcome == Outcome::Unknown;
+        let is_unanswered = (may_have_arrived || judgement.outcome == Outcome::NotSent) && judgement.throttle.is_none();
+        let is_from_an_ingress = judgement.may_be_from_an_ingress()
+            && !halts
+            && !self.health.is_own_refusal(sent.message.seq, board, self.courier.turns().now().mono);
+        if is_unanswered || is_from_an_ingress {
+            self.note_failure(&sent, may_have_arrived, cause);
+            return is_from_an_ingress.then(backoff);
+        }
+        self.note_answer(&sent);
+
+        let account = &sent.lane.account;
+        let is_probe = sent.is_probe || account.is_probe(sent.message.seq);
+        // A breaker spaces its probes out. Any other message backs off, in case it is the only one that is refused.
+        let wait = || if is_probe { Span::ZERO } else { backoff() };
+        let is_unauthorized = judgement.status == Some(StatusCode::UNAUTHORIZED);
+        if let Some((spare, status)) = sent.spare.clone().zip(judgement.status).filter(|_| !halts)
+            && account.judge_spare(spare, status)
+        {
+            sent.lane.look_again();
+            return Some(wait());
+        }
+        // Anonymous messages have nothing in common but their credential.
+        let concerns_the_credential = is_unauthorized || halts && account.name == ANONYMOUS;
+        match sent.identity {
+            Some(identity) if concerns_the_credential => {
+                let wait = wait();
+                self.note_refused(account, identity, sent.own_credential.clone(), cause());
+                Some(wait)
+            }
+            _ if is_unauthorized || halts => {
+                self.halt(sent.lane, is_unauthorized, cause);
+                Some(wait())
+            }
+            _ => {
+                if judgement.throttle.is_none() {
+                    self.note_good_standing(&sent, judgement);
+                }
+                None
+            }
+        }
+    }
+
+    fn note_failure(&self, sent: &Sent, may_have_arrived: bool, cause: &dyn Fn() -> String) {
+        let (board, lane) = (&self.courier.queue().board, sent.lane);
+        if self.health.note_failure(sent.slot, lane.id, may_have_arrived) {
+            tracing::warn!(reason = cause(), "the upstream is failing; the drain has stopped, and will probe");
+            board.set_outage(Some(cause()));
+            self.alert_lanes(|_| true);
+        }
+        lane.strikes.update(|strikes| strikes + 1);
+        if lane.strikes.get() >= STRIKES && lane.outage.trip() {
+            let (account, sender) = (&lane.names.account, mask_phone(&lane.names.sender));
+            tracing::warn!(?account, ?sender, reason = cause(), "a sender's drain has stopped, and will probe");
+            board.set_stopped(lane.id, Some(cause()));
+        }
+    }
+
+    fn note_answer(&self, sent: &Sent) {
+        let (board, lane) = (&self.courier.queue().board, sent.lane);
+        if self.health.note_answer(sent.slot, sent.sent_at) {
+            tracing::info!("the upstream answers again, and the drain goes on");
+            board.set_outage(None);
+        }
+        lane.strikes.set(0);
+        lane.earn_credit();
+        if lane.outage.close(sent.sent_at) {
+            tracing::info!(account = ?lane.names.account, sender = ?mask_phone(&lane.names.sender), "a sender's drain goes on");
+            board.set_stopped(lane.id, None);
+        }
+    }
+
+    fn halt(&self, lane: &LaneState, is_unauthorized: bool, cause: &dyn Fn() -> String) {
+        let account = &lane.names.account;
+        if is_unauthorized {
+            // It was good when its message was accepted, perhaps by a node that must now hear of this.
+            self.courier.enforcer().prove(account);
+            self.courier.enforcer().revoke(account);
+        }
+        if lane.account.halt.trip() {
+            tracing::warn!(?account, reason = cause(), "the account's queue is halted; its messages keep waiting");
+            self.courier.queue().board.set_halted(account, Some(cause()));
+        }
+    }
+
+    /// The upstream has nothing against the account, or against the credential that the message went with.
+    fn note_good_standing(&self, sent: &Sent, judgement: &Judgement) {
+        let account = &sent.lane.account;
+        if account.halt.close(sent.sent_at) {
+            tracing::info!(account = ?account.name, "the account's queue goes on");
+            self.courier.queue().board.set_halted(&account.name, None);
+        }
+        let enforcer = self.courier.enforcer();
+        match sent.identity {
+            Some(identity) if sent.spare.is_none() => self.note_accepted(account, identity, sent.sent_at),
+            None if judgement.outcome == Outcome::Succeeded && !enforcer.is_proven(&account.name) => {
+                enforcer.prove(&account.name);
+            }
+            _ => {}
+        }
+    }
+}

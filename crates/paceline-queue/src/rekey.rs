@@ -1,0 +1,148 @@
+//! Moving an account's messages to a new credential.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use compact_str::CompactString;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use paceline::Policy;
+use paceline_core::policy::Auth;
+use paceline_core::time::Wall;
+
+use crate::Queue;
+use crate::message::{Selection, State};
+use crate::store::{Filter, Rekey, Result, StoreError};
+
+/// The states in which a message may yet be sent. Those that wait come first, since they are in a hurry.
+const SENDABLE: [State; 4] = [State::Waiting, State::Failed, State::Expired, State::Unknown];
+/// A message that is on its way cannot be moved, so the others are gone through again, this often and this far apart.
+const PASSES: usize = 20;
+const BETWEEN_PASSES: Duration = Duration::from_millis(250);
+
+/// The credential that is to take the place of an account's.
+pub struct Replacement {
+    from: CompactString,
+    /// The account that it belongs to.
+    pub account: CompactString,
+    header: HeaderName,
+    value: HeaderValue,
+}
+
+impl Replacement {
+    /// The headers of a request that has nothing but this credential.
+    pub fn headers(&self) -> HeaderMap {
+        HeaderMap::from_iter([(self.header.clone(), self.value.clone())])
+    }
+}
+
+/// Why a key cannot take the place of an account's. No message repeats the key.
+#[derive(Debug, thiserror::Error)]
+pub enum Unfit {
+    /// The policy names no header.
+    #[error("The policy has no [auth] header, so there is no credential to replace.")]
+    NoHeader,
+    /// The key is empty, or not fit for a header.
+    #[error("The credential is empty, or has characters that no header can carry.")]
+    Malformed,
+    /// The policy gives the key to another account.
+    #[error("The credential belongs to the account {0}.")]
+    AnothersKey(CompactString),
+    /// The store failed.
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// What came of a change of credential.
+#[derive(Default, serde::Serialize)]
+pub struct Moved {
+    /// How many messages have the new credential.
+    pub moved: u64,
+    /// How many were on their way throughout, or had to stay behind one that was.
+    pub left: u64,
+}
+
+impl Queue {
+    /// Works out how `key` is sent, and whose it is. It is spelt as the credential of the account's messages was.
+    pub async fn replacement(
+        &self,
+        policy: &Policy,
+        account: &str,
+        key: &str,
+    ) -> std::result::Result<Replacement, Unfit> {
+        let sample = self.some_headers(account).await?;
+        let auth = &policy.auth;
+        let header = auth.header_in(&sample).or(auth.header.as_ref()).ok_or(Unfit::NoHeader)?;
+        let key = Some(key.trim()).filter(|key| !key.is_empty());
+        let value = key.and_then(|key| Auth::header_value(header, key, sample.get(header))).ok_or(Unfit::Malformed)?;
+        let is_listed = auth.accounts.values().any(|name| name == account);
+        let owner = match auth.account(&value).filter(|_| auth.lookup.is_none()) {
+            Some(owner) if is_listed && owner.name != account => return Err(Unfit::AnothersKey(owner.name)),
+            Some(owner) => owner.name,
+            None => account.into(),
+        };
+        Ok(Replacement { from: account.into(), account: owner, header: header.clone(), value })
+    }
+
+    /// The headers of one of the account's messages, or none.
+    async fn some_headers(&self, account: &str) -> Result<HeaderMap> {
+        for state in SENDABLE {
+            if let Some(headers) = self.newest_headers(account, state, 1).await?.pop() {
+                return Ok(headers);
+            }
+        }
+        Ok(HeaderMap::new())
+    }
+
+    /// The headers of an account's newest messages in `state`.
+    pub(crate) async fn newest_headers(&self, account: &str, state: State, limit: usize) -> Result<Vec<HeaderMap>> {
+        let lanes = Selection { account: Some(account.into()), sender: None };
+        let messages = self.store.list(Filter { state: Some(state), lanes, limit, ..Filter::default() }).await?;
+        let sealed = self.store.sealed(messages.iter().map(|message| message.seq).collect()).await?;
+        Ok(sealed.iter().filter_map(|(_, sealed)| Some(self.secret.open_headers(account, sealed)?.1)).collect())
+    }
+
+    /// Gives the new credential to every message of the account that may yet be sent. If it is cut short, doing it again
+    /// finishes it.
+    pub async fn rekey(&self, policy: &Policy, replacement: Replacement, now: Wall) -> Result<Moved> {
+        let (from, to) = (replacement.from.clone(), replacement.account.clone());
+        if from != to {
+            // First, so that a repeat under the new key finds its message wherever that is.
+            self.record_succession(&from, &to, now, now + policy.queue.ttl + policy.queue.retention).await?;
+        }
+        let secret = self.secret.clone();
+        let reseal = move |sealed: &[u8]| {
+            let Replacement { from, account, header, value } = &replacement;
+            let (query, mut headers) = secret.open_headers(from, sealed)?;
+            let is_done = headers.insert(header, value.clone()).as_ref() == Some(value) && from == account;
+            (!is_done).then(|| secret.seal_headers(account, query.as_deref(), &headers))
+        };
+        let rekey = Rekey { from, to, reseal: Arc::new(reseal) };
+
+        let mut total = Moved::default();
+        for pass in 0..PASSES {
+            if pass > 0 {
+                tokio::time::sleep(BETWEEN_PASSES).await;
+            }
+            let Moved { moved, left } = self.rekey_pass(&rekey).await?;
+            total = Moved { moved: total.moved + moved, left };
+            if left == 0 {
+                break;
+            }
+        }
+        Ok(total)
+    }
+
+    async fn rekey_pass(&self, rekey: &Rekey) -> Result<Moved> {
+        let mut total = Moved::default();
+        for state in SENDABLE {
+            let mut next = Some(0);
+            while let Some(after) = next {
+                let batch = self.store.rekey(rekey.clone(), state, after).await?;
+                total.moved += batch.moved;
+                total.left += batch.left;
+                next = batch.next;
+            }
+        }
+        Ok(total)
+    }
+}

@@ -1,0 +1,187 @@
+//! The answer to a live request with an `Idempotency-Key`: it is kept as it passes, and a repeat gets it again.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use compact_str::CompactString;
+use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
+use http::{HeaderMap, HeaderValue, Response, StatusCode};
+use http_body::{Body as _, Frame};
+use http_body_util::BodyExt;
+use paceline::engine::MAX_ERROR_BODY;
+use paceline_core::classify::Account;
+use paceline_core::judge::{OUTCOME_HEADER, Outcome};
+use paceline_core::problem::{Kind, Problem};
+use paceline_core::time::Span;
+use paceline_queue::Secret;
+use paceline_queue::store::{Recalled, StoreError};
+use tokio::sync::mpsc;
+use tokio::task::spawn_local;
+
+use super::idempotency::{Keyed, reused};
+use super::queueing::unavailable;
+use super::{Exchange, leftover, with_outcome};
+use crate::listener::Watched;
+use crate::node::Node;
+use crate::upstream::Body;
+
+impl Exchange<'_> {
+    /// The answer for a key that came before.
+    pub(super) async fn first_answer(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
+        let recall = async {
+            let own = self.link.worker.node.queue.store.recall(keyed.own, false).await?;
+            match own {
+                Some(recalled) => Ok(Some((recalled, account.name.as_str()))),
+                None => self.recall_earlier(keyed).await,
+            }
+        };
+        self.replay(recall.await)
+    }
+
+    /// Records the key as in progress. If a twin has come first after all, returns the answer for that.
+    pub(super) async fn record_key(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
+        let recalled = self.link.worker.node.queue.store.recall(keyed.own, true).await;
+        self.replay(recalled.map(|recalled| Some((recalled?, account.name.as_str()))))
+    }
+
+    fn replay(&self, recalled: Result<Option<(Recalled, &str)>, StoreError>) -> Option<Response<Body>> {
+        let refuse = |problem: Problem, outcome| with_outcome(self.refuse(&problem), outcome);
+        let first = match recalled.transpose()? {
+            Err(error) => return Some(refuse(unavailable(error), Outcome::NotSent)),
+            Ok((Recalled::KeyReused | Recalled::Queued(_), _)) => return Some(refuse(reused(), Outcome::NotSent)),
+            Ok((Recalled::InProgress, _)) => {
+                let message = "The first request with this Idempotency-Key is still on its way.";
+                return Some(refuse(Problem::new(Kind::Conflict, message).retry_after(Span::SECOND), Outcome::Unknown));
+            }
+            Ok((Recalled::Unknown, _)) => None,
+            Ok((Recalled::Answered(sealed), account)) => unseal(&self.link.worker.node.queue.secret, account, &sealed),
+        };
+        let mut response = first.unwrap_or_else(|| {
+            let message = "paceline stopped while the first request with this Idempotency-Key was on its way.";
+            refuse(Problem::new(Kind::BadGateway, message), Outcome::Unknown)
+        });
+        response.headers_mut().insert("paceline-replayed", HeaderValue::from_static("true"));
+        Some(response)
+    }
+
+    /// Frees a key that is in progress, because its request had no effect.
+    pub(super) async fn free_key(&self, keyed: &Keyed) {
+        conclude(&self.link.worker.node, keyed.own.key, None).await;
+    }
+
+    /// Gives a key that is in progress its answer.
+    pub(super) async fn keep_answer(&self, account: &Account, keyed: &Keyed, response: &mut Response<Body>) {
+        let recording = Recording {
+            node: self.link.worker.node.clone(),
+            account: account.name.clone(),
+            key: keyed.own.key,
+            status: response.status(),
+            headers: response.headers().clone(),
+        };
+        let (limit, patience) = (self.policy.server.max_body.max(MAX_ERROR_BODY), self.policy.upstream.timeout);
+        let body = response.body_mut();
+        if body.size_hint().exact().is_some_and(|length| length <= MAX_ERROR_BODY as u64) {
+            leftover::within(patience, body.peek(MAX_ERROR_BODY)).await;
+            return recording.finish(body.whole().map(|bytes| &bytes[..])).await;
+        }
+        let (frames, relayed) = mpsc::channel(1);
+        let source = std::mem::replace(body, Body::streaming(Watched::relayed(relayed)));
+        spawn_local(recording.relay(source, frames, limit, patience));
+    }
+}
+
+/// An answer whose head is known, and whose body may be still to come.
+struct Recording {
+    node: Arc<Node>,
+    account: CompactString,
+    key: [u8; 32],
+    status: StatusCode,
+    headers: HeaderMap,
+}
+
+impl Recording {
+    /// Passes each frame on as it comes, and reads to the end even if the caller has gone. The answer is stored before
+    /// the caller can see that it has ended, so that a repeat just after it is not told that it is in progress.
+    async fn relay(
+        self,
+        mut source: Body,
+        caller: mpsc::Sender<hyper::Result<Frame<Bytes>>>,
+        limit: usize,
+        patience: Span,
+    ) {
+        let mut kept = Vec::new();
+        let (last, is_whole) = loop {
+            let abandoned = async {
+                caller.closed().await;
+                tokio::time::sleep(patience.into()).await;
+            };
+            let frame = tokio::select! {
+                frame = source.frame() => frame,
+                () = abandoned => break (None, false),
+            };
+            let Some(Ok(frame)) = frame else {
+                let has_ended = frame.is_none();
+                break (frame, has_ended);
+            };
+            kept.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            if kept.len() > limit || frame.is_trailers() || source.is_end_stream() {
+                break (Some(Ok(frame)), kept.len() <= limit);
+            }
+            _ = caller.send(Ok(frame)).await;
+        };
+        self.finish(is_whole.then_some(&kept)).await;
+        drop(kept);
+
+        let mut next = last;
+        while let Some(frame) = next {
+            let has_failed = frame.is_err();
+            if caller.send(frame).await.is_err() || has_failed {
+                return;
+            }
+            next = tokio::select! {
+                frame = source.frame() => frame,
+                () = caller.closed() => None,
+            };
+        }
+    }
+
+    /// Of an answer that is too large to keep, or was cut short, a repeat gets the status and the other headers.
+    async fn finish(mut self, body: Option<&[u8]>) {
+        if body.is_none() {
+            self.headers.remove(CONTENT_LENGTH);
+            self.headers.remove(CONTENT_ENCODING);
+        }
+        let bytes = [&self.status.as_u16().to_be_bytes()[..], body.unwrap_or_default()].concat();
+        let sealed = self.node.queue.secret.seal_headers(&self.account, Some(&bytes), &self.headers);
+        conclude(&self.node, self.key, Some(sealed)).await;
+    }
+}
+
+async fn conclude(node: &Arc<Node>, key: [u8; 32], sealed: Option<Vec<u8>>) {
+    if node.queue.store.conclude(key, sealed.clone()).await.is_err() {
+        // The caller need not wait for the disk. Until this is written, repeats are told that it is in progress.
+        let node = node.clone();
+        spawn_local(async move {
+            while node.queue.store.conclude(key, sealed.clone()).await.is_err() {
+                tokio::time::sleep(Span::SECOND.into()).await;
+            }
+        });
+    }
+}
+
+fn unseal(secret: &Secret, account: &str, sealed: &[u8]) -> Option<Response<Body>> {
+    let (bytes, headers) = secret.open_headers(account, sealed)?;
+    let (status, body) = bytes.as_ref()?.split_first_chunk()?;
+    let mut response = Response::new(Body::from(Bytes::copy_from_slice(body)));
+    *response.status_mut() = StatusCode::from_u16(u16::from_be_bytes(*status)).ok()?;
+    *response.headers_mut() = headers;
+    Some(response)
+}
+
+/// Whether a stored answer is a refusal, other than a throttle, after which nothing had happened.
+pub(super) fn is_a_final_refusal(secret: &Secret, account: &str, sealed: &[u8]) -> bool {
+    unseal(secret, account, sealed).is_some_and(|answer| {
+        answer.status() != StatusCode::TOO_MANY_REQUESTS
+            && answer.headers().get(&OUTCOME_HEADER) == Outcome::Refused.header().as_ref()
+    })
+}

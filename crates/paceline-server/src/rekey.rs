@@ -1,0 +1,47 @@
+//! Giving an account's stored messages a new key, once the upstream has had a say about that key.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use compact_str::CompactString;
+use http::HeaderMap;
+use paceline_queue::drain::Verification;
+use paceline_queue::rekey::{Moved, Unfit};
+use tokio::sync::oneshot;
+
+use crate::node::Node;
+use crate::threads::Threads;
+use crate::upstream::Pool;
+
+/// Why no message was moved.
+pub(crate) enum NotRekeyed {
+    Unfit(Unfit),
+    /// The upstream answers the new key with 401.
+    Refused,
+}
+
+impl Node {
+    /// Returns the account that the messages now belong to, and how many they are.
+    pub async fn rekey(self: &Arc<Self>, account: &str, key: &str) -> Result<(CompactString, Moved), NotRekeyed> {
+        let policy = self.policy.load_full();
+        let replacement = self.queue.replacement(&policy, account, key).await.map_err(NotRekeyed::Unfit)?;
+        let heir = replacement.account.clone();
+        // A key that cannot be checked is taken at the operator's word, since its messages can be moved again.
+        if self.verify_apart(heir.clone(), replacement.headers()).await == Some(Verification::Unauthorized) {
+            return Err(NotRekeyed::Refused);
+        }
+        let moved = self.queue.rekey(&policy, replacement, self.turns.now().wall).await;
+        let moved = moved.map_err(|error| NotRekeyed::Unfit(error.into()))?;
+        tracing::info!(from = ?account, to = ?heir, messages = moved.moved, "messages have a new credential");
+        Ok((heir, moved))
+    }
+
+    /// On a thread of its own, because the caller's has no connections to the upstream.
+    async fn verify_apart(self: &Arc<Self>, account: CompactString, headers: HeaderMap) -> Option<Verification> {
+        let (node, target) = (self.clone(), self.target.get()?.clone());
+        let (reply, verified) = oneshot::channel();
+        let verify = async move |_| _ = reply.send(node.verify(&Pool::new(target), &account, &headers).await);
+        Threads::default().spawn("paceline-verify", verify).ok()?;
+        verified.await.ok()?
+    }
+}

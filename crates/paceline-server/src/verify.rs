@@ -1,0 +1,57 @@
+//! `auth.verify`: the policy's harmless call, which tells whether a credential is good and the upstream is there.
+
+use std::rc::Rc;
+
+use http::{HeaderMap, StatusCode};
+use paceline::engine::{Course, terms};
+use paceline_core::judge::{Attempt, Outcome};
+use paceline_core::schedule::Terms;
+use paceline_core::time::Span;
+use paceline_queue::drain::Verification;
+
+use crate::node::Node;
+use crate::upstream::Pool;
+
+/// Whoever needs the answer has something better to do than to wait for a spent quota.
+const MAX_WAIT: Span = Span::secs(2);
+
+impl Node {
+    /// Makes the call once, in its turn like any other. `None` if the policy has no such call.
+    pub async fn verify(&self, pool: &Rc<Pool>, account: &str, headers: &HeaderMap) -> Option<Verification> {
+        let policy = self.policy.load_full();
+        let request = policy.auth.verification(headers)?;
+        let method = request.method().clone();
+        let classified = policy.reclassify(&method, request.uri().path(), account, &[]);
+        let terms =
+            Terms { max_attempts: 1, max_wait: MAX_WAIT, ..terms(&classified, &method, request.headers(), Some(0)) };
+        let mut course = Course::under_policy(&self.turns, &classified, &self.enforcer.plans, method, terms);
+        let mut turn = match course.turn().await {
+            Ok(turn) => turn,
+            Err(refusal) => return Some(Verification::Throttled(refusal.retry_after)),
+        };
+
+        let sent_at = self.turns.now().mono;
+        let depart = || {
+            turn.depart();
+            true
+        };
+        let Ok(response) = pool.fetch(request, &policy.upstream, depart).await else {
+            return Some(Verification::Failed);
+        };
+        let status = response.status();
+        let (_, judgement) =
+            course.settle(&mut turn, Attempt::Answered { status, headers: response.headers(), body: response.body() });
+        Some(match judgement.outcome {
+            _ if judgement.throttle.is_some() => {
+                Verification::Throttled(judgement.report.retry_after.unwrap_or(Span::SECOND))
+            }
+            Outcome::Succeeded if status.is_success() => {
+                self.queue.board.note_acceptance(sent_at);
+                Verification::Accepted
+            }
+            Outcome::Refused if status == StatusCode::UNAUTHORIZED => Verification::Unauthorized,
+            Outcome::Refused if !judgement.may_be_from_an_ingress() => Verification::Refused(status),
+            _ => Verification::Failed,
+        })
+    }
+}
