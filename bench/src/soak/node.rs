@@ -52,7 +52,7 @@ impl Node {
     pub async fn rekey(&self, client: &Client, key: &str) -> Result<()> {
         let page = self.get(client, "/queue/senders").await?;
         let senders = page["senders"].as_array().into_iter().flatten();
-        let held = senders.filter(|sender| sender["heldBy"]["state"] == "unauthorized");
+        let held = senders.filter(|sender| sender["heldBy"]["state"] == "halted");
         for account in held.filter_map(|sender| sender["account"].as_str()).collect::<BTreeSet<_>>() {
             let request = client.post(format!("{}/queue/rekey", self.admin)).header("content-type", "application/json");
             let answer = request.body(json!({ "account": account, "credential": key }).to_string()).send().await?;

@@ -10,7 +10,7 @@ const STORED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored");
 
 fn versions() -> Vec<PathBuf> {
     let entries = std::fs::read_dir(STORED).unwrap().map(|entry| entry.unwrap().path());
-    Some(entries.filter(|path| path.is_dir()).collect::<Vec<_>>()).filter(|all| !all.is_empty()).unwrap()
+    Some(entries.filter(|path| path.join("state").is_dir()).collect::<Vec<_>>()).filter(|all| !all.is_empty()).unwrap()
 }
 
 fn setup(upstream: &Upstream) -> Setup {
@@ -66,27 +66,34 @@ async fn a_database_opens() {
     }
 }
 
+/// Runs `send` on a copy of a stored ledger. Returns its exit code, what it said, and how many messages it sent.
+async fn go_on(ledger: PathBuf, rows: &str, flags: &[&str]) -> (i32, String, usize) {
+    let (upstream, folder) = (Upstream::start().await, tempfile::tempdir().unwrap());
+    copy(ledger, folder.path().join("state"));
+    let mut send = command(folder.path());
+    send.args(["send", rows, "--template", &project_file("examples/shipped.json"), "--preset=ycloud"]).args(flags);
+    send.args(["--route", &format!("POST {QUEUED}"), "--state=state", "--upstream", &upstream.url]);
+    let (code, said) = run(send.envs([("PACELINE_API_KEY", "stored"), ("PACELINE_SECRET", SECRET)])).await;
+    (code, said, upstream.posts().len())
+}
+
 #[tokio::test]
 async fn a_campaigns_ledger_opens() {
     for version in versions() {
-        let (upstream, folder) = (Upstream::start().await, tempfile::tempdir().unwrap());
-        copy(version.join("send"), folder.path().join("state"));
-        let mut send = command(folder.path());
-        send.args([
-            "send",
-            &project_file("examples/customers.csv"),
-            "--template",
-            &project_file("examples/shipped.json"),
-        ]);
-        send.args([
-            "--preset=ycloud",
-            "--route",
-            &format!("POST {QUEUED}"),
-            "--state=state",
-            "--upstream",
-            &upstream.url,
-        ]);
-        let (code, said) = run(send.envs([("PACELINE_API_KEY", "stored"), ("PACELINE_SECRET", SECRET)])).await;
-        assert!(code == 0 && said.contains("3 of 3 rows are sent") && upstream.posts().is_empty(), "{said}");
+        let (code, said, sent) = go_on(version.join("send"), &project_file("examples/customers.csv"), &[]).await;
+        assert!(code == 0 && said.contains("3 of 3 rows are sent") && sent == 0, "{said}");
+    }
+}
+
+/// The ledger in `stored/lenient` is of version 1, and has sent every row of the file beside it. It took numbers
+/// without a `+`, kept a trunk zero and an apostrophe, and sent a repeated row twice.
+#[tokio::test]
+async fn rows_that_went_under_laxer_rules_do_not_go_again() {
+    let folder = PathBuf::from(STORED).join("lenient");
+    let (rows, longer) = (folder.join("rows.csv"), tempfile::NamedTempFile::new().unwrap());
+    std::fs::write(&longer, std::fs::read_to_string(&rows).unwrap() + "+1 555 020 0007,Eve,A-7\n").unwrap();
+    for flags in [&[][..], &["--country=any"], &["--country=CN", "--skip-invalid"], &["--allow-repeats"]] {
+        let (code, said, sent) = go_on(folder.join("send"), longer.path().to_str().unwrap(), flags).await;
+        assert!(code == 0 && said.contains("7 of 7 rows are sent") && sent == 1, "{flags:?}: {said}");
     }
 }

@@ -27,6 +27,19 @@ fn retry_after_is_a_minimum_that_nothing_shortens() {
 }
 
 #[test]
+fn after_the_longest_pause_one_request_asks_before_the_others_go() {
+    const SIX_HOURS: u64 = 6 * 3_600 * SECOND;
+    let throttle = || Answer::new(429, &[("retry-after", "999999999")]);
+    let calls = (0..20).map(|number| Call::at(number * SECOND, URI).waiting(86_400));
+    let mut world = World::with_limits("{ rate = '80/s' }").answering([throttle(), throttle()]);
+    world.latency = SECOND / 2;
+    let world = world.run(calls);
+    let periods: Vec<u64> = world.sends("/").iter().map(|at| at / SIX_HOURS).collect();
+    assert_eq!((&periods[..2], &periods[2..]), (&[0, 1][..], &[2; 20][..]));
+    assert_eq!(world.failures(), 0);
+}
+
+#[test]
 fn those_who_cannot_outlast_a_pause_are_told_when_it_begins() {
     let world =
         World::with_limits("{ rate = '10/s' }").answering([Answer::new(429, &[("retry-after", "100")])]).run(burst(20));
