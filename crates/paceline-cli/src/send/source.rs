@@ -59,6 +59,14 @@ pub struct Row<'r> {
 
 type Each<'e> = &'e mut dyn FnMut(Line) -> Result<()>;
 
+/// A line of JSON whose recipient has been respelt.
+struct Mended {
+    /// As it is sent. The other fields keep their very bytes.
+    body: Vec<u8>,
+    /// As the ledger knows it.
+    canonical: Vec<u8>,
+}
+
 impl Source<'_> {
     /// Calls `each` for every row.
     pub fn read(&self, each: Each) -> Result<()> {
@@ -138,16 +146,15 @@ impl Source<'_> {
 
         let mended = self.classify(line).and_then(|_| self.mend_recipients(line, &object));
         let row = match &mended {
-            Ok(Some((body, canonical))) => id.clone().and_then(|id| self.row(body, canonical, id, &cells)),
+            Ok(Some(Mended { body, canonical })) => id.clone().and_then(|id| self.row(body, canonical, id, &cells)),
             Ok(None) => id.clone().and_then(|id| self.row(line, &canonical, id, &cells)),
             Err(fault) => Err(fault.clone()),
         };
         each(Line { number, row, version_1_keys: &version_1_keys })
     }
 
-    /// A line of JSON with its recipient's number in E.164, as it is sent and in its canonical form. `None` if it has
-    /// that already. The other fields keep their very bytes.
-    fn mend_recipients(&self, line: &[u8], object: &Value) -> Result<Option<(Vec<u8>, Vec<u8>)>, String> {
+    /// A line of JSON with its recipient's number in E.164, or `None` if it has that already.
+    fn mend_recipients(&self, line: &[u8], object: &Value) -> Result<Option<Mended>, String> {
         let mut mended = Vec::new();
         for pointer in self.phones.iter().filter(|pointer| *pointer != "/from") {
             let Some(text) = object.pointer(pointer).and_then(scalar).filter(|text| !address::is_no_number(text))
@@ -165,7 +172,7 @@ impl Source<'_> {
         let Some(fields) = Fields::of(line).filter(|_| !mended.is_empty()) else { return Ok(None) };
         let mut object = object.clone();
         mended.iter().for_each(|&(name, number)| object[name] = number.into());
-        Ok(Some((fields.with(&mended), object.to_string().into_bytes())))
+        Ok(Some(Mended { body: fields.with(&mended), canonical: object.to_string().into_bytes() }))
     }
 
     fn classify(&self, body: &[u8]) -> Result<Classified<'_>, String> {
