@@ -15,7 +15,7 @@ use serde_json::Value;
 use tokio::net::TcpSocket;
 use tokio::task::{JoinHandle, JoinSet};
 
-pub const EMAILS_AN_HOUR: usize = 300;
+pub const EMAILS_AN_HOUR: usize = 1_800;
 /// Arrivals are timed in a busy process, so the ceiling of 80 a second is checked over this long.
 const STRETCH: Duration = Duration::from_secs(10);
 

@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 use ledger::{EMAILS_AN_HOUR, Ledger};
 use node::Node;
 use serde_json::json;
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
 
 use crate::process::free_port;
@@ -43,7 +43,7 @@ const STREAMS: [Stream; 5] = [
         millis: 50,
     },
     Stream { path: "/v2/sms", prefer: "respond-async", senders: ..1, workers: 1, millis: 50 },
-    Stream { path: "/v2/emails", prefer: "wait=1", senders: ..1, workers: 2, millis: 250 },
+    Stream { path: "/v2/emails", prefer: "wait=1", senders: ..1, workers: 1, millis: 500 },
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -121,13 +121,16 @@ pub async fn run(minutes: u64) -> Result<()> {
                 ledger.set_unrouted(false);
             }
             Fault::FullDisk => {
-                node.disk.fill();
+                // This thread times the arrivals, which would look bunched if it stood still.
+                let disk = node.disk.clone();
+                spawn_blocking(move || disk.fill()).await?;
                 sleep(a_while).await;
                 if may_kill {
                     node.kill_and_restart()?;
                     *tally.entry(Fault::Kill).or_default() += 1;
                 }
-                node.disk.free();
+                let disk = node.disk.clone();
+                spawn_blocking(move || disk.free()).await?;
             }
             Fault::Rotation => ledger.rotate_key(),
             Fault::Rekey => {

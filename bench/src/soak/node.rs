@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -18,7 +19,7 @@ pub struct Node {
     command: Command,
     server: Option<Server>,
     /// Holds its state folder.
-    pub disk: SmallDisk,
+    pub disk: Arc<SmallDisk>,
     _folder: TempDir,
 }
 
@@ -26,7 +27,7 @@ impl Node {
     pub fn start(side: &str, policy: &str, upstream: u16) -> Result<Self> {
         let (folder, port, admin) = (tempfile::tempdir()?, free_port(), free_port());
         std::fs::write(folder.path().join("policy.toml"), format!("preset = 'ycloud'\n{policy}"))?;
-        let disk = SmallDisk::mount(256);
+        let disk = Arc::new(SmallDisk::mount(256));
         let mut command = disk.command(folder.path(), process::paceline()?);
         command.args([side, "policy.toml", &format!("--upstream=http://127.0.0.1:{upstream}")]);
         command

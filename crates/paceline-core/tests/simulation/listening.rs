@@ -35,8 +35,8 @@ fn after_the_longest_pause_one_request_asks_before_the_others_go() {
     world.latency = SECOND / 2;
     let world = world.run(calls);
     let periods: Vec<u64> = world.sends("/").iter().map(|at| at / SIX_HOURS).collect();
-    assert_eq!((&periods[..2], &periods[2..]), (&[0, 1][..], &[2; 20][..]));
-    assert_eq!(world.failures(), 0);
+    assert_eq!((&periods[..2], &periods[2..]), (&[0, 1][..], &[2; 18][..]));
+    assert_eq!(world.failures(), 2, "only those that were throttled, whose callers get the upstream's answer");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! What every store must do. A new store implements [`Place`], and gets the whole suite from `suite!`.
 
+mod bench;
 mod nodes;
 mod suite;
 
@@ -63,7 +64,7 @@ macro_rules! suite {
         mod $store {
             $(#[tokio::test]
             async fn $test() {
-                crate::suite::$test(crate::suite::Bench::<$place>::new().await).await;
+                crate::suite::$test(crate::bench::Bench::<$place>::new().await).await;
             })+
         }
     };

@@ -9,7 +9,7 @@ use paceline_queue::store::postgres::Postgres;
 use paceline_queue::store::{Accepted, Recalled, Result, Store};
 use paceline_servers::Postgres as Server;
 
-use crate::suite::{Bench, at_most, lane};
+use crate::bench::{Bench, at_most, lane};
 
 pub async fn join(server: &Server, check: &[u8], clock: &Clock) -> Result<Postgres> {
     let watermark = server.scratch_file(&format!("mark-{}", fastrand::u64(..)));
