@@ -11,10 +11,12 @@ use rlibphonenumber::{
 /// Why a text is no address. It follows the text in a sentence.
 pub type Fault = &'static str;
 
+const MEXICAN_MOBILE: &str = "521";
+
 const NO_ADDRESS: Fault = "is neither a phone number nor an email address";
 const SEVERAL: Fault = "seems to hold more than one recipient; give each a row of its own";
 const UNKNOWN_CODE: Fault = "does not begin with any country's calling code";
-const TWO_READINGS: Fault = "is one number if it begins with the calling code and another if not; write it with +";
+const TWO_READINGS: Fault = "is one number if it begins with a calling code and another if not; write it with +";
 const NO_COUNTRY: Fault = "has no + before a country code; write it so, or say how to read such numbers with \
                            --country XX (the country that they are in) or --country any (all begin with a calling code)";
 
@@ -115,7 +117,27 @@ pub fn without_fraction(text: &str) -> Result<&str, Fault> {
 
 /// Digits that begin with a calling code. A trunk prefix after the code is dropped where the country drops it.
 fn international(digits: &str) -> Result<PhoneNumber, Fault> {
-    possible(NUMBERS.parse(format!("+{digits}"), None))
+    // Mexico no longer dials a 1 before a mobile number, but WhatsApp's ids, and so many lists, still have it.
+    let text = match digits.strip_prefix(MEXICAN_MOBILE).filter(|rest| rest.len() == 10) {
+        Some(rest) => format!("+52{rest}"),
+        None => format!("+{digits}"),
+    };
+    possible(NUMBERS.parse(text, None))
+}
+
+/// Other spellings of a number in E.164, which a reader that did not know its country would have left as they are.
+pub fn unmended_spellings(number: &str) -> Vec<String> {
+    let Some(parsed) = number.strip_prefix('+').and_then(|digits| international(digits).ok()) else {
+        return Vec::new();
+    };
+    let (code, national) = number.split_at(1 + parsed.country_code.to_string().len());
+    let prefix = if code == "+52" { '1' } else { '0' };
+    let with_prefix = format!("{code}{prefix}{national}");
+    vec![number[1..].into(), with_prefix[1..].into(), with_prefix]
+}
+
+fn is_same(a: &PhoneNumber, b: &PhoneNumber) -> bool {
+    (a.country_code, a.national_number) == (b.country_code, b.national_number)
 }
 
 /// Digits as someone in `region` might write them: nationally, after its calling code, or after a prefix for abroad.
@@ -127,9 +149,6 @@ fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, Fault> {
     };
     if let Some(after_prefix) = digits.strip_prefix("00") {
         // Some countries' own prefixes for abroad are longer and also begin with 00, as Australia's 0011 does.
-        let is_same = |a: &PhoneNumber, b: &PhoneNumber| {
-            (a.country_code, a.national_number) == (b.country_code, b.national_number)
-        };
         return match (international(after_prefix), abroad()) {
             (Ok(plain), Some(local)) if !is_same(&plain, &local) => match (plain.is_valid(), local.is_valid()) {
                 (true, false) => Ok(plain),
@@ -141,11 +160,35 @@ fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, Fault> {
     }
     let code = NUMBERS.get_country_code_for_region(region).unwrap_or_default().to_string();
     let national = international(&format!("{code}{digits}"));
-    let with_code = digits.starts_with(&code).then(|| international(digits).ok()).flatten();
-    match (national.as_ref().is_ok_and(PhoneNumber::is_valid), with_code) {
-        (true, Some(other)) if other.is_valid() => Err(TWO_READINGS),
-        (true, _) => national,
-        (false, with_code) => with_code.or_else(abroad).map_or(national, Ok),
+    let whole = international(digits).ok();
+    let has_own_code = digits.starts_with(&code);
+    match (national, whole) {
+        (Ok(national), Some(whole)) if national.is_valid() && whole.is_valid() && !is_same(&national, &whole) => {
+            likelier(digits, national, whole)
+        }
+        (Ok(national), _) if national.is_valid() => Ok(national),
+        (_, Some(whole)) if has_own_code => Ok(whole),
+        (national, whole) => match abroad() {
+            Some(number) => Ok(number),
+            // In a list from several countries, a foreign number without its + may well have a possible length here.
+            None if national.is_ok() && whole.is_some_and(|whole| whole.is_valid()) => Err(TWO_READINGS),
+            None => national,
+        },
+    }
+}
+
+/// Chooses for digits that are a valid number both nationally and as a whole, with a calling code at their start.
+fn likelier(digits: &str, national: PhoneNumber, whole: PhoneNumber) -> Result<PhoneNumber, Fault> {
+    let is_mobile = |number: &PhoneNumber| NUMBERS.get_number_type(number) == PhoneNumberType::Mobile;
+    let is_spelt_so = NUMBERS.normalize_digits_only(national.format_as(PhoneNumberFormat::National)) == digits;
+    let is_domestic = national.country_code == whole.country_code;
+    match (is_mobile(&national), is_mobile(&whole)) {
+        _ if is_spelt_so => Ok(national),
+        // From here on the national number has lost its trunk prefix, as it does in a spreadsheet.
+        (false, true) if is_domestic => Ok(whole),
+        (false, true) => Err(TWO_READINGS),
+        _ if is_domestic => Err(TWO_READINGS),
+        _ => Ok(national),
     }
 }
 
@@ -204,6 +247,11 @@ mod tests {
             ("55 11 99123-4567", "BR", "+5511991234567"),
             ("9123456789", "IN", "+919123456789"),
             ("919123456789", "IN", "+919123456789"),
+            ("1 (415) 555-2671", "US", "+14155552671"),
+            ("15123456789", "DE", "+4915123456789"),
+            ("49 171 1234567", "DE", "+491711234567"),
+            ("+52 1 55 1234 5678", "", "+525512345678"),
+            ("5215512345678", "MX", "+525512345678"),
             ("＋８１ ９０ １２３４ ５６７８", "", "+819012345678"),
             ("'15550200001.0", "any", "+15550200001"),
         ] {
@@ -219,7 +267,8 @@ mod tests {
             ("+1 020 0001", "", "too few"),
             ("+1 0555 020 001", "", "too few"),
             ("13125550142", "GB", "too many"),
-            ("38343201234", "XK", "write it with +"),
+            ("971501234567", "IN", "write it with +"),
+            ("447400123456", "DE", "write it with +"),
             ("07700 900123", "any", "calling code"),
             ("+999 1234 5678", "", "calling code"),
             ("-15550200001", "any", "negative"),
@@ -246,7 +295,8 @@ mod tests {
                 let e164 = number.format_as(PhoneNumberFormat::E164);
                 for text in [&number.format_as(PhoneNumberFormat::National), &e164[1..], &e164] {
                     let read = phone_number(text, Some(Country::Only(region)));
-                    let is_in_doubt = text == &e164[1..] && read == Err(TWO_READINGS);
+                    let is_in_doubt =
+                        kind == PhoneNumberType::FixedLine && text == &e164[1..] && read == Err(TWO_READINGS);
                     assert!(read.as_deref() == Ok(&*e164) || is_in_doubt, "{text} in {region:?}: {read:?}");
                 }
             }

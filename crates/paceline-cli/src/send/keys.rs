@@ -27,9 +27,29 @@ pub struct RowKeys {
 
 impl RowKeys {
     pub fn new(id: Option<Key>, body: Key, fields: &Fields) -> Self {
-        let to = fields.text("to").or_else(|| fields.text("recipient"));
-        Self { key: id.unwrap_or(body), body, recipient: to.map_or(0, |to| u32::from_be_bytes(column_tag(&to))) }
+        Self { key: id.unwrap_or(body), body, recipient: recipient(fields).map_or(0, |to| recipient_tag(&to)) }
     }
+}
+
+/// A row as a ledger of format version 1 knows it.
+pub struct Version1 {
+    pub keys: RowKeys,
+    /// What it was addressed to.
+    pub recipient: Option<String>,
+}
+
+impl Version1 {
+    pub fn new(id: Option<Key>, body: Key, fields: &Fields) -> Self {
+        Self { keys: RowKeys::new(id, body, fields), recipient: recipient(fields) }
+    }
+}
+
+pub fn recipient(fields: &Fields) -> Option<String> {
+    fields.text("to").or_else(|| fields.text("recipient")).map(Into::into)
+}
+
+pub fn recipient_tag(recipient: &str) -> u32 {
+    u32::from_be_bytes(column_tag(recipient))
 }
 
 /// Stands for one cell, so that a later run can know a row by any column that it had. A phone number is the same
@@ -60,7 +80,7 @@ pub fn version_1_keys<'c>(
     template: &Template,
     cell: impl Fn(usize) -> Option<&'c Cell>,
     id_column: Option<usize>,
-) -> Option<RowKeys> {
+) -> Option<Version1> {
     let text_of = |column| cell(column).and_then(Cell::stored).ok_or(());
     let finish = |Filled { text, role, .. }: Filled| {
         if role == Role::Address && !text.contains('@') {
@@ -71,5 +91,5 @@ pub fn version_1_keys<'c>(
     let mut body = Vec::new();
     template.fill(text_of, finish, &mut body).ok()?;
     let id = id_column.map(|column| text_of(column).map(|text| cell_key(&template.columns[column], text)));
-    Some(RowKeys::new(id.transpose().ok()?, key_of(&[&body]), &Fields::of(&body)?))
+    Some(Version1::new(id.transpose().ok()?, key_of(&[&body]), &Fields::of(&body)?))
 }

@@ -110,16 +110,16 @@ fn check(args: &Args, plan: &Plan) -> Result<()> {
 
 /// Works out the rest of the campaign, and says what that is.
 fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool: File) -> Result<Work> {
-    let is_the_same_file = plan.compare(ledger, source.id_column.as_deref(), args.allow_repeats)?;
+    let is_the_same_file = plan.compare(ledger, source.id_column.as_deref(), args)?;
     // Bad rows come first, because a row that was sent and is bad now only seems to have left the file.
     check(args, plan)?;
     is_the_same_file?;
     let work = Work::prepare(args, source, plan, spool)?;
-    if plan.misread > 0 {
+    if let [first, ..] = plan.misread[..] {
         note(format_args!(
-            "An earlier paceline read the number in {} differently, and sent it there. To send such rows again, put \
-             them in a file of their own, with --campaign NAME.",
-            counted(plan.misread as usize, "row")
+            "An earlier paceline read the number in {} as somebody else's, and sent it there. The first is row {first}, \
+             and --report marks each. To send them again, put them in a file of their own, with --campaign NAME.",
+            counted(plan.misread.len(), "row")
         ));
     }
     let gone = plan.count(State::Sent) + plan.count(State::Unknown);

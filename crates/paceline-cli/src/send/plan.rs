@@ -4,10 +4,14 @@ use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use paceline_queue::message::State;
+use paceline_queue::ycloud::Fields;
 
-use super::keys::{Key, RowKeys, column_tag};
+use super::address::{self, Country};
+use super::args::Args;
+use super::counted;
+use super::keys::{Key, RowKeys, Version1, column_tag, recipient, recipient_tag};
 use super::ledger::{Entry, EntryId, Ledger};
-use super::source::{Line, Source};
+use super::source::{Line, Row, Source};
 
 const MAX_ROWS: usize = 10_000_000;
 /// With more, it is the wrong file or the wrong template.
@@ -29,6 +33,8 @@ pub struct Planned {
     pub state: State,
     /// Whether it is bad now, and is here only in case it was sent when rows were read less strictly.
     is_bad: bool,
+    /// Whether format version 1 of the ledger would have taken its number for somebody else's.
+    had_another_reading: bool,
 }
 
 #[derive(Default)]
@@ -39,8 +45,8 @@ pub struct Plan {
     pub faults: Vec<(u32, String)>,
     /// The bodies that were sent under an id that has left the file, or has another body now.
     pub orphaned: HashSet<Key>,
-    /// How many rows went, under format version 1 of the ledger, to another reading of their number.
-    pub misread: u64,
+    /// The rows that went, under format version 1 of the ledger, to another reading of their number. They are in order.
+    pub misread: Vec<u32>,
     /// The keys and recipients that rows have now, by those that they had under format version 1.
     new_keys: HashMap<Key, Key>,
     new_recipients: HashMap<u32, u32>,
@@ -69,7 +75,12 @@ impl Planned {
             entry: 0,
             state: State::Waiting,
             is_bad,
+            had_another_reading: false,
         }
+    }
+
+    fn has_gone(&self) -> bool {
+        self.entry != 0 && self.state != State::Failed
     }
 }
 
@@ -81,15 +92,13 @@ impl Plan {
             let old = needs_version_1.then(version_1_keys).flatten();
             match row {
                 Ok(row) => {
-                    plan.rows.push(Planned::new(number, row.keys, row.message, false));
-                    if let Some(old) = old.filter(|old| *old != row.keys) {
-                        plan.new_keys.extend([(old.key, row.keys.key), (old.body, row.keys.body)]);
-                        plan.new_recipients.insert(old.recipient, row.keys.recipient);
-                    }
+                    let had_another_reading = needs_version_1 && plan.note_earlier_forms(&row, old);
+                    plan.rows
+                        .push(Planned { had_another_reading, ..Planned::new(number, row.keys, row.message, false) });
                 }
                 Err(fault) => {
                     plan.faults.push((number, fault));
-                    plan.rows.extend(old.map(|old| Planned::new(number, old, number.into(), true)));
+                    plan.rows.extend(old.map(|old| Planned::new(number, old.keys, number.into(), true)));
                 }
             }
             ensure!(plan.rows.len() <= MAX_ROWS, "it has over {MAX_ROWS} rows");
@@ -113,9 +122,22 @@ impl Plan {
         Ok(plan)
     }
 
+    /// Notes what format version 1 may know a row by: as it stands, and as it stood before its number was mended.
+    /// Returns whether that version would have sent it to somebody else.
+    fn note_earlier_forms(&mut self, row: &Row, old: Option<Version1>) -> bool {
+        let to = Fields::of(row.body).as_ref().and_then(recipient).unwrap_or_default();
+        for spelling in address::unmended_spellings(&to) {
+            self.new_recipients.entry(recipient_tag(&spelling)).or_insert(row.keys.recipient);
+        }
+        let Some(Version1 { keys, recipient }) = old.filter(|old| old.keys != row.keys) else { return false };
+        self.new_keys.extend([(keys.key, row.keys.key), (keys.body, row.keys.body)]);
+        self.new_recipients.insert(keys.recipient, row.keys.recipient);
+        recipient.is_some_and(|old| old != to && address::phone_number(&old, Some(Country::Any)) != Ok(to))
+    }
+
     /// Finds each row's entry in the ledger, and makes faults of the repeats that are not allowed. If the file may hold
     /// old rows in a new form, the inner error says so: that is no time to guess.
-    pub fn compare(&mut self, ledger: &Ledger, id_column: Option<&str>, allows_repeats: bool) -> Result<Result<()>> {
+    pub fn compare(&mut self, ledger: &Ledger, id_column: Option<&str>, args: &Args) -> Result<Result<()>> {
         let mut comparison = Comparison::default();
         let id_column = id_column.map(|name| (name, column_tag(name)));
         ledger.scan(|entry| {
@@ -131,14 +153,14 @@ impl Plan {
             Ok(())
         })?;
 
-        let has_gone = |row: &Planned| row.entry != 0 && row.state != State::Failed;
         let excused: HashSet<u32> =
-            self.rows.iter().filter(|row| row.is_bad && has_gone(row)).map(|row| row.number).collect();
+            self.rows.iter().filter(|row| row.is_bad && row.has_gone()).map(|row| row.number).collect();
         self.faults.retain(|(number, _)| !excused.contains(number));
-        self.rows.retain(|row| !row.is_bad || has_gone(row));
-        if !allows_repeats {
-            self.refuse_repeats();
+        self.rows.retain(|row| !row.is_bad || row.has_gone());
+        if !args.allow_repeats {
+            self.refuse_repeats(args.retry_failed);
         }
+        self.misread.sort_unstable();
         self.rows.sort_unstable_by_key(|row| row.number);
         self.faults.sort_unstable();
         Ok(self.doubt(comparison, id_column.map(|(name, _)| name)).map_or(Ok(()), Err))
@@ -164,9 +186,11 @@ impl Plan {
         }
         comparison.found += 1;
         if entry.recipient != 0 && row.recipient != entry.recipient {
-            let count =
-                if new_recipient == Some(row.recipient) { &mut self.misread } else { &mut comparison.redirected };
-            *count += 1;
+            if new_recipient != Some(row.recipient) {
+                comparison.redirected += 1;
+            } else if row.had_another_reading {
+                self.misread.push(row.number);
+            }
         }
         if bodies.iter().all(|body| body_tag(body) != row.body) {
             self.orphaned.extend(bodies);
@@ -180,11 +204,11 @@ impl Plan {
         self.rows.get(place).filter(|row| row.key == key).map(|_| place)
     }
 
-    /// Of the rows with one message, those that are in the ledger stay, or else the first.
-    fn refuse_repeats(&mut self) {
-        self.rows.sort_unstable_by_key(|row| (row.message, row.entry == 0, row.number));
+    /// Of the rows with one message, those that have gone stay, or else the first that has failed, or else the first.
+    fn refuse_repeats(&mut self, retries_failed: bool) {
+        self.rows.sort_unstable_by_key(|row| (row.message, !row.has_gone(), row.entry == 0, row.number));
         self.rows.dedup_by(|row, first| {
-            let is_repeat = row.message == first.message && row.entry == 0;
+            let is_repeat = row.message == first.message && (row.entry == 0 || retries_failed && !row.has_gone());
             if is_repeat {
                 let fault = format!(
                     "it gives the same person the same message as row {}; --allow-repeats sends both",
@@ -200,21 +224,21 @@ impl Plan {
     fn doubt(&self, comparison: Comparison, id_column: Option<&str>) -> Option<anyhow::Error> {
         let Comparison { found, redirected, vanished } = comparison;
         let new: Vec<u32> = self.rows.iter().filter(|row| row.entry == 0).map(|row| row.recipient).collect();
-        let (gone, others) = (vanished.len(), new.len());
+        let (gone, others) = (counted(vanished.len(), "sent message"), counted(new.len(), "new one"));
         match id_column {
             Some(name) if 2 * redirected > found => Some(anyhow!(
                 "{redirected} rows have the `{name}` of a message that went to somebody else. For another list, add --campaign NAME"
             )),
-            _ if gone == 0 || others == 0 => None,
+            _ if vanished.is_empty() || new.is_empty() => None,
             // A campaign that was stopped early has many new rows for other people, so it counts both ways.
             Some(name) => (is_mostly_among(&new, &vanished) || is_mostly_among(&vanished, &new)).then(|| anyhow!(
-                "{gone} messages that were sent are no longer in the file, and the new rows go mostly to the same people. \
+                "the file no longer has {gone}, and its new rows go mostly to the same people. \
                  They may have been sent before under another id, so nothing is sent.\n\
                  To go on with the same mailing, put the old values of `{name}` back, or name another column with --id-column\n\
                  To start a new mailing to every row: --campaign NAME"
             )),
             None => Some(anyhow!(
-                "{gone} messages that were sent are no longer in the file, and {others} others are. If a row or the template \
+                "the file no longer has {gone}, and has {others}. If a row or the template \
                  was mended, some people would get a second message, so nothing is sent.\n\
                  To go on with the same mailing, name a column that tells the rows apart: --id-column NAME\n\
                  To start a new mailing to every row: --campaign NAME"

@@ -10,6 +10,7 @@ use super::plan::Plan;
 use crate::table::printable;
 
 const EXAMPLES: usize = 3;
+const MISREAD: &str = "an earlier paceline read its number as somebody else's";
 
 /// What was sent, failed, skipped and unknown, and what to do about each.
 pub fn summary(plan: &Plan, ledger: &Ledger) -> Result<String> {
@@ -32,7 +33,10 @@ pub fn summary(plan: &Plan, ledger: &Ledger) -> Result<String> {
         }
     }
     if !plan.faults.is_empty() {
-        lines.push(format!("{} skipped as bad. Mend them, then run it again.", plan.faults.len()));
+        lines.push(format!(
+            "{} skipped as bad or repeated. A row that you mend goes in the next run.",
+            plan.faults.len()
+        ));
     }
     if plan.count(State::Failed).max(plan.count(State::Unknown)) > EXAMPLES {
         lines.push("--report FILE.csv lists every row.".into());
@@ -52,7 +56,8 @@ pub fn write(file: File, plan: &Plan, ledger: &Ledger) -> Result<()> {
         }
         if let Some(row) = row {
             let [provider_id, external_id, note] = ledger.details(row.entry)?.map(|text| inert(&text));
-            out.write_record([&row.number.to_string(), row.state.name(), &provider_id, &external_id, &note])?;
+            let note = if plan.misread.binary_search(&row.number).is_ok() { MISREAD } else { &note };
+            out.write_record([&row.number.to_string(), row.state.name(), &provider_id, &external_id, note])?;
         }
     }
     Ok(out.flush()?)

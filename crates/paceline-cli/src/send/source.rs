@@ -8,13 +8,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use http::request::Parts;
+use icu_normalizer::ComposingNormalizerBorrowed;
 use paceline::Policy;
 use paceline_core::classify::{Account, Classified, Facts};
 use paceline_queue::ycloud::Fields;
 use serde_json::{Map, Value};
 
 use super::address::{self, Country};
-use super::keys::{Key, RowKeys, cell_key, key_of, version_1_keys};
+use super::keys::{Key, RowKeys, Version1, cell_key, key_of, version_1_keys};
 use super::sheet::{self, Header, Record, column_name};
 use super::template::{Template, quoted};
 
@@ -43,7 +44,7 @@ pub struct Line<'r> {
     /// The row, or what is wrong with it.
     pub row: Result<Row<'r>, String>,
     /// Works out the keys that a ledger of format version 1 has for it, if that could have sent it.
-    pub version_1_keys: &'r dyn Fn() -> Option<RowKeys>,
+    pub version_1_keys: &'r dyn Fn() -> Option<Version1>,
 }
 
 /// A row that is fit to send.
@@ -142,7 +143,7 @@ impl Source<'_> {
         let id = id.transpose();
         // Spacing and the order of fields do not make another message.
         let canonical = serde_json::to_vec(&object)?;
-        let version_1_keys = || Some(RowKeys::new(id.clone().ok()?, key_of(&[&canonical]), &Fields::of(line)?));
+        let version_1_keys = || Some(Version1::new(id.clone().ok()?, key_of(&[&canonical]), &Fields::of(line)?));
 
         let mended = self.classify(line).and_then(|_| self.mend_recipients(line, &object));
         let row = match &mended {
@@ -214,7 +215,8 @@ fn scalar(value: &Value) -> Option<String> {
     }
 }
 
-/// A hash of what the recipient gets. That leaves out the `externalId`, and the name and letter case of an email address.
+/// A hash of what the recipient gets. That leaves out the `externalId`, how accents are encoded, and the name and letter
+/// case of an email address.
 fn message_hash(fields: &Fields) -> u64 {
     let mut hasher = DefaultHasher::new();
     for (name, json) in fields.iter().filter(|(name, _)| *name != "externalId") {
@@ -222,7 +224,7 @@ fn message_hash(fields: &Fields) -> u64 {
         if name == "to" && json.matches('@').count() == 1 {
             json.rsplit('<').next().unwrap_or(json).trim_matches(['"', '>', ' ']).to_lowercase().hash(&mut hasher);
         } else {
-            json.hash(&mut hasher);
+            ComposingNormalizerBorrowed::new_nfc().normalize(json).hash(&mut hasher);
         }
     }
     hasher.finish()

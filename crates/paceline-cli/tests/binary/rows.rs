@@ -155,3 +155,33 @@ async fn an_interrupted_campaign_goes_on_with_a_new_key_and_repeats_nothing_if_i
         assert!(said.contains(" of 150 rows are sent") && (lost.is_some() || distinct.len() > 130), "{said}");
     }
 }
+
+#[tokio::test]
+async fn a_retry_and_an_accent_hide_no_repeat() {
+    let campaign = Campaign::new("phone,name\n+15550200001,Zo\u{eb}\n+15550200001,Zoe\u{308}\n").await;
+    campaign.send(&[], 1, "same message as row 2").await;
+    campaign.upstream.script(|seen| match seen.body.is_empty() {
+        true => Answer::ok(),
+        false => Answer::json(400, &serde_json::json!({ "error": { "code": "PARAM_INVALID" } })),
+    });
+    campaign.send(&["--allow-repeats"], 1, "2 failed").await;
+    campaign.send(&["--retry-failed"], 1, "same message as row 2").await;
+    assert_eq!(campaign.recipients(), [1, 1]);
+}
+
+#[tokio::test]
+async fn a_number_that_the_sheet_shows_by_a_rule_is_refused() {
+    use rust_xlsxwriter::{ConditionalFormatCell, ConditionalFormatCellRule, Format};
+    let campaign = Campaign::new("").await;
+    let rule =
+        |format| ConditionalFormatCell::new().set_rule(ConditionalFormatCellRule::GreaterThan(1)).set_format(format);
+    campaign.workbook(|sheet| {
+        for row in [3, 4] {
+            sheet.write(row, 1, format!("+1555020000{row}")).unwrap().write(row, 2, 7.5).unwrap();
+        }
+        sheet.add_conditional_format(3, 2, 3, 2, &rule(Format::new().set_bold())).unwrap();
+        sheet.add_conditional_format(4, 2, 4, 2, &rule(Format::new().set_num_format("0.00"))).unwrap();
+    });
+    campaign.send(&["--skip-invalid"], 3, "conditional format").await;
+    assert_eq!(campaign.recipients(), [3]);
+}

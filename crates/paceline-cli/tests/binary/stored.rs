@@ -97,3 +97,20 @@ async fn rows_that_went_under_laxer_rules_do_not_go_again() {
         assert!(code == 0 && said.contains("7 of 7 rows are sent") && sent == 1, "{flags:?}: {said}");
     }
 }
+
+#[tokio::test]
+async fn a_row_whose_number_is_mended_afterwards_does_not_go_again() {
+    let (folder, scratch) = (PathBuf::from(STORED).join("lenient"), tempfile::tempdir().unwrap());
+    let [mended, report] = ["rows.csv", "report.csv"].map(|name| scratch.path().join(name).display().to_string());
+    let rows = std::fs::read_to_string(folder.join("rows.csv")).unwrap();
+    std::fs::write(&mended, rows.replace("+44 0161", "+44 161").replace("+15550200005,Ben,A-5\n", "")).unwrap();
+    let (code, said, sent) = go_on(folder.join("send"), &mended, &["--id-column=phone", "--country=any"]).await;
+    assert!(code == 1 && said.contains("mostly to the same people") && sent == 0, "{said}");
+
+    // Only the Chinese number went to somebody else. The British one had a trunk zero too many.
+    std::fs::write(&mended, rows).unwrap();
+    let (_, said, _) = go_on(folder.join("send"), &mended, &["--country=CN", "--report", &report]).await;
+    let report = std::fs::read_to_string(report).unwrap();
+    let marked: Vec<_> = report.lines().filter(|line| line.contains("somebody else")).map(|line| &line[..1]).collect();
+    assert!(marked.contains(&"3") && !marked.contains(&"4"), "{said}{report}");
+}

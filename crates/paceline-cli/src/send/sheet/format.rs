@@ -24,7 +24,12 @@ pub(super) fn number(number: f64, format: &str) -> Cell {
         return Cell::faulty("is a number of over 15 digits, whose last ones are lost; store it as text");
     }
     let plain = format!("{number:.14e}").parse().unwrap_or(number).to_string();
-    let (whole, fraction) = format.split_once('.').unwrap_or((format, ""));
+    let Some(format) = section(format, number) else {
+        return Cell { shown: Err(IN_SEVERAL_WAYS), stored: Some(plain) };
+    };
+    // A `#` before the zeros adds nothing.
+    let zeros = format.trim_start_matches('#');
+    let (whole, fraction) = zeros.split_once('.').unwrap_or((zeros, ""));
     if ["", "@"].contains(&format) || format.eq_ignore_ascii_case("general") {
         let is_rounded = number.fract() != 0.0 && plain.trim_start_matches('-').len() > GENERAL_WIDTH;
         let cell = Cell::of_text(&plain);
@@ -37,11 +42,11 @@ pub(super) fn number(number: f64, format: &str) -> Cell {
     if !whole.is_empty() && whole.bytes().chain(fraction.bytes()).all(|byte| byte == b'0') && !format.ends_with('.') {
         // A spreadsheet rounds halves away from zero, and Rust to the even digit.
         let magnitude = number.abs() * (1.0 + f64::EPSILON);
-        let digits = format!("{magnitude:0width$.decimals$}", width = format.len(), decimals = fraction.len());
+        let digits = format!("{magnitude:0width$.decimals$}", width = zeros.len(), decimals = fraction.len());
         let is_negative = number < 0.0 && digits.contains(|c| !matches!(c, '0' | '.'));
         return Cell::of_text(&if is_negative { format!("-{digits}") } else { digits });
     }
-    let pattern = section(format, number).and_then(tokens).filter(|_| number > 0.0 && number.fract() == 0.0);
+    let pattern = tokens(format).filter(|_| number > 0.0 && number.fract() == 0.0);
     let shown = pattern.map(|pattern| fill(&pattern, &plain).trim().to_owned());
     Cell { shown: shown.ok_or(IN_SEVERAL_WAYS), stored: Some(plain) }
 }
@@ -74,11 +79,34 @@ fn without_padding(section: &str) -> String {
     kept
 }
 
-/// The section for a positive number, if the others are only for smaller ones, as in Excel's formats for phone numbers.
+/// The section of a format that applies to a number, without its colour and its padding. `None` if it is a section for
+/// negative numbers that marks them by anything but a minus.
 fn section(format: &str, number: f64) -> Option<&str> {
-    let Some((first, rest)) = format.split_once(';') else { return Some(format) };
-    let (bound, code) = first.strip_prefix("[<=")?.split_once(']')?;
-    if number <= bound.parse().ok()? { Some(code) } else { section(rest, number) }
+    let code = match format.split_once(';') {
+        None => format,
+        // Excel's formats for phone numbers have a section for the short ones.
+        Some((first, rest)) if first.starts_with("[<=") => {
+            let (bound, code) = first[3..].split_once(']')?;
+            if number <= bound.parse().ok()? { code } else { section(rest, number)? }
+        }
+        Some(_) if format.contains(['<', '>', '=']) => return None,
+        Some((_, rest)) if number < 0.0 => {
+            let code = bare(rest.split(';').next()?);
+            code.strip_prefix('-').or(code.strip_prefix("\\-"))?
+        }
+        Some((first, rest)) if number == 0.0 => rest.split(';').nth(1).filter(|code| *code != "@").unwrap_or(first),
+        Some((first, _)) => first,
+    };
+    // An empty section hides the number, whereas an empty format is `General`.
+    Some(bare(code)).filter(|code| !code.is_empty() || format.is_empty())
+}
+
+/// Drops a section's colour, and the codes for a blank, such as `_)`, at its ends.
+fn bare(code: &str) -> &str {
+    const COLOURS: [&str; 8] = ["[Black]", "[Blue]", "[Cyan]", "[Green]", "[Magenta]", "[Red]", "[White]", "[Yellow]"];
+    let code = COLOURS.iter().find_map(|colour| code.strip_prefix(colour)).unwrap_or(code);
+    let code = ["_(", "_-", "_ "].iter().find_map(|blank| code.strip_prefix(blank)).unwrap_or(code);
+    ["_)", "_-", "_ ", "\\ "].iter().find_map(|blank| code.strip_suffix(blank)).unwrap_or(code)
 }
 
 /// `None` unless the code has only places for digits, and characters that are shown as they are.
@@ -89,6 +117,7 @@ fn tokens(code: &str) -> Option<Vec<Token>> {
         match c {
             '0' => tokens.push(Token::Zero),
             '#' => tokens.push(Token::Hash),
+            'G' if rest.by_ref().take(6).eq("eneral".chars()) => tokens.push(Token::Zero),
             '+' | '-' | '(' | ')' | ' ' => tokens.push(Token::Literal(c)),
             '\\' => tokens.push(Token::Literal(rest.next()?)),
             '"' => tokens.extend(rest.by_ref().take_while(|&c| c != '"').map(Token::Literal)),
@@ -114,4 +143,31 @@ fn fill(pattern: &[Token], digits: &str) -> String {
         }
     }
     reversed.into_iter().rev().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_is_shown_by_its_own_section() {
+        for (value, format, expected) in [
+            (7.5, "0.00_ ", Some("7.50")),
+            (7.5, "#0.00", Some("7.50")),
+            (7.5, "0.00_);[Red](0.00)", Some("7.50")),
+            (-7.5, "0.00;[Red]\\-0.00", Some("-7.50")),
+            (0.0, "0.00;-0.00;0", Some("0")),
+            (15550200001.0, "0_ ", Some("15550200001")),
+            (15550200001.0, "\"+\"General", Some("+15550200001")),
+            (5550200.0, "[<=9999999]###-####;(###) ###-####", Some("555-0200")),
+            (-7.5, "0.00_);[Red](0.00)", None),
+            (-7.5, "0.00;[Red]0.00", None),
+            (0.0, "0;-0;;@", None),
+            (7.0, ";;;", None),
+            (7.0, "[>5]0.0;0", None),
+            (7.0, "[$€-407]0", None),
+        ] {
+            assert_eq!(number(value, format).shown.as_deref().ok(), expected, "{value} as {format}");
+        }
+    }
 }

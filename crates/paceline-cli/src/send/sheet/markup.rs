@@ -1,6 +1,7 @@
-//! What calamine does not tell of a sheet: the rows that are hidden, and the formulas that were never calculated.
+//! What calamine does not tell of a sheet: the rows that are hidden, the formulas that were never calculated, and
+//! the rules that change how a number is shown.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
@@ -24,6 +25,9 @@ pub(super) struct Markup {
     /// Whether the file asks to be calculated when it is opened. Programs that write workbooks do that, and store a
     /// stand-in such as 0 for each formula's value.
     awaits_calculation: bool,
+    hides_zeros: bool,
+    /// For each column, the first and last rows that have a conditional format for numbers.
+    conditional: HashMap<u32, (u32, u32)>,
 }
 
 impl Markup {
@@ -44,6 +48,7 @@ impl Markup {
         })?;
 
         let (mut row, mut column) = (0_u32, 0_u32);
+        let (mut ranges, mut rules) = (String::new(), Vec::new());
         each(&mut archive, &part.context("its sheet is missing")?, |name, element| match name {
             "row" => {
                 row = attribute(element, "r").and_then(|number| number.parse().ok()).unwrap_or(row.saturating_add(1));
@@ -57,20 +62,34 @@ impl Markup {
             "f" => {
                 markup.formulas.push((row, column));
                 let range = attribute(element, "ref").filter(|_| attribute(element, "t").as_deref() != Some("shared"));
-                let corners = range.as_deref().and_then(|range| range.split_once(':'));
-                if let Some(((top, left), (bottom, right))) =
-                    corners.and_then(|(first, last)| position(first).zip(position(last)))
+                for (column, rows) in range.iter().filter(|range| range.contains(':')).flat_map(|range| columns(range))
                 {
-                    // No template takes more of one formula's columns than this, and a damaged file may name millions.
-                    (left..=right)
-                        .take(256)
-                        .for_each(|column| markup.arrays.entry(column).or_default().push((top, bottom)));
+                    markup.arrays.entry(column).or_default().push(rows);
                 }
             }
+            "sheetView" => {
+                markup.hides_zeros |= matches!(attribute(element, "showZeros").as_deref(), Some("0" | "false"))
+            }
+            "conditionalFormatting" => ranges = attribute(element, "sqref").unwrap_or_default(),
+            "cfRule" => rules.extend(attribute(element, "dxfId").map(|style| (style, ranges.clone()))),
             "sheetCalcPr" => markup.awaits_calculation |= flag(element, "fullCalcOnLoad"),
             _ => {}
         })?;
+        if !rules.is_empty() {
+            let styles = conditional_styles_for_numbers(&mut archive)?;
+            let ranges = rules.iter().filter(|(style, _)| styles.contains(style)).flat_map(|(_, all)| all.split(' '));
+            for (column, (top, bottom)) in ranges.flat_map(columns) {
+                let rows = markup.conditional.entry(column).or_insert((top, bottom));
+                *rows = (rows.0.min(top), rows.1.max(bottom));
+            }
+        }
         Ok(markup)
+    }
+
+    /// Whether the sheet may show a number otherwise than its cell's own format does.
+    pub fn overrides_format(&self, (row, column): Position, number: f64) -> bool {
+        self.hides_zeros && number == 0.0
+            || self.conditional.get(&column).is_some_and(|&(top, bottom)| (top..=bottom).contains(&row))
     }
 
     pub fn is_hidden(&self, row: u32) -> bool {
@@ -90,6 +109,26 @@ impl Markup {
             false => is_empty && has_formula(),
         }
     }
+}
+
+/// The ids of the styles for conditional formats that have a number format.
+fn conditional_styles_for_numbers(archive: &mut ZipArchive<File>) -> Result<HashSet<String>> {
+    let (mut count, mut ids) = (0_u32, HashSet::new());
+    each(archive, "styles.xml", |name, _| match name {
+        "dxf" => count += 1,
+        "numFmt" => ids.extend(count.checked_sub(1).map(|id| id.to_string())),
+        _ => {}
+    })?;
+    Ok(ids)
+}
+
+/// Each column of a range such as `B2:C9`, with its first and last rows.
+fn columns(range: &str) -> impl Iterator<Item = (u32, (u32, u32))> + use<> {
+    let (first, last) = range.split_once(':').unwrap_or((range, range));
+    let corners = position(first).zip(position(last)).into_iter();
+    // No template takes more of one range's columns than this, and a damaged file may name millions.
+    corners
+        .flat_map(|((top, left), (bottom, right))| (left..=right).take(256).map(move |column| (column, (top, bottom))))
 }
 
 /// Reads a name such as `B12`.

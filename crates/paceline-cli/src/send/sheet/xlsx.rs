@@ -5,7 +5,7 @@ use std::io::{BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use calamine::{DataRef, NumberFormat, Reader, SheetType, SheetVisible, Xlsx};
+use calamine::{DataRef, DataType, NumberFormat, Reader, SheetType, SheetVisible, Xlsx};
 
 use super::markup::Markup;
 use super::{Cell, Header, Record, Table, format, likeliest_header};
@@ -19,6 +19,8 @@ const FIRST_CUSTOM_FORMAT: u32 = 164;
 /// Whoever filtered the sheet may mean the rows that show, or may have forgotten the filter.
 const HIDDEN: &str = "is in a hidden or filtered row; show it to send it, or leave it out with --skip-invalid";
 const UNCALCULATED: &str = "is a formula that was never calculated; open the workbook, recalculate it and save it";
+const OVERRIDDEN: &str =
+    "is a number that a conditional format changes, or a zero that the sheet hides; save the sheet as CSV";
 const DATE: &str =
     "is a date or a time, which could be shown in several ways; store it as text, or save the sheet as CSV";
 
@@ -76,7 +78,8 @@ impl Table for Sheet {
                 record.cells.clear();
             }
             let is_empty = *cell.get_value() == DataRef::Empty;
-            let is_uncalculated = self.markup.is_uncalculated((record.number, column.saturating_add(1)), is_empty);
+            let position = (record.number, column.saturating_add(1));
+            let is_uncalculated = self.markup.is_uncalculated(position, is_empty);
             if column < MAX_COLUMNS && (is_uncalculated || !is_empty) {
                 record.cells.resize(record.cells.len().max(column as usize + 1), Cell::of_text(""));
                 let value =
@@ -84,7 +87,10 @@ impl Table for Sheet {
                 record.cells[column as usize] = match (self.markup.is_hidden(record.number), is_uncalculated) {
                     (true, _) => value.in_doubt(HIDDEN),
                     (false, true) => value.in_doubt(UNCALCULATED),
-                    (false, false) => value,
+                    _ if cell.get_value().get_float().is_some_and(|n| self.markup.overrides_format(position, n)) => {
+                        value.in_doubt(OVERRIDDEN)
+                    }
+                    _ => value,
                 };
             }
         }
