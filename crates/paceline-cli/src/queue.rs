@@ -221,13 +221,7 @@ pub async fn run(args: Args) -> Outcome {
             let body = json!({ "account": account, "credential": key }).to_string();
             let answer = admin.call(admin.client.post(admin.url(&["rekey"])).body(body).timeout(LONG_CALL)).await?;
             let left = answer["left"].as_u64().unwrap_or(0);
-            print(answer, &|answer| {
-                format!(
-                    "Messages moved to the new key: {}. Their account is {}.",
-                    answer["moved"],
-                    cell(&answer["account"])
-                )
-            })?;
+            print(answer, &describe_rekey)?;
             if left > 0 {
                 return Err(anyhow!("{left} messages were on their way or behind one that was; run this again").into());
             }
@@ -246,7 +240,25 @@ pub async fn run(args: Args) -> Outcome {
     }
 }
 
+fn describe_rekey(answer: &Value) -> String {
+    let (moved, account) = (&answer["moved"], cell(&answer["account"]));
+    let mut lines = vec![format!("Messages moved to the new key: {moved}. That key's account is {account}.")];
+    if answer["checked"] != true {
+        lines.push(format!("The key could not be checked. If it is wrong, run this again with --account {account}."));
+    }
+    for earlier in answer["movedBeforeTo"].as_array().into_iter().flatten().map(cell) {
+        lines.push(format!("An earlier rekey moved this account's messages. To move those, use --account {earlier}."));
+    }
+    lines.join("\n")
+}
+
 fn describe_status(status: &Value) -> String {
+    let mut backlogs = status["senders"].clone();
+    for hold in backlogs.as_array_mut().into_iter().flatten().map(|backlog| &mut backlog["heldBy"]) {
+        if let Some(state) = hold["state"].as_str() {
+            *hold = hold["reason"].as_str().map_or(state.into(), |reason| format!("{state}: {reason}")).into();
+        }
+    }
     let states =
         ["waiting", "sending", "sent", "failed", "expired", "cancelled", "unknown"].map(|state| (state, state));
     let senders = [
@@ -258,7 +270,7 @@ fn describe_status(status: &Value) -> String {
     ];
     let parts = [
         table(&states, &json!([status["counts"]])),
-        table(&senders, &status["senders"]),
+        table(&senders, &backlogs),
         Some(describe_pauses(status)),
         status["restored"].as_str().map(|reason| format!("It is paused because {}.", printable(reason))),
     ];

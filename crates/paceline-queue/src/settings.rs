@@ -56,6 +56,11 @@ impl Settings {
         self.restored.is_some() || self.paused.iter().any(|selection| selection.covers(account, sender))
     }
 
+    /// The accounts to which the messages of `account` have gone.
+    pub fn successors(&self, account: &str) -> Vec<CompactString> {
+        self.rekeyed.iter().filter(|earlier| earlier.from == account).map(|earlier| earlier.to.clone()).collect()
+    }
+
     /// The accounts whose messages have gone to `account`, directly or by way of another.
     pub fn predecessors(&self, account: &str, now: Wall) -> Vec<CompactString> {
         let mut found = Vec::new();
@@ -100,7 +105,7 @@ impl Queue {
     }
 
     /// Gives `to` the idempotency keys, the finished messages and the pauses of `from`.
-    pub(crate) async fn record_succession(&self, from: &str, to: &str, now: Wall, until: Wall) -> Result<()> {
+    pub async fn record_succession(&self, from: &str, to: &str, now: Wall, until: Wall) -> Result<()> {
         self.update(REKEYED, |all: &mut Vec<Succession>| {
             all.retain(|earlier| now < earlier.until && !(earlier.from == from && earlier.to == to));
             all.push(Succession { from: from.into(), to: to.into(), until });

@@ -20,20 +20,36 @@ pub(crate) enum NotRekeyed {
     Refused,
 }
 
+/// What came of giving an account a new key.
+#[derive(serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Rekeyed {
+    /// The account that the messages now belong to.
+    account: CompactString,
+    #[serde(flatten)]
+    moved: Moved,
+    /// Whether the upstream has accepted the new key.
+    checked: bool,
+    /// The other accounts that have been given this one's messages before.
+    moved_before_to: Vec<CompactString>,
+}
+
 impl Node {
-    /// Returns the account that the messages now belong to, and how many they are.
-    pub async fn rekey(self: &Arc<Self>, account: &str, key: &str) -> Result<(CompactString, Moved), NotRekeyed> {
+    pub async fn rekey(self: &Arc<Self>, account: &str, key: &str) -> Result<Rekeyed, NotRekeyed> {
         let policy = self.policy.load_full();
         let replacement = self.queue.replacement(&policy, account, key).await.map_err(NotRekeyed::Unfit)?;
         let heir = replacement.account.clone();
         // A key that cannot be checked is taken at the operator's word, since its messages can be moved again.
-        if self.verify_apart(heir.clone(), replacement.headers()).await == Some(Verification::Unauthorized) {
+        let verification = self.verify_apart(heir.clone(), replacement.headers()).await;
+        if verification == Some(Verification::Unauthorized) {
             return Err(NotRekeyed::Refused);
         }
         let moved = self.queue.rekey(&policy, replacement, self.turns.now().wall).await;
         let moved = moved.map_err(|error| NotRekeyed::Unfit(error.into()))?;
         tracing::info!(from = ?account, to = ?heir, messages = moved.moved, "messages have a new credential");
-        Ok((heir, moved))
+        let mut moved_before_to = self.queue.board.settings.read().successors(account);
+        moved_before_to.retain(|earlier| *earlier != heir);
+        Ok(Rekeyed { account: heir, moved, checked: verification == Some(Verification::Accepted), moved_before_to })
     }
 
     /// On a thread of its own, because the caller's has no connections to the upstream.

@@ -1,11 +1,13 @@
 //! Putting a new policy in force. Usage, waiters and the queue are kept by name elsewhere, so only a pointer moves.
 
+use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use paceline::Policy;
 use paceline_queue::store::StoreError;
 
 use crate::node::Node;
@@ -17,15 +19,15 @@ impl Node {
     pub async fn reload(self: &Arc<Self>) -> Result<Vec<String>, String> {
         let (_one_at_a_time, node) = (self.reloading.lock().await, self.clone());
         // A large policy takes a while to read, and the probes share this thread.
-        let old_max_pause = self.policy.load().upstream.max_pause;
+        let old = self.policy.load_full();
         let mut reloaded = tokio::task::spawn_blocking(move || node.swap_policy())
             .await
             .unwrap_or_else(|error| Err(error.to_string()));
         if let Ok(warnings) = &mut reloaded {
             self.queue.board.policy_changed();
-            let has_shorter_pauses = self.policy.load().upstream.max_pause < old_max_pause;
+            let has_shorter_pauses = self.policy.load().upstream.max_pause < old.upstream.max_pause;
             let shortened = if has_shorter_pauses { self.keep_to_max_pause().await } else { Ok(()) };
-            match shortened.and(self.warn_of_lost_routes().await) {
+            match shortened.and(self.follow_renamed_accounts(&old).await).and(self.warn_of_lost_routes().await) {
                 Ok(lost) => warnings.extend(lost),
                 Err(error) => warnings.push(format!("the stored messages could not be checked against it: {error}")),
             }
@@ -47,8 +49,21 @@ impl Node {
         self.queue.shorten_pauses(latest, |_, _| true, |_| true).await
     }
 
-    async fn warn_of_lost_routes(&self) -> Result<Vec<String>, StoreError> {
+    /// Lets an account that has a new name keep its idempotency keys, and see its messages.
+    async fn follow_renamed_accounts(&self, old: &Policy) -> Result<(), StoreError> {
+        let (new, now) = (self.policy.load_full(), self.turns.now().wall);
+        let names: HashSet<_> = new.auth.accounts.values().collect();
+        let gone = old.auth.accounts.iter().filter(|(_, name)| !names.contains(name));
+        let renamed: HashSet<_> = gone.filter_map(|(key, name)| Some((name, new.auth.accounts.get(key)?))).collect();
+        for (from, to) in renamed {
+            self.queue.record_succession(from, to, now, now + new.queue.ttl + new.queue.retention).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn warn_of_lost_routes(&self) -> Result<Vec<String>, StoreError> {
         let lost = self.queue.routes_lost_under(&self.policy.load_full()).await?;
+        self.queue.board.has_lost_routes.store(!lost.is_empty(), Relaxed);
         let warning = |(route, messages)| {
             format!(
                 "stored messages of `{route}` are held, because no route queues or paces them now; \

@@ -112,6 +112,7 @@ impl Gateway {
             shared::share_counters(&node, store).await?;
         }
         node.keep_to_max_pause().await?;
+        node.warn_of_lost_routes().await?.iter().for_each(|warning| tracing::warn!("{warning}"));
         paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.turns, &node.enforcer).await?;
         let upstream = match options.destination {
             Destination::Url(url) => url,

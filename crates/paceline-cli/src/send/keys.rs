@@ -45,7 +45,7 @@ impl Version1 {
 }
 
 pub fn recipient(fields: &Fields) -> Option<String> {
-    fields.text("to").or_else(|| fields.text("recipient")).map(Into::into)
+    fields.text("to").or_else(|| fields.text("recipient"))
 }
 
 pub fn recipient_tag(recipient: &str) -> u32 {

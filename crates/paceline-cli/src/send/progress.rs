@@ -34,7 +34,9 @@ impl Progress {
         let rate = done as f64 / self.bar.elapsed().as_secs_f64();
         let mut words = match hold {
             Some(Hold::Paused(None)) => "the queue is paused".into(),
-            Some(Hold::Paused(Some(reason)) | Hold::Unrouted(reason)) => format!("held: {}", printable(&reason)),
+            Some(Hold::Paused(Some(reason)) | Hold::Unrouted(reason) | Hold::Throttled(reason)) => {
+                format!("held: {}", printable(&reason))
+            }
             Some(Hold::Stopped(reason) | Hold::Halted(reason)) => {
                 format!("waiting for the provider: {}", printable(&reason))
             }

@@ -211,3 +211,15 @@ async fn a_numbers_limit_holds_across_a_callers_keys_but_not_across_an_owners_ac
     }
     assert_eq!(upstream.posts().len(), 1, "the preset counts a number across keys");
 }
+
+#[tokio::test]
+async fn a_long_pause_shows_as_what_holds_a_backlog() {
+    let upstream = Upstream::start().await;
+    throttle_once(&upstream, Answer::status(429).header("retry-after", "2990"));
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    gateway.enqueue(0..5).await;
+    let hold = "throttled: a quota has no room for about 50 min";
+    until("it shows", async || gateway.queue(&[]).await.contains(hold)).await;
+    gateway.admin(Method::DELETE, &format!("/api/usage/sender/{SENDER}"), "").await;
+    gateway.drained().await;
+}

@@ -159,3 +159,42 @@ async fn a_stream_is_passed_on_as_it_comes_and_kept_whole_even_if_its_caller_lea
         assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.text, "first last");
     }
 }
+
+#[tokio::test]
+async fn an_answer_that_was_too_large_to_keep_is_not_replayed_as_an_empty_one() {
+    let upstream = Upstream::start().await;
+    let proxy = Setup::new("pace", PRESET, &upstream.url).start().await;
+    upstream.answers([Answer::json(200, &"x".repeat(1_100_000).into())]);
+    assert!(Reply::to(keyed(&proxy, DIRECT, "k", 0)).await.text.len() > 1_100_000);
+    let repeat = Reply::to(keyed(&proxy, DIRECT, "k", 0)).await;
+    assert_eq!((repeat.status, repeat.header("paceline-outcome"), upstream.posts().len()), (502, "unknown", 1));
+    assert!(repeat.text.contains("was answered 200"), "{repeat:?}");
+}
+
+#[tokio::test]
+async fn a_repeat_is_recognised_after_its_account_is_named_or_renamed_or_its_route_is_gone() {
+    let policy = |route: &str, account: &str| {
+        let account = if account.is_empty() {
+            String::new()
+        } else {
+            format!("accounts.{account}.keys = [{{ env = 'THE_KEY' }}]")
+        };
+        format!(
+            "auth = {{ header = 'X-API-Key', verify = 'GET /v2/balance' }}\n{account}\nroutes.'POST {route}'.queue = {{}}"
+        )
+    };
+    let upstream = Upstream::start().await;
+    let gateway = Setup::new("serve", &policy("/m", ""), &upstream.url).env("THE_KEY", KEY).start().await;
+    gateway.queue(&["pause"]).await;
+    let mut ids = Vec::new();
+    for (route, account) in [("/m", ""), ("/m", "acme"), ("/m", "renamed"), ("/elsewhere", "renamed")] {
+        gateway.reload(&policy(route, account)).await;
+        // Each round repeats the keys of the rounds before it, and all but the last add one.
+        for number in 0..(ids.len() + 1).min(3) {
+            let id = Reply::to(keyed(&gateway, "/m", &format!("k{number}"), number)).await.json()["id"].clone();
+            ids.extend((number == ids.len()).then(|| id.clone()));
+            assert_eq!(id, ids[number], "{route} {account}");
+        }
+    }
+    assert_eq!((gateway.count("waiting").await, upstream.posts().len()), (3, 0));
+}

@@ -142,6 +142,10 @@ async fn rekey_moves_the_messages_and_their_idempotency_keys() {
         assert!(code == 1 && said.contains("no such account") && !said.contains(KEY), "{said}");
         let (code, said) = rekey(&gateway, &account_of(KEY), NEW_KEY).await;
         assert!(code == 0 && said.contains(": 61.") && said.contains(&account_of(NEW_KEY)), "{said}");
+        upstream.answers([Answer::status(503)]);
+        let (_, said) = rekey(&gateway, &account_of(KEY), "third").await;
+        let hint = format!("To move those, use --account {}", account_of(NEW_KEY));
+        assert!(said.contains(": 0.") && said.contains("could not be checked") && said.contains(&hint), "{said}");
 
         gateway.restart("TERM").await;
         assert_eq!(keyed(&gateway, NEW_KEY).await, id);
@@ -165,7 +169,10 @@ async fn rekey_keeps_a_named_account_and_the_scheme_of_its_credential() {
     Reply::to(gateway.request(Method::POST, QUEUED).basic_auth(KEY, Some("")).body("{}")).await;
     assert!(rekey(&gateway, "acme", "other").await.1.contains("belongs to the account globex"));
     let answer = gateway.admin(Method::POST, "/api/queue/rekey", r#"{"account":"acme","credential":"new"}"#).await;
-    assert_eq!(answer.json(), json!({ "account": "acme", "moved": 1, "left": 0 }));
+    assert_eq!(
+        answer.json(),
+        json!({ "account": "acme", "moved": 1, "left": 0, "checked": false, "movedBeforeTo": [] })
+    );
     gateway.queue(&["resume"]).await;
     gateway.drained().await;
     assert_eq!(upstream.posts()[0].header("authorization"), "Basic bmV3Og==");

@@ -128,3 +128,32 @@ async fn a_connection_is_not_reused_past_the_upstreams_keep_alive() {
     }
     assert_eq!(gateway.count("sent").await, 3);
 }
+
+#[tokio::test]
+async fn an_ingress_that_comes_and_goes_fails_no_message() {
+    let (upstream, began) = (Upstream::start().await, std::time::Instant::now());
+    let setup = Setup::new("serve", PRESET, &upstream.url);
+    let gateway = backlog_meets(&setup, &upstream, 0, move |_| match began.elapsed().as_millis() / 700 % 2 {
+        0 => Answer::ok(),
+        _ => Answer::page(404),
+    })
+    .await;
+    gateway.enqueue_as(KEY, (0..600).map(|number| message_from(number % 2, number))).await;
+    tokio::time::sleep(Duration::from_secs(8)).await;
+    recover(&gateway, &upstream).await;
+    assert_eq!(gateway.count("sent").await, 600);
+}
+
+#[tokio::test]
+async fn one_accounts_many_broken_senders_do_not_keep_another_from_probing() {
+    let upstream = Upstream::start().await;
+    let setup = Setup::new("serve", PRESET, &upstream.url);
+    let is_broken = |seen: &Seen| seen.head.method == "POST" && seen.header("x-api-key") == KEY;
+    let fault = move |seen: &Seen| if is_broken(seen) { Answer::status(500) } else { Answer::ok() };
+    let gateway = backlog_meets(&setup, &upstream, 60, fault).await;
+    until("the drain stops", async || setup.log().contains("the upstream is failing")).await;
+    gateway.enqueue_as("another", [message(900)]).await;
+    until("the other account's message goes", async || gateway.count("sent").await == 1).await;
+    let before = upstream.posts().iter().take_while(|seen| is_broken(seen)).count();
+    assert!(before <= 25, "{before} went first");
+}

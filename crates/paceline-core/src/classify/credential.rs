@@ -101,6 +101,11 @@ impl Auth {
         self.accounts.get(&digest).map(|name| Account::new(name.clone(), true))
     }
 
+    /// The name that a credential's account has while the policy gives it none.
+    pub fn default_name(&self, credential: &HeaderValue) -> CompactString {
+        digest_name(&digest(credential.as_bytes(), self.header.as_ref() == Some(&AUTHORIZATION)))
+    }
+
     /// Whether a credential is known to be good as soon as it has an account.
     pub fn names_accounts(&self) -> bool {
         !self.accounts.is_empty() || self.lookup.is_some()

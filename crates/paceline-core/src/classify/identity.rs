@@ -9,7 +9,19 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use crate::policy::{KeyFormat, KeySource, Policy};
 
 const SECRET_WORDS: [&str; 7] = ["auth", "key", "token", "secret", "cookie", "session", "password"];
-const ACCOUNT_WORDS: [&str; 5] = ["account", "organization", "organisation", "project", "tenant"];
+/// `user` and `context` alone would also match headers that only describe the client or a trace.
+const ACCOUNT_WORDS: [&str; 10] = [
+    "account",
+    "organization",
+    "organisation",
+    "project",
+    "tenant",
+    "workspace",
+    "merchant",
+    "org-id",
+    "user-id",
+    "stripe-context",
+];
 
 /// A header with one of these as a whole word in its name describes one attempt, whatever else the name has.
 const ATTEMPT_WORDS: [&str; 13] = [

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use compact_str::CompactString;
-use paceline_core::time::Mono;
+use paceline_core::time::{Mono, Span};
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, Notify};
@@ -25,6 +25,8 @@ pub enum Hold {
     Stopped(String),
     /// The policy no longer queues or paces its requests.
     Unrouted(String),
+    /// A quota is spent or paused for a minute or more.
+    Throttled(String),
 }
 
 /// The holds on lanes.
@@ -32,6 +34,8 @@ pub enum Hold {
 pub struct Board {
     /// What operators have paused, among other things.
     pub settings: RwLock<Settings>,
+    /// Whether the policy, when it was loaded, left stored messages without their route.
+    pub has_lost_routes: AtomicBool,
     pub(crate) changing: Mutex<()>,
     pub(crate) changed: Notify,
     pub(super) reloaded: Notify,
@@ -50,6 +54,7 @@ struct Faults {
     outage: Option<String>,
     halted: BTreeMap<CompactString, String>,
     stopped: BTreeMap<i64, String>,
+    throttled: BTreeMap<i64, String>,
     /// Why some of a lane's messages are parked.
     parked: BTreeMap<i64, Hold>,
 }
@@ -57,10 +62,11 @@ struct Faults {
 impl Faults {
     fn hold(&self, lane: &Lane, is_parked: bool) -> Option<Hold> {
         // Working out a lane's id takes a digest, and usually there is nothing to look it up in.
-        let id = (!self.stopped.is_empty() || !self.parked.is_empty()).then(|| lane.id());
+        let id = (self.stopped.len() + self.parked.len() + self.throttled.len() > 0).then(|| lane.id());
         let parked = || self.parked.get(&id.filter(|_| is_parked)?).cloned();
         let stopped = || id.and_then(|id| self.stopped.get(&id)).or(self.outage.as_ref()).cloned().map(Hold::Stopped);
-        self.halted.get(&lane.account).cloned().map(Hold::Halted).or_else(parked).or_else(stopped)
+        let throttled = || self.throttled.get(&id?).cloned().map(Hold::Throttled);
+        self.halted.get(&lane.account).cloned().map(Hold::Halted).or_else(parked).or_else(stopped).or_else(throttled)
     }
 }
 
@@ -119,6 +125,14 @@ impl Board {
         match reason {
             Some(reason) => self.own.write().halted.insert(account.into(), reason),
             None => self.own.write().halted.remove(account),
+        };
+    }
+
+    pub(super) fn set_throttled(&self, lane: i64, wait: Option<Span>) {
+        let reason = |wait: Span| format!("a quota has no room for about {} min", wait.ceil_secs().div_ceil(60));
+        match wait {
+            Some(wait) => self.own.write().throttled.insert(lane, reason(wait)),
+            None => self.own.write().throttled.remove(&lane),
         };
     }
 

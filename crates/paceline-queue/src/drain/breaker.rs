@@ -3,11 +3,12 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio::time::{Instant, sleep_until};
 
 const FIRST_GAP: Duration = Duration::from_millis(500);
 pub(super) const LONGEST_GAP: Duration = Duration::from_secs(30);
+const RANKS: usize = 3;
 
 #[derive(Clone, Copy)]
 struct Open {
@@ -21,8 +22,26 @@ struct Open {
 pub(super) struct Breaker {
     open: Cell<Option<Open>>,
     /// Held by the one lane that probes.
-    pub prober: Mutex<()>,
+    prober: Mutex<()>,
+    /// How many lanes of each rank wait to probe.
+    candidates: [Cell<usize>; RANKS],
     changed: Notify,
+}
+
+/// Counts a task among those that wait for something, also if the wait is called off.
+pub(super) struct Waiting<'c>(&'c Cell<usize>);
+
+impl<'c> Waiting<'c> {
+    pub fn among(count: &'c Cell<usize>) -> Self {
+        count.update(|count| count + 1);
+        Self(count)
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.update(|count| count - 1);
+    }
 }
 
 impl Breaker {
@@ -38,6 +57,26 @@ impl Breaker {
             self.open.set(Some(Open { since: now, next_probe: now + FIRST_GAP, gap: 2 * FIRST_GAP }));
         }
         was_closed
+    }
+
+    /// Waits until a probe is due, and no lane of a lower `rank` wants to make it. Lanes of one rank take turns.
+    pub async fn turn_to_probe(&self, rank: usize) -> MutexGuard<'_, ()> {
+        let _waiting = Waiting::among(&self.candidates[rank]);
+        let is_outranked = || self.is_open() && self.candidates[..rank].iter().any(|count| count.get() > 0);
+        loop {
+            let prober = self.prober.lock().await;
+            if !is_outranked() {
+                self.probe_is_due().await;
+            }
+            if !is_outranked() {
+                return prober;
+            }
+        }
+    }
+
+    /// Whether a lane is probing, or waits to.
+    pub fn has_a_prober(&self) -> bool {
+        self.prober.try_lock().is_err()
     }
 
     /// Returns when it is time to probe, or the breaker has closed.

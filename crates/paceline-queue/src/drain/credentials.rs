@@ -51,6 +51,8 @@ pub(super) struct AccountState {
     pub name: CompactString,
     /// Open while the upstream refuses the whole account.
     pub halt: Breaker,
+    /// Whether its latest attempt went unanswered.
+    pub is_failing: Cell<bool>,
     refused: RefCell<HashMap<Identity, Rc<Refused>>>,
     spares: RefCell<HashMap<HeaderValue, SpareRecord>>,
 }

@@ -22,7 +22,7 @@ use super::credentials::identity;
 use super::lane::LaneState;
 use super::outage::Slot;
 use super::verdict::Sent;
-use super::{Courier, Drain, STORE_PAUSE};
+use super::{Courier, Drain, STORE_PAUSE, Verification};
 use crate::message::{Payload, Ready, Receipt, Seq, Settlement, State, StoredThrottle};
 use crate::store::Begun;
 use crate::ycloud::{BUSINESS_FIELD, Fields};
@@ -32,6 +32,8 @@ static MESSAGE_ID: HeaderName = HeaderName::from_static("paceline-message-id");
 /// A longer wait is not spent in the pacer's line, where it would hold up the rest of the lane.
 const MAX_WAIT: Span = Span::secs(2);
 const SHORT_WAIT: Span = Span::millis(20);
+/// A lane that must wait this long for its quotas is shown as held.
+const LONG_WAIT: Span = Span::secs(60);
 
 /// What a delivery tells its lane.
 pub(super) enum Start {
@@ -99,6 +101,10 @@ impl<C: Courier> Drain<C> {
                 never = async { drop(early.take()); std::future::pending().await } => never,
             },
         };
+        let long_wait = turn.as_ref().err().filter(|&&(wait, is_own)| !is_own && wait >= LONG_WAIT);
+        if lane.is_throttled.replace(long_wait.is_some()) || long_wait.is_some() {
+            board.set_throttled(lane.id, long_wait.map(|&(wait, _)| wait));
+        }
         let turn = match turn {
             Ok(turn) => turn,
             Err((wait, true)) => {
@@ -124,8 +130,10 @@ impl<C: Courier> Drain<C> {
     }
 
     async fn verify_for(&self, lane: &LaneState, message: &Ready) {
-        if let Some(headers) = self.headers(lane, message).await {
-            self.courier.verify(&lane.names.account, &headers).await;
+        if let Some(headers) = self.headers(lane, message).await
+            && self.courier.verify(&lane.names.account, &headers).await == Some(Verification::Failed)
+        {
+            self.health.forget_refusal(message.seq);
         }
     }
 

@@ -33,6 +33,8 @@ pub(super) struct LaneState {
     pub account: Rc<AccountState>,
     /// Attempts in a row that were not answered.
     pub strikes: Cell<u32>,
+    /// Whether it is shown as held by its quotas.
+    pub is_throttled: Cell<bool>,
     /// Whether the cause for which its messages were parked may have ended.
     pub must_unpark: Cell<bool>,
     credit: Cell<u32>,
@@ -52,6 +54,7 @@ impl LaneState {
             outage: Breaker::default(),
             account,
             strikes: Cell::new(0),
+            is_throttled: Cell::new(false),
             // Whatever parked its messages before is not known here.
             must_unpark: Cell::new(true),
             credit: Cell::new(FIRST_CREDIT),

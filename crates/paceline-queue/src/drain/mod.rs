@@ -161,6 +161,7 @@ impl<C: Courier> Drain<C> {
         let board = &self.courier.queue().board;
         board.set_stopped(lane.id, None);
         board.set_parked(lane.id, None);
+        board.set_throttled(lane.id, None);
         self.release_account(&lane.account);
     }
 

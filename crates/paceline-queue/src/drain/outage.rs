@@ -9,7 +9,7 @@ use tokio::sync::{Mutex, Notify};
 use tokio::time::Instant;
 
 use super::Board;
-use super::breaker::{Breaker, LONGEST_GAP};
+use super::breaker::{Breaker, LONGEST_GAP, Waiting};
 use super::window::{Place, Window};
 use crate::message::Seq;
 
@@ -17,6 +17,8 @@ use crate::message::Seq;
 const MOST_AT_RISK: u32 = 25;
 /// How recent an acceptance must be to show that a refusal is a message's own. It outlasts the longest backoff.
 const RECENT: Span = Span::secs(35);
+/// An acceptance that is older than this does not show that the upstream is up now.
+const JUST_NOW: Span = Span::millis(100);
 const REFUSALS_ARE_KEPT: Span = Span::secs(600);
 
 /// What the drain knows of the upstream as a whole.
@@ -36,6 +38,8 @@ pub(super) struct Health {
     last_risked: Cell<Option<Instant>>,
     /// When each message last got a refusal that may have come from an ingress.
     refusals: RefCell<HashMap<Seq, Mono>>,
+    /// When the upstream last accepted a message that it had so refused.
+    relented_at: Cell<Option<Mono>>,
 }
 
 /// A message's place in the window, which it leaves when this is dropped.
@@ -51,15 +55,6 @@ impl Drop for Slot<'_> {
     }
 }
 
-/// Counts a delivery among those that wait, also if it is called off.
-struct Waiting<'h>(&'h Cell<usize>);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.update(|count| count - 1);
-    }
-}
-
 impl Health {
     /// Waits for room in the window. A probe needs none, since breakers let only one go at a time.
     pub async fn slot(&self, is_probe: bool) -> Slot<'_> {
@@ -67,8 +62,7 @@ impl Health {
             self.window.borrow_mut().shrink_to_use();
         }
         if !is_probe {
-            self.waiting.update(|count| count + 1);
-            let _waiting = Waiting(&self.waiting);
+            let _waiting = Waiting::among(&self.waiting);
             let _first_in_line = self.line.lock().await;
             while self.outage.is_open() || !self.window.borrow().has_room() {
                 self.room.notified().await;
@@ -120,9 +114,22 @@ impl Health {
         self.outage_for_failing_lanes.probe_now();
     }
 
-    /// Whether a message has been refused, perhaps by an ingress, and nothing has been accepted since.
+    /// Whether a message has been refused, perhaps by an ingress, and nothing has been accepted just now.
     pub fn awaits_acceptance(&self, seq: Seq, board: &Board, now: Mono) -> bool {
-        self.refusals.borrow().contains_key(&seq) && !self.has_acceptance_since_refusal(seq, board, now)
+        self.refusals.borrow().contains_key(&seq)
+            && !(now - board.accepted_at() < JUST_NOW && self.has_acceptance_since_refusal(seq, board, now))
+    }
+
+    /// A message's last refusal proves nothing, because the upstream is down again.
+    pub fn forget_refusal(&self, seq: Seq) {
+        self.refusals.borrow_mut().remove(&seq);
+    }
+
+    /// If the message had been refused, that was an ingress's doing, and so may the next refusals be.
+    pub fn note_accepted(&self, seq: Seq, now: Mono) {
+        if self.refusals.borrow_mut().remove(&seq).is_some() {
+            self.relented_at.set(Some(now));
+        }
     }
 
     fn has_acceptance_since_refusal(&self, seq: Seq, board: &Board, now: Mono) -> bool {
@@ -133,9 +140,10 @@ impl Health {
     /// Notes a refusal that may have come from an ingress, and returns whether it is the message's own after all.
     ///
     /// One refusal beside an acceptance proves nothing, since an outage may begin or end between the two. So it takes
-    /// two refusals, with an acceptance between them.
+    /// two refusals, with an acceptance between them, and no sign of an ingress that comes and goes.
     pub fn is_own_refusal(&self, seq: Seq, board: &Board, now: Mono) -> bool {
-        let is_own = self.has_acceptance_since_refusal(seq, board, now);
+        let is_flapping = self.relented_at.get().is_some_and(|at| now - at < RECENT);
+        let is_own = !is_flapping && self.has_acceptance_since_refusal(seq, board, now);
         self.refusals.borrow_mut().insert(seq, now);
         board.wants_acceptances.store(true, Relaxed);
         is_own

@@ -29,11 +29,9 @@ impl<C: Courier> Drain<C> {
         if ready.is_empty() {
             return true;
         }
-        let turn = async {
-            let prober = breaker.prober.lock().await;
-            breaker.probe_is_due().await;
-            prober
-        };
+        // The fault may be some senders' or one account's, so the lane least like those that failed is the best probe.
+        let rank = if lane.strikes.get() > 0 { 2 } else { usize::from(lane.account.is_failing.get()) };
+        let turn = breaker.turn_to_probe(rank);
         let Some(prober) = self.stopping.run_until_cancelled(turn).await else { return true };
         if !breaker.is_open() || self.courier.queue().board.is_paused(&lane.names) {
             return true;
@@ -67,20 +65,17 @@ impl<C: Courier> Drain<C> {
     /// Whether the calls that cost nothing give no reason to hold a message back.
     async fn is_worth_trying(&self, lane: &LaneState, message: &Ready, is_halt: bool) -> bool {
         let Some(headers) = self.headers(lane, message).await else { return true };
-        let is_verified = match self.courier.verify(&lane.names.account, &headers).await {
+        match self.courier.verify(&lane.names.account, &headers).await {
             Some(Verification::Failed) => return false,
             Some(Verification::Unauthorized) if is_halt => return false,
-            Some(Verification::Throttled(_)) | None => false,
-            Some(Verification::Accepted | Verification::Unauthorized | Verification::Refused(_)) => true,
-        };
+            _ => {}
+        }
         if !self.health.has_risked_enough() {
             return true;
         }
-        if is_verified {
-            // Only a message can tell when an outage of the sends alone is over.
-            return !self.health.has_risked_lately();
-        }
-        self.answers_a_head(message, headers).await && !self.health.has_risked_lately()
+        // Few messages may be risked now, and a lane that has not been failing has the better claim to one.
+        let yields = lane.outage.is_open() && self.health.outage.has_a_prober();
+        !yields && self.answers_a_head(message, headers).await && !self.health.has_risked_lately()
     }
 
     /// `HEAD` is safe on any path. A server that is up answers it, if only to say that the path takes no such method.

@@ -58,6 +58,9 @@ impl<C: Courier> Drain<C> {
             return is_from_an_ingress.then(backoff);
         }
         self.note_answer(&sent);
+        if judgement.outcome == Outcome::Succeeded && sent.message.attempts > 0 {
+            self.health.note_accepted(sent.message.seq, self.courier.turns().now().mono);
+        }
 
         let account = &sent.lane.account;
         let is_probe = sent.is_probe || account.is_probe(sent.message.seq);
@@ -98,6 +101,7 @@ impl<C: Courier> Drain<C> {
             board.set_outage(Some(cause()));
             self.alert_lanes(|_| true);
         }
+        lane.account.is_failing.set(true);
         lane.strikes.update(|strikes| strikes + 1);
         if lane.strikes.get() >= STRIKES && lane.outage.trip() {
             let (account, sender) = (&lane.names.account, mask_phone(&lane.names.sender));
@@ -112,6 +116,7 @@ impl<C: Courier> Drain<C> {
             tracing::info!("the upstream answers again, and the drain goes on");
             board.set_outage(None);
         }
+        lane.account.is_failing.set(false);
         lane.strikes.set(0);
         lane.earn_credit();
         if lane.outage.close(sent.sent_at) {

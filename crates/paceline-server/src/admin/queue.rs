@@ -116,7 +116,7 @@ async fn rekey(State(node): State<Arc<Node>>, body: Bytes) -> Answer {
     // On a task of its own, so that a client that gives up does not leave the messages half moved.
     let rekeyed = tokio::spawn(async move { node.rekey(&account, &credential).await });
     match rekeyed.await.expect("it does not panic") {
-        Ok((account, moved)) => Ok(Json(json!({ "account": account, "moved": moved.moved, "left": moved.left }))),
+        Ok(rekeyed) => Ok(Json(json!(rekeyed))),
         Err(NotRekeyed::Unfit(Unfit::Store(error))) => Err(error.into()),
         Err(NotRekeyed::Unfit(unfit)) => Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, unfit.to_string())),
         Err(NotRekeyed::Refused) => {

@@ -66,7 +66,11 @@ impl Exchange<'_> {
         let scoped = |name: &str| digest(&[&[b"scoped", name.as_bytes(), key], &scope[..]].concat());
 
         let settings = node.queue.board.settings.read();
-        let predecessors = settings.predecessors(&account.name, now);
+        let mut predecessors = settings.predecessors(&account.name, now);
+        // The policy may have given the account its name since the key was first used.
+        let auth = &self.policy.auth;
+        let credential = auth.header.as_ref().filter(|_| auth.names_accounts() && !account.is_anonymous());
+        predecessors.extend(credential.and_then(|name| self.head.headers.get(name)).map(|key| auth.default_name(key)));
         let mut earlier =
             Vec::from_iter(predecessors.iter().map(|name| Earlier { account: name.clone(), key: scoped(name) }));
         if now < settings.unscoped_keys_until {

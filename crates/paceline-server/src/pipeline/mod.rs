@@ -16,6 +16,7 @@ mod websocket;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
@@ -248,6 +249,12 @@ impl<'x> Exchange<'x> {
         }
         if self.is_paced(request.route) {
             return Box::pin(self.forward_paced(request, account)).await;
+        }
+        if self.hung_up.is_some()
+            && self.link.worker.node.queue.board.has_lost_routes.load(Relaxed)
+            && let Some(first) = Box::pin(self.answer_for_a_held_message(account)).await?
+        {
+            return Ok(first);
         }
         Ok(self.forward().await)
     }

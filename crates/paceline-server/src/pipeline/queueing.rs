@@ -10,6 +10,7 @@ use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::{Span, Wall};
 use paceline_queue::Submission;
+use paceline_queue::message::Seq;
 use paceline_queue::store::{Accepted, Recalled, StoreError};
 use paceline_queue::ycloud::{self, Fields};
 use serde_json::json;
@@ -103,28 +104,34 @@ impl Exchange<'_> {
         };
 
         self.record.fate = Fate::Queued;
-        let id = node.queue.secret.id(seq);
         if let Some(fields) = fields.filter(|_| self.has_ycloud_reply(request.route)) {
             let business =
                 is_whatsapp.then(|| node.queue.business(&account.name, &request.sender()).unwrap_or_default());
             return Ok(json_response(
                 StatusCode::OK,
-                ycloud::reply(&fields, &id, created, business.as_deref(), &[("status", "accepted")]),
+                ycloud::reply(
+                    &fields,
+                    &node.queue.secret.id(seq),
+                    created,
+                    business.as_deref(),
+                    &[("status", "accepted")],
+                ),
             ));
         }
+        let status_at = request.route.queue.as_ref().and_then(|queue| queue.status_at.as_deref());
+        Ok(self.stored_reply(seq, status_at.filter(|_| self.policy.side == Side::Owner)))
+    }
+
+    /// The 202 for a message that is in the queue.
+    pub(super) fn stored_reply(&self, seq: Seq, status_at: Option<&str>) -> Response<Body> {
+        let id = self.link.worker.node.queue.secret.id(seq);
         let mut response = json_response(StatusCode::ACCEPTED, json!({ "id": id, "status": "waiting" }).to_string());
-        let status_at = request
-            .route
-            .queue
-            .as_ref()
-            .and_then(|queue| queue.status_at.as_deref())
-            .filter(|_| self.policy.side == Side::Owner);
         let location = status_at.map_or_else(
             || format!("{MESSAGES}/{id}"),
             |path| self.link.worker.pool.target.as_asked(path).replace("{id}", &id),
         );
         response.headers_mut().extend(HeaderValue::try_from(location).ok().map(|location| (LOCATION, location)));
-        Ok(response)
+        response
     }
 
     /// Reads a sender's `wabaId` from the reply to a direct send, unless it is known. The drain's replies keep it current.

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use compact_str::CompactString;
-use http::header::{CONTENT_ENCODING, CONTENT_LENGTH};
 use http::{HeaderMap, HeaderValue, Response, StatusCode};
 use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
@@ -25,7 +24,20 @@ use crate::listener::Watched;
 use crate::node::Node;
 use crate::upstream::Body;
 
+/// Marks a stored answer whose body is missing. Replayed as it is, it would pass for an empty one.
+const BODY_LOST: &str = "paceline-body-lost";
+
 impl Exchange<'_> {
+    /// The answer to a repeat of a stored message whose route is gone. Forwarded, it would arrive twice.
+    pub(super) async fn answer_for_a_held_message(
+        &mut self,
+        account: &Account,
+    ) -> Result<Option<Response<Body>>, Problem<'static>> {
+        self.buffer().await?;
+        let Ok(Some(keyed)) = self.keyed(account, self.body.whole()) else { return Ok(None) };
+        Ok(self.first_answer(account, &keyed).await)
+    }
+
     /// The answer for a key that came before.
     pub(super) async fn first_answer(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
         let recall = async {
@@ -48,7 +60,8 @@ impl Exchange<'_> {
         let refuse = |problem: Problem, outcome| with_outcome(self.refuse(&problem), outcome);
         let first = match recalled.transpose()? {
             Err(error) => return Some(refuse(unavailable(error), Outcome::NotSent)),
-            Ok((Recalled::KeyReused | Recalled::Queued(_), _)) => return Some(refuse(reused(), Outcome::NotSent)),
+            Ok((Recalled::KeyReused, _)) => return Some(refuse(reused(), Outcome::NotSent)),
+            Ok((Recalled::Queued(seq), _)) => Some(self.stored_reply(seq, None)),
             Ok((Recalled::InProgress, _)) => {
                 let message = "The first request with this Idempotency-Key is still on its way.";
                 return Some(refuse(Problem::new(Kind::Conflict, message).retry_after(Span::SECOND), Outcome::Unknown));
@@ -60,6 +73,14 @@ impl Exchange<'_> {
             let message = "paceline stopped while the first request with this Idempotency-Key was on its way.";
             refuse(Problem::new(Kind::BadGateway, message), Outcome::Unknown)
         });
+        if response.headers().contains_key(BODY_LOST) {
+            let message = format!(
+                "The first request with this Idempotency-Key was answered {}, with a body that was cut short or is \
+                 too large to keep. It is not sent again.",
+                response.status().as_u16()
+            );
+            response = refuse(Problem::new(Kind::BadGateway, message), Outcome::Unknown);
+        }
         response.headers_mut().insert("paceline-replayed", HeaderValue::from_static("true"));
         Some(response)
     }
@@ -145,11 +166,11 @@ impl Recording {
         }
     }
 
-    /// Of an answer that is too large to keep, or was cut short, a repeat gets the status and the other headers.
+    /// Of an answer that is too large to keep, or was cut short, only the status is stored.
     async fn finish(mut self, body: Option<&[u8]>) {
         if body.is_none() {
-            self.headers.remove(CONTENT_LENGTH);
-            self.headers.remove(CONTENT_ENCODING);
+            self.headers.clear();
+            self.headers.insert(BODY_LOST, HeaderValue::from_static("true"));
         }
         let bytes = [&self.status.as_u16().to_be_bytes()[..], body.unwrap_or_default()].concat();
         let sealed = self.node.queue.secret.seal_headers(&self.account, Some(&bytes), &self.headers);
