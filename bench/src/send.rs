@@ -28,7 +28,10 @@ pub fn run() -> Result<()> {
     }
     for rows in [20_000, 200_000] {
         write_xlsx(folder, rows)?;
-        row(&format!("Check and store {rows} rows of xlsx"), send(folder, port, None, &["--dry-run"])?);
+        row(
+            &format!("Check and store {rows} rows of xlsx"),
+            send(folder, port, None, &["--dry-run", "--country=any"])?,
+        );
     }
     write_csv(folder, 200_000)?;
     row("Check and store 200000 rows of CSV", send(folder, port, None, &["--dry-run"])?);
