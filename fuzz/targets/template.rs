@@ -31,7 +31,8 @@ libfuzzer_sys::fuzz_target!(|input: &str| {
     let (cell, text) = input.split_once('\n').unwrap_or(("", input));
     let (cell, mut body) = (Cell::of_text(cell), Vec::new());
     let (phones, country) = (["/to".into()], "BR".parse().ok());
-    if Template::parse(text, &phones).is_ok_and(|template| template.render(|_| Some(&cell), country, &mut body).is_ok()) {
+    if Template::parse(text, &phones).is_ok_and(|template| template.render(|_| Some(&cell), country, &mut body).is_ok())
+    {
         let [given, filled] = [text.trim_start_matches('\u{feff}').as_bytes(), &body].map(serde_json::from_slice);
         assert_eq!(shape(&filled.unwrap()), shape(&given.unwrap()));
     }
