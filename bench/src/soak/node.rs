@@ -76,6 +76,8 @@ impl Node {
         for _ in 0..600 {
             let counts = self.get(client, "/queue").await?;
             if counts["waiting"] == 0 && counts["sending"] == 0 {
+                let failed = self.get(client, "/queue/messages?state=failed&limit=5").await?;
+                ensure!(counts["failed"] == 0, "the upstream refuses no message, but some have failed: {failed}");
                 return self.unknown(client).await;
             }
             self.rekey(client, key).await?;

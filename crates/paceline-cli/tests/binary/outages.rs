@@ -157,3 +157,20 @@ async fn one_accounts_many_broken_senders_do_not_keep_another_from_probing() {
     let before = upstream.posts().iter().take_while(|seen| is_broken(seen)).count();
     assert!(before <= 25, "{before} went first");
 }
+
+/// A gateway in front of the API goes on accepting for its own queue while it relays the 404s of the API's ingress.
+#[tokio::test]
+async fn an_acceptance_fails_no_message_while_the_harmless_call_is_refused_too() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    gateway.queue(&["pause"]).await;
+    gateway.enqueue(0..1).await;
+    upstream.script(|seen| if seen.head.uri.path() == DIRECT { Answer::ok() } else { Answer::page(404) });
+    gateway.queue(&["resume"]).await;
+    for _ in 0..120 {
+        assert_eq!(gateway.post(DIRECT, &message(1)).await.status, 200);
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+    recover(&gateway, &upstream).await;
+    assert_eq!(gateway.count("sent").await, 1);
+}

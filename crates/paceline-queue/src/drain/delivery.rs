@@ -64,8 +64,9 @@ impl<C: Courier> Drain<C> {
         mut started: oneshot::Sender<Start>,
     ) {
         let board = &self.courier.queue().board;
-        if !is_probe && self.health.awaits_acceptance(message.seq, board, self.courier.turns().now().mono) {
-            // With nothing else on its way, only this can show that the message's refusal is its own.
+        if !is_probe && self.health.has_refused(message.seq) {
+            // This tells better than other traffic whether the refusal is the message's own. There may be no such traffic,
+            // and a gateway on the way may accept it without asking the API.
             Box::pin(self.verify_for(&lane, &message)).await;
         }
         let (policy, routing) = (self.courier.policy(), &message.routing);

@@ -17,8 +17,6 @@ use crate::message::Seq;
 const MOST_AT_RISK: u32 = 25;
 /// How recent an acceptance must be to show that a refusal is a message's own. It outlasts the longest backoff.
 const RECENT: Span = Span::secs(35);
-/// An acceptance that is older than this does not show that the upstream is up now.
-const JUST_NOW: Span = Span::millis(100);
 const REFUSALS_ARE_KEPT: Span = Span::secs(600);
 
 /// What the drain knows of the upstream as a whole.
@@ -114,13 +112,12 @@ impl Health {
         self.outage_for_failing_lanes.probe_now();
     }
 
-    /// Whether a message has been refused, perhaps by an ingress, and nothing has been accepted just now.
-    pub fn awaits_acceptance(&self, seq: Seq, board: &Board, now: Mono) -> bool {
+    /// Whether a message has been refused, perhaps by an ingress.
+    pub fn has_refused(&self, seq: Seq) -> bool {
         self.refusals.borrow().contains_key(&seq)
-            && !(now - board.accepted_at() < JUST_NOW && self.has_acceptance_since_refusal(seq, board, now))
     }
 
-    /// A message's last refusal proves nothing, because the upstream is down again.
+    /// A message's last refusal proves nothing, because the upstream refuses a harmless call too.
     pub fn forget_refusal(&self, seq: Seq) {
         self.refusals.borrow_mut().remove(&seq);
     }
