@@ -174,3 +174,14 @@ async fn an_acceptance_fails_no_message_while_the_harmless_call_is_refused_too()
     recover(&gateway, &upstream).await;
     assert_eq!(gateway.count("sent").await, 1);
 }
+
+#[tokio::test]
+async fn an_outage_of_the_sends_alone_ends_by_itself_within_the_bound() {
+    let upstream = Upstream::start().await;
+    let sends_fail = |seen: &Seen| if seen.head.method == "POST" { Answer::status(503) } else { Answer::ok() };
+    let gateway = backlog_meets(&Setup::new("serve", PRESET, &upstream.url), &upstream, 60, sends_fail).await;
+    until("a probe has been lost", async || upstream.posts().len() > 18).await;
+    upstream.answers([]);
+    gateway.drained().await;
+    assert_eq!(gateway.count("unknown").await, 19);
+}

@@ -33,6 +33,8 @@ pub(super) struct LaneState {
     pub account: Rc<AccountState>,
     /// Attempts in a row that were not answered.
     pub strikes: Cell<u32>,
+    /// How many of its messages have become `unknown`.
+    pub losses: Cell<u64>,
     /// Whether it is shown as held by its quotas.
     pub is_throttled: Cell<bool>,
     /// Whether the cause for which its messages were parked may have ended.
@@ -54,6 +56,7 @@ impl LaneState {
             outage: Breaker::default(),
             account,
             strikes: Cell::new(0),
+            losses: Cell::new(0),
             is_throttled: Cell::new(false),
             // Whatever parked its messages before is not known here.
             must_unpark: Cell::new(true),

@@ -8,6 +8,7 @@ mod lane;
 mod outage;
 mod parking;
 mod probe;
+mod probe_budget;
 mod spares;
 mod verdict;
 mod window;

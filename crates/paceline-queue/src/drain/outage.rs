@@ -9,12 +9,11 @@ use tokio::sync::{Mutex, Notify};
 use tokio::time::Instant;
 
 use super::Board;
-use super::breaker::{Breaker, LONGEST_GAP, Waiting};
+use super::breaker::{Breaker, Waiting};
+use super::probe_budget::ProbeBudget;
 use super::window::{Place, Window};
 use crate::message::Seq;
 
-/// After so many messages in a row have become unknown, a probe risks another only on a sign of life.
-const MOST_AT_RISK: u32 = 25;
 /// How recent an acceptance must be to show that a refusal is a message's own. It outlasts the longest backoff.
 const RECENT: Span = Span::secs(35);
 const REFUSALS_ARE_KEPT: Span = Span::secs(600);
@@ -31,9 +30,7 @@ pub(super) struct Health {
     pub outage: Breaker,
     /// The same for the lanes that have. They probe apart, so that a few broken senders do not keep the others waiting.
     pub outage_for_failing_lanes: Breaker,
-    /// The messages that have become unknown since the last answer.
-    at_risk: Cell<u32>,
-    last_risked: Cell<Option<Instant>>,
+    pub budget: RefCell<ProbeBudget>,
     /// When each message last got a refusal that may have come from an ingress.
     refusals: RefCell<HashMap<Seq, Mono>>,
     /// When the upstream last accepted a message that it had so refused.
@@ -44,6 +41,7 @@ pub(super) struct Health {
 pub(super) struct Slot<'h> {
     health: &'h Health,
     place: Place,
+    is_probe: bool,
 }
 
 impl Drop for Slot<'_> {
@@ -66,7 +64,7 @@ impl Health {
                 self.room.notified().await;
             }
         }
-        Slot { health: self, place: self.window.borrow_mut().enter() }
+        Slot { health: self, place: self.window.borrow_mut().enter(), is_probe }
     }
 
     /// The API itself has answered. Returns whether that ends an outage.
@@ -75,7 +73,7 @@ impl Health {
         self.outage_for_failing_lanes.close(sent_at);
         let has_ended = self.outage.close(sent_at);
         if !self.outage.is_open() {
-            self.at_risk.set(0);
+            self.budget.take();
         }
         has_ended
     }
@@ -83,31 +81,16 @@ impl Health {
     /// The API has not answered. Returns whether that begins an outage.
     pub fn note_failure(&self, slot: &Slot, lane: i64, may_have_arrived: bool) -> bool {
         if may_have_arrived {
-            self.at_risk.update(|count| count.saturating_add(1));
-            self.last_risked.set(Some(Instant::now()));
+            self.budget.borrow_mut().note_loss(slot.is_probe, Instant::now());
         }
         let mut window = self.window.borrow_mut();
         window.note_failure(slot.place, lane);
         window.shows_an_outage() && self.outage_for_failing_lanes.trip() & self.outage.trip()
     }
 
-    /// Whether probes cost nothing so far: every failure was a refusal, or was not sent.
-    pub fn has_risked_nothing(&self) -> bool {
-        self.at_risk.get() == 0
-    }
-
-    /// Whether an outage has made as many messages unknown as it may.
-    pub fn has_risked_enough(&self) -> bool {
-        self.at_risk.get() >= MOST_AT_RISK && self.last_risked.get().is_some()
-    }
-
-    pub fn has_risked_lately(&self) -> bool {
-        self.last_risked.get().is_some_and(|at| at.elapsed() < LONGEST_GAP)
-    }
-
     /// An operator wants a probe now, whatever it may cost.
     pub fn probe_now(&self) {
-        self.last_risked.set(None);
+        self.budget.borrow_mut().override_once();
         self.outage.probe_now();
         self.outage_for_failing_lanes.probe_now();
     }

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::breaker::{Breaker, LONGEST_GAP};
 use super::lane::{LaneState, Launched, MAX_WINDOW};
+use super::probe_budget::{BUDGET, Rank, Source};
 use super::{Courier, Drain, Verification};
 use crate::message::Ready;
 
@@ -29,26 +30,35 @@ impl<C: Courier> Drain<C> {
         if ready.is_empty() {
             return true;
         }
-        // The fault may be some senders' or one account's, so the lane least like those that failed is the best probe.
-        let rank = if lane.strikes.get() > 0 { 2 } else { usize::from(lane.account.is_failing.get()) };
-        let turn = breaker.turn_to_probe(rank);
+        let turn = breaker.turn_to_probe(rank(lane) as usize);
         let Some(prober) = self.stopping.run_until_cancelled(turn).await else { return true };
         if !breaker.is_open() || self.courier.queue().board.is_paused(&lane.names) {
             return true;
         }
         let Some(message) = self.choose_probe(lane).await else { return true };
         let is_halt = std::ptr::eq(breaker, &lane.account.halt);
-        if self.stopping.run_until_cancelled(self.is_worth_trying(lane, &message, is_halt)).await == Some(true) {
-            if let Launched::Blocked(_, wait) = self.launch(lane, message, true).await {
+        let permit = self.stopping.run_until_cancelled(self.permit_probe(lane, &message, is_halt)).await;
+        if let Some(source) = permit.flatten() {
+            let losses = lane.losses.get();
+            let launched = self.launch(lane, message, true).await;
+            lane.all_landed().await;
+            if lane.losses.get() == losses {
+                self.health.budget.borrow_mut().refund(source);
+            }
+            if let Launched::Blocked(_, wait) = launched {
                 // Another lane's quotas may have room.
                 drop(prober);
                 lane.stirred_or(Some(Instant::now() + wait)).await;
                 return true;
             }
-            lane.all_landed().await;
+            if self.health.budget.borrow().is_exhausted() {
+                self.report_exhausted_budget(lane);
+            }
         }
-        let is_harmless = !is_halt && self.health.has_risked_nothing();
-        breaker.back_off(if is_harmless { LONGEST_HARMLESS_GAP } else { LONGEST_GAP });
+        let is_harmless = !is_halt && self.health.budget.borrow().has_lost_nothing();
+        // Once the budget spaces the probes out, the breaker only says how often to ask it.
+        let is_rationed = self.health.budget.borrow().is_scarce();
+        breaker.back_off(if is_harmless || is_rationed { LONGEST_HARMLESS_GAP } else { LONGEST_GAP });
         true
     }
 
@@ -62,20 +72,37 @@ impl<C: Courier> Drain<C> {
         ready.into_iter().min_by_key(|message| message.attempts)
     }
 
-    /// Whether the calls that cost nothing give no reason to hold a message back.
-    async fn is_worth_trying(&self, lane: &LaneState, message: &Ready, is_halt: bool) -> bool {
-        let Some(headers) = self.headers(lane, message).await else { return true };
-        match self.courier.verify(&lane.names.account, &headers).await {
-            Some(Verification::Failed) => return false,
-            Some(Verification::Unauthorized) if is_halt => return false,
-            _ => {}
+    /// Makes the harmless calls, and pays for a probe unless they or the budget give a reason to hold it back.
+    async fn permit_probe(&self, lane: &LaneState, message: &Ready, is_halt: bool) -> Option<Source> {
+        let mut head_fails = false;
+        if let Some(headers) = self.headers(lane, message).await {
+            match self.courier.verify(&lane.names.account, &headers).await {
+                Some(Verification::Failed) => return None,
+                Some(Verification::Unauthorized) if is_halt => return None,
+                _ => {}
+            }
+            let is_scarce = self.health.budget.borrow().is_scarce();
+            // A lane that has not been failing has the better claim to the few probes that are left.
+            if is_scarce && lane.outage.is_open() && self.health.outage.has_a_prober() {
+                return None;
+            }
+            head_fails = is_scarce && !self.answers_a_head(message, headers).await;
         }
-        if !self.health.has_risked_enough() {
-            return true;
+        self.health.budget.borrow_mut().take(rank(lane), head_fails, Instant::now())
+    }
+
+    fn report_exhausted_budget(&self, lane: &LaneState) {
+        let reason = format!(
+            "sends keep failing, and an outage may make only {BUDGET} messages unknown; `paceline queue resume` tries again"
+        );
+        tracing::error!("the drain has stopped probing: {reason}");
+        let board = &self.courier.queue().board;
+        if self.health.outage.is_open() {
+            board.set_outage(Some(reason.clone()));
         }
-        // Few messages may be risked now, and a lane that has not been failing has the better claim to one.
-        let yields = lane.outage.is_open() && self.health.outage.has_a_prober();
-        !yields && self.answers_a_head(message, headers).await && !self.health.has_risked_lately()
+        if lane.outage.is_open() {
+            board.set_stopped(lane.id, Some(reason));
+        }
     }
 
     /// `HEAD` is safe on any path. A server that is up answers it, if only to say that the path takes no such method.
@@ -91,5 +118,15 @@ impl<C: Courier> Drain<C> {
         let queue = self.courier.queue();
         let (_, sealed) = queue.store.sealed(vec![message.seq]).await.ok()?.pop()?;
         queue.secret.open_headers(&lane.names.account, &sealed).map(|(_, headers)| headers)
+    }
+}
+
+fn rank(lane: &LaneState) -> Rank {
+    if lane.strikes.get() > 0 {
+        Rank::FailingSender
+    } else if lane.account.is_failing.get() {
+        Rank::HealthySender
+    } else {
+        Rank::HealthyAccount
     }
 }

@@ -101,6 +101,7 @@ impl<C: Courier> Drain<C> {
             board.set_outage(Some(cause()));
             self.alert_lanes(|_| true);
         }
+        lane.losses.update(|losses| losses + u64::from(may_have_arrived));
         lane.account.is_failing.set(true);
         lane.strikes.update(|strikes| strikes + 1);
         if lane.strikes.get() >= STRIKES && lane.outage.trip() {

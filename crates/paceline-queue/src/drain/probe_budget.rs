@@ -1,0 +1,178 @@
+//! Rationing the messages that one outage may make `unknown`.
+//!
+//! When the upstream answers harmless calls but fails every send, only a message can show that it has recovered, and
+//! each such probe may become `unknown`. The window spends up to [`STEP`] of the budget before the outage is recognised.
+//! The rest pays for probes, at gaps that grow quickly so that the last of them outlasts a long outage.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::window::STEP;
+
+/// How many messages an outage may make `unknown`, besides those that were on their way when it began.
+pub(super) const BUDGET: usize = 25;
+/// The least gap before each of the last probes that any lane may make.
+const LAST_GAPS: [Duration; 5] = [
+    Duration::from_secs(10),
+    Duration::from_secs(30),
+    Duration::from_secs(60),
+    Duration::from_secs(600),
+    Duration::from_secs(7_200),
+];
+/// One probe is kept for an account that has not failed, and one for such a sender, because the fault may be the
+/// others' alone.
+const RESERVES: usize = 2;
+/// The least gap before a probe from the reserves.
+const RESERVE_GAP: Duration = Duration::from_secs(3);
+/// The least gap while the path fails a `HEAD`. It is finite because some servers fail every `HEAD`.
+const GAP_WHILE_HEAD_FAILS: Duration = Duration::from_secs(60);
+
+/// How like the failed lanes a lane is. The least alike makes the best probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rank {
+    HealthyAccount = 0,
+    HealthySender = 1,
+    FailingSender = 2,
+}
+
+/// The part of the budget that pays for a probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Source {
+    Shared,
+    Reserve(usize),
+    /// An operator has asked for the probe, whatever it costs.
+    Operator,
+}
+
+/// What has been spent since the upstream last answered a message.
+#[derive(Default)]
+pub(super) struct ProbeBudget {
+    /// The ordinary sends that have become `unknown`.
+    lost_sends: usize,
+    shared_probes: usize,
+    is_reserve_spent: [bool; RESERVES],
+    last_loss: Option<Instant>,
+    is_overridden: bool,
+}
+
+impl ProbeBudget {
+    pub fn note_loss(&mut self, is_probe: bool, now: Instant) {
+        // A probe was paid for when it left.
+        if !is_probe {
+            self.lost_sends += 1;
+        }
+        self.last_loss = Some(now);
+    }
+
+    pub fn has_lost_nothing(&self) -> bool {
+        self.last_loss.is_none()
+    }
+
+    /// Whether only the last few probes are left.
+    pub fn is_scarce(&self) -> bool {
+        self.shared_left() <= LAST_GAPS.len()
+    }
+
+    /// Whether a lane that has been failing may make no further probe.
+    pub fn is_exhausted(&self) -> bool {
+        self.shared_left() == 0
+    }
+
+    /// Allows the next probe at once, even past the budget.
+    pub fn override_once(&mut self) {
+        self.is_overridden = !self.has_lost_nothing();
+    }
+
+    fn shared_left(&self) -> usize {
+        // Losses beyond one step of the window were on their way when the outage began.
+        (BUDGET - RESERVES).saturating_sub(self.lost_sends.min(STEP) + self.shared_probes)
+    }
+
+    /// Pays for a probe, if one is due for a lane of this rank.
+    pub fn take(&mut self, rank: Rank, head_fails: bool, now: Instant) -> Option<Source> {
+        if std::mem::take(&mut self.is_overridden) {
+            return Some(Source::Operator);
+        }
+        let since_loss = self.last_loss.map_or(Duration::MAX, |at| now - at);
+        let left = self.shared_left();
+        let is_scarce = self.is_scarce();
+        if head_fails && since_loss < GAP_WHILE_HEAD_FAILS {
+            return None;
+        }
+        if !is_scarce || left > 0 && since_loss >= LAST_GAPS[LAST_GAPS.len() - left] {
+            self.shared_probes += 1;
+            return Some(Source::Shared);
+        }
+        if since_loss < RESERVE_GAP {
+            return None;
+        }
+        let reserve = (rank as usize..RESERVES).rev().find(|&reserve| !self.is_reserve_spent[reserve])?;
+        self.is_reserve_spent[reserve] = true;
+        Some(Source::Reserve(reserve))
+    }
+
+    /// Takes back the price of a probe that did not become `unknown`.
+    pub fn refund(&mut self, source: Source) {
+        match source {
+            Source::Shared => self.shared_probes = self.shared_probes.saturating_sub(1),
+            Source::Reserve(reserve) => self.is_reserve_spent[reserve] = false,
+            Source::Operator => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The seconds at which a lane of `rank` probes during a day's outage that began by losing `lost_sends`.
+    fn probes(budget: &mut ProbeBudget, began: Instant, lost_sends: usize, rank: Rank) -> Vec<u64> {
+        for _ in 0..lost_sends {
+            budget.note_loss(false, began);
+        }
+        let mut seconds = Vec::new();
+        for second in 0..86_400 {
+            let now = began + Duration::from_secs(second);
+            if budget.take(rank, false, now).is_some() {
+                budget.note_loss(true, now);
+                seconds.push(second);
+            }
+        }
+        seconds
+    }
+
+    #[test]
+    fn an_outage_of_any_length_keeps_to_the_budget() {
+        for lost_sends in 1..=STEP {
+            let probes = probes(&mut ProbeBudget::default(), Instant::now(), lost_sends, Rank::HealthyAccount);
+            assert_eq!(lost_sends + probes.len(), BUDGET);
+        }
+    }
+
+    #[test]
+    fn what_was_on_its_way_does_not_use_up_the_probes() {
+        let probes = probes(&mut ProbeBudget::default(), Instant::now(), 500, Rank::FailingSender);
+        assert_eq!(probes, [10, 40, 100, 700, 7_900]);
+    }
+
+    #[test]
+    fn failing_senders_leave_a_probe_for_a_healthy_one() {
+        let (mut budget, began) = (ProbeBudget::default(), Instant::now());
+        probes(&mut budget, began, STEP, Rank::FailingSender);
+        let later = began + Duration::from_secs(86_400);
+        assert_eq!(budget.take(Rank::HealthySender, false, later), Some(Source::Reserve(1)));
+        assert_eq!(budget.take(Rank::HealthySender, false, later), None);
+        assert_eq!(budget.take(Rank::HealthyAccount, false, later), Some(Source::Reserve(0)));
+    }
+
+    #[test]
+    fn an_operator_gets_one_probe_past_the_budget() {
+        let (mut budget, began) = (ProbeBudget::default(), Instant::now());
+        probes(&mut budget, began, STEP, Rank::FailingSender);
+        budget.override_once();
+        let later = began + Duration::from_secs(86_400);
+        assert_eq!(budget.take(Rank::FailingSender, false, later), Some(Source::Operator));
+        assert_eq!(budget.take(Rank::FailingSender, false, later), None);
+    }
+}
