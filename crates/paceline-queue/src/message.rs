@@ -14,6 +14,11 @@ use sha2::{Digest, Sha256};
 /// A message's number in its store. Later messages have higher ones.
 pub type Seq = i64;
 
+/// When a message was accepted. Its number is that time, made unique.
+pub fn accepted_at(seq: Seq) -> Wall {
+    Wall(seq.unsigned_abs())
+}
+
 /// Every accepted message is in exactly one. Stores keep the numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -256,6 +261,8 @@ pub enum Change {
     Cancel,
     /// Cancels a message only if it is waiting, so that a failure that came meanwhile stays to be seen.
     Withdraw,
+    /// Cancels a failed message whose `Idempotency-Key` has come again, so that only the repeat can be sent.
+    Supersede,
     /// Says that an unknown message was sent or has failed.
     Resolve(State, Option<String>),
 }
@@ -264,11 +271,15 @@ impl Change {
     /// The note of a message that somebody has cancelled on purpose, and that a campaign must therefore not send again.
     pub const CANCELLED_NOTE: &str = "cancelled on request";
 
+    /// The note of a message that [`Change::Supersede`] has cancelled.
+    pub const SUPERSEDED_NOTE: &str = "refused, and replaced by a later request with its Idempotency-Key";
+
     /// The provider's id and the note that replace those of the message's receipt. The reply stays.
     pub(crate) fn annotation(&self) -> Option<(Option<&str>, &'static str)> {
         match self {
             Self::Resolve(_, provider_id) => Some((provider_id.as_deref(), "settled by an operator")),
             Self::Cancel => Some((None, Self::CANCELLED_NOTE)),
+            Self::Supersede => Some((None, Self::SUPERSEDED_NOTE)),
             Self::Retry(_) | Self::Withdraw => None,
         }
     }
@@ -278,7 +289,7 @@ impl Change {
         match (self, from) {
             (Self::Retry(_), State::Failed | State::Expired | State::Unknown) => Some(State::Waiting),
             (Self::Cancel, State::Waiting | State::Failed | State::Expired) => Some(State::Cancelled),
-            (Self::Withdraw, State::Waiting) => Some(State::Cancelled),
+            (Self::Withdraw, State::Waiting) | (Self::Supersede, State::Failed) => Some(State::Cancelled),
             (&Self::Resolve(state @ (State::Sent | State::Failed), _), State::Unknown) => Some(state),
             _ => None,
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use compact_str::CompactString;
-use http::Request;
+use http::{Request, StatusCode};
 use paceline::Policy;
 use paceline_core::claim::QuotaId;
 use paceline_core::classify::Classified;
@@ -16,7 +16,9 @@ use serde_json::{Value, json};
 use crate::Secret;
 use crate::businesses::Businesses;
 use crate::drain::{Board, Spares};
-use crate::message::{Idempotency, Lane, Message, NewMessage, Payload, Routing, Selection, State, StoredThrottle};
+use crate::message::{
+    Change, Idempotency, Lane, Message, NewMessage, Payload, Routing, Selection, State, StoredThrottle,
+};
 use crate::store::{Accepted, Backlog, Capacity, Filter, Result, Store};
 use crate::ycloud::timestamp;
 
@@ -39,9 +41,10 @@ pub struct Queue {
 }
 
 /// A request to be delivered later.
+#[derive(Clone)]
 pub struct Submission<'s> {
     /// The request as the upstream will get it.
-    pub request: Request<Bytes>,
+    pub request: &'s Request<Bytes>,
     /// Its route and keys.
     pub classified: &'s Classified<'s>,
     /// Its account.
@@ -68,14 +71,14 @@ impl Queue {
     /// Stores a request. When this returns, it is on disk.
     pub async fn accept(&self, submission: Submission<'_>) -> Result<Accepted> {
         let Submission { request, classified, account, urgency, external_id, expires, idempotency } = submission;
-        let (policy, route, (head, body)) = (classified.policy, classified.route, request.into_parts());
+        let Classified { policy, route, .. } = *classified;
         let keys = classified.values.iter().filter(|(key, _)| *key != ACCOUNT);
         let keys = keys.map(|(key, value)| (policy.keys[*key].name.as_str().into(), value.clone())).collect();
         let message = NewMessage {
             lane: Lane { account: account.into(), route: route.pattern.as_str().into(), sender: classified.sender() },
             routing: Routing {
-                method: head.method.as_str().into(),
-                path: head.uri.path().into(),
+                method: request.method().as_str().into(),
+                path: request.uri().path().into(),
                 keys,
                 had_limits: Some(route.holds_back()),
             },
@@ -83,8 +86,8 @@ impl Queue {
             order: route.queue.as_ref().and_then(|queue| classified.value(queue.ordered_by?)).map(CompactString::from),
             external_id,
             payload: Payload {
-                sealed: self.secret.seal_headers(account, head.uri.query().map(str::as_bytes), &head.headers),
-                body,
+                sealed: self.secret.seal_headers(account, request.uri().query().map(str::as_bytes), request.headers()),
+                body: request.body().clone(),
             },
             expires,
             idempotency,
@@ -93,10 +96,29 @@ impl Queue {
         self.store.accept(message, capacity).await
     }
 
-    /// Whether `account` may see and cancel a message: it is its own, or that of a key which it has replaced.
-    pub fn is_owner(&self, account: &str, message: &Message, now: Wall) -> bool {
-        let owner = &message.lane.account;
-        owner == account || self.board.settings.read().predecessors(account, now).contains(owner)
+    /// Frees an idempotency key whose message the upstream has refused, and returns whether it did. `is_final` says
+    /// whether a refusal with this status and body shows that nothing happened. The message is cancelled first, so that
+    /// an operator's retry and the caller's repeat cannot both be sent.
+    pub async fn free_key_if_refused(
+        &self,
+        key: [u8; 32],
+        is_final: impl Fn(StatusCode, &[u8]) -> bool,
+    ) -> Result<bool> {
+        let Some(seq) = self.store.accepted_with(vec![key]).await?.pop().flatten() else { return Ok(false) };
+        let Some(Message { state, receipt, .. }) = self.store.get(vec![seq]).await?.pop() else { return Ok(false) };
+        let was_refused = receipt.reply.as_ref().is_some_and(|(status, body)| {
+            StatusCode::from_u16(*status).is_ok_and(|status| status.is_client_error() && is_final(status, body))
+        });
+        if state == State::Failed && was_refused {
+            self.store.change(seq, Change::Supersede).await?;
+        }
+        // It is read again, because a retry or a twin of this request may have come first.
+        let note = self.store.get(vec![seq]).await?.pop().and_then(|message| message.receipt.note);
+        let is_superseded = note.as_deref() == Some(Change::SUPERSEDED_NOTE);
+        if is_superseded {
+            self.store.free_key(key, seq).await?;
+        }
+        Ok(is_superseded)
     }
 
     /// The message with an id.

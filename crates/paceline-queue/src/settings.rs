@@ -1,8 +1,9 @@
 //! What steers the whole queue. The store keeps it, and each node follows it from there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use compact_str::CompactString;
+use paceline_core::policy::Policy;
 use paceline_core::time::Wall;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,6 +14,8 @@ use crate::store::{RESTORED, Result};
 
 const PAUSED: &str = "paused";
 const REKEYED: &str = "rekeyed";
+/// The name that the last policy gave each key's account, by the name that the account would otherwise have.
+const ACCOUNT_NAMES: &str = "account_names";
 /// The migration to format version 3 writes it.
 const UNSCOPED_KEYS_UNTIL: &str = "unscoped_keys_until";
 
@@ -90,7 +93,7 @@ impl Queue {
         })
         .await?;
         if !paused && selection == Selection::default() {
-            let restored = self.store.settings().await?.remove(RESTORED);
+            let restored = self.store.settings(&[RESTORED]).await?.remove(RESTORED);
             self.store.swap_setting(RESTORED, restored, None).await?;
         }
         self.read_settings().await?;
@@ -121,13 +124,35 @@ impl Queue {
         self.read_settings().await
     }
 
+    /// Lets each account that `policy` has renamed keep its idempotency keys, and see its messages. The names are
+    /// stored, so that it makes no difference whether the policy came with a reload or a restart.
+    pub async fn follow_renamed_accounts(&self, policy: &Policy, now: Wall) -> Result<()> {
+        let stored = self.store.settings(&[ACCOUNT_NAMES]).await?.remove(ACCOUNT_NAMES);
+        let old: BTreeMap<CompactString, CompactString> = from_json(stored.as_ref());
+        let new: BTreeMap<CompactString, CompactString> = policy.auth.given_names().collect();
+        if old == new {
+            return Ok(());
+        }
+        let names_in_use: BTreeSet<&CompactString> = new.values().collect();
+        let mut renamed = BTreeSet::new();
+        for (default_name, old_name) in old.iter().filter(|(_, name)| !names_in_use.contains(name)) {
+            let new_name = if policy.auth.names_accounts() { new.get(default_name) } else { Some(default_name) };
+            renamed.extend(new_name.map(|new_name| (old_name, new_name)));
+        }
+        for (from, to) in renamed {
+            self.record_succession(from, to, now, now + policy.queue.ttl + policy.queue.retention).await?;
+        }
+        // If another node has changed them meanwhile, its policy is at least as recent as this one.
+        self.store.swap_setting(ACCOUNT_NAMES, stored, Some(serde_json::json!(new).to_string())).await.map(drop)
+    }
+
     /// Changes one setting, again if another node has changed it meanwhile.
     async fn update<T>(&self, name: &'static str, change: impl Fn(&mut Vec<T>)) -> Result<()>
     where
         T: Serialize + DeserializeOwned,
     {
         loop {
-            let before = self.store.settings().await?.remove(name);
+            let before = self.store.settings(&[name]).await?.remove(name);
             let mut value = from_json(before.as_ref());
             change(&mut value);
             let after = serde_json::json!(value).to_string();
@@ -140,7 +165,7 @@ impl Queue {
     pub(crate) async fn read_settings(&self) -> Result<()> {
         // Otherwise an earlier reading could replace a later one.
         let _one_at_a_time = self.board.changing.lock().await;
-        let new = Settings::parse(&self.store.settings().await?);
+        let new = Settings::parse(&self.store.settings(&[PAUSED, RESTORED, REKEYED, UNSCOPED_KEYS_UNTIL]).await?);
         let mut known = self.board.settings.write();
         if let Some(reason) = new.restored.as_ref().filter(|_| known.restored.is_none()) {
             tracing::error!("the queue is paused: {reason}. Cancel what must not go, then run `paceline queue resume`");

@@ -1,13 +1,11 @@
 //! Putting a new policy in force. Usage, waiters and the queue are kept by name elsewhere, so only a pointer moves.
 
-use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use paceline::Policy;
 use paceline_queue::store::StoreError;
 
 use crate::node::Node;
@@ -27,7 +25,7 @@ impl Node {
             self.queue.board.policy_changed();
             let has_shorter_pauses = self.policy.load().upstream.max_pause < old.upstream.max_pause;
             let shortened = if has_shorter_pauses { self.keep_to_max_pause().await } else { Ok(()) };
-            match shortened.and(self.follow_renamed_accounts(&old).await).and(self.warn_of_lost_routes().await) {
+            match shortened.and(self.follow_renamed_accounts().await).and(self.warn_of_lost_routes().await) {
                 Ok(lost) => warnings.extend(lost),
                 Err(error) => warnings.push(format!("the stored messages could not be checked against it: {error}")),
             }
@@ -49,16 +47,8 @@ impl Node {
         self.queue.shorten_pauses(latest, |_, _| true, |_| true).await
     }
 
-    /// Lets an account that has a new name keep its idempotency keys, and see its messages.
-    async fn follow_renamed_accounts(&self, old: &Policy) -> Result<(), StoreError> {
-        let (new, now) = (self.policy.load_full(), self.turns.now().wall);
-        let names: HashSet<_> = new.auth.accounts.values().collect();
-        let gone = old.auth.accounts.iter().filter(|(_, name)| !names.contains(name));
-        let renamed: HashSet<_> = gone.filter_map(|(key, name)| Some((name, new.auth.accounts.get(key)?))).collect();
-        for (from, to) in renamed {
-            self.queue.record_succession(from, to, now, now + new.queue.ttl + new.queue.retention).await?;
-        }
-        Ok(())
+    pub async fn follow_renamed_accounts(&self) -> Result<(), StoreError> {
+        self.queue.follow_renamed_accounts(&self.policy.load_full(), self.turns.now().wall).await
     }
 
     pub async fn warn_of_lost_routes(&self) -> Result<Vec<String>, StoreError> {

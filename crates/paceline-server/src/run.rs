@@ -112,6 +112,10 @@ impl Gateway {
             shared::share_counters(&node, store).await?;
         }
         node.keep_to_max_pause().await?;
+        // A full disk must not keep the queue from starting, and the next start or reload tries again.
+        if let Err(error) = node.follow_renamed_accounts().await {
+            tracing::warn!(%error, "the names of the policy's accounts could not be stored");
+        }
         node.warn_of_lost_routes().await?.iter().for_each(|warning| tracing::warn!("{warning}"));
         paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.turns, &node.enforcer).await?;
         let upstream = match options.destination {

@@ -198,3 +198,71 @@ async fn a_repeat_is_recognised_after_its_account_is_named_or_renamed_or_its_rou
     }
     assert_eq!((gateway.count("waiting").await, upstream.posts().len()), (3, 0));
 }
+
+#[tokio::test]
+async fn an_account_that_is_renamed_across_a_restart_keeps_its_keys_and_its_messages() {
+    let policy = |name: &str| format!("{PRESET}accounts.{name}.keys = [{{ env = 'THE_KEY' }}]");
+    on_both_stores("serve", &policy("acme"), async |setup, upstream| {
+        let mut gateway = setup.env("THE_KEY", KEY).start().await;
+        let id = Reply::to(keyed(&gateway, QUEUED, "k", 0)).await.json()["id"].clone();
+        gateway.drained().await;
+        for edited in [policy("renamed"), PRESET.into()] {
+            gateway.setup.write("policy.toml", &edited);
+            gateway.restart("TERM").await;
+            assert_eq!(Reply::to(keyed(&gateway, QUEUED, "k", 0)).await.json()["id"], id, "{edited}");
+            assert_eq!(gateway.get(&format!("/_paceline/messages/{}", id.as_str().unwrap())).await.status, 200);
+        }
+        assert_eq!(upstream.posts().len(), 1);
+    })
+    .await;
+}
+
+/// Queues a message under `key`, and lets the upstream refuse it. Returns its id.
+async fn refused(gateway: &Paceline, upstream: &Upstream, key: &str, refusal: Answer) -> String {
+    upstream.script(move |seen| if seen.head.method == "POST" { refusal.clone() } else { Answer::ok() });
+    let reply = Reply::to(keyed(gateway, QUEUED, key, 0).header("prefer", "respond-async")).await;
+    gateway.drained().await;
+    upstream.answers([]);
+    reply.json()["id"].as_str().unwrap().into()
+}
+
+#[tokio::test]
+async fn a_queued_message_that_is_refused_frees_its_key_and_cannot_be_retried_beside_the_repeat() {
+    on_both_stores("pace", WITHOUT_PAIR_RATE, async |setup, upstream| {
+        let proxy = setup.start().await;
+        for (key, prefer, number) in
+            [("same", "respond-async", 0), ("mended", "respond-async", 1), ("live", "wait=5", 0)]
+        {
+            let id = refused(&proxy, &upstream, key, Answer::error(400, "PARAM_INVALID")).await;
+            let before = upstream.posts().len();
+            let repeats = (0..5).map(|_| Reply::to(keyed(&proxy, QUEUED, key, number).header("prefer", prefer)));
+            repeats.collect::<JoinSet<_>>().join_all().await;
+            proxy.queue(&["retry", &id]).await;
+            proxy.drained().await;
+            assert_eq!(upstream.posts().len() - before, 1, "{key}");
+            assert_eq!(proxy.get(&format!("/_paceline/messages/{id}")).await.json()["status"], "cancelled");
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_refused_message_that_an_operator_has_retried_keeps_its_key() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(WITHOUT_PAIR_RATE, &upstream.url).await;
+    let id = refused(&gateway, &upstream, "k", Answer::error(400, "PARAM_INVALID")).await;
+    gateway.queue(&["retry", &id]).await;
+    let repeat = Reply::to(keyed(&gateway, QUEUED, "k", 0)).await;
+    gateway.drained().await;
+    assert_eq!(repeat.header("paceline-replayed"), "true");
+    assert_eq!(upstream.posts().len(), 2);
+}
+
+#[tokio::test]
+async fn a_queued_message_that_fails_on_a_throttle_keeps_its_key() {
+    let upstream = Upstream::start().await;
+    let policy = format!("{PRESET}routes.'POST {QUEUED}' = {{ queue = {{}}, retry_throttled = false }}");
+    let gateway = Paceline::serve(&policy, &upstream.url).await;
+    let id = refused(&gateway, &upstream, "k", Answer::status(429)).await;
+    assert_eq!(Reply::to(keyed(&gateway, QUEUED, "k", 0)).await.json()["id"], id);
+}

@@ -106,6 +106,11 @@ impl Auth {
         digest_name(&digest(credential.as_bytes(), self.header.as_ref() == Some(&AUTHORIZATION)))
     }
 
+    /// For each key in `[accounts]`, its [`Auth::default_name`] and the name that the policy gives its account.
+    pub fn given_names(&self) -> impl Iterator<Item = (CompactString, CompactString)> {
+        self.accounts.iter().map(|(digest, name)| (digest_name(digest), name.clone()))
+    }
+
     /// Whether a credential is known to be good as soon as it has an account.
     pub fn names_accounts(&self) -> bool {
         !self.accounts.is_empty() || self.lookup.is_some()

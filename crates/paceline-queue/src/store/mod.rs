@@ -83,8 +83,10 @@ impl Capacity {
 /// What became of a new message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Accepted {
-    /// It is stored under this number and time, now or when its `Idempotency-Key` first came.
-    Stored(Seq, Wall),
+    /// It is stored under this number.
+    Stored(Seq),
+    /// Its `Idempotency-Key` came before with the same request, which is stored under this number.
+    Repeated(Seq),
     /// Its `Idempotency-Key` came before with another request.
     KeyReused,
     /// Its account has too many messages or bytes waiting.
@@ -310,8 +312,11 @@ pub trait Store: Send + Sync {
     /// The message that was accepted with each of these idempotency keys.
     async fn accepted_with(&self, keys: Vec<[u8; 32]>) -> Result<Vec<Option<Seq>>>;
 
-    /// The few values that steer the whole queue, such as what operators have paused, by name.
-    async fn settings(&self) -> Result<BTreeMap<String, String>>;
+    /// Frees an idempotency key, if it is still that of the message `seq`.
+    async fn free_key(&self, key: [u8; 32], seq: Seq) -> Result<()>;
+
+    /// Those of the named settings that have a value. They steer the whole queue, as operators' pauses do.
+    async fn settings(&self, names: &[&'static str]) -> Result<BTreeMap<String, String>>;
 
     /// Replaces a setting, where `None` is its absence. Returns false, and changes nothing, if it is no longer `before`.
     async fn swap_setting(&self, name: &'static str, before: Option<String>, after: Option<String>) -> Result<bool>;

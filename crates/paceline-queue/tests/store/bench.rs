@@ -64,7 +64,7 @@ impl<P: Place> Bench<P> {
     }
 
     pub async fn add(&self, message: NewMessage) -> Seq {
-        let Accepted::Stored(seq, _) = self.store.accept(message, Capacity::UNLIMITED).await.unwrap() else {
+        let Accepted::Stored(seq) = self.store.accept(message, Capacity::UNLIMITED).await.unwrap() else {
             panic!("not stored")
         };
         seq

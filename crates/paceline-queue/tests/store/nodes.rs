@@ -85,7 +85,7 @@ async fn any_node_accepts_and_only_the_owner_sends() {
     let (bench, other) = two_nodes().await;
     let first = bench.to("a").await;
     bench.store.bell().heard().await;
-    let Accepted::Stored(second, _) = other.accept(bench.message("b"), at_most(9)).await.unwrap() else {
+    let Accepted::Stored(second) = other.accept(bench.message("b"), at_most(9)).await.unwrap() else {
         panic!("not stored")
     };
     assert_eq!(bench.store.bell().heard().await.len(), 1, "the owner hears of it");
@@ -100,9 +100,11 @@ async fn parallel_accepts_on_two_nodes_keep_the_cap_the_order_and_one_message_fo
     let stores: [&dyn Store; 2] = [&*bench.store, &other];
     let idempotency = Some(Idempotency { key: [1; 32], request: [1; 32], expires: bench.after(9) });
     let keyed = (0..20).map(|n| stores[n % 2].accept(NewMessage { idempotency, ..bench.message("0") }, at_most(100)));
-    let mut answers: Vec<Accepted> = join_all(keyed).await.into_iter().map(Result::unwrap).collect();
-    answers.dedup();
-    assert!(matches!(answers[..], [Accepted::Stored(..)]));
+    let answers: Vec<Accepted> = join_all(keyed).await.into_iter().map(Result::unwrap).collect();
+    let Some(&Accepted::Stored(seq)) = answers.iter().find(|answer| matches!(answer, Accepted::Stored(_))) else {
+        panic!("not stored: {answers:?}")
+    };
+    assert_eq!(answers.iter().filter(|&&answer| answer == Accepted::Repeated(seq)).count(), 19);
 
     let answers =
         join_all((0..300).map(|n| stores[n % 2].accept(bench.message(&(n % 5).to_string()), at_most(100)))).await;

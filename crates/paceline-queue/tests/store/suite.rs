@@ -40,7 +40,7 @@ pub async fn a_crash_makes_the_sending_unknown_and_keeps_the_rest(bench: Bench<i
     assert_eq!(bench.store.bell().heard().await.len(), 1);
     assert_eq!((bench.state(first).await, bench.front().await), (Some(State::Unknown), vec![second, last]));
     assert_eq!(bench.store.counts().await.unwrap().by_state, [2, 0, 0, 0, 0, 0, 1]);
-    assert_eq!(bench.store.settings().await.unwrap(), [("paused".into(), "all".into())].into());
+    assert_eq!(bench.store.settings(&["paused", "absent"]).await.unwrap(), [("paused".into(), "all".into())].into());
     assert!(bench.to("c").await > last);
 }
 
@@ -109,13 +109,11 @@ pub async fn an_idempotency_key_makes_one_message(bench: Bench<impl Place>) {
         idempotency: Some(Idempotency { key: [1; 32], request: [request; 32], expires }),
         ..message.clone()
     };
-    let (first, twin) = tokio::join!(bench.add(keyed(1)), bench.add(keyed(1)));
+    let (first, twin) = tokio::join!(bench.add(keyed(1)), bench.store.accept(keyed(1), at_most(9)));
+    assert_eq!(twin.unwrap(), Accepted::Repeated(first));
     let bench = bench.restart().await;
-    assert_eq!((twin, bench.add(keyed(1)).await), (first, first));
-    assert!(
-        matches!(bench.store.accept(keyed(1), at_most(0)).await.unwrap(), Accepted::Stored(..)),
-        "even when the account is full"
-    );
+    let when_full = bench.store.accept(keyed(1), at_most(0)).await;
+    assert_eq!(when_full.unwrap(), Accepted::Repeated(first));
     assert_eq!(bench.store.accept(keyed(2), at_most(9)).await.unwrap(), Accepted::KeyReused);
     bench.pass(10);
     bench.store.tidy(Span::secs(10)).await.unwrap();

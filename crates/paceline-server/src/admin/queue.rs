@@ -188,7 +188,9 @@ async fn change(node: &Arc<Node>, id: &str, change: Change) -> Answer {
     if let Some(state) = from.filter(|&from| change.leads(from).is_none()) {
         let rule = match change {
             Change::Retry(_) => "Only a failed, expired or unknown one can be retried",
-            Change::Cancel | Change::Withdraw => "Only a waiting, failed or expired one can be cancelled",
+            Change::Cancel | Change::Withdraw | Change::Supersede => {
+                "Only a waiting, failed or expired one can be cancelled"
+            }
             Change::Resolve(..) => "Only an unknown one can be resolved, as sent or as failed",
         };
         return Err(Refusal::new(StatusCode::CONFLICT, format!("The message is {state}. {rule}.")));

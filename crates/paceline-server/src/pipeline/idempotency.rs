@@ -5,7 +5,7 @@
 use bytes::Bytes;
 use compact_str::CompactString;
 use http::header::COOKIE;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use paceline_core::classify::Account;
 use paceline_core::problem::{Kind, Problem};
 use paceline_queue::message::{Idempotency, digest};
@@ -58,6 +58,17 @@ impl Exchange<'_> {
         others.flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()]).collect()
     }
 
+    /// The accounts whose messages and keys the caller has inherited.
+    pub(super) fn former_names(&self, account: &Account) -> Vec<CompactString> {
+        let node = &self.link.worker.node;
+        let mut names = node.queue.board.settings.read().predecessors(&account.name, node.turns.now().wall);
+        // The policy may have given the account its name since they were stored.
+        let auth = &self.policy.auth;
+        let header = auth.header.as_ref().filter(|_| auth.names_accounts() && !account.is_anonymous());
+        names.extend(header.and_then(|name| self.head.headers.get(name)).map(|key| auth.default_name(key)));
+        names
+    }
+
     /// The digest under which `key` is stored for this caller, and those under which it may have been stored before.
     pub(super) fn key_digests(&self, account: &Account, key: &[u8]) -> ([u8; 32], Vec<Earlier>) {
         let node = &self.link.worker.node;
@@ -65,15 +76,10 @@ impl Exchange<'_> {
         let scope = self.scope(account);
         let scoped = |name: &str| digest(&[&[b"scoped", name.as_bytes(), key], &scope[..]].concat());
 
-        let settings = node.queue.board.settings.read();
-        let mut predecessors = settings.predecessors(&account.name, now);
-        // The policy may have given the account its name since the key was first used.
-        let auth = &self.policy.auth;
-        let credential = auth.header.as_ref().filter(|_| auth.names_accounts() && !account.is_anonymous());
-        predecessors.extend(credential.and_then(|name| self.head.headers.get(name)).map(|key| auth.default_name(key)));
+        let predecessors = self.former_names(account);
         let mut earlier =
             Vec::from_iter(predecessors.iter().map(|name| Earlier { account: name.clone(), key: scoped(name) }));
-        if now < settings.unscoped_keys_until {
+        if now < node.queue.board.settings.read().unscoped_keys_until {
             let unscoped = |name: CompactString| Earlier { key: digest(&[name.as_bytes(), key]), account: name };
             earlier.extend([account.name.clone()].into_iter().chain(predecessors).map(unscoped));
         }
@@ -107,7 +113,7 @@ impl Exchange<'_> {
     pub(super) async fn recall_earlier<'k>(&self, keyed: &'k Keyed) -> Result<Option<(Recalled, &'k str)>, StoreError> {
         let queue = &self.link.worker.node.queue;
         for Earlier { account, key } in &keyed.earlier {
-            match queue.store.recall(Idempotency { key: *key, ..keyed.own }, false).await? {
+            match self.recall(Idempotency { key: *key, ..keyed.own }).await? {
                 // Earlier formats kept a refusal, which would have freed the key now.
                 Some(Recalled::Answered(sealed)) if is_a_final_refusal(&queue.secret, account, &sealed) => {}
                 Some(recalled) => return Ok(Some((recalled, account))),
@@ -115,5 +121,24 @@ impl Exchange<'_> {
             }
         }
         Ok(None)
+    }
+
+    /// What is known of a key under one digest. A key whose queued message was refused is freed here.
+    pub(super) async fn recall(&self, idempotency: Idempotency) -> Result<Option<Recalled>, StoreError> {
+        let recalled = self.link.worker.node.queue.store.recall(idempotency, false).await?;
+        let may_have_a_message = matches!(recalled, Some(Recalled::Queued(_) | Recalled::KeyReused));
+        let is_freed = may_have_a_message && self.free_key_if_refused(idempotency.key).await?;
+        Ok(recalled.filter(|_| !is_freed))
+    }
+
+    pub(super) async fn free_key_if_refused(&self, key: [u8; 32]) -> Result<bool, StoreError> {
+        // Only a route that does not retry throttles lets one fail a message, and there it may have had an effect.
+        let is_final = |status: StatusCode, body: &[u8]| {
+            let body = serde_json::from_slice(body).unwrap_or_default();
+            let mut rules =
+                self.route.pace.iter().filter_map(|&quota| self.policy.quotas[quota].base.throttled_by.as_ref());
+            status != StatusCode::TOO_MANY_REQUESTS && !rules.any(|(codes, _)| codes.matches(&body))
+        };
+        self.link.worker.node.queue.free_key_if_refused(key, is_final).await
     }
 }

@@ -61,8 +61,7 @@ impl Exchange<'_> {
     }
 
     fn owns(&self, account: &Account, message: &Message) -> bool {
-        let node = &self.link.worker.node;
-        node.queue.is_owner(&account.name, message, node.turns.now().wall)
+        message.lane.account == account.name || self.former_names(account).contains(&message.lane.account)
     }
 
     /// The message that each of the caller's idempotency keys has queued.

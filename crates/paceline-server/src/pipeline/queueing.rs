@@ -8,15 +8,16 @@ use paceline_core::headers::Wishes;
 use paceline_core::judge::Outcome;
 use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
-use paceline_core::time::{Span, Wall};
+use paceline_core::time::Span;
 use paceline_queue::Submission;
-use paceline_queue::message::Seq;
+use paceline_queue::message::{Seq, accepted_at};
 use paceline_queue::store::{Accepted, Recalled, StoreError};
 use paceline_queue::ycloud::{self, Fields};
 use serde_json::json;
 
 use super::leftover::within;
 use super::own::MESSAGES;
+use super::replay::replayed;
 use super::{Exchange, idempotency, json_response, with_outcome};
 use crate::metrics::Fate;
 use crate::upstream::{Body, join_cookies};
@@ -60,6 +61,11 @@ impl Exchange<'_> {
         let external_id =
             fields.as_ref().and_then(|fields| fields.text("externalId")).filter(|id| id.len() <= MAX_EXTERNAL_ID);
 
+        let earlier = match &keyed {
+            Some(keyed) => self.recall_earlier(keyed).await.map_err(unavailable)?,
+            None => None,
+        };
+
         let mut outgoing = self.outgoing().map(|_| body.clone());
         // The queue is the one who waits now, and who reads the answer.
         Wishes::remove_met(outgoing.headers_mut());
@@ -67,7 +73,7 @@ impl Exchange<'_> {
         // The store does not keep the version of HTTP that it came in.
         join_cookies(outgoing.headers_mut());
         let submission = Submission {
-            request: outgoing,
+            request: &outgoing,
             classified: request,
             account: &account.name,
             urgency,
@@ -75,22 +81,18 @@ impl Exchange<'_> {
             expires,
             idempotency: keyed.as_ref().map(|keyed| keyed.own),
         };
-        let earlier = match &keyed {
-            Some(keyed) => self.recall_earlier(keyed).await.map_err(unavailable)?,
-            None => None,
-        };
         let accepted = match earlier {
-            Some((Recalled::Queued(seq), _)) => Ok(Accepted::Stored(seq, Wall(seq.unsigned_abs()))),
+            Some((Recalled::Queued(seq), _)) => Ok(Accepted::Repeated(seq)),
             Some(_) => Ok(Accepted::KeyReused),
-            None => node.queue.accept(submission).await,
+            None => self.accept(submission).await,
         };
-        let (seq, created) = match accepted {
+        let seq = match accepted {
             Err(error) if error.is_in_doubt => {
                 let message = "The queue's store failed while this was being stored. It may yet be sent.";
                 return Ok(with_outcome(self.turn_away(&Problem::new(Kind::Unavailable, message)), Outcome::Unknown));
             }
             Err(error) => return Err(unavailable(error)),
-            Ok(Accepted::Stored(seq, created)) => (seq, created),
+            Ok(Accepted::Stored(seq) | Accepted::Repeated(seq)) => seq,
             Ok(Accepted::KeyReused) => return Err(idempotency::reused()),
             Ok(Accepted::Full) => {
                 let (messages, bytes) = (settings.max_waiting, settings.max_waiting_bytes);
@@ -104,22 +106,33 @@ impl Exchange<'_> {
         };
 
         self.record.fate = Fate::Queued;
-        if let Some(fields) = fields.filter(|_| self.has_ycloud_reply(request.route)) {
-            let business =
-                is_whatsapp.then(|| node.queue.business(&account.name, &request.sender()).unwrap_or_default());
-            return Ok(json_response(
-                StatusCode::OK,
-                ycloud::reply(
-                    &fields,
-                    &node.queue.secret.id(seq),
-                    created,
-                    business.as_deref(),
-                    &[("status", "accepted")],
-                ),
-            ));
+        let response = match fields.filter(|_| self.has_ycloud_reply(request.route)) {
+            Some(fields) => {
+                let business =
+                    is_whatsapp.then(|| node.queue.business(&account.name, &request.sender()).unwrap_or_default());
+                let id = node.queue.secret.id(seq);
+                let body =
+                    ycloud::reply(&fields, &id, accepted_at(seq), business.as_deref(), &[("status", "accepted")]);
+                json_response(StatusCode::OK, body)
+            }
+            None => {
+                let status_at = request.route.queue.as_ref().and_then(|queue| queue.status_at.as_deref());
+                self.stored_reply(seq, status_at.filter(|_| self.policy.side == Side::Owner))
+            }
+        };
+        Ok(if matches!(accepted, Ok(Accepted::Repeated(_))) { replayed(response) } else { response })
+    }
+
+    /// Stores a message. The store knows whether its key has come before, so a new key costs no further look-up.
+    async fn accept(&self, submission: Submission<'_>) -> Result<Accepted, StoreError> {
+        let queue = &self.link.worker.node.queue;
+        let accepted = queue.accept(submission.clone()).await?;
+        if let (Accepted::Repeated(_) | Accepted::KeyReused, Some(idempotency)) = (accepted, submission.idempotency)
+            && self.free_key_if_refused(idempotency.key).await?
+        {
+            return queue.accept(submission).await;
         }
-        let status_at = request.route.queue.as_ref().and_then(|queue| queue.status_at.as_deref());
-        Ok(self.stored_reply(seq, status_at.filter(|_| self.policy.side == Side::Owner)))
+        Ok(accepted)
     }
 
     /// The 202 for a message that is in the queue.

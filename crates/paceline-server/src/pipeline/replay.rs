@@ -41,8 +41,7 @@ impl Exchange<'_> {
     /// The answer for a key that came before.
     pub(super) async fn first_answer(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
         let recall = async {
-            let own = self.link.worker.node.queue.store.recall(keyed.own, false).await?;
-            match own {
+            match self.recall(keyed.own).await? {
                 Some(recalled) => Ok(Some((recalled, account.name.as_str()))),
                 None => self.recall_earlier(keyed).await,
             }
@@ -81,8 +80,7 @@ impl Exchange<'_> {
             );
             response = refuse(Problem::new(Kind::BadGateway, message), Outcome::Unknown);
         }
-        response.headers_mut().insert("paceline-replayed", HeaderValue::from_static("true"));
-        Some(response)
+        Some(replayed(response))
     }
 
     /// Frees a key that is in progress, because its request had no effect.
@@ -109,6 +107,11 @@ impl Exchange<'_> {
         let source = std::mem::replace(body, Body::streaming(Watched::relayed(relayed)));
         spawn_local(recording.relay(source, frames, limit, patience));
     }
+}
+
+pub(super) fn replayed(mut response: Response<Body>) -> Response<Body> {
+    response.headers_mut().insert("paceline-replayed", HeaderValue::from_static("true"));
+    response
 }
 
 /// An answer whose head is known, and whose body may be still to come.

@@ -155,8 +155,8 @@ END $$;
 CREATE FUNCTION paceline.noted(seq bigint, provider_id bytea, note bytea) RETURNS paceline.ending LANGUAGE sql
 AS 'SELECT seq, NULL::smallint, NULL::bigint, provider_id, note, NULL::smallint, NULL::bytea';
 
--- For each arrival: `base` plus its place if it is to be stored; the number that its key has already; 0 if its account
--- is full; or -1 if its key came with another request. No two arrivals have the same key.
+-- For each arrival: `base` plus its place if it is to be stored; minus the number that its key has already; 0 if its
+-- account is full; or -1 if its key came with another request. No two arrivals have the same key.
 CREATE FUNCTION paceline.admit(base bigint, arrivals paceline.arrival[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     results bigint[];
@@ -165,7 +165,7 @@ DECLARE
 BEGIN
     SELECT
         array_agg(CASE WHEN key IS NULL THEN base + ordinality ELSE coalesce((
-            SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN seq ELSE -1 END
+            SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN -seq ELSE -1 END
             FROM paceline.idempotency WHERE key = own.key
         ), base + ordinality) END)
     INTO results FROM unnest(arrivals) WITH ORDINALITY AS own;

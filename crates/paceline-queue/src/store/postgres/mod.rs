@@ -276,14 +276,20 @@ impl Store for Postgres {
         Ok(self.query(sql, values![keys]).await?.iter().map(|row| row.get(0)).collect())
     }
 
-    async fn settings(&self) -> Result<BTreeMap<String, String>> {
-        let rows = self.query("SELECT name, value FROM paceline.settings", values![]).await?;
+    async fn free_key(&self, key: [u8; 32], seq: Seq) -> Result<()> {
+        self.query("DELETE FROM paceline.idempotency WHERE key = $1 AND seq = $2", values![key, seq]).await.map(drop)
+    }
+
+    async fn settings(&self, names: &[&'static str]) -> Result<BTreeMap<String, String>> {
+        let rows = self
+            .query("SELECT name, value FROM paceline.settings WHERE name = ANY ($1)", values![names.to_vec()])
+            .await?;
         Ok(rows.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
     async fn swap_setting(&self, name: &'static str, before: Option<String>, after: Option<String>) -> Result<bool> {
         let (sql, values): (_, Values) = match (before, after) {
-            (None, None) => return Ok(!self.settings().await?.contains_key(name)),
+            (None, None) => return Ok(!self.settings(&[name]).await?.contains_key(name)),
             (None, Some(after)) => {
                 ("INSERT INTO paceline.settings VALUES ($1, $2) ON CONFLICT DO NOTHING", values![name, after])
             }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use ahash::HashSet;
 use tokio::sync::oneshot;
 
-use super::rows::{self, Arrival, Ending, Throttle};
+use super::rows::{Arrival, Ending, Throttle};
 use crate::message::Seq;
 use crate::store::{Accepted, Begun, Front, Result, StoreError};
 
@@ -76,8 +76,9 @@ impl Round {
         for (reply, &result) in self.accepting.drain(..).zip(results) {
             _ = reply.send(Ok(match result {
                 0 => Accepted::Full,
-                ..0 => Accepted::KeyReused,
-                seq => Accepted::Stored(seq, rows::wall(seq)),
+                -1 => Accepted::KeyReused,
+                negated @ ..-1 => Accepted::Repeated(-negated),
+                seq => Accepted::Stored(seq),
             }));
         }
         self.settling.drain(..).for_each(|reply| _ = reply.send(Ok(())));

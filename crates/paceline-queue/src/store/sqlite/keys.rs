@@ -1,6 +1,5 @@
 //! Idempotency keys.
 
-use paceline_core::time::Wall;
 use rusqlite::Result;
 
 use super::{Tx, time};
@@ -19,7 +18,7 @@ impl Tx {
 
     pub fn recall_queued(&self, idempotency: &Idempotency) -> Result<Option<Accepted>> {
         Ok(self.known(idempotency)?.map(|known| match known {
-            (true, Some(seq), _) => Accepted::Stored(seq, Wall(seq.unsigned_abs())),
+            (true, Some(seq), _) => Accepted::Repeated(seq),
             _ => Accepted::KeyReused,
         }))
     }

@@ -189,9 +189,17 @@ impl Store for Sqlite {
         self.writer.write(move |tx| keys.into_iter().map(|key| find(tx, key)).collect()).await
     }
 
-    async fn settings(&self) -> Result<BTreeMap<String, String>> {
-        let all = self.writer.peek(|tx| tx.all("SELECT name, value FROM settings", [], |row| row.try_into()));
-        Ok(all.await?.into_iter().collect())
+    async fn free_key(&self, key: [u8; 32], seq: Seq) -> Result<()> {
+        self.writer
+            .write(move |tx| tx.run("DELETE FROM idempotency WHERE key = ? AND seq = ?", (key, seq)).map(drop))
+            .await
+    }
+
+    async fn settings(&self, names: &[&'static str]) -> Result<BTreeMap<String, String>> {
+        let names = names.to_vec();
+        let find =
+            |tx: &Tx, name| tx.one("SELECT name, value FROM settings WHERE name = ?", [name], |row| row.try_into());
+        self.writer.peek(move |tx| names.into_iter().filter_map(|name| find(tx, name).transpose()).collect()).await
     }
 
     async fn swap_setting(&self, name: &'static str, before: Option<String>, after: Option<String>) -> Result<bool> {

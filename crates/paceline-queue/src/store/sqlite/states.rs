@@ -3,7 +3,6 @@
 use std::sync::LazyLock;
 
 use paceline_core::claim::QuotaId;
-use paceline_core::time::Wall;
 use rusqlite::{Result, Row, params};
 
 use super::books::{Load, lane};
@@ -88,7 +87,7 @@ impl Tx {
         if self.books.piles.is_news(lane, *urgency) {
             self.books.announce(lane, *urgency);
         }
-        Ok(Accepted::Stored(seq, Wall(seq.unsigned_abs())))
+        Ok(Accepted::Stored(seq))
     }
 
     pub fn begin(&mut self, seq: Seq) -> Result<Option<Begun>> {
