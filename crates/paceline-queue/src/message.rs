@@ -50,7 +50,7 @@ impl State {
     }
 
     /// Whether the queue has more to do for it by itself.
-    pub fn is_in_line(self) -> bool {
+    pub fn is_in_backlog(self) -> bool {
         matches!(self, Self::Waiting | Self::Sending)
     }
 
@@ -285,7 +285,7 @@ impl Change {
     }
 
     /// The state that it leads to, if it applies to a message in `from`.
-    pub fn leads(&self, from: State) -> Option<State> {
+    pub fn target_state(&self, from: State) -> Option<State> {
         match (self, from) {
             (Self::Retry(_), State::Failed | State::Expired | State::Unknown) => Some(State::Waiting),
             (Self::Cancel, State::Waiting | State::Failed | State::Expired) => Some(State::Cancelled),

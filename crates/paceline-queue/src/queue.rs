@@ -19,7 +19,7 @@ use crate::drain::{Board, Spares};
 use crate::message::{
     Change, Idempotency, Lane, Message, NewMessage, Payload, Routing, Selection, State, StoredThrottle,
 };
-use crate::store::{Accepted, Backlog, Capacity, Filter, Result, Store};
+use crate::store::{Accepted, Backlog, Capacity, Filter, QueueStore, Result};
 use crate::ycloud::timestamp;
 
 /// How many lanes one call of the store is given.
@@ -30,7 +30,7 @@ const ROUTE_SAMPLE: usize = 20;
 /// A store, its secret, and the state of its drain.
 pub struct Queue {
     /// Where messages are kept.
-    pub store: Box<dyn Store>,
+    pub store: Box<dyn QueueStore>,
     /// What seals their headers, and makes their ids.
     pub secret: Arc<Secret>,
     /// What is holding lanes back.
@@ -61,7 +61,7 @@ pub struct Submission<'s> {
 
 impl Queue {
     /// Takes over a store, with the pauses that it has.
-    pub async fn new(store: Box<dyn Store>, secret: Secret) -> Result<Self> {
+    pub async fn new(store: Box<dyn QueueStore>, secret: Secret) -> Result<Self> {
         let (board, spares, businesses) = Default::default();
         let queue = Self { store, secret: secret.into(), board, spares, businesses };
         queue.read_settings().await?;
@@ -175,7 +175,7 @@ impl Queue {
     pub(crate) async fn catch_up(&self, now: Wall) -> Result<()> {
         self.read_settings().await?;
         self.read_businesses(now).await?;
-        self.board.set_elsewhere(&self.store.compare_holds(self.board.own_holds()).await?);
+        self.board.set_elsewhere(&self.store.exchange_holds(self.board.own_holds()).await?);
         Ok(())
     }
 
@@ -193,7 +193,7 @@ impl Queue {
             "attempts": message.attempts,
             "providerId": receipt.provider_id,
             "note": receipt.note,
-            "heldBy": state.is_in_line().then(|| self.board.hold(lane, message.is_parked)).flatten(),
+            "heldBy": state.is_in_backlog().then(|| self.board.hold(lane, message.is_parked)).flatten(),
         })
     }
 

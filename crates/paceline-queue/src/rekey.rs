@@ -37,7 +37,7 @@ impl Replacement {
 
 /// Why a key cannot take the place of an account's. No message repeats the key.
 #[derive(Debug, thiserror::Error)]
-pub enum Unfit {
+pub enum ReplacementError {
     /// The policy names no header.
     #[error("The policy has no [auth] header, so there is no credential to replace.")]
     NoHeader,
@@ -46,7 +46,7 @@ pub enum Unfit {
     Malformed,
     /// The policy gives the key to another account.
     #[error("The credential belongs to the account {0}.")]
-    AnothersKey(CompactString),
+    OtherAccount(CompactString),
     /// The store failed.
     #[error(transparent)]
     Store(#[from] StoreError),
@@ -54,7 +54,7 @@ pub enum Unfit {
 
 /// What came of a change of credential.
 #[derive(Default, serde::Serialize)]
-pub struct Moved {
+pub struct RekeyTotals {
     /// How many messages have the new credential.
     pub moved: u64,
     /// How many were on their way throughout, or had to stay behind one that was.
@@ -68,15 +68,19 @@ impl Queue {
         policy: &Policy,
         account: &str,
         key: &str,
-    ) -> std::result::Result<Replacement, Unfit> {
-        let sample = self.some_headers(account).await?;
+    ) -> std::result::Result<Replacement, ReplacementError> {
+        let sample = self.sample_headers(account).await?;
         let auth = &policy.auth;
-        let header = auth.header_in(&sample).or(auth.header.as_ref()).ok_or(Unfit::NoHeader)?;
+        let header = auth.header_in(&sample).or(auth.header.as_ref()).ok_or(ReplacementError::NoHeader)?;
         let key = Some(key.trim()).filter(|key| !key.is_empty());
-        let value = key.and_then(|key| Auth::header_value(header, key, sample.get(header))).ok_or(Unfit::Malformed)?;
+        let value = key
+            .and_then(|key| Auth::header_value(header, key, sample.get(header)))
+            .ok_or(ReplacementError::Malformed)?;
         let is_listed = auth.accounts.values().any(|name| name == account);
         let owner = match auth.account(&value).filter(|_| auth.lookup.is_none()) {
-            Some(owner) if is_listed && owner.name != account => return Err(Unfit::AnothersKey(owner.name)),
+            Some(owner) if is_listed && owner.name != account => {
+                return Err(ReplacementError::OtherAccount(owner.name));
+            }
             Some(owner) => owner.name,
             None => account.into(),
         };
@@ -84,7 +88,7 @@ impl Queue {
     }
 
     /// The headers of one of the account's messages, or none.
-    async fn some_headers(&self, account: &str) -> Result<HeaderMap> {
+    async fn sample_headers(&self, account: &str) -> Result<HeaderMap> {
         for state in SENDABLE {
             if let Some(headers) = self.newest_headers(account, state, 1).await?.pop() {
                 return Ok(headers);
@@ -97,13 +101,13 @@ impl Queue {
     pub(crate) async fn newest_headers(&self, account: &str, state: State, limit: usize) -> Result<Vec<HeaderMap>> {
         let lanes = Selection { account: Some(account.into()), sender: None };
         let messages = self.store.list(Filter { state: Some(state), lanes, limit, ..Filter::default() }).await?;
-        let sealed = self.store.sealed(messages.iter().map(|message| message.seq).collect()).await?;
+        let sealed = self.store.sealed_headers(messages.iter().map(|message| message.seq).collect()).await?;
         Ok(sealed.iter().filter_map(|(_, sealed)| Some(self.secret.open_headers(account, sealed)?.1)).collect())
     }
 
     /// Gives the new credential to every message of the account that may yet be sent. If it is cut short, doing it again
     /// finishes it.
-    pub async fn rekey(&self, policy: &Policy, replacement: Replacement, now: Wall) -> Result<Moved> {
+    pub async fn rekey(&self, policy: &Policy, replacement: Replacement, now: Wall) -> Result<RekeyTotals> {
         let (from, to) = (replacement.from.clone(), replacement.account.clone());
         if from != to {
             // First, so that a repeat under the new key finds its message wherever that is.
@@ -118,13 +122,13 @@ impl Queue {
         };
         let rekey = Rekey { from, to, reseal: Arc::new(reseal) };
 
-        let mut total = Moved::default();
+        let mut total = RekeyTotals::default();
         for pass in 0..PASSES {
             if pass > 0 {
                 tokio::time::sleep(BETWEEN_PASSES).await;
             }
-            let Moved { moved, left } = self.rekey_pass(&rekey).await?;
-            total = Moved { moved: total.moved + moved, left };
+            let RekeyTotals { moved, left } = self.rekey_pass(&rekey).await?;
+            total = RekeyTotals { moved: total.moved + moved, left };
             if left == 0 {
                 break;
             }
@@ -132,8 +136,8 @@ impl Queue {
         Ok(total)
     }
 
-    async fn rekey_pass(&self, rekey: &Rekey) -> Result<Moved> {
-        let mut total = Moved::default();
+    async fn rekey_pass(&self, rekey: &Rekey) -> Result<RekeyTotals> {
+        let mut total = RekeyTotals::default();
         for state in SENDABLE {
             let mut next = Some(0);
             while let Some(after) = next {

@@ -67,12 +67,12 @@ impl Settings {
     /// The accounts whose messages have gone to `account`, directly or by way of another.
     pub fn predecessors(&self, account: &str, now: Wall) -> Vec<CompactString> {
         let mut found = Vec::new();
-        let mut heirs = if self.rekeyed.is_empty() { Vec::new() } else { vec![account] };
-        while let Some(heir) = heirs.pop() {
+        let mut to_visit = if self.rekeyed.is_empty() { Vec::new() } else { vec![account] };
+        while let Some(successor) = to_visit.pop() {
             for Succession { from, to, until } in &self.rekeyed {
-                if to == heir && now < *until && from != account && !found.contains(from) {
+                if to == successor && now < *until && from != account && !found.contains(from) {
                     found.push(from.clone());
-                    heirs.push(from);
+                    to_visit.push(from);
                 }
             }
         }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use compact_str::CompactString;
 use http::HeaderMap;
 use paceline_queue::drain::Verification;
-use paceline_queue::rekey::{Moved, Unfit};
+use paceline_queue::rekey::{RekeyTotals, ReplacementError};
 use tokio::sync::oneshot;
 
 use crate::node::Node;
@@ -15,7 +15,7 @@ use crate::upstream::Pool;
 
 /// Why no message was moved.
 pub(crate) enum NotRekeyed {
-    Unfit(Unfit),
+    Unfit(ReplacementError),
     /// The upstream answers the new key with 401.
     Refused,
 }
@@ -27,7 +27,7 @@ pub(crate) struct Rekeyed {
     /// The account that the messages now belong to.
     account: CompactString,
     #[serde(flatten)]
-    moved: Moved,
+    moved: RekeyTotals,
     /// Whether the upstream has accepted the new key.
     checked: bool,
     /// The other accounts that have been given this one's messages before.

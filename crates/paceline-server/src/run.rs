@@ -177,7 +177,7 @@ impl Gateway {
             _ = hurry => {}
         }
         self.threads.stop();
-        self.node.queue.store.leave().await;
+        self.node.queue.store.close().await;
         if let Some(store) = self.node.enforcer.store.get() {
             // So that the last pauses, plans and places in flight reach the other nodes.
             _ = store.publish().await;

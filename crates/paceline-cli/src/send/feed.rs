@@ -192,7 +192,7 @@ impl<'f> Feed<'f> {
         self.open.retain(|entry| {
             let fate = match entry.message_id.as_ref().and_then(|id| found.remove(id)) {
                 None => forgotten(),
-                Some(message) if message.status.is_in_line() => {
+                Some(message) if message.status.is_in_backlog() => {
                     hold = hold.take().filter(|hold| matches!(hold, Hold::Halted(_))).or(message.held_by);
                     return true;
                 }

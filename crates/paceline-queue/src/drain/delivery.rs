@@ -24,7 +24,7 @@ use super::outage::Slot;
 use super::verdict::Sent;
 use super::{Courier, Drain, STORE_PAUSE, Verification};
 use crate::message::{Payload, Ready, Receipt, Seq, Settlement, State, StoredThrottle};
-use crate::store::Begun;
+use crate::store::StartedAttempt;
 use crate::ycloud::{BUSINESS_FIELD, Fields};
 
 static MESSAGE_ID: HeaderName = HeaderName::from_static("paceline-message-id");
@@ -187,7 +187,7 @@ impl<C: Courier> Drain<C> {
     async fn send(
         self: &Rc<Self>,
         cleared: &mut Cleared<'_>,
-        Begun { payload, send_by, .. }: Begun,
+        StartedAttempt { payload, send_by, .. }: StartedAttempt,
         policy: &Arc<Policy>,
         course: &mut Course<'_>,
     ) -> (Settlement, Option<String>) {

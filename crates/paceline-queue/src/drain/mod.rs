@@ -108,7 +108,7 @@ pub async fn run(courier: impl Courier, stopping: CancellationToken) {
     while Rc::strong_count(&drain) > 1 {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
-    drain.courier.queue().store.resign().await;
+    drain.courier.queue().store.hand_over_lanes().await;
 }
 
 /// Gives the pacer back the pauses that the upstream asked for before a restart, and the enforcer the credentials
@@ -122,7 +122,7 @@ pub async fn restore(queue: &Queue, policy: &Policy, turns: &Turns, enforcer: &E
         let claim = Claim { cost: 1, owner: Owner::named("", true), parts };
         turns.with(|scheduler, now| scheduler.pause(&claim, now.mono + (throttle.until - now.wall), now));
     }
-    queue.store.proven().await?.iter().for_each(|account| enforcer.prove(account));
+    queue.store.proven_accounts().await?.iter().for_each(|account| enforcer.prove(account));
     Ok(())
 }
 
@@ -131,7 +131,7 @@ impl<C: Courier> Drain<C> {
         let queue = self.courier.queue();
         loop {
             tokio::select! {
-                news = queue.store.bell().heard() => news.into_iter().for_each(|(id, (lane, urgency))| self.wake(id, lane, urgency)),
+                news = queue.store.notifier().notified() => news.into_iter().for_each(|(id, (lane, urgency))| self.wake(id, lane, urgency)),
                 () = queue.board.changed.notified() => {
                     self.health.probe_now();
                     self.lanes.borrow().values().for_each(|lane| lane.reconsider());
@@ -190,7 +190,7 @@ impl<C: Courier> Drain<C> {
 
     async fn tidy(&self) {
         loop {
-            let has_more = self.courier.queue().store.tidy(self.courier.policy().queue.retention).await;
+            let has_more = self.courier.queue().store.sweep(self.courier.policy().queue.retention).await;
             tokio::time::sleep(if matches!(has_more, Ok(true)) { Duration::from_millis(10) } else { STORE_PAUSE })
                 .await;
         }

@@ -72,7 +72,8 @@ impl<C: Courier> Drain<C> {
             return HashMap::default();
         }
         let (queue, policy) = (self.courier.queue(), self.courier.policy());
-        let sealed = queue.store.sealed(ready.iter().map(|message| message.seq).collect()).await.unwrap_or_default();
+        let sealed =
+            queue.store.sealed_headers(ready.iter().map(|message| message.seq).collect()).await.unwrap_or_default();
         let identify = |(seq, sealed): (Seq, Vec<u8>)| {
             let (query, headers) = queue.secret.open_headers(&lane.names.account, &sealed)?;
             Some((seq, identity(&policy, query.as_deref(), &headers)))

@@ -116,7 +116,7 @@ impl<C: Courier> Drain<C> {
 
     pub(super) async fn headers(&self, lane: &LaneState, message: &Ready) -> Option<HeaderMap> {
         let queue = self.courier.queue();
-        let (_, sealed) = queue.store.sealed(vec![message.seq]).await.ok()?.pop()?;
+        let (_, sealed) = queue.store.sealed_headers(vec![message.seq]).await.ok()?.pop()?;
         queue.secret.open_headers(&lane.names.account, &sealed).map(|(_, headers)| headers)
     }
 }

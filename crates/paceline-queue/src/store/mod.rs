@@ -22,7 +22,7 @@ use crate::message::{
 use crate::reconcile::Event;
 
 /// How many messages one round of tidying touches, so that it stalls no commit for long.
-const TIDY_BATCH: usize = 500;
+const SWEEP_BATCH: usize = 500;
 
 /// The setting that says why the store may be older than what has been sent. While it is there, nothing is delivered.
 pub const RESTORED: &str = "restored";
@@ -59,7 +59,7 @@ fn newer_format(found: i32, own: i32) -> StoreError {
 }
 
 /// Both databases' integers are signed.
-fn time(wall: Wall) -> i64 {
+fn to_micros(wall: Wall) -> i64 {
     wall.0.try_into().unwrap_or(i64::MAX)
 }
 
@@ -97,7 +97,7 @@ pub enum Accepted {
 
 /// What is known of an `Idempotency-Key`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Recalled {
+pub enum IdempotencyState {
     /// It came before with another request.
     KeyReused,
     /// Its request is on its way.
@@ -111,10 +111,10 @@ pub enum Recalled {
 }
 
 /// A stored key: whether it came with the same request, its message, and its answer.
-type KnownKey = (bool, Option<Seq>, Option<Vec<u8>>);
+type StoredKey = (bool, Option<Seq>, Option<Vec<u8>>);
 
-impl Recalled {
-    fn of(known: KnownKey) -> Self {
+impl IdempotencyState {
+    fn new(known: StoredKey) -> Self {
         match known {
             (true, None, None) => Self::InProgress,
             (true, None, Some(answer)) if answer.is_empty() => Self::Unknown,
@@ -127,7 +127,7 @@ impl Recalled {
 
 /// A message that is now `sending`.
 #[derive(Debug)]
-pub struct Begun {
+pub struct StartedAttempt {
     /// What to send.
     pub payload: Payload,
     /// Its lane now. A [`Rekey`] may have moved it since it was at the front.
@@ -163,7 +163,7 @@ pub struct Rekey {
 
 /// What one batch of a [`Rekey`] did.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rekeyed {
+pub struct RekeyBatch {
     /// How many messages it moved.
     pub moved: u64,
     /// How many it left, because they are on their way or must stay behind one that is.
@@ -211,28 +211,28 @@ pub struct Counts {
 
 /// Tells the drain which lanes have news, and the best urgency among it.
 #[derive(Default)]
-pub struct Bell {
+pub struct LaneNotifier {
     lanes: Mutex<HashMap<i64, (Lane, u8)>>,
-    rung: Notify,
+    wakeup: Notify,
 }
 
-impl Bell {
-    fn ring(&self, news: impl IntoIterator<Item = (i64, Lane, u8)>) {
+impl LaneNotifier {
+    fn notify(&self, news: impl IntoIterator<Item = (i64, Lane, u8)>) {
         let mut lanes = self.lanes.lock();
         for (id, lane, urgency) in news {
             let (_, best) = lanes.entry(id).or_insert((lane, urgency));
             *best = urgency.min(*best);
         }
         if !lanes.is_empty() {
-            self.rung.notify_one();
+            self.wakeup.notify_one();
         }
     }
 
     /// Waits for news.
-    pub async fn heard(&self) -> HashMap<i64, (Lane, u8)> {
+    pub async fn notified(&self) -> HashMap<i64, (Lane, u8)> {
         // A ring may outlast the news that an earlier call has taken.
         while self.lanes.lock().is_empty() {
-            self.rung.notified().await;
+            self.wakeup.notified().await;
         }
         std::mem::take(&mut self.lanes.lock())
     }
@@ -240,9 +240,9 @@ impl Bell {
 
 /// A place to keep messages. What a dead process had `sending` becomes `unknown`, and its lanes are rung for.
 #[async_trait]
-pub trait Store: Send + Sync {
+pub trait QueueStore: Send + Sync {
     /// Rung when a lane may have a message to send that it did not have before.
-    fn bell(&self) -> &Bell;
+    fn notifier(&self) -> &LaneNotifier;
 
     /// Adds a message, unless its account would then have more than `capacity` in line.
     async fn accept(&self, message: NewMessage, capacity: Capacity) -> Result<Accepted>;
@@ -251,7 +251,7 @@ pub trait Store: Send + Sync {
     async fn front(&self, lane: i64, limit: usize) -> Result<Front>;
 
     /// Moves a message from `waiting` to `sending`. `None` if it has expired or been withdrawn meanwhile.
-    async fn begin(&self, seq: Seq) -> Result<Option<Begun>>;
+    async fn begin(&self, seq: Seq) -> Result<Option<StartedAttempt>>;
 
     /// Ends an attempt.
     async fn settle(&self, seq: Seq, settlement: Settlement) -> Result<()>;
@@ -269,24 +269,24 @@ pub trait Store: Send + Sync {
     async fn unpark(&self, lane: i64) -> Result<bool>;
 
     /// The sealed headers of those of the messages that still have them.
-    async fn sealed(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>>;
+    async fn sealed_headers(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>>;
 
     /// Applies `rekey` to a batch of the messages in `state` that come `after` a number. They keep their order.
-    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<Rekeyed>;
+    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<RekeyBatch>;
 
-    /// Returns the state that each message was in; `None` if there is no such message. See [`Change::leads`].
+    /// Returns the state that each message was in; `None` if there is no such message. See [`Change::target_state`].
     async fn change_all(&self, seqs: Vec<Seq>, change: Change) -> Result<Vec<Option<State>>>;
 
-    /// [`Store::change_all`] for one message.
+    /// [`QueueStore::change_all`] for one message.
     async fn change(&self, seq: Seq, change: Change) -> Result<Option<State>> {
         Ok(self.change_all(vec![seq], change).await?.pop().flatten())
     }
 
     /// Settles the message that an event proves was sent, now or as soon as its attempt ends.
-    async fn witness(&self, event: Event) -> Result<()>;
+    async fn apply_webhook(&self, event: Event) -> Result<()>;
 
     /// Expires and deletes some of what is due. Returns whether more is.
-    async fn tidy(&self, retention: Span) -> Result<bool>;
+    async fn sweep(&self, retention: Span) -> Result<bool>;
 
     /// Those of the messages that exist.
     async fn get(&self, seqs: Vec<Seq>) -> Result<Vec<Message>>;
@@ -307,7 +307,7 @@ pub trait Store: Send + Sync {
     async fn shorten_throttles(&self, throttles: Vec<StoredThrottle>) -> Result<()>;
 
     /// The accounts that have had a message accepted, and none answered with 401 since.
-    async fn proven(&self) -> Result<Vec<String>>;
+    async fn proven_accounts(&self) -> Result<Vec<String>>;
 
     /// The message that was accepted with each of these idempotency keys.
     async fn accepted_with(&self, keys: Vec<[u8; 32]>) -> Result<Vec<Option<Seq>>>;
@@ -324,7 +324,7 @@ pub trait Store: Send + Sync {
     /// Notes the provider's id for the business that a sender belongs to. `sender` is a fingerprint.
     async fn set_business(&self, sender: i64, business: String) -> Result<()>;
 
-    /// What [`Store::set_business`] has been told `since` then.
+    /// What [`QueueStore::set_business`] has been told `since` then.
     async fn businesses(&self, since: Wall) -> Result<Vec<(i64, String)>>;
 
     /// Writes a copy of the store to a new file, marked as [`RESTORED`]. Returns false if it is not a store of that kind.
@@ -333,19 +333,19 @@ pub trait Store: Send + Sync {
     }
 
     /// What is known of a live request's key. If nothing is and `record` is set, it is recorded as in progress.
-    async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>>;
+    async fn begin_idempotent(&self, idempotency: Idempotency, record: bool) -> Result<Option<IdempotencyState>>;
 
     /// Gives a key that is in progress its sealed answer, or with `None` frees it.
-    async fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()>;
+    async fn finish_idempotent(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()>;
 
     /// Tells the other nodes what is holding this one's lanes back, and returns what they have told.
-    async fn compare_holds(&self, _own: String) -> Result<Vec<String>> {
+    async fn exchange_holds(&self, _own: String) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
 
     /// Hands this node's lanes to the others. It has nothing `sending`, and still accepts.
-    async fn resign(&self) {}
+    async fn hand_over_lanes(&self) {}
 
     /// Ends this node's lease at once, and does what it has put off. Nothing is accepted or sent afterwards.
-    async fn leave(&self) {}
+    async fn close(&self) {}
 }

@@ -1,44 +1,44 @@
-//! What every store must do. A new store implements [`Place`], and gets the whole suite from `suite!`.
+//! What every store must do. A new store implements [`Backend`], and gets the whole suite from `suite!`.
 
-mod bench;
+mod fixture;
 mod nodes;
 mod suite;
 
 use paceline::Clock;
-use paceline_queue::store::Store;
+use paceline_queue::store::QueueStore;
 use paceline_queue::store::sqlite::Sqlite;
 
 /// Somewhere to keep a store, which outlives it.
-trait Place {
+trait Backend {
     fn new() -> Self;
     /// As after a crash, if it has been open before.
-    async fn open(&self, clock: &Clock) -> Box<dyn Store>;
+    async fn open(&self, clock: &Clock) -> Box<dyn QueueStore>;
 }
 
-impl Place for tempfile::TempDir {
+impl Backend for tempfile::TempDir {
     fn new() -> Self {
         tempfile::tempdir().unwrap()
     }
 
-    async fn open(&self, clock: &Clock) -> Box<dyn Store> {
+    async fn open(&self, clock: &Clock) -> Box<dyn QueueStore> {
         Box::new(Sqlite::open(&self.path().join("queue.db"), b"check", clock.clone()).unwrap())
     }
 }
 
-impl Place for paceline_servers::Postgres {
+impl Backend for paceline_servers::Postgres {
     fn new() -> Self {
         Self::start(&["fsync=off"], &[])
     }
 
-    async fn open(&self, clock: &Clock) -> Box<dyn Store> {
+    async fn open(&self, clock: &Clock) -> Box<dyn QueueStore> {
         nodes::end_all_leases(self);
         Box::new(nodes::join(self, b"check", clock).await.unwrap())
     }
 }
 
 macro_rules! suite {
-    ($store:ident, $place:ty) => {
-        suite!($store, $place:
+    ($store:ident, $backend:ty) => {
+        suite!($store, $backend:
             a_message_goes_once_and_then_loses_its_headers
             a_crash_makes_the_sending_unknown_and_keeps_the_rest
             a_withdrawal_takes_only_what_waits
@@ -60,11 +60,11 @@ macro_rules! suite {
             a_senders_business_outlasts_a_restart
         );
     };
-    ($store:ident, $place:ty: $($test:ident)+) => {
+    ($store:ident, $backend:ty: $($test:ident)+) => {
         mod $store {
             $(#[tokio::test]
             async fn $test() {
-                crate::suite::$test(crate::bench::Bench::<$place>::new().await).await;
+                crate::suite::$test(crate::fixture::Fixture::<$backend>::new().await).await;
             })+
         }
     };

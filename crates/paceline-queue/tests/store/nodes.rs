@@ -6,10 +6,10 @@ use paceline_core::time::Wall;
 use paceline_queue::message::*;
 use paceline_queue::reconcile::Event;
 use paceline_queue::store::postgres::Postgres;
-use paceline_queue::store::{Accepted, Recalled, Result, Store};
+use paceline_queue::store::{Accepted, IdempotencyState, QueueStore, Result};
 use paceline_servers::Postgres as Server;
 
-use crate::bench::{Bench, at_most, lane};
+use crate::fixture::{Fixture, at_most, lane};
 
 pub async fn join(server: &Server, check: &[u8], clock: &Clock) -> Result<Postgres> {
     let watermark = server.scratch_file(&format!("mark-{}", fastrand::u64(..)));
@@ -20,10 +20,10 @@ pub fn end_all_leases(server: &Server) {
     server.sql("DO $$ BEGIN UPDATE paceline.nodes SET expires = now(); EXCEPTION WHEN undefined_table THEN END $$");
 }
 
-async fn two_nodes() -> (Bench<Server>, Postgres) {
-    let bench = Bench::<Server>::new().await;
-    let other = join(&bench.place, b"check", &bench.clock).await.unwrap();
-    (bench, other)
+async fn two_nodes() -> (Fixture<Server>, Postgres) {
+    let fixture = Fixture::<Server>::new().await;
+    let other = join(&fixture.backend, b"check", &fixture.clock).await.unwrap();
+    (fixture, other)
 }
 
 #[tokio::test]
@@ -36,10 +36,10 @@ async fn nodes_that_start_together_migrate_once() {
 
 #[tokio::test]
 async fn two_webhooks_at_once_do_not_give_one_provider_id_to_two_messages() {
-    let (bench, other) = two_nodes().await;
+    let (fixture, other) = two_nodes().await;
     for name in ["a", "b"] {
-        let message = NewMessage { external_id: Some(name.into()), ..bench.message(name) };
-        bench.attempt(bench.add(message).await, State::Unknown).await;
+        let message = NewMessage { external_id: Some(name.into()), ..fixture.message(name) };
+        fixture.attempt(fixture.add(message).await, State::Unknown).await;
     }
     let event = |name: &str| Event {
         endpoint: "/whatsapp/messages".into(),
@@ -48,7 +48,7 @@ async fn two_webhooks_at_once_do_not_give_one_provider_id_to_two_messages() {
         sender: Some("+15550100001".into()),
         recipients: vec![name.into()],
     };
-    let (client, connection) = tokio_postgres::connect(&bench.place.url, tokio_postgres::NoTls).await.unwrap();
+    let (client, connection) = tokio_postgres::connect(&fixture.backend.url, tokio_postgres::NoTls).await.unwrap();
     tokio::spawn(connection);
     client.batch_execute("BEGIN; SELECT paceline.take_turn()").await.unwrap();
     let let_both_go = async {
@@ -59,7 +59,7 @@ async fn two_webhooks_at_once_do_not_give_one_provider_id_to_two_messages() {
         client.batch_execute("COMMIT").await.unwrap();
         Ok(())
     };
-    tokio::try_join!(bench.store.witness(event("a")), other.witness(event("b")), let_both_go).unwrap();
+    tokio::try_join!(fixture.store.apply_webhook(event("a")), other.apply_webhook(event("b")), let_both_go).unwrap();
     let counts = other.counts().await.unwrap().by_state;
     assert_eq!([counts[State::Sent as usize], counts[State::Unknown as usize]], [1, 1]);
 }
@@ -82,24 +82,24 @@ async fn another_secret_or_a_newer_format_is_refused_untouched() {
 
 #[tokio::test]
 async fn any_node_accepts_and_only_the_owner_sends() {
-    let (bench, other) = two_nodes().await;
-    let first = bench.to("a").await;
-    bench.store.bell().heard().await;
-    let Accepted::Stored(second) = other.accept(bench.message("b"), at_most(9)).await.unwrap() else {
+    let (fixture, other) = two_nodes().await;
+    let first = fixture.add_to("a").await;
+    fixture.store.notifier().notified().await;
+    let Accepted::Stored(second) = other.accept(fixture.message("b"), at_most(9)).await.unwrap() else {
         panic!("not stored")
     };
-    assert_eq!(bench.store.bell().heard().await.len(), 1, "the owner hears of it");
-    assert_eq!(bench.front().await, [first, second]);
+    assert_eq!(fixture.store.notifier().notified().await.len(), 1, "the owner hears of it");
+    assert_eq!(fixture.front().await, [first, second]);
     assert!(other.front(lane("acme").id(), 9).await.unwrap().ready.is_empty());
-    assert!(other.begin(first).await.unwrap().is_none() && bench.begin(first).await);
+    assert!(other.begin(first).await.unwrap().is_none() && fixture.begin(first).await);
 }
 
 #[tokio::test]
 async fn parallel_accepts_on_two_nodes_keep_the_cap_the_order_and_one_message_for_a_key() {
-    let (bench, other) = two_nodes().await;
-    let stores: [&dyn Store; 2] = [&*bench.store, &other];
-    let idempotency = Some(Idempotency { key: [1; 32], request: [1; 32], expires: bench.after(9) });
-    let keyed = (0..20).map(|n| stores[n % 2].accept(NewMessage { idempotency, ..bench.message("0") }, at_most(100)));
+    let (fixture, other) = two_nodes().await;
+    let stores: [&dyn QueueStore; 2] = [&*fixture.store, &other];
+    let idempotency = Some(Idempotency { key: [1; 32], request: [1; 32], expires: fixture.after(9) });
+    let keyed = (0..20).map(|n| stores[n % 2].accept(NewMessage { idempotency, ..fixture.message("0") }, at_most(100)));
     let answers: Vec<Accepted> = join_all(keyed).await.into_iter().map(Result::unwrap).collect();
     let Some(&Accepted::Stored(seq)) = answers.iter().find(|answer| matches!(answer, Accepted::Stored(_))) else {
         panic!("not stored: {answers:?}")
@@ -107,7 +107,7 @@ async fn parallel_accepts_on_two_nodes_keep_the_cap_the_order_and_one_message_fo
     assert_eq!(answers.iter().filter(|&&answer| answer == Accepted::Repeated(seq)).count(), 19);
 
     let answers =
-        join_all((0..300).map(|n| stores[n % 2].accept(bench.message(&(n % 5).to_string()), at_most(100)))).await;
+        join_all((0..300).map(|n| stores[n % 2].accept(fixture.message(&(n % 5).to_string()), at_most(100)))).await;
     assert_eq!(answers.iter().filter(|answer| matches!(answer, Ok(Accepted::Stored(..)))).count(), 99);
     let fronts = join_all(stores.map(|store| store.front(lane("acme").id(), 99))).await;
     assert_eq!(fronts.into_iter().map(|front| front.unwrap().ready.len()).sum::<usize>(), 5);
@@ -115,37 +115,37 @@ async fn parallel_accepts_on_two_nodes_keep_the_cap_the_order_and_one_message_fo
 
 #[tokio::test]
 async fn a_node_that_lost_its_lease_is_fenced_off_but_may_tell_how_its_attempts_ended() {
-    let bench = Bench::<Server>::new().await;
-    let (sent, throttled, waiting) = (bench.to("a").await, bench.to("b").await, bench.to("c").await);
-    assert!(bench.begin(sent).await && bench.begin(throttled).await);
-    let key = Idempotency { key: [1; 32], request: [1; 32], expires: bench.after(9) };
-    bench.store.recall(key, true).await.unwrap();
+    let fixture = Fixture::<Server>::new().await;
+    let (sent, throttled, waiting) = (fixture.add_to("a").await, fixture.add_to("b").await, fixture.add_to("c").await);
+    assert!(fixture.begin(sent).await && fixture.begin(throttled).await);
+    let key = Idempotency { key: [1; 32], request: [1; 32], expires: fixture.after(9) };
+    fixture.store.begin_idempotent(key, true).await.unwrap();
     // The first node renews its lease each second, and so may now and then come between these two steps.
-    let mut heir = None;
-    while bench.state(sent).await == Some(State::Sending) {
-        drop(heir.take());
-        end_all_leases(&bench.place);
-        heir = join(&bench.place, b"check", &bench.clock).await.ok();
+    let mut successor = None;
+    while fixture.state(sent).await == Some(State::Sending) {
+        drop(successor.take());
+        end_all_leases(&fixture.backend);
+        successor = join(&fixture.backend, b"check", &fixture.clock).await.ok();
     }
-    let heir = heir.unwrap();
-    assert_eq!(heir.recall(key, true).await.unwrap(), Some(Recalled::Unknown));
-    assert!(!bench.begin(waiting).await && heir.begin(waiting).await.unwrap().is_some());
+    let successor = successor.unwrap();
+    assert_eq!(successor.begin_idempotent(key, true).await.unwrap(), Some(IdempotencyState::Unknown));
+    assert!(!fixture.begin(waiting).await && successor.begin(waiting).await.unwrap().is_some());
 
-    bench.settle(sent, State::Sent).await;
-    bench.settle(throttled, State::Waiting).await;
-    bench.settle(waiting, State::Failed).await;
-    let states = join_all([sent, throttled, waiting].map(|seq| bench.state(seq))).await;
+    fixture.settle(sent, State::Sent).await;
+    fixture.settle(throttled, State::Waiting).await;
+    fixture.settle(waiting, State::Failed).await;
+    let states = join_all([sent, throttled, waiting].map(|seq| fixture.state(seq))).await;
     assert_eq!(states, [State::Sent, State::Unknown, State::Sending].map(Some));
 }
 
 #[tokio::test]
 async fn a_commit_whose_answer_is_lost_is_neither_lost_nor_repeated() {
-    let bench = Bench::<Server>::new().await;
+    let fixture = Fixture::<Server>::new().await;
     let cut = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE application_name = 'paceline'";
     let (mut stored, is_cutting) = (0, std::sync::atomic::AtomicBool::new(true));
-    let message = NewMessage { order: None, expires: Wall(u64::MAX), ..bench.message("a") };
+    let message = NewMessage { order: None, expires: Wall(u64::MAX), ..fixture.message("a") };
     std::thread::scope(|scope| {
-        let (store, is_cutting) = (&bench.store, &is_cutting);
+        let (store, is_cutting) = (&fixture.store, &is_cutting);
         let accepting = scope.spawn(move || {
             let mut stored = 0;
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
@@ -161,11 +161,11 @@ async fn a_commit_whose_answer_is_lost_is_neither_lost_nor_repeated() {
         });
         for _ in 0..8 {
             std::thread::sleep(std::time::Duration::from_millis(400));
-            bench.place.sql(cut);
+            fixture.backend.sql(cut);
         }
         is_cutting.store(false, std::sync::atomic::Ordering::Relaxed);
         stored = accepting.join().unwrap();
     });
     assert!(stored > 0);
-    assert_eq!(bench.place.sql("SELECT count(*) FROM paceline.messages"), stored.to_string());
+    assert_eq!(fixture.backend.sql("SELECT count(*) FROM paceline.messages"), stored.to_string());
 }

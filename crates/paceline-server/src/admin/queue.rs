@@ -11,7 +11,7 @@ use http::StatusCode;
 use paceline_core::classify::phone;
 use paceline_core::policy::{ACCOUNT, KeyFormat};
 use paceline_queue::message::{self, Change, Lane, Message, Selection};
-use paceline_queue::rekey::Unfit;
+use paceline_queue::rekey::ReplacementError;
 use paceline_queue::store::{Backlog, Filter};
 use paceline_queue::ycloud::timestamp;
 use serde::Deserialize;
@@ -117,7 +117,7 @@ async fn rekey(State(node): State<Arc<Node>>, body: Bytes) -> Answer {
     let rekeyed = tokio::spawn(async move { node.rekey(&account, &credential).await });
     match rekeyed.await.expect("it does not panic") {
         Ok(rekeyed) => Ok(Json(json!(rekeyed))),
-        Err(NotRekeyed::Unfit(Unfit::Store(error))) => Err(error.into()),
+        Err(NotRekeyed::Unfit(ReplacementError::Store(error))) => Err(error.into()),
         Err(NotRekeyed::Unfit(unfit)) => Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, unfit.to_string())),
         Err(NotRekeyed::Refused) => {
             Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, "The upstream does not accept the new credential."))
@@ -185,7 +185,7 @@ async fn resolve(node: State<Arc<Node>>, Path(id): Path<String>, body: Bytes) ->
 
 async fn change(node: &Arc<Node>, id: &str, change: Change) -> Answer {
     let from = node.queue.store.change(find(node, id).await?.seq, change.clone()).await?;
-    if let Some(state) = from.filter(|&from| change.leads(from).is_none()) {
+    if let Some(state) = from.filter(|&from| change.target_state(from).is_none()) {
         let rule = match change {
             Change::Retry(_) => "Only a failed, expired or unknown one can be retried",
             Change::Cancel | Change::Withdraw | Change::Supersede => {

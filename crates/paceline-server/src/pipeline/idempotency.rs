@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use paceline_core::classify::Account;
 use paceline_core::problem::{Kind, Problem};
 use paceline_queue::message::{Idempotency, digest};
-use paceline_queue::store::{Recalled, StoreError};
+use paceline_queue::store::{IdempotencyState, StoreError};
 
 use super::Exchange;
 use super::replay::is_a_final_refusal;
@@ -110,12 +110,15 @@ impl Exchange<'_> {
     }
 
     /// What is known of the key under its earlier digests, and the account that any answer is sealed for.
-    pub(super) async fn recall_earlier<'k>(&self, keyed: &'k Keyed) -> Result<Option<(Recalled, &'k str)>, StoreError> {
+    pub(super) async fn recall_earlier<'k>(
+        &self,
+        keyed: &'k Keyed,
+    ) -> Result<Option<(IdempotencyState, &'k str)>, StoreError> {
         let queue = &self.link.worker.node.queue;
         for Earlier { account, key } in &keyed.earlier {
             match self.recall(Idempotency { key: *key, ..keyed.own }).await? {
                 // Earlier formats kept a refusal, which would have freed the key now.
-                Some(Recalled::Answered(sealed)) if is_a_final_refusal(&queue.secret, account, &sealed) => {}
+                Some(IdempotencyState::Answered(sealed)) if is_a_final_refusal(&queue.secret, account, &sealed) => {}
                 Some(recalled) => return Ok(Some((recalled, account))),
                 None => {}
             }
@@ -124,9 +127,9 @@ impl Exchange<'_> {
     }
 
     /// What is known of a key under one digest. A key whose queued message was refused is freed here.
-    pub(super) async fn recall(&self, idempotency: Idempotency) -> Result<Option<Recalled>, StoreError> {
-        let recalled = self.link.worker.node.queue.store.recall(idempotency, false).await?;
-        let may_have_a_message = matches!(recalled, Some(Recalled::Queued(_) | Recalled::KeyReused));
+    pub(super) async fn recall(&self, idempotency: Idempotency) -> Result<Option<IdempotencyState>, StoreError> {
+        let recalled = self.link.worker.node.queue.store.begin_idempotent(idempotency, false).await?;
+        let may_have_a_message = matches!(recalled, Some(IdempotencyState::Queued(_) | IdempotencyState::KeyReused));
         let is_freed = may_have_a_message && self.free_key_if_refused(idempotency.key).await?;
         Ok(recalled.filter(|_| !is_freed))
     }

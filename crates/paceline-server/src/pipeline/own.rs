@@ -134,7 +134,7 @@ impl Exchange<'_> {
             ));
         }
         if let Some(event) = ycloud::event(&body) {
-            node.queue.store.witness(event).await.map_err(unavailable)?;
+            node.queue.store.apply_webhook(event).await.map_err(unavailable)?;
         }
         Ok(json_response(StatusCode::OK, "{}"))
     }

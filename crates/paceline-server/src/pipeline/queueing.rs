@@ -11,7 +11,7 @@ use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::Span;
 use paceline_queue::Submission;
 use paceline_queue::message::{Seq, accepted_at};
-use paceline_queue::store::{Accepted, Recalled, StoreError};
+use paceline_queue::store::{Accepted, IdempotencyState, StoreError};
 use paceline_queue::ycloud::{self, Fields};
 use serde_json::json;
 
@@ -82,7 +82,7 @@ impl Exchange<'_> {
             idempotency: keyed.as_ref().map(|keyed| keyed.own),
         };
         let accepted = match earlier {
-            Some((Recalled::Queued(seq), _)) => Ok(Accepted::Repeated(seq)),
+            Some((IdempotencyState::Queued(seq), _)) => Ok(Accepted::Repeated(seq)),
             Some(_) => Ok(Accepted::KeyReused),
             None => self.accept(submission).await,
         };

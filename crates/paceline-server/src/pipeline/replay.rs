@@ -13,7 +13,7 @@ use paceline_core::judge::{OUTCOME_HEADER, Outcome};
 use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::Span;
 use paceline_queue::Secret;
-use paceline_queue::store::{Recalled, StoreError};
+use paceline_queue::store::{IdempotencyState, StoreError};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
@@ -51,22 +51,24 @@ impl Exchange<'_> {
 
     /// Records the key as in progress. If a twin has come first after all, returns the answer for that.
     pub(super) async fn record_key(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
-        let recalled = self.link.worker.node.queue.store.recall(keyed.own, true).await;
+        let recalled = self.link.worker.node.queue.store.begin_idempotent(keyed.own, true).await;
         self.replay(recalled.map(|recalled| Some((recalled?, account.name.as_str()))))
     }
 
-    fn replay(&self, recalled: Result<Option<(Recalled, &str)>, StoreError>) -> Option<Response<Body>> {
+    fn replay(&self, recalled: Result<Option<(IdempotencyState, &str)>, StoreError>) -> Option<Response<Body>> {
         let refuse = |problem: Problem, outcome| with_outcome(self.refuse(&problem), outcome);
         let first = match recalled.transpose()? {
             Err(error) => return Some(refuse(unavailable(error), Outcome::NotSent)),
-            Ok((Recalled::KeyReused, _)) => return Some(refuse(reused(), Outcome::NotSent)),
-            Ok((Recalled::Queued(seq), _)) => Some(self.stored_reply(seq, None)),
-            Ok((Recalled::InProgress, _)) => {
+            Ok((IdempotencyState::KeyReused, _)) => return Some(refuse(reused(), Outcome::NotSent)),
+            Ok((IdempotencyState::Queued(seq), _)) => Some(self.stored_reply(seq, None)),
+            Ok((IdempotencyState::InProgress, _)) => {
                 let message = "The first request with this Idempotency-Key is still on its way.";
                 return Some(refuse(Problem::new(Kind::Conflict, message).retry_after(Span::SECOND), Outcome::Unknown));
             }
-            Ok((Recalled::Unknown, _)) => None,
-            Ok((Recalled::Answered(sealed), account)) => unseal(&self.link.worker.node.queue.secret, account, &sealed),
+            Ok((IdempotencyState::Unknown, _)) => None,
+            Ok((IdempotencyState::Answered(sealed), account)) => {
+                unseal(&self.link.worker.node.queue.secret, account, &sealed)
+            }
         };
         let mut response = first.unwrap_or_else(|| {
             let message = "paceline stopped while the first request with this Idempotency-Key was on its way.";
@@ -182,11 +184,11 @@ impl Recording {
 }
 
 async fn conclude(node: &Arc<Node>, key: [u8; 32], sealed: Option<Vec<u8>>) {
-    if node.queue.store.conclude(key, sealed.clone()).await.is_err() {
+    if node.queue.store.finish_idempotent(key, sealed.clone()).await.is_err() {
         // The caller need not wait for the disk. Until this is written, repeats are told that it is in progress.
         let node = node.clone();
         spawn_local(async move {
-            while node.queue.store.conclude(key, sealed.clone()).await.is_err() {
+            while node.queue.store.finish_idempotent(key, sealed.clone()).await.is_err() {
                 tokio::time::sleep(Span::SECOND.into()).await;
             }
         });

@@ -23,7 +23,7 @@ impl Folder {
     /// How many messages the embedded queue has yet to send, if there is one.
     pub fn messages_in_line(&self) -> Result<u64> {
         let path = self.file(STORE);
-        Ok(if path.exists() { Sqlite::count_in_line(&path)? } else { 0 })
+        Ok(if path.exists() { Sqlite::count_backlog(&path)? } else { 0 })
     }
 
     fn own_secret(&self) -> Result<Secret> {

@@ -15,7 +15,7 @@ const VERSION: i32 = 3;
 const MIGRATIONS: [&str; 2] = [include_str!("from-1.sql"), include_str!("from-2.sql")];
 
 /// Longer than `statement_timeout`, so that a slow statement fails for certain before it is given up on.
-const PATIENCE: Duration = Duration::from_secs(6);
+const TIMEOUT: Duration = Duration::from_secs(6);
 /// Beside the writer's own.
 const POOL_SIZE: usize = 4;
 
@@ -31,19 +31,19 @@ impl From<tokio_postgres::Error> for StoreError {
     fn from(error: tokio_postgres::Error) -> Self {
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source());
         Self::new(match error.as_db_error() {
-            Some(refusal) => refusal.message().into(),
+            Some(db_error) => db_error.message().into(),
             None => causes.map(ToString::to_string).collect::<Vec<_>>().join(": "),
         })
     }
 }
 
-pub(super) async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, work).await.map_err(|_| StoreError::new("the database does not answer"))?
+pub(super) async fn with_timeout<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    tokio::time::timeout(TIMEOUT, work).await.map_err(|_| StoreError::new("the database does not answer"))?
 }
 
 /// The driver must be given TLS settings even when it is told not to use them.
 #[expect(deprecated, reason = "it is the provider that the binary is built with")]
-fn trusting_nobody() -> ClientConfig {
+fn empty_trust_store() -> ClientConfig {
     let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let builder = builder.with_safe_default_protocol_versions().expect("ring has them all");
     builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth()
@@ -58,7 +58,7 @@ pub(super) struct Database {
 
 impl Database {
     pub fn new(url: Url, tls: Option<ClientConfig>) -> Self {
-        let tls = MakeRustlsConnect::new(tls.unwrap_or_else(trusting_nobody));
+        let tls = MakeRustlsConnect::new(tls.unwrap_or_else(empty_trust_store));
         let prepare = Hook::async_fn(|client, _| {
             Box::pin(async move { client.batch_execute(SESSION).await.map_err(HookError::Backend) })
         });
@@ -68,16 +68,16 @@ impl Database {
     }
 
     /// A connection that is not the pool's. `hear` is given each notification, and `None` when it closes.
-    pub async fn connect(&self, mut hear: impl FnMut(Option<&str>) + Send + 'static) -> Result<Client> {
+    pub async fn connect(&self, mut on_notification: impl FnMut(Option<&str>) + Send + 'static) -> Result<Client> {
         let (client, mut connection) = self.url.config.connect(self.tls.clone()).await?;
         tokio::spawn(async move {
             while let Some(Ok(message)) = std::future::poll_fn(|cx| connection.poll_message(cx)).await {
                 if let AsyncMessage::Notification(notification) = message {
-                    hear(Some(notification.payload()));
+                    on_notification(Some(notification.payload()));
                 }
             }
             drop(connection);
-            hear(None);
+            on_notification(None);
         });
         client.batch_execute(SESSION).await?;
         Ok(client)
@@ -91,8 +91,8 @@ impl Database {
                 other => StoreError::new(other.to_string()),
             })
         };
-        let client = in_time(get).await?;
-        let rows = in_time(async {
+        let client = with_timeout(get).await?;
+        let rows = with_timeout(async {
             let values = values.iter().map(|value| &**value as _).collect::<Vec<_>>();
             Ok(client.query(&client.prepare_cached(sql).await?, &values).await?)
         });
@@ -101,7 +101,7 @@ impl Database {
 
     /// Nodes that start together take turns here. A database with another secret or a newer format is left untouched.
     pub async fn migrate(&self, fleet: &str, check: &[u8]) -> Result<()> {
-        let mut client = in_time(self.connect(|_| {})).await?;
+        let mut client = with_timeout(self.connect(|_| {})).await?;
         let transaction = client.transaction().await?;
         transaction
             .batch_execute("SET LOCAL statement_timeout = 0; SELECT pg_advisory_xact_lock(1885430629, 0)")

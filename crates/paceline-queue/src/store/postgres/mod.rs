@@ -3,12 +3,12 @@
 //! `functions.sql` changes the states. Accepting, beginning and settling go through one writer for each node, in
 //! rounds; everything else takes a connection from a small pool.
 
+mod batch;
 mod connect;
+mod node;
 mod rekey;
-mod round;
 mod rows;
 mod session;
-mod shared;
 mod url;
 mod webhooks;
 mod writer;
@@ -19,13 +19,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use batch::Job;
 use connect::Database;
+use node::Node;
 use paceline::Clock;
 use paceline_core::claim::QuotaId;
 use paceline_core::time::{Span, Wall};
-use round::Job;
-use rows::{Arrival, Ending, MESSAGES};
-use shared::Shared;
+use rows::{MESSAGES, NewMessageRow, SettlementRow};
 use tokio::runtime::Runtime;
 use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
@@ -33,8 +33,8 @@ pub use url::Url;
 use writer::Writer;
 
 use super::{
-    Accepted, Backlog, Begun, Bell, Capacity, Counts, Filter, Front, Recalled, Rekey, Rekeyed, Result, Store,
-    StoreError, TIDY_BATCH, time,
+    Accepted, Backlog, Capacity, Counts, Filter, Front, IdempotencyState, LaneNotifier, QueueStore, Rekey, RekeyBatch,
+    Result, SWEEP_BATCH, StartedAttempt, StoreError, to_micros,
 };
 use crate::message::{Change, Idempotency, Message, NewMessage, Seq, Settlement, State, StoredThrottle};
 use crate::reconcile::Event;
@@ -49,7 +49,7 @@ use values;
 
 /// The shared store.
 pub struct Postgres {
-    shared: Arc<Shared>,
+    node: Arc<Node>,
     /// Its connections belong to no caller's runtime.
     runtime: Option<Runtime>,
     writer: tokio::task::AbortHandle,
@@ -69,16 +69,16 @@ impl Postgres {
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(1).thread_name("paceline-store").enable_all().build();
         let runtime = runtime.map_err(|error| StoreError::new(error.to_string()))?;
-        let (shared, fleet, check) =
-            (Arc::new(Shared::new(Database::new(url, tls), clock)), fleet.to_owned(), check.to_vec());
+        let (node, fleet, check) =
+            (Arc::new(Node::new(Database::new(url, tls), clock)), fleet.to_owned(), check.to_vec());
         let mut store =
-            Self { shared: shared.clone(), writer: runtime.spawn(async {}).abort_handle(), runtime: Some(runtime) };
+            Self { node: node.clone(), writer: runtime.spawn(async {}).abort_handle(), runtime: Some(runtime) };
         let start = async move {
-            shared.database.migrate(&fleet, &check).await?;
-            Ok(tokio::spawn(Writer::start(shared, &watermark).await?.run()).abort_handle())
+            node.database.migrate(&fleet, &check).await?;
+            Ok(tokio::spawn(Writer::start(node, &watermark).await?.run()).abort_handle())
         };
         store.writer = store.spawn(start).await?;
-        store.reconsider_events().await.map(|()| store)
+        store.retry_webhooks().await.map(|()| store)
     }
 
     fn spawn<T: Send + 'static, W>(&self, work: W) -> impl Future<Output = Result<T>> + use<T, W>
@@ -90,9 +90,9 @@ impl Postgres {
     }
 
     async fn query(&self, sql: impl Into<String>, values: Values) -> Result<Vec<Row>> {
-        let (shared, sql) = (self.shared.clone(), sql.into());
-        shared.check()?;
-        self.spawn(async move { shared.database.query(&sql, &values).await }).await
+        let (node, sql) = (self.node.clone(), sql.into());
+        node.ensure_available()?;
+        self.spawn(async move { node.database.query(&sql, &values).await }).await
     }
 
     async fn messages(&self, sql: String, values: Values) -> Result<Vec<Message>> {
@@ -100,20 +100,20 @@ impl Postgres {
     }
 
     fn now(&self) -> i64 {
-        time(self.shared.clock.now().wall)
+        to_micros(self.node.clock.now().wall)
     }
 
     /// After a failure the key may have been recorded all the same, and would stay in progress for good.
-    async fn record(&self, Idempotency { key, request, expires }: Idempotency) -> Result<bool> {
-        let (shared, token) = (self.shared.clone(), fastrand::i64(..));
-        shared.check()?;
+    async fn insert_key(&self, Idempotency { key, request, expires }: Idempotency) -> Result<bool> {
+        let (node, token) = (self.node.clone(), fastrand::i64(..));
+        node.ensure_available()?;
         let sql =
             "INSERT INTO paceline.idempotency VALUES ($1, $2, $3, NULL, $4, $5) ON CONFLICT DO NOTHING RETURNING true";
-        let inserted = self.query(sql, values![key, request, time(expires), shared.node, token]).await;
+        let inserted = self.query(sql, values![key, request, to_micros(expires), node.id, token]).await;
         if inserted.is_err() {
             drop(self.spawn(async move {
                 let undo = "DELETE FROM paceline.idempotency WHERE key = $1 AND token = $2";
-                while shared.database.query(undo, &values![key, token]).await.is_err() {
+                while node.database.query(undo, &values![key, token]).await.is_err() {
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }
                 Ok(())
@@ -130,35 +130,35 @@ impl Drop for Postgres {
 }
 
 #[async_trait]
-impl Store for Postgres {
-    fn bell(&self) -> &Bell {
-        &self.shared.bell
+impl QueueStore for Postgres {
+    fn notifier(&self) -> &LaneNotifier {
+        &self.node.notifier
     }
 
     async fn accept(&self, message: NewMessage, capacity: Capacity) -> Result<Accepted> {
-        let arrival = Box::new(Arrival::of(message, capacity));
-        self.shared.submit(|reply| Job::Accept(arrival, reply)).await
+        let row = Box::new(NewMessageRow::new(message, capacity));
+        self.node.submit(|reply| Job::Accept(row, reply)).await
     }
 
     async fn front(&self, lane: i64, limit: usize) -> Result<Front> {
-        self.shared.submit(|reply| Job::Front(lane, limit, reply)).await
+        self.node.submit(|reply| Job::Front(lane, limit, reply)).await
     }
 
-    async fn begin(&self, seq: Seq) -> Result<Option<Begun>> {
-        self.shared.submit(|reply| Job::Begin(seq, reply)).await
+    async fn begin(&self, seq: Seq) -> Result<Option<StartedAttempt>> {
+        self.node.submit(|reply| Job::Begin(seq, reply)).await
     }
 
     async fn settle(&self, seq: Seq, settlement: Settlement) -> Result<()> {
-        let (ending, throttles) = Ending::of(seq, settlement);
-        self.shared.submit(|reply| Job::Settle(ending, throttles, reply)).await
+        let (settlement_row, throttles) = SettlementRow::new(seq, settlement);
+        self.node.submit(|reply| Job::Settle(settlement_row, throttles, reply)).await
     }
 
     async fn defer(&self, seq: Seq, not_before: Wall) -> Result<()> {
-        self.query("SELECT paceline.defer($1, $2)", values![seq, time(not_before)]).await.map(drop)
+        self.query("SELECT paceline.defer($1, $2)", values![seq, to_micros(not_before)]).await.map(drop)
     }
 
     async fn shorten_waits(&self, lanes: Vec<i64>, until: Wall) -> Result<()> {
-        self.query("SELECT paceline.shorten_waits($1, $2)", values![lanes, time(until)]).await.map(drop)
+        self.query("SELECT paceline.shorten_waits($1, $2)", values![lanes, to_micros(until)]).await.map(drop)
     }
 
     async fn park(&self, seqs: Vec<Seq>) -> Result<()> {
@@ -166,37 +166,37 @@ impl Store for Postgres {
     }
 
     async fn unpark(&self, lane: i64) -> Result<bool> {
-        Ok(self.query("SELECT paceline.unpark($1, $2)", values![lane, TIDY_BATCH as i32]).await?[0].get(0))
+        Ok(self.query("SELECT paceline.unpark($1, $2)", values![lane, SWEEP_BATCH as i32]).await?[0].get(0))
     }
 
-    async fn sealed(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>> {
+    async fn sealed_headers(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>> {
         let sql = "SELECT seq, sealed FROM paceline.messages WHERE seq = ANY ($1) AND sealed IS NOT NULL";
         Ok(self.query(sql, values![seqs]).await?.iter().map(|row| (row.get(0), row.get(1))).collect())
     }
 
-    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<Rekeyed> {
+    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<RekeyBatch> {
         self.rekey_batch(&rekey, state, after).await
     }
 
     async fn change_all(&self, seqs: Vec<Seq>, change: Change) -> Result<Vec<Option<State>>> {
-        let targets = State::ALL.map(|from| change.leads(from).map(|to| to as i16));
-        let expires = if let Change::Retry(expires) = change { Some(time(expires)) } else { None };
+        let targets = State::ALL.map(|from| change.target_state(from).map(|to| to as i16));
+        let expires = if let Change::Retry(expires) = change { Some(to_micros(expires)) } else { None };
         let (provider_id, note) = change.annotation().unzip();
         let [provider_id, note] = [provider_id.flatten(), note].map(|text| text.map(Vec::<u8>::from));
-        let values = values![self.shared.node, self.now(), seqs, targets, expires, provider_id, note];
+        let values = values![self.node.id, self.now(), seqs, targets, expires, provider_id, note];
         let sql = "SELECT paceline.change($1, $2, seq, $4, $5, $6, $7) FROM unnest($3::bigint[]) AS seq";
         let was_in = |row: &Row| row.get::<_, Option<i16>>(0).map(rows::state).transpose();
         self.query(sql, values).await?.iter().map(was_in).collect()
     }
 
-    async fn witness(&self, event: Event) -> Result<()> {
-        self.weigh(&event).await
+    async fn apply_webhook(&self, event: Event) -> Result<()> {
+        self.match_webhook(&event).await
     }
 
-    async fn tidy(&self, retention: Span) -> Result<bool> {
-        self.reconsider_events().await?;
+    async fn sweep(&self, retention: Span) -> Result<bool> {
+        self.retry_webhooks().await?;
         let values =
-            values![self.shared.node, self.now(), time(self.shared.clock.now().wall - retention), TIDY_BATCH as i32];
+            values![self.node.id, self.now(), to_micros(self.node.clock.now().wall - retention), SWEEP_BATCH as i32];
         Ok(self.query("SELECT paceline.tidy($1, $2, $3, $4)", values).await?[0].get(0))
     }
 
@@ -222,7 +222,7 @@ impl Store for Postgres {
              AND coalesce(route = $8, true)
              AND ($6::bytea IS NULL OR external_id = $6 AND namesake + 0 = $7::bigint) AND {range} ORDER BY {order} LIMIT $2"
         );
-        let namesake = external_id.as_deref().map(rows::namesake);
+        let namesake = external_id.as_deref().map(rows::external_id_hash);
         let [account, sender, route, external_id] =
             [lanes.account, lanes.sender, route, external_id].map(|text| text.map(String::into_bytes));
         let (before, state) = (before.unwrap_or(Seq::MAX), state.map(|state| state as i16));
@@ -261,12 +261,12 @@ impl Store for Postgres {
     async fn shorten_throttles(&self, throttles: Vec<StoredThrottle>) -> Result<()> {
         for StoredThrottle { quota, key, until } in throttles {
             let sql = "UPDATE paceline.throttles SET until = least(until, $3) WHERE quota = $1 AND key = $2";
-            self.query(sql, values![i64::from(quota.0), Vec::from(key.as_bytes()), time(until)]).await?;
+            self.query(sql, values![i64::from(quota.0), Vec::from(key.as_bytes()), to_micros(until)]).await?;
         }
         Ok(())
     }
 
-    async fn proven(&self) -> Result<Vec<String>> {
+    async fn proven_accounts(&self) -> Result<Vec<String>> {
         let rows = self.query("SELECT account FROM paceline.accounts WHERE is_proven", values![]).await?;
         Ok(rows.iter().map(|row| rows::text(row.get(0))).collect())
     }
@@ -311,18 +311,18 @@ impl Store for Postgres {
 
     async fn businesses(&self, since: Wall) -> Result<Vec<(i64, String)>> {
         let sql = "SELECT sender, business FROM paceline.businesses WHERE updated >= $1";
-        let rows = self.query(sql, values![time(since)]).await?;
+        let rows = self.query(sql, values![to_micros(since)]).await?;
         Ok(rows.iter().map(|row| (row.get(0), rows::text(row.get(1)))).collect())
     }
 
-    async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>> {
+    async fn begin_idempotent(&self, idempotency: Idempotency, record: bool) -> Result<Option<IdempotencyState>> {
         let sql = "SELECT request = $2, seq, answer FROM paceline.idempotency WHERE key = $1";
         loop {
-            if record && self.record(idempotency).await? {
+            if record && self.insert_key(idempotency).await? {
                 return Ok(None);
             }
             let rows = self.query(sql, values![idempotency.key, idempotency.request]).await?;
-            let known = rows.first().map(|row| Recalled::of((row.get(0), row.get(1), row.get(2))));
+            let known = rows.first().map(|row| IdempotencyState::new((row.get(0), row.get(1), row.get(2))));
             // Otherwise it was freed between the two statements.
             if known.is_some() || !record {
                 return Ok(known);
@@ -330,8 +330,8 @@ impl Store for Postgres {
         }
     }
 
-    async fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()> {
-        let (own, node) = ("key = $1 AND node = $2 AND seq IS NULL", self.shared.node);
+    async fn finish_idempotent(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()> {
+        let (own, node) = ("key = $1 AND node = $2 AND seq IS NULL", self.node.id);
         match answer {
             Some(answer) => {
                 self.query(
@@ -345,20 +345,20 @@ impl Store for Postgres {
         .map(drop)
     }
 
-    async fn compare_holds(&self, own: String) -> Result<Vec<String>> {
+    async fn exchange_holds(&self, own: String) -> Result<Vec<String>> {
         let sql = "WITH told AS (UPDATE paceline.nodes SET holds = $2 WHERE id = $1 AND holds IS DISTINCT FROM $2)
                    SELECT holds FROM paceline.nodes WHERE id <> $1 AND holds IS NOT NULL";
-        Ok(self.query(sql, values![self.shared.node, own]).await?.iter().map(|row| row.get(0)).collect())
+        Ok(self.query(sql, values![self.node.id, own]).await?.iter().map(|row| row.get(0)).collect())
     }
 
-    async fn resign(&self) {
-        _ = self.query("UPDATE paceline.nodes SET is_draining = false WHERE id = $1", values![self.shared.node]).await;
+    async fn hand_over_lanes(&self) {
+        _ = self.query("UPDATE paceline.nodes SET is_draining = false WHERE id = $1", values![self.node.id]).await;
     }
 
-    async fn leave(&self) {
+    async fn close(&self) {
         self.writer.abort();
         // No round that is still on its way may renew the lease.
         let sql = "UPDATE paceline.nodes SET expires = now(), round = round + 2 WHERE id = $1";
-        _ = self.query(sql, values![self.shared.node]).await;
+        _ = self.query(sql, values![self.node.id]).await;
     }
 }

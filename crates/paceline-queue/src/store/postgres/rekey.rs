@@ -2,7 +2,7 @@
 
 use super::{Postgres, rows, values};
 use crate::message::{Lane, Seq, State};
-use crate::store::{Rekey, Rekeyed, Result};
+use crate::store::{Rekey, RekeyBatch, Result};
 
 /// Each message is moved by statements of its own, under the lock that all writes share.
 const BATCH: usize = 100;
@@ -31,7 +31,7 @@ const MOVE: &str = "
     FROM unnest($4::bigint[], $5::bytea[], $6::bytea[], $7::bigint[], $8::bigint[]) AS moved(seq, old, new, lane, ord)";
 
 impl Postgres {
-    pub(super) async fn rekey_batch(&self, rekey: &Rekey, state: State, after: Seq) -> Result<Rekeyed> {
+    pub(super) async fn rekey_batch(&self, rekey: &Rekey, state: State, after: Seq) -> Result<RekeyBatch> {
         let from = Vec::from(rekey.from.as_bytes());
         let mut page = self.query(PAGE, values![state as i16, after, from, SCAN, BATCH as i64]).await?;
         let end_of_stretch = page.pop().and_then(|row| row.get("seq"));
@@ -49,11 +49,12 @@ impl Postgres {
             let value = keys.iter().map(|(_, value)| value).find(|value| Some(rows::ord(old_lane.id(), value)) == ord);
             moves.push((row.get::<_, Seq>("seq"), old, new, lane, value.map(|value| rows::ord(lane, value)).or(ord)));
         }
-        let (seqs, olds, news, lanes, ords): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) = moves.into_iter().collect();
+        let (seqs, olds, notified_lanes, lanes, ords): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
+            moves.into_iter().collect();
         let to = Vec::from(rekey.to.as_bytes());
         let results =
-            self.query(MOVE, values![self.shared.node, self.now(), to, seqs, olds, news, lanes, ords]).await?;
+            self.query(MOVE, values![self.node.id, self.now(), to, seqs, olds, notified_lanes, lanes, ords]).await?;
         let count = |wanted| results.iter().filter(|row| row.get::<_, Option<bool>>(0) == Some(wanted)).count() as u64;
-        Ok(Rekeyed { moved: count(true), left: count(false), next })
+        Ok(RekeyBatch { moved: count(true), left: count(false), next })
     }
 }

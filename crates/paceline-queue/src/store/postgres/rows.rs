@@ -5,12 +5,12 @@ use postgres_types::ToSql;
 use tokio_postgres::Row;
 
 use crate::message::{Lane, Message, NewMessage, Receipt, Routing, Seq, Settlement, State, fingerprint};
-use crate::store::{Capacity, Result, StoreError, time};
+use crate::store::{Capacity, Result, StoreError, to_micros};
 
 /// The type `paceline.arrival`.
 #[derive(Debug, ToSql)]
 #[postgres(name = "arrival")]
-pub(super) struct Arrival {
+pub(super) struct NewMessageRow {
     lane: i64,
     pub ord: Option<i64>,
     namesake: Option<i64>,
@@ -32,15 +32,15 @@ pub(super) struct Arrival {
     max_waiting_bytes: i64,
 }
 
-impl Arrival {
-    pub fn of(message: NewMessage, capacity: Capacity) -> Self {
+impl NewMessageRow {
+    pub fn new(message: NewMessage, capacity: Capacity) -> Self {
         let NewMessage { lane, routing, urgency, order, external_id, payload, expires, idempotency } = message;
         let id = lane.id();
         Self {
             lane: id,
             ord: order.map(|value| ord(id, &value)),
-            namesake: external_id.as_deref().map(namesake),
-            expires: time(expires),
+            namesake: external_id.as_deref().map(external_id_hash),
+            expires: to_micros(expires),
             max_waiting: capacity.messages.try_into().unwrap_or(i64::MAX),
             max_waiting_bytes: capacity.bytes.try_into().unwrap_or(i64::MAX),
             urgency: urgency.into(),
@@ -54,7 +54,7 @@ impl Arrival {
             body: payload.body.into(),
             key: idempotency.map(|idempotency| idempotency.key.into()),
             request: idempotency.map(|idempotency| idempotency.request.into()),
-            key_expires: idempotency.map(|idempotency| time(idempotency.expires)),
+            key_expires: idempotency.map(|idempotency| to_micros(idempotency.expires)),
         }
     }
 }
@@ -64,14 +64,14 @@ pub(super) fn ord(lane: i64, value: &str) -> i64 {
     fingerprint(&[&lane.to_be_bytes(), value.as_bytes()])
 }
 
-pub(super) fn namesake(external_id: &str) -> i64 {
+pub(super) fn external_id_hash(external_id: &str) -> i64 {
     fingerprint(&[external_id.as_bytes()])
 }
 
 /// The type `paceline.ending`.
 #[derive(Debug, ToSql)]
 #[postgres(name = "ending")]
-pub(super) struct Ending {
+pub(super) struct SettlementRow {
     seq: i64,
     state: i16,
     not_before: i64,
@@ -84,23 +84,24 @@ pub(super) struct Ending {
 /// The type `paceline.throttle`.
 #[derive(Debug, ToSql)]
 #[postgres(name = "throttle")]
-pub(super) struct Throttle {
+pub(super) struct ThrottleRow {
     quota: i64,
     key: Vec<u8>,
     until: i64,
 }
 
-impl Ending {
-    pub fn of(seq: Seq, Settlement { state, not_before, receipt, throttles }: Settlement) -> (Self, Vec<Throttle>) {
+impl SettlementRow {
+    pub fn new(seq: Seq, Settlement { state, not_before, receipt, throttles }: Settlement) -> (Self, Vec<ThrottleRow>) {
         let (status, reply) = receipt.reply.map(|(status, body)| (status as i16, body.into())).unzip();
         let (provider_id, note) = (receipt.provider_id.map(Into::into), receipt.note.map(Into::into));
-        let throttles = throttles.iter().map(|throttle| Throttle {
+        let throttles = throttles.iter().map(|throttle| ThrottleRow {
             quota: throttle.quota.0.into(),
             key: throttle.key.as_bytes().into(),
-            until: time(throttle.until),
+            until: to_micros(throttle.until),
         });
-        let ending = Self { seq, state: state as i16, not_before: time(not_before), provider_id, note, status, reply };
-        (ending, throttles.collect())
+        let settlement_row =
+            Self { seq, state: state as i16, not_before: to_micros(not_before), provider_id, note, status, reply };
+        (settlement_row, throttles.collect())
     }
 }
 

@@ -6,16 +6,16 @@ use ahash::HashMap;
 use paceline_core::time::{Span, Wall};
 use tokio_postgres::{Client, Statement};
 
-use super::connect::in_time;
-use super::round::{Reply, Round};
+use super::batch::{Batch, Reply};
+use super::connect::with_timeout;
 use super::writer::LEASE;
-use super::{Shared, rows};
+use super::{Node, rows};
 use crate::message::{Lane, Payload, Ready, Seq};
 use crate::store::watermark::{Commit, IS_BEHIND};
-use crate::store::{Front, Result, time};
+use crate::store::{Front, Result, to_micros};
 
 /// A day less than `reap` keeps the row of a node that has stopped, in case the clocks differ.
-const NODES_ARE_REMEMBERED: Span = Span::secs(6 * 86_400);
+const NODE_RETENTION: Span = Span::secs(6 * 86_400);
 
 const WORK: &str = "SELECT paceline.work($1, $2, $3, $4, $5, $6, $7, $8)";
 const PAYLOADS: &str =
@@ -50,18 +50,20 @@ impl Session {
     /// Notifications are lost with a connection, so every lane that this node owns counts as news.
     ///
     /// A database can only have gone back in time while no connection was open, so `last_known` is looked for here.
-    pub async fn open(shared: &Arc<Shared>, last_known: Option<Commit>) -> Result<Self> {
-        let listener = Arc::downgrade(shared);
-        let hear = move |payload: Option<&str>| _ = listener.upgrade().map(|shared| shared.hear(payload));
-        in_time(async {
-            let client = shared.database.connect(hear).await?;
-            client.batch_execute(&format!("LISTEN paceline_{}", shared.node)).await?;
-            let oldest_remembered = time(shared.clock.now().wall - NODES_ARE_REMEMBERED);
-            if let Some(Commit { node, number, .. }) = last_known.filter(|commit| commit.at > oldest_remembered) {
-                client.execute("SELECT paceline.check_watermark($1, $2, $3)", &[&node, &number, &IS_BEHIND]).await?;
+    pub async fn open(node: &Arc<Node>, last_known: Option<Commit>) -> Result<Self> {
+        let listener = Arc::downgrade(node);
+        let on_notification =
+            move |payload: Option<&str>| _ = listener.upgrade().map(|node| node.on_notification(payload));
+        with_timeout(async {
+            let client = node.database.connect(on_notification).await?;
+            client.batch_execute(&format!("LISTEN paceline_{}", node.id)).await?;
+            let oldest_remembered = to_micros(node.clock.now().wall - NODE_RETENTION);
+            if let Some(Commit { node: writer, number, .. }) = last_known.filter(|commit| commit.at > oldest_remembered)
+            {
+                client.execute("SELECT paceline.check_watermark($1, $2, $3)", &[&writer, &number, &IS_BEHIND]).await?;
             }
-            let owned = client.query("SELECT id FROM paceline.lanes WHERE owner = $1", &[&shared.node]).await?;
-            shared.news.lock().extend(owned.iter().map(|row| (row.get::<_, i64>(0), 0)));
+            let owned = client.query("SELECT id FROM paceline.lanes WHERE owner = $1", &[&node.id]).await?;
+            node.notified_lanes.lock().extend(owned.iter().map(|row| (row.get::<_, i64>(0), 0)));
             let prepare = |sql| client.prepare(sql);
             let (work, payloads, lanes, fronts) =
                 tokio::try_join!(prepare(WORK), prepare(PAYLOADS), prepare(LANES), prepare(FRONTS))?;
@@ -75,13 +77,13 @@ impl Session {
     }
 
     /// After the inner error the round has certainly not been committed. After the outer one, it may have been.
-    pub async fn work(&self, node: i64, number: i64, now: Wall, round: &Round) -> Result<Result<Vec<i64>>> {
-        let Round { arrivals, beginnings, endings, throttles, .. } = round;
-        let (lease, now) = (LEASE.as_secs_f64(), time(now));
-        in_time(async {
+    pub async fn work(&self, node: i64, number: i64, now: Wall, batch: &Batch) -> Result<Result<Vec<i64>>> {
+        let Batch { accepts, begins, settlements, throttles, .. } = batch;
+        let (lease, now) = (LEASE.as_secs_f64(), to_micros(now));
+        with_timeout(async {
             match self
                 .client
-                .query_one(&self.work, &[&node, &number, &lease, &now, arrivals, beginnings, endings, throttles])
+                .query_one(&self.work, &[&node, &number, &lease, &now, accepts, begins, settlements, throttles])
                 .await
             {
                 Ok(row) => Ok(Ok(row.get(0))),
@@ -94,20 +96,22 @@ impl Session {
 
     /// Each with its lane.
     pub async fn payloads(&self, node: i64, seqs: &[Seq]) -> Result<HashMap<Seq, (Payload, i64)>> {
-        let rows = in_time(async { Ok(self.client.query(&self.payloads, &[&node, &seqs]).await?) }).await?;
+        let rows = with_timeout(async { Ok(self.client.query(&self.payloads, &[&node, &seqs]).await?) }).await?;
         let payload = |row: &tokio_postgres::Row| Payload { sealed: row.get(1), body: row.get::<_, Vec<u8>>(2).into() };
         Ok(rows.iter().map(|row| (row.get(0), (payload(row), row.get("lane")))).collect())
     }
 
     pub async fn lanes(&self, ids: &[i64]) -> Result<Vec<(i64, Lane)>> {
-        let rows = in_time(async { Ok(self.client.query(&self.lanes, &[&ids]).await?) }).await?;
+        let rows = with_timeout(async { Ok(self.client.query(&self.lanes, &[&ids]).await?) }).await?;
         Ok(rows.iter().map(|row| (row.get("id"), rows::lane(row))).collect())
     }
 
     /// A lane that is another node's has an empty front.
     pub async fn fronts(&self, node: i64, now: Wall, asked: &[(i64, usize, Reply<Front>)]) -> Result<Vec<Front>> {
         let (lanes, limits): (Vec<i64>, Vec<i64>) = asked.iter().map(|&(lane, limit, _)| (lane, limit as i64)).unzip();
-        let rows = in_time(async { Ok(self.client.query(&self.fronts, &[&node, &time(now), &lanes, &limits]).await?) });
+        let rows = with_timeout(async {
+            Ok(self.client.query(&self.fronts, &[&node, &to_micros(now), &lanes, &limits]).await?)
+        });
         let mut fronts: Vec<Front> = asked.iter().map(|_| Front::default()).collect();
         for row in rows.await? {
             let front = &mut fronts[row.get::<_, i64>("place") as usize - 1];

@@ -2,16 +2,16 @@
 
 use super::{Postgres, rows, values};
 use crate::reconcile::{Event, MAX_NAMESAKES, Proof};
-use crate::store::{Filter, Result, Store};
+use crate::store::{Filter, QueueStore, Result};
 
 impl Postgres {
-    pub(super) async fn weigh(&self, event: &Event) -> Result<()> {
+    pub(super) async fn match_webhook(&self, event: &Event) -> Result<()> {
         let (external_id, id) = (Some(event.external_id.clone()), Vec::from(event.provider_id.as_bytes()));
-        let namesakes = self.list(Filter { external_id, limit: MAX_NAMESAKES, ..Filter::default() }).await?;
-        let is_done = match event.proof(&namesakes) {
+        let candidates = self.list(Filter { external_id, limit: MAX_NAMESAKES, ..Filter::default() }).await?;
+        let is_done = match event.proof(&candidates) {
             Proof::Settles(seq) => {
-                let (seqs, states): (Vec<i64>, Vec<i16>) = namesakes.iter().map(|m| (m.seq, m.state as i16)).unzip();
-                let values = values![self.shared.node, self.now(), seq, id.clone(), seqs, states];
+                let (seqs, states): (Vec<i64>, Vec<i16>) = candidates.iter().map(|m| (m.seq, m.state as i16)).unzip();
+                let values = values![self.node.id, self.now(), seq, id.clone(), seqs, states];
                 self.query("SELECT paceline.witness($1, $2, $3, $4, $5, $6)", values).await?[0].get(0)
             }
             Proof::NotYet => false,
@@ -26,10 +26,10 @@ impl Postgres {
             .map(drop)
     }
 
-    pub(super) async fn reconsider_events(&self) -> Result<()> {
+    pub(super) async fn retry_webhooks(&self) -> Result<()> {
         for row in self.query("SELECT event FROM paceline.events", values![]).await? {
             if let Ok(event) = serde_json::from_str(&rows::text::<String>(row.get(0))) {
-                self.weigh(&event).await?;
+                self.match_webhook(&event).await?;
             }
         }
         Ok(())

@@ -1,15 +1,15 @@
 //! The embedded store: one SQLite file in WAL mode with `synchronous=FULL`, one writer, and group commit.
 
-mod books;
-mod filing;
-mod keys;
-mod line;
+mod idempotency;
+mod index_flush;
+mod lane_index;
 mod open;
-mod piles;
+mod pending_writes;
 mod read;
 mod space;
 mod states;
-mod tidy;
+mod stats;
+mod sweep;
 mod writer;
 
 use std::collections::BTreeMap;
@@ -17,18 +17,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use filing::Alias;
+use index_flush::Alias;
 use paceline::Clock;
 use paceline_core::time::{Span, Wall};
 use parking_lot::Mutex;
-use piles::Drawer;
+use pending_writes::Partition;
 use rusqlite::{Connection, ffi};
-use space::Space;
+use space::DiskReserve;
 use writer::{Tx, Writer};
 
 use super::{
-    Accepted, Backlog, Begun, Bell, Capacity, Counts, Filter, Front, Recalled, Rekey, Rekeyed, Result, Store,
-    StoreError, time,
+    Accepted, Backlog, Capacity, Counts, Filter, Front, IdempotencyState, LaneNotifier, QueueStore, Rekey, RekeyBatch,
+    Result, StartedAttempt, StoreError, to_micros,
 };
 use crate::message::{Change, Idempotency, Message, NewMessage, Routing, Seq, Settlement, State, StoredThrottle};
 use crate::reconcile::Event;
@@ -41,7 +41,7 @@ pub struct Sqlite {
     /// Apart from the writer, so that a long search stalls no message. It closes first.
     reader: Arc<Mutex<Connection>>,
     writer: Writer,
-    bell: Arc<Bell>,
+    notifier: Arc<LaneNotifier>,
     path: PathBuf,
 }
 
@@ -57,15 +57,15 @@ impl From<rusqlite::Error> for StoreError {
 impl Sqlite {
     /// Opens or creates the file. One that has another secret's `check`, or a newer format, is left untouched.
     pub fn open(path: &Path, check: &[u8], clock: Clock) -> Result<Self> {
-        let bell = Arc::new(Bell::default());
-        let space = Space::open(path)?;
+        let notifier = Arc::new(LaneNotifier::default());
+        let space = DiskReserve::open(path)?;
         let db = open::for_writing(path, check)?;
-        let writer = Writer::start(db, path, space, bell.clone(), clock)?;
-        Ok(Self { reader: Arc::new(open::for_reading(path)?.into()), writer, bell, path: path.into() })
+        let writer = Writer::start(db, path, space, notifier.clone(), clock)?;
+        Ok(Self { reader: Arc::new(open::for_reading(path)?.into()), writer, notifier, path: path.into() })
     }
 
     /// How many messages in the file are still to be sent. It takes no secret, and changes nothing.
-    pub fn count_in_line(path: &Path) -> Result<u64> {
+    pub fn count_backlog(path: &Path) -> Result<u64> {
         let sql = "SELECT count(*) FROM messages WHERE state < 2";
         Ok(open::for_reading(path)?.query_row(sql, [], |row| row.get::<_, i64>(0))?.unsigned_abs())
     }
@@ -81,13 +81,13 @@ impl Sqlite {
 }
 
 #[async_trait]
-impl Store for Sqlite {
-    fn bell(&self) -> &Bell {
-        &self.bell
+impl QueueStore for Sqlite {
+    fn notifier(&self) -> &LaneNotifier {
+        &self.notifier
     }
 
     async fn accept(&self, message: NewMessage, capacity: Capacity) -> Result<Accepted> {
-        let row = states::NewRow::of(message);
+        let row = states::NewRow::new(message);
         self.writer.write_once(move |tx| tx.accept(row, capacity)).await
     }
 
@@ -95,7 +95,7 @@ impl Store for Sqlite {
         self.writer.write_early(move |tx| tx.front(lane, limit)).await
     }
 
-    async fn begin(&self, seq: Seq) -> Result<Option<Begun>> {
+    async fn begin(&self, seq: Seq) -> Result<Option<StartedAttempt>> {
         self.writer.write(move |tx| tx.begin(seq)).await
     }
 
@@ -123,13 +123,13 @@ impl Store for Sqlite {
         self.writer.write(move |tx| tx.unpark(lane)).await
     }
 
-    async fn sealed(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>> {
+    async fn sealed_headers(&self, seqs: Vec<Seq>) -> Result<Vec<(Seq, Vec<u8>)>> {
         let sql = "SELECT seq, sealed FROM messages WHERE seq = ? AND sealed NOT NULL";
-        let find = move |tx: &Tx, seq| tx.one(sql, [seq], |row| row.try_into()).transpose();
+        let find = move |tx: &Tx, seq| tx.query_opt(sql, [seq], |row| row.try_into()).transpose();
         self.writer.peek(move |tx| seqs.into_iter().filter_map(|seq| find(tx, seq)).collect()).await
     }
 
-    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<Rekeyed> {
+    async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<RekeyBatch> {
         self.writer.write(move |tx| tx.rekey(&rekey, state, after)).await
     }
 
@@ -137,12 +137,12 @@ impl Store for Sqlite {
         self.writer.write(move |tx| seqs.into_iter().map(|seq| tx.change(seq, &change)).collect()).await
     }
 
-    async fn witness(&self, event: Event) -> Result<()> {
-        self.writer.write(move |tx| tx.witness(&event)).await
+    async fn apply_webhook(&self, event: Event) -> Result<()> {
+        self.writer.write(move |tx| tx.apply_webhook(&event)).await
     }
 
-    async fn tidy(&self, retention: Span) -> Result<bool> {
-        self.writer.write(move |tx| tx.tidy(retention)).await
+    async fn sweep(&self, retention: Span) -> Result<bool> {
+        self.writer.write(move |tx| tx.sweep(retention)).await
     }
 
     async fn get(&self, seqs: Vec<Seq>) -> Result<Vec<Message>> {
@@ -150,10 +150,11 @@ impl Store for Sqlite {
     }
 
     async fn list(&self, filter: Filter) -> Result<Vec<Message>> {
-        if let Some(drawer) = filter.external_id.as_ref().map(|id| Drawer::of_alias(Alias::External(id).fingerprint()))
+        if let Some(partition) =
+            filter.external_id.as_ref().map(|id| Partition::of_alias(Alias::External(id).fingerprint()))
         {
             // On a full disk the last half minute's may be missing, which is better than no list.
-            _ = self.writer.write(move |tx| tx.file(drawer)).await;
+            _ = self.writer.write(move |tx| tx.flush(partition)).await;
         }
         self.read(move |db| read::list(db, &filter)).await
     }
@@ -163,7 +164,7 @@ impl Store for Sqlite {
     }
 
     async fn backlogs(&self) -> Result<Vec<Backlog>> {
-        self.writer.peek(|tx| Ok(tx.books.backlogs())).await
+        self.writer.peek(|tx| Ok(tx.stats.backlogs())).await
     }
 
     async fn throttles(&self) -> Result<Vec<StoredThrottle>> {
@@ -173,43 +174,47 @@ impl Store for Sqlite {
     async fn shorten_throttles(&self, throttles: Vec<StoredThrottle>) -> Result<()> {
         let shorten = |tx: &Tx, StoredThrottle { quota, key, until }| {
             let sql = "UPDATE throttles SET until = min(until, ?) WHERE quota = ? AND key = ?";
-            tx.run(sql, (time(until), quota.0, key.as_str())).map(drop)
+            tx.execute_cached(sql, (to_micros(until), quota.0, key.as_str())).map(drop)
         };
         self.writer.write(move |tx| throttles.into_iter().try_for_each(|throttle| shorten(tx, throttle))).await
     }
 
-    async fn proven(&self) -> Result<Vec<String>> {
-        self.writer.peek(|tx| tx.all("SELECT account FROM proven", [], |row| row.get(0))).await
+    async fn proven_accounts(&self) -> Result<Vec<String>> {
+        self.writer.peek(|tx| tx.query_all("SELECT account FROM proven", [], |row| row.get(0))).await
     }
 
     async fn accepted_with(&self, keys: Vec<[u8; 32]>) -> Result<Vec<Option<Seq>>> {
-        let find =
-            |tx: &Tx, key| Ok(tx.one("SELECT seq FROM idempotency WHERE key = ?", [key], |row| row.get(0))?.flatten());
+        let find = |tx: &Tx, key| {
+            Ok(tx.query_opt("SELECT seq FROM idempotency WHERE key = ?", [key], |row| row.get(0))?.flatten())
+        };
         // As a write, so that it tells of nothing that is not committed.
         self.writer.write(move |tx| keys.into_iter().map(|key| find(tx, key)).collect()).await
     }
 
     async fn free_key(&self, key: [u8; 32], seq: Seq) -> Result<()> {
         self.writer
-            .write(move |tx| tx.run("DELETE FROM idempotency WHERE key = ? AND seq = ?", (key, seq)).map(drop))
+            .write(move |tx| {
+                tx.execute_cached("DELETE FROM idempotency WHERE key = ? AND seq = ?", (key, seq)).map(drop)
+            })
             .await
     }
 
     async fn settings(&self, names: &[&'static str]) -> Result<BTreeMap<String, String>> {
         let names = names.to_vec();
-        let find =
-            |tx: &Tx, name| tx.one("SELECT name, value FROM settings WHERE name = ?", [name], |row| row.try_into());
+        let find = |tx: &Tx, name| {
+            tx.query_opt("SELECT name, value FROM settings WHERE name = ?", [name], |row| row.try_into())
+        };
         self.writer.peek(move |tx| names.into_iter().filter_map(|name| find(tx, name).transpose()).collect()).await
     }
 
     async fn swap_setting(&self, name: &'static str, before: Option<String>, after: Option<String>) -> Result<bool> {
         let swap = move |tx: &mut Tx| {
-            if tx.one("SELECT value FROM settings WHERE name = ?", [name], |row| row.get(0))? != before {
+            if tx.query_opt("SELECT value FROM settings WHERE name = ?", [name], |row| row.get(0))? != before {
                 return Ok(false);
             }
             match after {
-                Some(value) => tx.run("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, value))?,
-                None => tx.run("DELETE FROM settings WHERE name = ?", [name])?,
+                Some(value) => tx.execute_cached("INSERT OR REPLACE INTO settings VALUES (?, ?)", (name, value))?,
+                None => tx.execute_cached("DELETE FROM settings WHERE name = ?", [name])?,
             };
             Ok(true)
         };
@@ -218,12 +223,12 @@ impl Store for Sqlite {
 
     async fn set_business(&self, sender: i64, business: String) -> Result<()> {
         let sql = "INSERT OR REPLACE INTO businesses VALUES (?, ?, ?)";
-        self.writer.write(move |tx| tx.run(sql, (sender, business, time(tx.now))).map(drop)).await
+        self.writer.write(move |tx| tx.execute_cached(sql, (sender, business, to_micros(tx.now))).map(drop)).await
     }
 
     async fn businesses(&self, since: Wall) -> Result<Vec<(i64, String)>> {
         let sql = "SELECT sender, business FROM businesses WHERE updated >= ?";
-        self.writer.peek(move |tx| tx.all(sql, [time(since)], |row| row.try_into())).await
+        self.writer.peek(move |tx| tx.query_all(sql, [to_micros(since)], |row| row.try_into())).await
     }
 
     async fn back_up(&self, to: PathBuf) -> Result<bool> {
@@ -232,17 +237,17 @@ impl Store for Sqlite {
         copy.await.map_err(|error| StoreError::new(error.to_string()))?.map(|()| true)
     }
 
-    async fn recall(&self, idempotency: Idempotency, record: bool) -> Result<Option<Recalled>> {
-        self.writer.write(move |tx| tx.recall(&idempotency, record)).await
+    async fn begin_idempotent(&self, idempotency: Idempotency, record: bool) -> Result<Option<IdempotencyState>> {
+        self.writer.write(move |tx| tx.begin_idempotent(&idempotency, record)).await
     }
 
-    async fn conclude(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()> {
-        self.writer.write(move |tx| tx.conclude(key, answer)).await
+    async fn finish_idempotent(&self, key: [u8; 32], answer: Option<Vec<u8>>) -> Result<()> {
+        self.writer.write(move |tx| tx.finish_idempotent(key, answer)).await
     }
 
-    async fn leave(&self) {
+    async fn close(&self) {
         // If this fails, the next start does it.
-        _ = self.writer.write(Tx::file_everything).await;
+        _ = self.writer.write(Tx::flush_all).await;
     }
 }
 

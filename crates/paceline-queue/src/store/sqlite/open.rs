@@ -37,7 +37,7 @@ pub(super) fn for_writing(path: &Path, check: &[u8]) -> Result<Connection> {
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA secure_delete = FAST;
          PRAGMA cache_size = -8000;",
     )?;
-    space::size_the_log(&db, false)?;
+    space::configure_wal(&db, false)?;
     if version < VERSION {
         let upgrade = db.transaction()?;
         let steps = if version == 0 { &[include_str!("schema.sql")] } else { &MIGRATIONS[version as usize - 1..] };

@@ -2,8 +2,8 @@
 
 use rusqlite::{Connection, OptionalExtension, Result, Row};
 
-use super::books::lane;
-use super::filing::Alias;
+use super::index_flush::Alias;
+use super::stats::lane;
 use super::{routing, state, wall};
 use crate::message::{Message, Receipt, Seq, State, fingerprint};
 use crate::store::Filter;
@@ -61,7 +61,7 @@ fn first(
 
 const BY_ALIAS: &str = "SELECT seq FROM aliases WHERE fingerprint = ? AND seq < ? ORDER BY seq DESC";
 
-pub(super) fn namesakes(
+pub(super) fn by_external_id(
     db: &Connection,
     external_id: &str,
     before: Seq,
@@ -89,7 +89,7 @@ pub(super) fn list(
             && route.as_ref().is_none_or(|route| message.lane.route == route)
     };
     if let Some(external_id) = external_id {
-        return namesakes(db, external_id, before, *limit, |message| is_in(message, *state));
+        return by_external_id(db, external_id, before, *limit, |message| is_in(message, *state));
     }
     let mut page = Vec::new();
     for state in State::ALL.into_iter().filter(|each| state.is_none_or(|state| state == *each)) {

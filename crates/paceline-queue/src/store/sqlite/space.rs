@@ -20,7 +20,7 @@ const BASE: u64 = 8 * MIB;
 /// What a message takes beside its own bytes: its other columns, and its entries in the indexes.
 const OVERHEAD: u64 = 512;
 
-pub(super) struct Space {
+pub(super) struct DiskReserve {
     database: PathBuf,
     reserve: File,
     base: u64,
@@ -34,7 +34,7 @@ pub(super) struct Space {
 }
 
 /// A long log lets one checkpoint write a page that many commits touched. A short one needs little of the disk.
-pub(super) fn size_the_log(db: &Connection, is_short: bool) -> rusqlite::Result<()> {
+pub(super) fn configure_wal(db: &Connection, is_short: bool) -> rusqlite::Result<()> {
     let (pages, kept_bytes) = if is_short { (128, 2 * MIB) } else { (10_000, 64 * MIB) };
     db.execute_batch(&format!("PRAGMA wal_autocheckpoint = {pages}; PRAGMA journal_size_limit = {kept_bytes}"))
 }
@@ -51,7 +51,7 @@ fn database_size(db: &Connection) -> u64 {
     pragma(db, "page_count") * pragma(db, "page_size")
 }
 
-impl Space {
+impl DiskReserve {
     /// On a disk that is full already, it frees what opening the database takes.
     pub fn open(database: &Path) -> std::io::Result<Self> {
         let path = database.with_extension("reserve");
@@ -82,10 +82,10 @@ impl Space {
         let needed = bytes + bytes / 4 + OVERHEAD;
         if !self.is_short && self.covered < needed {
             let step = needed + self.base / 8;
-            if self.grow_to(db, self.base + self.unwritten(db) + step) {
+            if self.grow_to(db, self.base + self.checkpoint_growth(db) + step) {
                 self.covered = step;
             } else {
-                self.run_short();
+                self.mark_short();
             }
         }
         self.covered = self.covered.saturating_sub(needed);
@@ -93,9 +93,9 @@ impl Space {
     }
 
     /// After a write has failed, frees some more of the reserve for the next one.
-    pub fn spend(&mut self) {
+    pub fn release_after_failure(&mut self) {
         self.release(self.base / 4);
-        self.run_short();
+        self.mark_short();
     }
 
     pub fn checkpoint_soon(&mut self) {
@@ -108,29 +108,29 @@ impl Space {
             return;
         }
         if self.is_short {
-            _ = size_the_log(db, true);
-            self.release(self.unwritten(db).saturating_sub(self.available()));
+            _ = configure_wal(db, true);
+            self.release(self.checkpoint_growth(db).saturating_sub(self.available()));
         }
         // On a full disk a small log keeps its blocks, which another program might take if they were freed.
         let log = self.database.with_extension("db-wal").metadata().map_or(0, |log| log.len());
         _ = checkpoint(db, if self.is_short && log <= self.base / 2 { "RESTART" } else { "TRUNCATE" });
 
         // Twice the base, so that the store does not run short again with its next message.
-        let needed = self.base + self.unwritten(db);
+        let needed = self.base + self.checkpoint_growth(db);
         if self.is_short && self.grow_to(db, needed + self.base) {
             self.is_short = false;
-            _ = size_the_log(db, false);
+            _ = configure_wal(db, false);
         }
         self.release(self.reserved.saturating_sub(needed));
     }
 
-    fn run_short(&mut self) {
+    fn mark_short(&mut self) {
         self.is_short = true;
         self.wants_checkpoint = true;
     }
 
     /// What a checkpoint will add to the database's file.
-    fn unwritten(&self, db: &Connection) -> u64 {
+    fn checkpoint_growth(&self, db: &Connection) -> u64 {
         database_size(db).saturating_sub(self.database.metadata().map_or(0, |file| file.len()))
     }
 
@@ -142,7 +142,7 @@ impl Space {
         // A limit on the size of files is a full disk too, but one on which no space can be held back.
         if let Some(limit) = getrlimit(Resource::Fsize).current {
             let headroom = self.base.min(limit / 4);
-            let growth = length.saturating_sub(self.base + self.unwritten(db)).min(headroom);
+            let growth = length.saturating_sub(self.base + self.checkpoint_growth(db)).min(headroom);
             if database_size(db) + growth + headroom > limit {
                 return false;
             }

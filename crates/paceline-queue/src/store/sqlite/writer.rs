@@ -12,22 +12,22 @@ use rusqlite::types::FromSql;
 use rusqlite::{Connection, OptionalExtension, Params, Row, ToSql};
 use tokio::sync::oneshot;
 
-use super::books::Books;
-use super::space::Space;
-use super::tidy::Tidying;
-use super::time;
+use super::space::DiskReserve;
+use super::stats::QueueStats;
+use super::sweep::SweepProgress;
+use super::to_micros;
 use crate::store::watermark::{Commit, IS_BEHIND, Watermark};
-use crate::store::{Bell, RESTORED, Result, StoreError};
+use crate::store::{LaneNotifier, RESTORED, Result, StoreError};
 
 /// More jobs than there can be connections and lanes to wait for them.
-const BACKLOG: usize = 1 << 16;
+const MAX_QUEUED_JOBS: usize = 1 << 16;
 const MAX_BATCH: usize = 2_048;
 /// On a full disk the log has little room, and a whole transaction must fit into it.
 const SHORT_BATCH: usize = 8;
 /// Each try that fails for want of space frees a quarter of the reserve.
 const TRIES: usize = 5;
 /// After so long with nothing to do, the time is better spent on filing.
-const LULL: Duration = Duration::from_millis(3);
+const IDLE_AFTER: Duration = Duration::from_millis(3);
 
 /// Runs in a transaction, or is told why there is none. Returns what to do once the commit's result is known.
 type Job = Box<dyn FnOnce(Result<&mut Tx>) -> (Result<()>, Option<Reply>) + Send>;
@@ -41,42 +41,50 @@ pub(super) struct Writer {
 /// The writer's connection, inside a transaction.
 pub(super) struct Tx {
     pub db: Connection,
-    pub books: Books,
+    pub stats: QueueStats,
     pub now: Wall,
     /// Whether the last write failed.
-    pub failing: bool,
-    pub space: Space,
-    pub tidying: Tidying,
+    pub is_failing: bool,
+    pub space: DiskReserve,
+    pub sweep_progress: SweepProgress,
     pub watermark: Watermark,
     /// The number of the latest commit. It follows the time, so that an older copy's is lower whatever was done to it.
     commit: i64,
 }
 
 impl Writer {
-    pub fn start(db: Connection, path: &Path, space: Space, bell: Arc<Bell>, clock: Clock) -> Result<Self> {
+    pub fn start(
+        db: Connection,
+        path: &Path,
+        space: DiskReserve,
+        notifier: Arc<LaneNotifier>,
+        clock: Clock,
+    ) -> Result<Self> {
         let (watermark, last_known) = Watermark::open(&path.with_extension("mark"))?;
-        let (books, tidying) = Default::default();
-        let mut tx = Tx { db, books, now: clock.now().wall, failing: false, space, tidying, watermark, commit: 0 };
+        let (stats, sweep_progress) = Default::default();
+        let mut tx =
+            Tx { db, stats, now: clock.now().wall, is_failing: false, space, sweep_progress, watermark, commit: 0 };
         tx.commit = tx.meta("commit")?.unwrap_or(0);
         let is_behind = last_known.is_some_and(|known| known.number > tx.commit);
         for tries_left in (0..TRIES).rev() {
-            let recovered = tx.atomically(&bell, |tx| {
+            let recovered = tx.atomically(&notifier, |tx| {
                 if is_behind {
-                    tx.run("INSERT OR IGNORE INTO settings VALUES (?, ?)", (RESTORED, IS_BEHIND))?;
+                    tx.execute_cached("INSERT OR IGNORE INTO settings VALUES (?, ?)", (RESTORED, IS_BEHIND))?;
                 }
                 Ok(tx.recover()?)
             });
             match recovered {
-                Err(error) if error.may_lack_space && tries_left > 0 => tx.books = Books::default(),
+                Err(error) if error.may_lack_space && tries_left > 0 => tx.stats = QueueStats::default(),
                 recovered => {
                     recovered?;
                     break;
                 }
             }
         }
-        let (jobs, inbox) = mpsc::sync_channel(BACKLOG);
-        let thread =
-            std::thread::Builder::new().name("paceline-store".into()).spawn(move || tx.serve(&inbox, &bell, &clock));
+        let (jobs, inbox) = mpsc::sync_channel(MAX_QUEUED_JOBS);
+        let thread = std::thread::Builder::new()
+            .name("paceline-store".into())
+            .spawn(move || tx.serve(&inbox, &notifier, &clock));
         Ok(Self { jobs: Some(jobs), thread: Some(thread.map_err(|error| StoreError::new(error.to_string()))?) })
     }
 
@@ -146,16 +154,19 @@ impl Drop for Writer {
 }
 
 impl Tx {
-    fn serve(mut self, inbox: &Receiver<Job>, bell: &Bell, clock: &Clock) {
+    fn serve(mut self, inbox: &Receiver<Job>, notifier: &LaneNotifier, clock: &Clock) {
         loop {
-            let patience =
-                if self.books.piles.count() > 0 && !self.failing { LULL } else { Duration::from_secs(3_600) };
-            let first = match inbox.recv_timeout(patience) {
+            let timeout = if self.stats.pending.count() > 0 && !self.is_failing {
+                IDLE_AFTER
+            } else {
+                Duration::from_secs(3_600)
+            };
+            let first = match inbox.recv_timeout(timeout) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),
             };
-            let (is_lull, before) = (first.is_none(), (self.books.piles.count(), self.books.tally.last));
-            let further = match (self.space.is_short(), self.failing) {
+            let (is_idle, before) = (first.is_none(), (self.stats.pending.count(), self.stats.counters.last));
+            let further = match (self.space.is_short(), self.is_failing) {
                 (false, _) => MAX_BATCH,
                 (true, false) => SHORT_BATCH,
                 (true, true) => 0,
@@ -164,14 +175,14 @@ impl Tx {
             let was_short = self.space.is_short();
             self.now = clock.now().wall;
             let changes_before = self.db.total_changes();
-            let committed = self.atomically(bell, |tx| {
+            let committed = self.atomically(notifier, |tx| {
                 for job in &mut jobs {
                     tx.now = clock.now().wall;
                     let (worked, reply) = job(Ok(tx));
                     replies.extend(reply);
                     worked?;
                 }
-                Ok(tx.file_what_is_due(before, is_lull)?)
+                Ok(tx.flush_due(before, is_idle)?)
             });
             match (was_short, self.space.is_short()) {
                 (false, true) => tracing::error!("the queue's disk is full; new messages get 503, and the rest go on"),
@@ -179,15 +190,17 @@ impl Tx {
                 _ => {}
             }
             match &committed {
-                Err(error) if !self.failing => tracing::error!(%error, "the queue cannot write; new messages get 503"),
+                Err(error) if !self.is_failing => {
+                    tracing::error!(%error, "the queue cannot write; new messages get 503")
+                }
                 Ok(()) if self.db.total_changes() == changes_before => {
                     replies.into_iter().for_each(|reply| reply(&committed));
                     continue;
                 }
-                Ok(()) if self.failing => tracing::info!("the queue can write again"),
+                Ok(()) if self.is_failing => tracing::info!("the queue can write again"),
                 _ => {}
             }
-            self.failing = committed.is_err();
+            self.is_failing = committed.is_err();
             if let Err(error) = &committed {
                 // These had no part in the transaction, so nothing about them is in doubt.
                 let not_run = Err(StoreError { is_in_doubt: false, ..error.clone() });
@@ -199,19 +212,19 @@ impl Tx {
         }
     }
 
-    fn atomically(&mut self, bell: &Bell, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let before = self.books.tally;
+    fn atomically(&mut self, notifier: &LaneNotifier, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let before = self.stats.counters;
         let changes_before = self.db.total_changes();
-        let number = time(self.now).max(self.commit + 1);
+        let number = to_micros(self.now).max(self.commit + 1);
         let run = || {
-            self.run("BEGIN", [])?;
+            self.execute_cached("BEGIN", [])?;
             work(self)?;
-            self.close_books(before)?;
+            self.save_counters(before)?;
             let has_changes = self.db.total_changes() > changes_before;
             if has_changes {
                 self.set_meta("commit", number)?;
             }
-            self.run("COMMIT", []).map_err(failed_commit)?;
+            self.execute_cached("COMMIT", []).map_err(failed_commit)?;
             if has_changes {
                 self.commit = number;
                 self.watermark.advance(Commit { number, ..Commit::default() });
@@ -220,13 +233,13 @@ impl Tx {
         };
         let committed: Result<()> = run();
         match &committed {
-            Ok(()) => bell.ring(self.books.commit()),
+            Ok(()) => notifier.notify(self.stats.commit()),
             Err(error) => {
                 // It fails only if SQLite has rolled back by itself.
                 _ = self.db.execute_batch("ROLLBACK");
-                self.books.roll_back(before);
+                self.stats.roll_back(before);
                 if error.may_lack_space {
-                    self.space.spend();
+                    self.space.release_after_failure();
                 }
             }
         }
@@ -234,11 +247,11 @@ impl Tx {
         committed
     }
 
-    pub fn run(&self, sql: &str, params: impl Params) -> rusqlite::Result<usize> {
+    pub fn execute_cached(&self, sql: &str, params: impl Params) -> rusqlite::Result<usize> {
         self.db.prepare_cached(sql)?.execute(params)
     }
 
-    pub fn one<T>(
+    pub fn query_opt<T>(
         &self,
         sql: &str,
         params: impl Params,
@@ -247,7 +260,7 @@ impl Tx {
         self.db.prepare_cached(sql)?.query_row(params, read).optional()
     }
 
-    pub fn all<T>(
+    pub fn query_all<T>(
         &self,
         sql: &str,
         params: impl Params,
@@ -257,11 +270,12 @@ impl Tx {
     }
 
     pub fn meta<T: FromSql>(&self, name: &str) -> rusqlite::Result<Option<T>> {
-        self.one("SELECT value FROM meta WHERE name = ?", [name], |row| row.get(0))
+        self.query_opt("SELECT value FROM meta WHERE name = ?", [name], |row| row.get(0))
     }
 
     pub fn set_meta(&self, name: &str, value: impl ToSql) -> rusqlite::Result<()> {
-        self.run("INSERT INTO meta VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2", (name, value)).map(drop)
+        self.execute_cached("INSERT INTO meta VALUES (?1, ?2) ON CONFLICT DO UPDATE SET value = ?2", (name, value))
+            .map(drop)
     }
 }
 

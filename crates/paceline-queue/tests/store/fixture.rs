@@ -5,13 +5,13 @@ use std::time::{Duration, UNIX_EPOCH};
 use paceline::Clock;
 use paceline_core::time::{Span, Wall};
 use paceline_queue::message::*;
-use paceline_queue::store::{Accepted, Capacity, Store};
+use paceline_queue::store::{Accepted, Capacity, QueueStore};
 
-use crate::Place;
+use crate::Backend;
 
-pub struct Bench<P> {
-    pub store: Box<dyn Store>,
-    pub place: P,
+pub struct Fixture<P> {
+    pub store: Box<dyn QueueStore>,
+    pub backend: P,
     pub clock: Clock,
 }
 
@@ -23,22 +23,22 @@ pub fn at_most(messages: u64) -> Capacity {
     Capacity { messages, ..Capacity::UNLIMITED }
 }
 
-impl<P: Place> Bench<P> {
+impl<P: Backend> Fixture<P> {
     pub async fn new() -> Self {
-        let (place, clock) = (P::new(), Clock::manual(UNIX_EPOCH + Duration::from_secs(1_800_000_000)));
-        Self { store: place.open(&clock).await, place, clock }
+        let (backend, clock) = (P::new(), Clock::manual(UNIX_EPOCH + Duration::from_secs(1_800_000_000)));
+        Self { store: backend.open(&clock).await, backend, clock }
     }
 
     pub async fn restart(self) -> Self {
         drop(self.store);
-        Self { store: self.place.open(&self.clock).await, ..self }
+        Self { store: self.backend.open(&self.clock).await, ..self }
     }
 
     pub fn after(&self, seconds: u64) -> Wall {
         self.clock.now().wall + Span::secs(seconds)
     }
 
-    pub fn pass(&self, seconds: u64) {
+    pub fn advance(&self, seconds: u64) {
         self.clock.advance(Duration::from_secs(seconds));
     }
 
@@ -70,7 +70,7 @@ impl<P: Place> Bench<P> {
         seq
     }
 
-    pub async fn to(&self, recipient: &str) -> Seq {
+    pub async fn add_to(&self, recipient: &str) -> Seq {
         self.add(self.message(recipient)).await
     }
 
