@@ -8,7 +8,7 @@ use paceline::Clock;
 use paceline_core::time::Span;
 use paceline_queue::message::{Lane, NewMessage, Payload, Routing};
 use paceline_queue::store::postgres::Postgres;
-use paceline_queue::store::{Accepted, Capacity, QueueStore};
+use paceline_queue::store::{Accepted, Capacity, MessageStore};
 use tokio::task::JoinSet;
 use tokio_postgres::NoTls;
 

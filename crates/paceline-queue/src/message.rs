@@ -1,4 +1,7 @@
 //! Messages, and the states that they pass through.
+//!
+//! These types are what the server, the drain and both stores exchange. [`Change::target_state`] defines the
+//! transitions that operators and owners may ask for, so that both stores allow the same ones.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,50 +14,50 @@ use paceline_core::time::Wall;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// A message's number in its store. Later messages have higher ones.
+/// A message's sequence number in its store. Later messages have higher numbers.
 pub type Seq = i64;
 
-/// When a message was accepted. Its number is that time, made unique.
+/// Returns when a message was accepted. A message's number is that time, made unique.
 pub fn accepted_at(seq: Seq) -> Wall {
     Wall(seq.unsigned_abs())
 }
 
-/// Every accepted message is in exactly one. Stores keep the numbers.
+/// The state of an accepted message. The stores keep the discriminants, which must therefore never change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
-    /// It is still to be sent.
+    /// The message is still to be sent.
     Waiting = 0,
-    /// It is being written, or its answer is awaited.
+    /// The request is being written, or its response is awaited.
     Sending = 1,
-    /// The upstream took it.
+    /// The upstream accepted the message.
     Sent = 2,
-    /// The upstream turned it down.
+    /// The upstream rejected the message.
     Failed = 3,
-    /// Its time ran out before it was sent.
+    /// The message's time ran out before it was sent.
     Expired = 4,
-    /// It was withdrawn.
+    /// The message was withdrawn.
     Cancelled = 5,
-    /// The upstream may or may not have taken it.
+    /// The upstream may or may not have accepted the message.
     Unknown = 6,
 }
 
 impl State {
-    /// In the order of their numbers.
+    /// Every state, in the order of the discriminants.
     pub const ALL: [Self; 7] =
         [Self::Waiting, Self::Sending, Self::Sent, Self::Failed, Self::Expired, Self::Cancelled, Self::Unknown];
 
-    /// Its name in the API.
+    /// The state's name in the API.
     pub fn name(self) -> &'static str {
         ["waiting", "sending", "sent", "failed", "expired", "cancelled", "unknown"][self as usize]
     }
 
-    /// Whether the queue has more to do for it by itself.
+    /// Whether a message in this state is waiting or sending, so that the queue has more to do for it.
     pub fn is_in_backlog(self) -> bool {
         matches!(self, Self::Waiting | Self::Sending)
     }
 
-    /// Whether it could yet be sent, and so needs its credential.
+    /// Whether a message in this state could yet be sent, and so needs its credential.
     pub fn needs_headers(self) -> bool {
         !matches!(self, Self::Sent | Self::Cancelled)
     }
@@ -87,16 +90,20 @@ pub struct Lane {
 }
 
 impl Lane {
-    /// Its number in stores.
+    /// The lane's id in the stores.
     pub fn id(&self) -> i64 {
         fingerprint(&[self.account.as_bytes(), self.route.as_bytes(), self.sender.as_bytes()])
     }
 }
 
-/// The SHA-256 of some fields, with their bounds.
+/// Returns the SHA-256 of some fields. Each field is prefixed with its length, so that its bounds count too.
 pub fn digest(fields: &[&[u8]]) -> [u8; 32] {
-    let add = |hash: Sha256, field: &&[u8]| hash.chain_update((field.len() as u32).to_be_bytes()).chain_update(field);
-    fields.iter().fold(Sha256::new(), add).finalize().into()
+    let mut hash = Sha256::new();
+    for field in fields {
+        hash.update((field.len() as u32).to_be_bytes());
+        hash.update(field);
+    }
+    hash.finalize().into()
 }
 
 /// Eight bytes of [`digest`], for indexes.
@@ -111,7 +118,7 @@ pub struct Idempotency {
     pub key: [u8; 32],
     /// A digest of the request.
     pub request: [u8; 32],
-    /// When it may be forgotten.
+    /// When the key may be forgotten.
     pub expires: Wall,
 }
 
@@ -150,25 +157,25 @@ impl Routing {
 /// A message to store.
 #[derive(Clone, Debug)]
 pub struct NewMessage {
-    /// Its lane.
+    /// The message's lane.
     pub lane: Lane,
-    /// Its method, path and keys.
+    /// The message's method, path and keys.
     pub routing: Routing,
-    /// From 0, the most urgent, to 7.
+    /// The urgency, from 0, the most urgent, to 7.
     pub urgency: u8,
-    /// Messages of a lane that have the same value go one at a time, in order.
+    /// The ordering key. Messages of a lane that have the same key go one at a time, in order.
     pub order: Option<CompactString>,
-    /// The caller's own name for it.
+    /// The caller's own id for the message.
     pub external_id: Option<String>,
-    /// What is sent.
+    /// The headers and the body to send.
     pub payload: Payload,
-    /// When it expires.
+    /// When the message expires.
     pub expires: Wall,
-    /// Its `Idempotency-Key`.
+    /// The message's `Idempotency-Key`.
     pub idempotency: Option<Idempotency>,
 }
 
-/// What is sent.
+/// The headers and the body to send.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Payload {
     /// The query and the headers, sealed.
@@ -177,25 +184,25 @@ pub struct Payload {
     pub body: Bytes,
 }
 
-/// A message whose turn may be asked for.
+/// A message at the front of its lane, for which the drain may ask the pacer for a turn.
 #[derive(Clone, Debug)]
 pub struct Ready {
-    /// Its number.
+    /// The message's number.
     pub seq: Seq,
-    /// From 0, the most urgent, to 7.
+    /// The urgency, from 0, the most urgent, to 7.
     pub urgency: u8,
     /// The attempts so far.
     pub attempts: u32,
-    /// Its method, path and keys.
+    /// The message's method, path and keys.
     pub routing: Routing,
 }
 
 /// What is known of a message's last attempt.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Receipt {
-    /// The upstream's id for it.
+    /// The upstream's id for the message.
     pub provider_id: Option<String>,
-    /// Why it is not sent, or how it was settled.
+    /// Why the message has not been sent, or how it was settled.
     pub note: Option<String>,
     /// The upstream's status and body.
     pub reply: Option<(u16, Bytes)>,
@@ -206,7 +213,7 @@ pub struct Receipt {
 pub struct Settlement {
     /// The message's new state.
     pub state: State,
-    /// For one that waits again, until when.
+    /// The earliest time for the next attempt, if the new state is `waiting`.
     pub not_before: Wall,
     /// What is known of the attempt.
     pub receipt: Receipt,
@@ -221,50 +228,57 @@ pub struct StoredThrottle {
     pub quota: QuotaId,
     /// The keys' values.
     pub key: CompactString,
-    /// Until when.
+    /// When the pause ends.
     pub until: Wall,
 }
 
-/// A message as it is shown.
+/// A stored message, as the APIs show it.
 #[derive(Clone, Debug)]
 pub struct Message {
-    /// Its number.
+    /// The message's number.
     pub seq: Seq,
-    /// Its lane.
+    /// The message's lane.
     pub lane: Lane,
-    /// Its method, path and keys.
+    /// The message's method, path and keys.
     pub routing: Routing,
-    /// Its state.
+    /// The message's state.
     pub state: State,
-    /// The caller's own name for it.
+    /// The caller's own id for the message.
     pub external_id: Option<String>,
-    /// When it was accepted.
+    /// When the message was accepted.
     pub created: Wall,
-    /// When its state last changed.
+    /// When the message's state last changed.
     pub updated: Wall,
     /// The attempts so far.
     pub attempts: u32,
-    /// Whether it is set aside for a cause of its own, while the rest of its lane may go.
+    /// Whether the message is set aside for a cause of its own, while the rest of its lane may go.
     pub is_parked: bool,
-    /// The request's body. A message that is sent or cancelled loses it when the disk is full.
+    /// The request's body. A message that is sent or cancelled loses its body when the disk is full.
     pub body: Bytes,
-    /// What is known of its last attempt.
+    /// What is known of the message's last attempt.
     pub receipt: Receipt,
 }
 
 /// What an operator or an owner does to a message.
 #[derive(Clone, Debug)]
 pub enum Change {
-    /// Puts a failed, expired or unknown message back in line, until the given time.
+    /// Makes a failed, expired or unknown message wait again, with the given time as its new expiry.
     Retry(Wall),
     /// Cancels a message that is waiting, failed or expired.
     Cancel,
-    /// Cancels a message only if it is waiting, so that a failure that came meanwhile stays to be seen.
+    /// Cancels a message only if it is waiting, so that a failure which came meanwhile stays visible.
     Withdraw,
     /// Cancels a failed message whose `Idempotency-Key` has come again, so that only the repeat can be sent.
     Supersede,
-    /// Says that an unknown message was sent or has failed.
+    /// Declares that an unknown message was sent or has failed, with the provider's id if that is known.
     Resolve(State, Option<String>),
+}
+
+/// What a [`Change`] writes into a message's receipt. The receipt's reply stays as it is.
+#[derive(Clone, Copy)]
+pub(crate) struct Annotation<'a> {
+    pub provider_id: Option<&'a str>,
+    pub note: &'static str,
 }
 
 impl Change {
@@ -274,17 +288,19 @@ impl Change {
     /// The note of a message that [`Change::Supersede`] has cancelled.
     pub const SUPERSEDED_NOTE: &str = "refused, and replaced by a later request with its Idempotency-Key";
 
-    /// The provider's id and the note that replace those of the message's receipt. The reply stays.
-    pub(crate) fn annotation(&self) -> Option<(Option<&str>, &'static str)> {
+    /// Returns what the change writes into the message's receipt, if anything.
+    pub(crate) fn annotation(&self) -> Option<Annotation<'_>> {
         match self {
-            Self::Resolve(_, provider_id) => Some((provider_id.as_deref(), "settled by an operator")),
-            Self::Cancel => Some((None, Self::CANCELLED_NOTE)),
-            Self::Supersede => Some((None, Self::SUPERSEDED_NOTE)),
+            Self::Resolve(_, provider_id) => {
+                Some(Annotation { provider_id: provider_id.as_deref(), note: "settled by an operator" })
+            }
+            Self::Cancel => Some(Annotation { provider_id: None, note: Self::CANCELLED_NOTE }),
+            Self::Supersede => Some(Annotation { provider_id: None, note: Self::SUPERSEDED_NOTE }),
             Self::Retry(_) | Self::Withdraw => None,
         }
     }
 
-    /// The state that it leads to, if it applies to a message in `from`.
+    /// Returns the new state of a message that is in `from`, or `None` if the change does not apply to that state.
     pub fn target_state(&self, from: State) -> Option<State> {
         match (self, from) {
             (Self::Retry(_), State::Failed | State::Expired | State::Unknown) => Some(State::Waiting),
@@ -296,7 +312,7 @@ impl Change {
     }
 }
 
-/// The lanes that an operator has paused. An absent field stands for all.
+/// A set of lanes, for a pause or a filter. An absent field matches every value.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Selection {
@@ -307,7 +323,7 @@ pub struct Selection {
 }
 
 impl Selection {
-    /// Whether it takes in all that `account` and `sender` do.
+    /// Whether this selection includes every lane that `account` and `sender` select.
     pub fn covers(&self, account: Option<&str>, sender: Option<&str>) -> bool {
         self.account.as_deref().is_none_or(|own| Some(own) == account)
             && self.sender.as_deref().is_none_or(|own| Some(own) == sender)

@@ -1,4 +1,8 @@
-//! Moving an account's messages to a new credential.
+//! Rotates the credential of an account's queued messages.
+//!
+//! Each message keeps the headers that it was accepted with, so revoking a key would strand the account's backlog. A
+//! rekey seals the new credential into every message that may yet be sent. It works in batches and is idempotent, so a
+//! rekey that was cut short can simply be run again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,16 +17,16 @@ use crate::Queue;
 use crate::message::{Selection, State};
 use crate::store::{Filter, Rekey, Result, StoreError};
 
-/// The states in which a message may yet be sent. Those that wait come first, since they are in a hurry.
+/// The states in which a message may yet be sent. Waiting messages come first, because the drain needs them soonest.
 const SENDABLE: [State; 4] = [State::Waiting, State::Failed, State::Expired, State::Unknown];
-/// A message that is on its way cannot be moved, so the others are gone through again, this often and this far apart.
+/// The most passes over the messages. A message in flight cannot be moved, so it is left for a later pass.
 const PASSES: usize = 20;
 const BETWEEN_PASSES: Duration = Duration::from_millis(250);
 
-/// The credential that is to take the place of an account's.
+/// A new credential for an account's messages.
 pub struct Replacement {
     from: CompactString,
-    /// The account that it belongs to.
+    /// The account that the new credential belongs to.
     pub account: CompactString,
     header: HeaderName,
     value: HeaderValue,
@@ -35,7 +39,7 @@ impl Replacement {
     }
 }
 
-/// Why a key cannot take the place of an account's. No message repeats the key.
+/// Why a key cannot replace an account's credential. No error's text repeats the key.
 #[derive(Debug, thiserror::Error)]
 pub enum ReplacementError {
     /// The policy names no header.
@@ -52,17 +56,18 @@ pub enum ReplacementError {
     Store(#[from] StoreError),
 }
 
-/// What came of a change of credential.
+/// The outcome of a rekey.
 #[derive(Default, serde::Serialize)]
 pub struct RekeyTotals {
     /// How many messages have the new credential.
     pub moved: u64,
-    /// How many were on their way throughout, or had to stay behind one that was.
+    /// How many messages kept the old credential, because they were in flight or held during every pass.
     pub left: u64,
 }
 
 impl Queue {
-    /// Works out how `key` is sent, and whose it is. It is spelt as the credential of the account's messages was.
+    /// Works out the header that carries `key`, and the account that `key` belongs to. The header gets the same form as
+    /// the credential in the account's stored messages.
     pub async fn replacement(
         &self,
         policy: &Policy,
@@ -87,7 +92,7 @@ impl Queue {
         Ok(Replacement { from: account.into(), account: owner, header: header.clone(), value })
     }
 
-    /// The headers of one of the account's messages, or none.
+    /// The headers of one of the account's messages. They are empty if the account has no message that may yet be sent.
     async fn sample_headers(&self, account: &str) -> Result<HeaderMap> {
         for state in SENDABLE {
             if let Some(headers) = self.newest_headers(account, state, 1).await?.pop() {
@@ -105,19 +110,21 @@ impl Queue {
         Ok(sealed.iter().filter_map(|(_, sealed)| Some(self.secret.open_headers(account, sealed)?.1)).collect())
     }
 
-    /// Gives the new credential to every message of the account that may yet be sent. If it is cut short, doing it again
-    /// finishes it.
+    /// Gives the new credential to every message of the account that may yet be sent.
     pub async fn rekey(&self, policy: &Policy, replacement: Replacement, now: Wall) -> Result<RekeyTotals> {
-        let (from, to) = (replacement.from.clone(), replacement.account.clone());
+        let from = replacement.from.clone();
+        let to = replacement.account.clone();
         if from != to {
-            // First, so that a repeat under the new key finds its message wherever that is.
+            // The succession is recorded first, so that a repeated request under the new key finds its message whether
+            // or not that message has moved yet.
             self.record_succession(&from, &to, now, now + policy.queue.ttl + policy.queue.retention).await?;
         }
         let secret = self.secret.clone();
         let reseal = move |sealed: &[u8]| {
             let Replacement { from, account, header, value } = &replacement;
             let (query, mut headers) = secret.open_headers(from, sealed)?;
-            let is_done = headers.insert(header, value.clone()).as_ref() == Some(value) && from == account;
+            let previous = headers.insert(header, value.clone());
+            let is_done = previous.as_ref() == Some(value) && from == account;
             (!is_done).then(|| secret.seal_headers(account, query.as_deref(), &headers))
         };
         let rekey = Rekey { from, to, reseal: Arc::new(reseal) };
@@ -136,6 +143,7 @@ impl Queue {
         Ok(total)
     }
 
+    /// Goes once through all the messages that may yet be sent.
     async fn rekey_pass(&self, rekey: &Rekey) -> Result<RekeyTotals> {
         let mut total = RekeyTotals::default();
         for state in SENDABLE {

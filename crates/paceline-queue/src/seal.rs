@@ -1,4 +1,8 @@
-//! Sealing what is stored, and naming messages, with one secret.
+//! Encrypts stored credentials, and signs message ids, with keys derived from one secret.
+//!
+//! A queued message has to keep its caller's headers until it is sent. The headers are sealed with authenticated
+//! encryption, with the account as associated data, so a copy of the store reveals no credential and a sealed value
+//! opens for no other account.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,8 +19,8 @@ const NONCE: usize = 12;
 
 /// The key to a store.
 ///
-/// A sealed value is `salt | nonce | AES-256-GCM`. Each process derives a key of its own from a random salt and counts
-/// its nonces, so that none repeats however many messages there are.
+/// A sealed value is `salt | nonce | AES-256-GCM`. Each process derives a key of its own from a random salt, and uses a
+/// counter for its nonces, so that no nonce repeats under one key however many messages there are.
 pub struct Secret {
     root: hmac::Key,
     salt: [u8; SALT],
@@ -28,23 +32,22 @@ impl Secret {
     /// The fewest characters in a secret.
     pub const MIN_LENGTH: usize = 32;
 
-    /// `None` if the text is too short.
+    /// Derives the keys from a secret's text. Returns `None` if the text is too short.
     pub fn new(text: &str) -> Option<Self> {
-        let (root, salt) = (hmac::Key::new(hmac::HMAC_SHA256, text.as_bytes()), random());
-        (text.chars().count() >= Self::MIN_LENGTH).then(|| Self {
-            key: cipher(&root, &salt),
-            root,
-            salt,
-            nonces: 0.into(),
-        })
+        if text.chars().count() < Self::MIN_LENGTH {
+            return None;
+        }
+        let root = hmac::Key::new(hmac::HMAC_SHA256, text.as_bytes());
+        let salt = random();
+        Some(Self { key: cipher(&root, &salt), root, salt, nonces: 0.into() })
     }
 
-    /// The text of a new secret.
+    /// Returns the text of a new random secret.
     pub fn generate() -> String {
         hex::encode([random(), random()].concat())
     }
 
-    /// What a store keeps in order to recognise its secret.
+    /// Returns the key check value, which a store keeps in order to recognise its secret.
     pub fn check(&self) -> Vec<u8> {
         derive(&self.root, b"check", b"").as_ref().into()
     }
@@ -63,12 +66,13 @@ impl Secret {
         sealed
     }
 
-    /// `None` if it is damaged.
+    /// Opens a sealed value. Returns `None` if the value is damaged, or was sealed for another account or secret.
     fn open(&self, account: &str, sealed: &[u8]) -> Option<Vec<u8>> {
         let (salt, rest) = sealed.split_first_chunk::<SALT>()?;
         let (nonce, rest) = rest.split_first_chunk::<NONCE>()?;
-        let (earlier, mut plain) = ((*salt != self.salt).then(|| cipher(&self.root, salt)), rest.to_vec());
-        let key = earlier.as_ref().unwrap_or(&self.key);
+        let other_process_key = (*salt != self.salt).then(|| cipher(&self.root, salt));
+        let key = other_process_key.as_ref().unwrap_or(&self.key);
+        let mut plain = rest.to_vec();
         let length =
             key.open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(account), &mut plain).ok()?.len();
         plain.truncate(length);
@@ -83,7 +87,7 @@ impl Secret {
         self.seal(account, &plain)
     }
 
-    /// What [`Secret::seal_headers`] was given; `None` if it is damaged.
+    /// Returns what [`Secret::seal_headers`] was given, or `None` if the value does not open.
     pub fn open_headers(&self, account: &str, sealed: &[u8]) -> Option<(Option<Vec<u8>>, HeaderMap)> {
         type Plain<'p> = (Option<&'p [u8]>, Vec<(&'p str, &'p [u8])>);
         let plain = self.open(account, sealed)?;
@@ -94,13 +98,13 @@ impl Secret {
         Some((other.map(Into::into), headers.into_iter().map(header).collect::<Option<_>>()?))
     }
 
-    /// A message's id: its number, and a tag that makes it unguessable.
+    /// Returns a message's public id: its number, followed by a MAC that makes the id unguessable.
     pub fn id(&self, seq: Seq) -> String {
         let number = seq.to_be_bytes();
         hex::encode([&number, &derive(&self.root, b"id", &number).as_ref()[..8]].concat())
     }
 
-    /// The number in an id, if it is one of this store's.
+    /// Returns the message's number from an id, if the id's MAC is valid.
     pub fn seq(&self, id: &str) -> Option<Seq> {
         let seq = Seq::from_str_radix(id.get(..16)?, 16).ok()?;
         constant_time_eq::constant_time_eq(self.id(seq).as_bytes(), id.to_ascii_lowercase().as_bytes()).then_some(seq)
@@ -111,12 +115,16 @@ fn random() -> [u8; SALT] {
     generate(&SystemRandom::new()).expect("the system has randomness").expose()
 }
 
+/// Computes an HMAC of `input`. Different purposes give independent results.
 fn derive(root: &hmac::Key, purpose: &[u8], input: &[u8]) -> hmac::Tag {
     let mut context = hmac::Context::with_key(root);
-    [purpose, b"/", input].iter().for_each(|part| context.update(part));
+    context.update(purpose);
+    context.update(b"/");
+    context.update(input);
     context.sign()
 }
 
+/// Derives the encryption key of the process that chose `salt`.
 fn cipher(root: &hmac::Key, salt: &[u8; SALT]) -> LessSafeKey {
     LessSafeKey::new(UnboundKey::new(&AES_256_GCM, derive(root, b"seal", salt).as_ref()).expect("it has 32 bytes"))
 }
@@ -125,15 +133,25 @@ fn cipher(root: &hmac::Key, salt: &[u8; SALT]) -> LessSafeKey {
 mod tests {
     use super::*;
 
+    fn secret(letter: &str) -> Secret {
+        Secret::new(&letter.repeat(32)).unwrap()
+    }
+
     #[test]
     fn a_seal_opens_in_a_later_process_for_the_same_account_and_secret_alone() {
-        let [first, later, other] = ["a", "a", "b"].map(|letter| Secret::new(&letter.repeat(32)).unwrap());
-        let sealed = first.seal("acme", b"key");
+        let sealed = secret("a").seal("acme", b"key");
+        let later = secret("a");
         assert_eq!(later.open("acme", &sealed).unwrap(), b"key");
-        assert_eq!(
-            [later.open("globex", &sealed), other.open("acme", &sealed), later.open("acme", &sealed[1..])],
-            [None, None, None]
-        );
-        assert_eq!([later.seq(&first.id(7)), other.seq(&first.id(7)), later.seq("7")], [Some(7), None, None]);
+        assert_eq!(later.open("globex", &sealed), None);
+        assert_eq!(secret("b").open("acme", &sealed), None);
+        assert_eq!(later.open("acme", &sealed[1..]), None);
+    }
+
+    #[test]
+    fn an_id_is_valid_in_a_later_process_with_the_same_secret_alone() {
+        let id = secret("a").id(7);
+        assert_eq!(secret("a").seq(&id), Some(7));
+        assert_eq!(secret("b").seq(&id), None);
+        assert_eq!(secret("a").seq("7"), None);
     }
 }

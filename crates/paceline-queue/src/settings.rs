@@ -1,4 +1,7 @@
-//! What steers the whole queue. The store keeps it, and each node follows it from there.
+//! The settings that steer the whole queue: operators' pauses, the mark of a restored store, and renamed accounts.
+//!
+//! The store is the source of truth, so the settings outlast a restart and reach every node. Each node keeps a copy in
+//! memory. Changes are made by compare-and-swap, so that no node overwrites another node's change.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,30 +15,33 @@ use crate::Queue;
 use crate::message::Selection;
 use crate::store::{RESTORED, Result};
 
+/// The setting that lists the paused [`Selection`]s.
 const PAUSED: &str = "paused";
+/// The setting that lists each [`Succession`].
 const REKEYED: &str = "rekeyed";
-/// The name that the last policy gave each key's account, by the name that the account would otherwise have.
+/// The setting that maps each key's default account name to the name that the last policy gave that account.
 const ACCOUNT_NAMES: &str = "account_names";
-/// The migration to format version 3 writes it.
+/// The setting behind [`Settings::unscoped_keys_until`]. Only the migration to format version 3 writes this setting.
 const UNSCOPED_KEYS_UNTIL: &str = "unscoped_keys_until";
 
 /// The store's settings, as this node last read them.
 #[derive(Default)]
 pub struct Settings {
     paused: Vec<Selection>,
-    /// Why the store may be older than what has been sent. It pauses everything, until an operator resumes everything.
+    /// Why the store may be older than what has been sent. While this is set everything is paused, until an operator
+    /// resumes the whole queue.
     pub restored: Option<String>,
     rekeyed: Vec<Succession>,
     /// When the last idempotency key expires that was stored without the headers that identify its caller.
     pub unscoped_keys_until: Wall,
 }
 
-/// An account whose messages and idempotency keys have gone to another.
+/// A record that an account's messages and idempotency keys have gone to another account.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Succession {
     from: CompactString,
     to: CompactString,
-    /// When nothing that `from` stored is left.
+    /// When everything that `from` stored will have been deleted.
     until: Wall,
 }
 
@@ -54,7 +60,7 @@ impl Settings {
         if self.restored.is_some() { vec![Selection::default()] } else { self.paused.clone() }
     }
 
-    /// Whether a pause covers all that `account` and `sender` do.
+    /// Whether a single pause covers every lane that `account` and `sender` select.
     pub fn is_paused(&self, account: Option<&str>, sender: Option<&str>) -> bool {
         self.restored.is_some() || self.paused.iter().any(|selection| selection.covers(account, sender))
     }
@@ -64,7 +70,7 @@ impl Settings {
         self.rekeyed.iter().filter(|earlier| earlier.from == account).map(|earlier| earlier.to.clone()).collect()
     }
 
-    /// The accounts whose messages have gone to `account`, directly or by way of another.
+    /// The accounts whose messages have gone to `account`, directly or by way of other accounts.
     pub fn predecessors(&self, account: &str, now: Wall) -> Vec<CompactString> {
         let mut found = Vec::new();
         let mut to_visit = if self.rekeyed.is_empty() { Vec::new() } else { vec![account] };
@@ -80,16 +86,20 @@ impl Settings {
     }
 }
 
+/// Parses a setting. A setting that is absent or malformed has its default value.
 fn from_json<T: DeserializeOwned + Default>(text: Option<&String>) -> T {
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 impl Queue {
-    /// Pauses lanes, or resumes all that `selection` covers. Either cuts short the wait for a probe.
+    /// Pauses the lanes in `selection`, or lifts every pause that `selection` covers. Both also cut short the wait for
+    /// a probe.
     pub async fn set_paused(&self, selection: Selection, paused: bool) -> Result<()> {
         self.update(PAUSED, |all: &mut Vec<Selection>| {
             all.retain(|other| !selection.covers(other.account.as_deref(), other.sender.as_deref()));
-            all.extend(paused.then(|| selection.clone()));
+            if paused {
+                all.push(selection.clone());
+            }
         })
         .await?;
         if !paused && selection == Selection::default() {
@@ -142,11 +152,12 @@ impl Queue {
         for (from, to) in renamed {
             self.record_succession(from, to, now, now + policy.queue.ttl + policy.queue.retention).await?;
         }
-        // If another node has changed them meanwhile, its policy is at least as recent as this one.
-        self.store.swap_setting(ACCOUNT_NAMES, stored, Some(serde_json::json!(new).to_string())).await.map(drop)
+        // If the swap fails, another node has changed the names, and its policy is at least as recent as this policy.
+        self.store.swap_setting(ACCOUNT_NAMES, stored, Some(serde_json::json!(new).to_string())).await?;
+        Ok(())
     }
 
-    /// Changes one setting, again if another node has changed it meanwhile.
+    /// Changes one setting by compare-and-swap, and tries again if another node has changed the setting meanwhile.
     async fn update<T>(&self, name: &'static str, change: impl Fn(&mut Vec<T>)) -> Result<()>
     where
         T: Serialize + DeserializeOwned,
@@ -162,8 +173,9 @@ impl Queue {
         }
     }
 
+    /// Refreshes this node's copy of the settings, and wakes the drain if the pauses have changed.
     pub(crate) async fn read_settings(&self) -> Result<()> {
-        // Otherwise an earlier reading could replace a later one.
+        // Without the lock, an earlier reading could replace a later reading.
         let _one_at_a_time = self.board.changing.lock().await;
         let new = Settings::parse(&self.store.settings(&[PAUSED, RESTORED, REKEYED, UNSCOPED_KEYS_UNTIL]).await?);
         let mut known = self.board.settings.write();

@@ -15,6 +15,7 @@ pub struct Fixture<P> {
     pub clock: Clock,
 }
 
+/// The lane of the tests' one sender in `account`.
 pub fn lane(account: &str) -> Lane {
     Lane { account: account.into(), route: "POST /v2/whatsapp/messages".into(), sender: "+15550100001".into() }
 }
@@ -25,15 +26,18 @@ pub fn at_most(messages: u64) -> Capacity {
 
 impl<P: Backend> Fixture<P> {
     pub async fn new() -> Self {
-        let (backend, clock) = (P::new(), Clock::manual(UNIX_EPOCH + Duration::from_secs(1_800_000_000)));
+        let backend = P::new();
+        let clock = Clock::manual(UNIX_EPOCH + Duration::from_secs(1_800_000_000));
         Self { store: backend.open(&clock).await, backend, clock }
     }
 
+    /// Drops the store without closing it, as a crash would, and opens it again.
     pub async fn restart(self) -> Self {
         drop(self.store);
         Self { store: self.backend.open(&self.clock).await, ..self }
     }
 
+    /// The time `seconds` from now.
     pub fn after(&self, seconds: u64) -> Wall {
         self.clock.now().wall + Span::secs(seconds)
     }
@@ -42,6 +46,7 @@ impl<P: Backend> Fixture<P> {
         self.clock.advance(Duration::from_secs(seconds));
     }
 
+    /// A message of the account `acme`, ordered by its recipient, that expires in 100 seconds.
     pub fn message(&self, to: &str) -> NewMessage {
         NewMessage {
             lane: lane("acme"),
@@ -74,10 +79,12 @@ impl<P: Backend> Fixture<P> {
         self.add(self.message(recipient)).await
     }
 
+    /// The numbers at the front of the lane of `acme`.
     pub async fn front(&self) -> Vec<Seq> {
         self.store.front(lane("acme").id(), 10_000).await.unwrap().ready.iter().map(|ready| ready.seq).collect()
     }
 
+    /// Ends an attempt. A message that is sent gets the provider's id `up{seq}`.
     pub async fn settle(&self, seq: Seq, state: State) {
         let receipt = Receipt { provider_id: (state == State::Sent).then(|| format!("up{seq}")), ..Receipt::default() };
         self.store
@@ -86,11 +93,13 @@ impl<P: Backend> Fixture<P> {
             .unwrap();
     }
 
+    /// Reads the front, as the drain would, and begins an attempt. Returns whether the store allowed the attempt.
     pub async fn begin(&self, seq: Seq) -> bool {
         self.front().await;
         self.store.begin(seq).await.unwrap().is_some()
     }
 
+    /// Makes a whole attempt that ends in `state`. Returns `seq`.
     pub async fn attempt(&self, seq: Seq, state: State) -> Seq {
         assert!(self.begin(seq).await);
         self.settle(seq, state).await;

@@ -1,4 +1,4 @@
-//! What only a store with several nodes must do.
+//! What only a store with several nodes must do: fencing, failover, and races between nodes.
 
 use futures_util::future::join_all;
 use paceline::Clock;
@@ -6,16 +6,20 @@ use paceline_core::time::Wall;
 use paceline_queue::message::*;
 use paceline_queue::reconcile::Event;
 use paceline_queue::store::postgres::Postgres;
-use paceline_queue::store::{Accepted, IdempotencyState, QueueStore, Result};
+use paceline_queue::store::{
+    Accepted, DeliveryStore, IdempotencyState, IdempotencyStore, MessageStore, QueueStore, Result, StoreErrorKind,
+};
 use paceline_servers::Postgres as Server;
 
 use crate::fixture::{Fixture, at_most, lane};
 
+/// Starts a new node on the server's database.
 pub async fn join(server: &Server, check: &[u8], clock: &Clock) -> Result<Postgres> {
     let watermark = server.scratch_file(&format!("mark-{}", fastrand::u64(..)));
     Postgres::open(server.url.parse().unwrap(), None, ("test", check), watermark, clock.clone()).await
 }
 
+/// Makes every node's lease run out now. It does nothing if the schema does not exist yet.
 pub fn end_all_leases(server: &Server) {
     server.sql("DO $$ BEGIN UPDATE paceline.nodes SET expires = now(); EXCEPTION WHEN undefined_table THEN END $$");
 }
@@ -28,9 +32,12 @@ async fn two_nodes() -> (Fixture<Server>, Postgres) {
 
 #[tokio::test]
 async fn nodes_that_start_together_migrate_once() {
-    let (server, clock) = (Server::start(&[], &[]), Clock::default());
+    let server = Server::start(&[], &[]);
+    let clock = Clock::default();
     let nodes = join_all((0..6).map(|_| join(&server, b"check", &clock))).await;
-    assert!(nodes.iter().all(Result::is_ok));
+    for node in &nodes {
+        assert_eq!(node.as_ref().err().map(ToString::to_string), None);
+    }
     assert_eq!(server.sql("SELECT count(*), min(version) FROM paceline.meta"), "1|3");
 }
 
@@ -50,6 +57,7 @@ async fn two_webhooks_at_once_do_not_give_one_provider_id_to_two_messages() {
     };
     let (client, connection) = tokio_postgres::connect(&fixture.backend.url, tokio_postgres::NoTls).await.unwrap();
     tokio::spawn(connection);
+    // Holding the lock lets both nodes match their webhooks before either can settle its message.
     client.batch_execute("BEGIN; SELECT paceline.take_turn()").await.unwrap();
     let let_both_go = async {
         let waiting = "SELECT FROM pg_stat_activity WHERE wait_event = 'advisory' AND query LIKE '%witness%'";
@@ -61,17 +69,20 @@ async fn two_webhooks_at_once_do_not_give_one_provider_id_to_two_messages() {
     };
     tokio::try_join!(fixture.store.apply_webhook(event("a")), other.apply_webhook(event("b")), let_both_go).unwrap();
     let counts = other.counts().await.unwrap().by_state;
-    assert_eq!([counts[State::Sent as usize], counts[State::Unknown as usize]], [1, 1]);
+    assert_eq!(counts[State::Sent as usize], 1);
+    assert_eq!(counts[State::Unknown as usize], 1);
 }
 
 #[tokio::test]
 async fn another_secret_or_a_newer_format_is_refused_untouched() {
-    let (server, clock) = (Server::start(&[], &[]), Clock::default());
+    let server = Server::start(&[], &[]);
+    let clock = Clock::default();
     drop(join(&server, b"check", &clock).await.unwrap());
     let refusal = async |check: &[u8]| {
         // A dump has a random token in the lines that begin with a backslash.
         let contents = || server.dump().lines().filter(|line| !line.starts_with('\\')).collect::<String>();
-        let (before, error) = (contents(), join(&server, check, &clock).await.err().unwrap());
+        let before = contents();
+        let error = join(&server, check, &clock).await.err().unwrap();
         assert_eq!(contents(), before);
         error.to_string()
     };
@@ -91,7 +102,8 @@ async fn any_node_accepts_and_only_the_owner_sends() {
     assert_eq!(fixture.store.notifier().notified().await.len(), 1, "the owner hears of it");
     assert_eq!(fixture.front().await, [first, second]);
     assert!(other.front(lane("acme").id(), 9).await.unwrap().ready.is_empty());
-    assert!(other.begin(first).await.unwrap().is_none() && fixture.begin(first).await);
+    assert!(other.begin(first).await.unwrap().is_none());
+    assert!(fixture.begin(first).await);
 }
 
 #[tokio::test]
@@ -116,11 +128,15 @@ async fn parallel_accepts_on_two_nodes_keep_the_cap_the_order_and_one_message_fo
 #[tokio::test]
 async fn a_node_that_lost_its_lease_is_fenced_off_but_may_tell_how_its_attempts_ended() {
     let fixture = Fixture::<Server>::new().await;
-    let (sent, throttled, waiting) = (fixture.add_to("a").await, fixture.add_to("b").await, fixture.add_to("c").await);
-    assert!(fixture.begin(sent).await && fixture.begin(throttled).await);
+    let sent = fixture.add_to("a").await;
+    let throttled = fixture.add_to("b").await;
+    let waiting = fixture.add_to("c").await;
+    assert!(fixture.begin(sent).await);
+    assert!(fixture.begin(throttled).await);
     let key = Idempotency { key: [1; 32], request: [1; 32], expires: fixture.after(9) };
     fixture.store.begin_idempotent(key, true).await.unwrap();
-    // The first node renews its lease each second, and so may now and then come between these two steps.
+    // The first node renews its lease each second, and may do so between the lease's end and the successor's start. The
+    // two steps are therefore repeated until the successor has taken over.
     let mut successor = None;
     while fixture.state(sent).await == Some(State::Sending) {
         drop(successor.take());
@@ -129,23 +145,27 @@ async fn a_node_that_lost_its_lease_is_fenced_off_but_may_tell_how_its_attempts_
     }
     let successor = successor.unwrap();
     assert_eq!(successor.begin_idempotent(key, true).await.unwrap(), Some(IdempotencyState::Unknown));
-    assert!(!fixture.begin(waiting).await && successor.begin(waiting).await.unwrap().is_some());
+    assert!(!fixture.begin(waiting).await);
+    assert!(successor.begin(waiting).await.unwrap().is_some());
 
     fixture.settle(sent, State::Sent).await;
     fixture.settle(throttled, State::Waiting).await;
     fixture.settle(waiting, State::Failed).await;
-    let states = join_all([sent, throttled, waiting].map(|seq| fixture.state(seq))).await;
-    assert_eq!(states, [State::Sent, State::Unknown, State::Sending].map(Some));
+    assert_eq!(fixture.state(sent).await, Some(State::Sent));
+    assert_eq!(fixture.state(throttled).await, Some(State::Unknown));
+    assert_eq!(fixture.state(waiting).await, Some(State::Sending));
 }
 
 #[tokio::test]
 async fn a_commit_whose_answer_is_lost_is_neither_lost_nor_repeated() {
     let fixture = Fixture::<Server>::new().await;
     let cut = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE application_name = 'paceline'";
-    let (mut stored, is_cutting) = (0, std::sync::atomic::AtomicBool::new(true));
+    let mut stored = 0;
+    let is_cutting = std::sync::atomic::AtomicBool::new(true);
     let message = NewMessage { order: None, expires: Wall(u64::MAX), ..fixture.message("a") };
     std::thread::scope(|scope| {
-        let (store, is_cutting) = (&fixture.store, &is_cutting);
+        let store = &fixture.store;
+        let is_cutting = &is_cutting;
         let accepting = scope.spawn(move || {
             let mut stored = 0;
             let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
@@ -153,7 +173,9 @@ async fn a_commit_whose_answer_is_lost_is_neither_lost_nor_repeated() {
                 let answers = runtime.block_on(async {
                     join_all((0..8).map(|_| store.accept(message.clone(), at_most(u64::MAX)))).await
                 });
-                assert!(answers.iter().all(|answer| !answer.as_ref().is_err_and(|error| error.is_in_doubt)));
+                for error in answers.iter().filter_map(|answer| answer.as_ref().err()) {
+                    assert_ne!(error.kind(), StoreErrorKind::InDoubt, "{error}");
+                }
                 stored += answers.iter().flatten().count();
                 std::thread::sleep(std::time::Duration::from_micros(100));
             }

@@ -11,7 +11,7 @@ use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::Span;
 use paceline_queue::Submission;
 use paceline_queue::message::{Seq, accepted_at};
-use paceline_queue::store::{Accepted, IdempotencyState, StoreError};
+use paceline_queue::store::{Accepted, IdempotencyState, StoreError, StoreErrorKind};
 use paceline_queue::ycloud::{self, Fields};
 use serde_json::json;
 
@@ -87,7 +87,7 @@ impl Exchange<'_> {
             None => self.accept(submission).await,
         };
         let seq = match accepted {
-            Err(error) if error.is_in_doubt => {
+            Err(error) if error.kind() == StoreErrorKind::InDoubt => {
                 let message = "The queue's store failed while this was being stored. It may yet be sent.";
                 return Ok(with_outcome(self.turn_away(&Problem::new(Kind::Unavailable, message)), Outcome::Unknown));
             }

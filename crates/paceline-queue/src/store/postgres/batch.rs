@@ -1,4 +1,7 @@
-//! What gathers for one commit, and handing its results out.
+//! The jobs that share one commit, and the replies to their callers.
+//!
+//! A batch becomes one call of `paceline.work`, where it is called a round. That function inserts all new messages
+//! with one statement, so no two messages of a batch may have the same idempotency key.
 
 use std::collections::VecDeque;
 
@@ -7,21 +10,31 @@ use tokio::sync::oneshot;
 
 use super::rows::{NewMessageRow, SettlementRow, ThrottleRow};
 use crate::message::Seq;
-use crate::store::{Accepted, Front, Result, StartedAttempt, StoreError};
+use crate::store::{Accepted, Front, Result, StartedAttempt, StoreError, StoreErrorKind};
 
 const MAX_JOBS: usize = 1_024;
+/// A batch takes no more jobs once its bodies have this many bytes.
 const MAX_BYTES: usize = 16 << 20;
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 
+/// One caller's request to the writer.
 pub(super) enum Job {
     Accept(Box<NewMessageRow>, Reply<Accepted>),
     Begin(Seq, Reply<Option<StartedAttempt>>),
     Settle(SettlementRow, Vec<ThrottleRow>, Reply<()>),
-    /// It comes here so that it sees every `Begin` that was asked for before it.
-    Front(i64, usize, Reply<Front>),
+    /// This read goes through the writer so that it sees every `Begin` that was submitted before it.
+    Front(FrontRequest),
 }
 
+/// A request for up to `limit` messages from the front of a lane.
+pub(super) struct FrontRequest {
+    pub lane: i64,
+    pub limit: usize,
+    pub reply: Reply<Front>,
+}
+
+/// Jobs sorted by kind. Each list of replies is in the same order as its list of requests.
 #[derive(Default)]
 pub(super) struct Batch {
     pub accepts: Vec<NewMessageRow>,
@@ -31,39 +44,50 @@ pub(super) struct Batch {
     pub settlements: Vec<SettlementRow>,
     pub throttles: Vec<ThrottleRow>,
     settle_replies: Vec<Reply<()>>,
-    pub fronts: Vec<(i64, usize, Reply<Front>)>,
+    pub fronts: Vec<FrontRequest>,
 }
 
 impl Batch {
-    /// Takes jobs from the front, and leaves those that must see this round's result.
+    /// Takes the oldest jobs. A message whose idempotency key is already in the batch stays for the next batch, where
+    /// it will see this batch's result.
     pub fn take_from(jobs: &mut VecDeque<Job>) -> Self {
-        let (mut batch, mut bytes, mut later) = (Self::default(), 0, Vec::new());
-        let (mut keys, mut ords) = (HashSet::default(), HashSet::default());
+        let mut batch = Self::default();
+        let mut bytes = 0;
+        let mut postponed = Vec::new();
+        let mut idempotency_keys = HashSet::default();
+        let mut ordering_keys = HashSet::default();
         for _ in 0..MAX_JOBS {
-            match jobs.pop_front_if(|_| bytes < MAX_BYTES) {
-                None => break,
-                Some(Job::Accept(row, reply)) if row.key.clone().is_some_and(|key| !keys.insert(key)) => {
-                    later.push(Job::Accept(row, reply));
-                }
-                Some(Job::Accept(mut row, reply)) => {
+            let Some(job) = jobs.pop_front_if(|_| bytes < MAX_BYTES) else { break };
+            match job {
+                Job::Accept(mut row, reply) => {
+                    if let Some(key) = &row.key
+                        && !idempotency_keys.insert(key.clone())
+                    {
+                        postponed.push(Job::Accept(row, reply));
+                        continue;
+                    }
                     bytes += row.body.len();
-                    row.follows_another = row.ord.is_some_and(|ord| !ords.insert(ord));
+                    if let Some(ord) = row.ord {
+                        row.follows_another = !ordering_keys.insert(ord);
+                    }
                     batch.accepts.push(*row);
                     batch.accept_replies.push(reply);
                 }
-                Some(Job::Begin(seq, reply)) => {
+                Job::Begin(seq, reply) => {
                     batch.begins.push(seq);
                     batch.begin_replies.push(reply);
                 }
-                Some(Job::Settle(settlement_row, throttles, reply)) => {
-                    batch.settlements.push(settlement_row);
+                Job::Settle(row, throttles, reply) => {
+                    batch.settlements.push(row);
                     batch.throttles.extend(throttles);
                     batch.settle_replies.push(reply);
                 }
-                Some(Job::Front(lane, limit, reply)) => batch.fronts.push((lane, limit, reply)),
+                Job::Front(request) => batch.fronts.push(request),
             }
         }
-        later.into_iter().rev().for_each(|job| jobs.push_front(job));
+        for job in postponed.into_iter().rev() {
+            jobs.push_front(job);
+        }
         batch
     }
 
@@ -71,9 +95,11 @@ impl Batch {
         self.accepts.is_empty() && self.begins.is_empty() && self.settlements.is_empty()
     }
 
-    /// Answers the accepts and the settlements. Returns the messages that were begun.
-    pub fn committed<'r>(&mut self, results: &'r [i64]) -> &'r [Seq] {
+    /// Replies to the accepts and the settlements, given the results of `paceline.work`. Returns the rest of the
+    /// results, which are the messages that were begun.
+    pub fn reply_committed<'r>(&mut self, results: &'r [i64]) -> &'r [Seq] {
         for (reply, &result) in self.accept_replies.drain(..).zip(results) {
+            // `paceline.admit` defines these codes.
             _ = reply.send(Ok(match result {
                 0 => Accepted::Full,
                 -1 => Accepted::KeyReused,
@@ -81,21 +107,28 @@ impl Batch {
                 seq => Accepted::Stored(seq),
             }));
         }
-        self.settle_replies.drain(..).for_each(|reply| _ = reply.send(Ok(())));
+        for reply in self.settle_replies.drain(..) {
+            _ = reply.send(Ok(()));
+        }
         results.get(self.accepts.len()..).unwrap_or_default()
     }
 
-    /// Tells the accepts' callers that the answer to their commit is lost.
-    pub fn leave_in_doubt(&mut self, error: &StoreError) {
-        let error = StoreError { is_in_doubt: true, ..error.clone() };
-        self.accept_replies.drain(..).for_each(|reply| _ = reply.send(Err(error.clone())));
+    /// Tells the callers of the accepts that the outcome of their commit is unknown.
+    pub fn reply_in_doubt(&mut self, error: &StoreError) {
+        fail_all(self.accept_replies.drain(..), &error.clone().with_kind(StoreErrorKind::InDoubt));
     }
 
-    /// Fails whoever has not been answered.
+    /// Fails every job that has had no reply yet.
     pub fn fail(self, error: &StoreError) {
-        self.accept_replies.into_iter().for_each(|reply| _ = reply.send(Err(error.clone())));
-        self.begin_replies.into_iter().for_each(|reply| _ = reply.send(Err(error.clone())));
-        self.settle_replies.into_iter().for_each(|reply| _ = reply.send(Err(error.clone())));
-        self.fronts.into_iter().for_each(|(_, _, reply)| _ = reply.send(Err(error.clone())));
+        fail_all(self.accept_replies, error);
+        fail_all(self.begin_replies, error);
+        fail_all(self.settle_replies, error);
+        fail_all(self.fronts.into_iter().map(|request| request.reply), error);
+    }
+}
+
+fn fail_all<T>(replies: impl IntoIterator<Item = Reply<T>>, error: &StoreError) {
+    for reply in replies {
+        _ = reply.send(Err(error.clone()));
     }
 }

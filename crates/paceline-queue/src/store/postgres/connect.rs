@@ -1,4 +1,7 @@
-//! Connections, and bringing the schema up to date.
+//! Connects to the database, and brings the schema up to date.
+//!
+//! Every connection gets the same session settings, and every wait outside a migration has a time-out, so that a
+//! database which hangs shows as an error.
 
 use std::time::Duration;
 
@@ -8,19 +11,21 @@ use tokio_postgres::{AsyncMessage, Client};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::Url;
-use crate::store::{Result, StoreError, newer_format, other_secret};
+use crate::store::{Result, StoreError};
 
 const VERSION: i32 = 3;
-/// The first takes the tables of version 1 to version 2, and so on.
+/// The migrations, in order. The first takes the tables from version 1 to version 2.
 const MIGRATIONS: [&str; 2] = [include_str!("from-1.sql"), include_str!("from-2.sql")];
 
-/// Longer than `statement_timeout`, so that a slow statement fails for certain before it is given up on.
+/// The client's time-out. It is longer than `statement_timeout`, so that the server rolls a slow statement back before
+/// the client gives up and is left in doubt.
 const TIMEOUT: Duration = Duration::from_secs(6);
-/// Beside the writer's own.
+/// The number of pooled connections. The writer has one more of its own.
 const POOL_SIZE: usize = 4;
 
-/// A queue's tables swing between empty and huge faster than statistics follow, so the planner is left no choice but
-/// the indexes. And an answer must mean that the message is on disk, whatever the database's default.
+/// The settings of every session. A queue's tables swing between empty and huge faster than statistics follow, so the
+/// planner is left no choice but the indexes. Commits are synchronous whatever the database's default, because a reply
+/// must mean that the message is on disk.
 const SESSION: &str = "
     SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;
     SET jit = off; SET plan_cache_mode = force_generic_plan; SET statement_timeout = '5s';
@@ -30,10 +35,11 @@ const SESSION: &str = "
 impl From<tokio_postgres::Error> for StoreError {
     fn from(error: tokio_postgres::Error) -> Self {
         let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source());
-        Self::new(match error.as_db_error() {
+        let message: String = match error.as_db_error() {
             Some(db_error) => db_error.message().into(),
             None => causes.map(ToString::to_string).collect::<Vec<_>>().join(": "),
-        })
+        };
+        Self::new(message).caused_by(error)
     }
 }
 
@@ -41,7 +47,7 @@ pub(super) async fn with_timeout<T>(work: impl Future<Output = Result<T>>) -> Re
     tokio::time::timeout(TIMEOUT, work).await.map_err(|_| StoreError::new("the database does not answer"))?
 }
 
-/// The driver must be given TLS settings even when it is told not to use them.
+/// Returns TLS settings that trust no server. The driver needs TLS settings even when it is told not to use them.
 #[expect(deprecated, reason = "it is the provider that the binary is built with")]
 fn empty_trust_store() -> ClientConfig {
     let builder = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
@@ -49,6 +55,7 @@ fn empty_trust_store() -> ClientConfig {
     builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth()
 }
 
+/// The database's address, and a pool of connections to it.
 #[derive(Clone)]
 pub(super) struct Database {
     url: Url,
@@ -67,7 +74,8 @@ impl Database {
         Self { url, tls, pool: pool.build().expect("it has no time-outs, which would need a runtime") }
     }
 
-    /// A connection that is not the pool's. `hear` is given each notification, and `None` when it closes.
+    /// Opens a connection outside the pool. `on_notification` is given each notification's payload, and `None` when the
+    /// connection closes.
     pub async fn connect(&self, mut on_notification: impl FnMut(Option<&str>) + Send + 'static) -> Result<Client> {
         let (client, mut connection) = self.url.config.connect(self.tls.clone()).await?;
         tokio::spawn(async move {
@@ -88,7 +96,7 @@ impl Database {
         let get = async {
             self.pool.get().await.map_err(|error| match error {
                 deadpool_postgres::PoolError::Backend(error) => error.into(),
-                other => StoreError::new(other.to_string()),
+                other => StoreError::wrap(other),
             })
         };
         let client = with_timeout(get).await?;
@@ -96,10 +104,16 @@ impl Database {
             let values = values.iter().map(|value| &**value as _).collect::<Vec<_>>();
             Ok(client.query(&client.prepare_cached(sql).await?, &values).await?)
         });
-        rows.await.inspect_err(|_| drop(Object::take(client)))
+        let rows = rows.await;
+        if rows.is_err() {
+            // The connection may be broken or still busy, so it is closed and does not go back to the pool.
+            drop(Object::take(client));
+        }
+        rows
     }
 
-    /// Nodes that start together take turns here. A database with another secret or a newer format is left untouched.
+    /// Creates or migrates the schema, under an advisory lock so that nodes which start together take turns. A database
+    /// with another secret, another fleet or a newer format is left untouched.
     pub async fn migrate(&self, fleet: &str, check: &[u8]) -> Result<()> {
         let mut client = with_timeout(self.connect(|_| {})).await?;
         let transaction = client.transaction().await?;
@@ -115,10 +129,10 @@ impl Database {
         };
         let version = stored.as_ref().map_or(0, |meta| meta.get(0));
         if version > VERSION {
-            return Err(newer_format(version, VERSION));
+            return Err(StoreError::newer_format(version, VERSION));
         }
         if stored.as_ref().is_some_and(|meta| meta.get::<_, &[u8]>(2) != check) {
-            return Err(other_secret());
+            return Err(StoreError::other_secret());
         }
         if let Some(theirs) = stored.as_ref().map(|meta| meta.get::<_, &str>(1)).filter(|theirs| *theirs != fleet) {
             let cause = format!(

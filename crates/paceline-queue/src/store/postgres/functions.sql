@@ -1,5 +1,7 @@
--- Every change of state is one call of one of these functions, which take turns under one lock. So no client is ever
--- waited for while the lock is held, and a frozen node holds up nobody.
+-- Every change of state is one call of one of these functions, and the calls are serialised by one advisory lock. The
+-- lock is never held while the database waits for a client, so a frozen node blocks no other node.
+--
+-- The parameter `me` is the calling node's id, and `now` is that node's time. `tables.sql` lists the states' numbers.
 --
 -- Where a row is wanted by its `seq`, its state is compared as `state + 0`: with stale statistics, the planner might
 -- otherwise read all of an index on the state.
@@ -18,9 +20,11 @@ END $$;
 CREATE FUNCTION paceline.size(routing bytea, sealed bytea, body bytea) RETURNS bigint LANGUAGE sql IMMUTABLE
 AS 'SELECT length(routing)::bigint + length(sealed) + length(body)';
 
+-- Takes the lock that all changes share, until the end of the transaction.
 CREATE FUNCTION paceline.take_turn() RETURNS void LANGUAGE sql AS 'SELECT pg_advisory_xact_lock(1885430629, 1)';
 
--- Tells the lanes' owners that they have news, and how urgent it is. A notification holds 8,000 bytes.
+-- Notifies each owner of its lanes that have new work, with the urgency. The lanes go in groups of 300, because a
+-- notification holds at most 8,000 bytes.
 CREATE FUNCTION paceline.tell(owners bigint[], ids bigint[], urgencies smallint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM pg_notify('paceline_' || owner, string_agg(concat(id, ' ', urgency), ','))
@@ -28,6 +32,7 @@ BEGIN
     GROUP BY owner, ordinality / 300;
 END $$;
 
+-- Looks up the lanes' owners, and notifies them.
 CREATE FUNCTION paceline.announce(ids bigint[], urgencies smallint[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     PERFORM paceline.tell(
@@ -35,7 +40,7 @@ BEGIN
     );
 END $$;
 
--- Lets the first in line with each of these `ords` go.
+-- Releases the first message in the backlog for each of these ordering keys.
 CREATE FUNCTION paceline.release(ords bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     lanes bigint[];
@@ -55,7 +60,8 @@ BEGIN
     END IF;
 END $$;
 
--- An urgent message cannot overtake those to the same recipient, so it hurries them along.
+-- Applies priority inheritance. An urgent message cannot overtake the earlier messages with its ordering key, so those
+-- messages take on its urgency.
 CREATE FUNCTION paceline.hurry(seqs bigint[]) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     urgent record;
@@ -72,7 +78,8 @@ BEGIN
     END LOOP;
 END $$;
 
--- The one place where a state changes. The caller has made sure that each move is allowed.
+-- Changes the states of messages, and keeps the counts, the lanes and the order in step. Every transition goes through
+-- this function. The caller has made sure that each transition is allowed.
 CREATE FUNCTION paceline.move(me bigint, now bigint, seqs bigint[], states smallint[], waits bigint[] DEFAULT NULL)
 RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
@@ -137,6 +144,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Moves all of these messages to the same state.
 CREATE FUNCTION paceline.move_all(me bigint, now bigint, seqs bigint[], state integer) RETURNS void
 LANGUAGE plpgsql AS $$
 BEGIN
@@ -145,6 +153,7 @@ BEGIN
     END IF;
 END $$;
 
+-- Stores receipts, and replaces any earlier receipts of the same messages.
 CREATE FUNCTION paceline.keep(receipts paceline.ending[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO paceline.receipts SELECT seq, provider_id, note, status, reply FROM unnest(receipts)
@@ -152,11 +161,15 @@ BEGIN
         provider_id = excluded.provider_id, note = excluded.note, status = excluded.status, reply = excluded.reply;
 END $$;
 
+-- Builds a receipt that has a note and no reply.
 CREATE FUNCTION paceline.noted(seq bigint, provider_id bytea, note bytea) RETURNS paceline.ending LANGUAGE sql
 AS 'SELECT seq, NULL::smallint, NULL::bigint, provider_id, note, NULL::smallint, NULL::bytea';
 
--- For each arrival: `base` plus its place if it is to be stored; minus the number that its key has already; 0 if its
--- account is full; or -1 if its key came with another request. No two arrivals have the same key.
+-- Decides which new messages to store. No two of the messages may have the same idempotency key. Each result is:
+-- - `base` plus the message's position, if the message is to be stored under that number;
+-- - the negated number of the earlier message, if the request is a repeat;
+-- - 0, if the account is full;
+-- - -1, if the key came before with another request.
 CREATE FUNCTION paceline.admit(base bigint, arrivals paceline.arrival[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     results bigint[];
@@ -170,7 +183,7 @@ BEGIN
         ), base + ordinality) END)
     INTO results FROM unnest(arrivals) WITH ORDINALITY AS own;
 
-    -- Only for an account that may be full are the arrivals gone through one by one.
+    -- Messages are checked one by one only for an account that the whole batch would overfill.
     FOR tight IN
         SELECT account, coalesce(in_line, 0) AS messages, coalesce(bytes_in_line, 0) AS bytes
         FROM (
@@ -195,7 +208,7 @@ BEGIN
     RETURN results;
 END $$;
 
--- Stores the arrivals that `admit` allows, and returns what it said.
+-- Stores the new messages that `admit` allows, and returns the results of `admit`.
 CREATE FUNCTION paceline.accept(me bigint, now bigint, arrivals paceline.arrival[]) RETURNS bigint[]
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -249,7 +262,7 @@ BEGIN
     SELECT key, request, key_expires, base + ordinality FROM unnest(arrivals) WITH ORDINALITY
     WHERE key IS NOT NULL AND results[ordinality] = base + ordinality ON CONFLICT DO NOTHING;
     IF lanes IS NOT NULL THEN
-        -- Too urgent a word only makes a lane look at its front again.
+        -- Every lane gets the batch's highest urgency. Too high an urgency only makes a lane read its front again.
         PERFORM paceline.tell(owners, lanes, array_fill(urgency_of_all, ARRAY[cardinality(lanes)]));
     END IF;
     IF followers IS NOT NULL THEN
@@ -258,9 +271,9 @@ BEGIN
     RETURN results;
 END $$;
 
--- The fence: a node begins only the messages of lanes that it owns, and none in a database that has been restored.
--- Returns those that it has begun.
--- psql could not restore a dump with a function named just `begin`.
+-- Moves messages to `sending`, and returns their numbers. This is the fence: a node begins only the messages of lanes
+-- that it owns, and begins none in a database that has been restored. The function is not named `begin`, because psql
+-- cannot restore a dump that has a function of that name.
 CREATE FUNCTION paceline.begin_attempts(me bigint, now bigint, seqs bigint[]) RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
     begun bigint[];
@@ -276,7 +289,8 @@ BEGIN
     RETURN begun;
 END $$;
 
--- A node that was given up for dead may still say how its attempt ended, but never have it made again.
+-- Ends attempts. A node that was taken for dead may still report that its message was sent or has failed, but may not
+-- put the message back to waiting.
 CREATE FUNCTION paceline.settle(me bigint, now bigint, endings paceline.ending[]) RETURNS void LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE paceline.accounts SET is_proven = false WHERE account = ANY (ARRAY(
@@ -292,7 +306,8 @@ BEGIN
     PERFORM paceline.keep(endings);
 END $$;
 
--- Takes over from the nodes whose lease has run out, and deals out the lanes of all that no longer drain.
+-- Fails over from the nodes whose lease has run out: their attempts and live requests become unknown. Then shares the
+-- lanes of dead and retiring nodes among the nodes that still drain.
 CREATE FUNCTION paceline.reap(me bigint, now bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     dead bigint[];
@@ -326,14 +341,15 @@ BEGIN
     END IF;
 END $$;
 
--- Pauses the queue if it lacks a round that a node knows to have been committed. `reap` forgets a node after seven days.
+-- Pauses the queue if the database lacks a round that a node knows to have been committed. The caller must allow for
+-- `reap`, which deletes a node's row after seven days.
 CREATE FUNCTION paceline.check_watermark(node bigint, known_round bigint, reason text) RETURNS void LANGUAGE sql AS $$
     INSERT INTO paceline.settings SELECT 'restored', reason
     WHERE NOT EXISTS (SELECT FROM paceline.nodes WHERE id = node AND round >= known_round) ON CONFLICT DO NOTHING
 $$;
 
--- One round of a node: it renews the lease, and does all that has gathered since the last. Returns the results of
--- `accept` and then of `begin`. A round that is sent again returns its first result.
+-- Runs one round, which is a node's batch of jobs, and renews the node's lease. Returns the results of `accept`
+-- followed by those of `begin_attempts`. A round that is sent again changes nothing, and returns its first result.
 CREATE FUNCTION paceline.work(
     me bigint, this_round bigint, lease_seconds float8, now bigint, arrivals paceline.arrival[], beginnings bigint[],
     endings paceline.ending[], throttles paceline.throttle[]
@@ -351,7 +367,8 @@ BEGIN
     ELSIF node.round >= this_round THEN
         RETURN node.result;
     ELSIF node.expires < clock_timestamp() + lease / 2 THEN
-        -- It has been cut off. If that was the database's doing, the others need a moment to come back too.
+        -- This node has been cut off. If the database was the cause, the other nodes need a moment to come back too, so
+        -- this node waits before it reaps any of them.
         node.reaps_from := clock_timestamp() + lease / 2;
     END IF;
 
@@ -392,7 +409,7 @@ END $$;
 
 CREATE FUNCTION paceline.shorten_waits(ids bigint[], until bigint) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
-    -- Found before the lock is taken, because that reads the lanes' whole index.
+    -- The messages are found before the lock is taken, because the search reads each lane's whole index.
     deferred constant bigint[] := ARRAY(
         SELECT seq FROM unnest(ids) AS id, LATERAL (
             SELECT seq FROM paceline.messages WHERE lane = id AND state = 0 AND NOT held AND NOT parked AND not_before > until
@@ -411,12 +428,12 @@ BEGIN
     UPDATE paceline.messages SET parked = true WHERE seq = ANY (seqs) AND state + 0 = 0;
 END $$;
 
--- Returns whether there may be more.
+-- Unparks one batch of a lane's messages. Returns whether more may be parked.
 CREATE FUNCTION paceline.unpark(id bigint, batch integer) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
     seqs bigint[];
 BEGIN
-    -- Each lane calls this when it starts, and few have anything parked, so the lock is taken only then.
+    -- Each lane calls this when it starts, and few lanes have parked messages, so only those lanes take the lock.
     seqs := ARRAY(SELECT seq FROM paceline.messages WHERE lane = id AND parked ORDER BY lane, urgency, seq LIMIT batch);
     IF cardinality(seqs) = 0 THEN
         RETURN false;
@@ -426,7 +443,7 @@ BEGIN
     RETURN cardinality(seqs) = batch;
 END $$;
 
--- Moves a message to `targets[its state + 1]`, unless that is NULL. Returns the state that it was in.
+-- Moves a message to the state `targets[state + 1]`, unless that element is NULL. Returns the previous state.
 CREATE FUNCTION paceline.change(
     me bigint, now bigint, wanted bigint, targets smallint[], new_expiry bigint, provider_id bytea, note bytea
 ) RETURNS smallint LANGUAGE plpgsql AS $$
@@ -440,7 +457,7 @@ BEGIN
         RETURN own.state;
     END IF;
     IF targets[own.state + 1] = 0 THEN
-        -- A retried message goes before the later ones with its `ord`, unless one is on its way already.
+        -- A retried message goes before the later messages with its `ord`, unless one of those is already sending.
         SELECT seq, state = 0 AND seq > wanted AS yields INTO free FROM paceline.messages
         WHERE ord = own.ord AND state < 2 AND NOT held ORDER BY ord, seq LIMIT 1;
         UPDATE paceline.messages SET held = true WHERE seq = free.seq AND free.yields;
@@ -454,8 +471,8 @@ BEGIN
     RETURN own.state;
 END $$;
 
--- Gives a message another account and other headers. Returns false if it is on its way, or must stay behind one that
--- is; and NULL if it no longer has `old_sealed`.
+-- Gives a message another account and other headers. Returns false if the message is sending, or is held and would
+-- change its account. Returns NULL if the message no longer has `old_sealed`.
 CREATE FUNCTION paceline.rekey(
     me bigint, now bigint, wanted bigint, old_sealed bytea, new_sealed bytea, new_account bytea, new_lane bigint, new_ord bigint
 ) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -470,7 +487,7 @@ BEGIN
         RETURN false;
     END IF;
     INSERT INTO paceline.accounts VALUES (new_account, 0, false) ON CONFLICT DO NOTHING;
-    -- It leaves one line and joins the other as an expired message that is retried would.
+    -- The message leaves its old lane by expiring, and joins its new lane as a retried message would.
     IF own.state = 0 THEN
         PERFORM paceline.move_all(me, now, ARRAY[wanted], 4);
     END IF;
@@ -481,8 +498,8 @@ BEGIN
     RETURN true;
 END $$;
 
--- Settles `proved` as sent, unless another message has the provider's id. Returns false if its namesakes are no longer
--- in the states that the proof was made from.
+-- Applies a webhook: settles the message `proved` as sent, unless some message already has the provider's id `theirs`.
+-- Returns false if the candidates `seqs` are no longer in the `states` in which the caller saw them.
 CREATE FUNCTION paceline.witness(
     me bigint, now bigint, proved bigint, theirs bytea, seqs bigint[], states smallint[]
 ) RETURNS boolean LANGUAGE plpgsql AS $$
@@ -502,7 +519,7 @@ BEGIN
     RETURN true;
 END $$;
 
--- Expires and deletes up to about `batch` of each kind that is due. Returns whether more may be.
+-- Expires and deletes up to about `batch` rows of each kind that is due. Returns whether more may be due.
 CREATE FUNCTION paceline.tidy(me bigint, now bigint, cutoff bigint, batch integer) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -515,7 +532,7 @@ BEGIN
     PERFORM paceline.move_all(me, now, due, 4);
     most := cardinality(due);
     FOR finished IN 2..5 LOOP
-        -- Only the oldest are looked at, so one that finished late keeps those behind it a little longer.
+        -- Only the oldest messages are examined, so messages that finished late may delay the deletion of newer ones.
         due := ARRAY(
             SELECT seq FROM (
                 SELECT seq, updated FROM paceline.messages WHERE (state, seq) >= (finished::smallint, 0) AND (state, seq) <= (finished::smallint, cutoff)

@@ -1,16 +1,20 @@
-//! Giving messages another credential. Headers are sealed anew here, since the database has no secret.
+//! Gives an account's messages a new credential.
+//!
+//! The database does not have the secret, so the headers are read, sealed anew here, and written back. The write is a
+//! compare-and-swap on the old headers, so a message that has changed meanwhile is left alone.
 
 use super::{Postgres, rows, values};
 use crate::message::{Lane, Seq, State};
 use crate::store::{Rekey, RekeyBatch, Result};
 
-/// Each message is moved by statements of its own, under the lock that all writes share.
+/// The most messages in a batch. It is small, because each message takes several statements under the lock that all
+/// writes share.
 const BATCH: usize = 100;
-/// How many messages of other accounts one statement looks through.
+/// How many messages, of any account, one statement looks through.
 const SCAN: i64 = 5_000;
 
-/// The account's first messages in a stretch of the index, and then a row with the stretch's end alone. A message that
-/// is sending comes with those that are waiting.
+/// Selects the account's first messages in a stretch of the index, and then one row that holds only the stretch's last
+/// `seq`. Messages that are sending are selected together with the waiting ones.
 const PAGE: &str = "
     WITH stretch AS MATERIALIZED (
         SELECT seq, account FROM (
@@ -30,6 +34,16 @@ const MOVE: &str = "
     SELECT paceline.rekey($1, $2, seq, old, new, $3, lane, ord)
     FROM unnest($4::bigint[], $5::bytea[], $6::bytea[], $7::bigint[], $8::bigint[]) AS moved(seq, old, new, lane, ord)";
 
+/// The array parameters of [`MOVE`], with one element in each for every message.
+#[derive(Default)]
+struct Moves {
+    seqs: Vec<Seq>,
+    old_sealed: Vec<Vec<u8>>,
+    new_sealed: Vec<Vec<u8>>,
+    lanes: Vec<i64>,
+    ords: Vec<Option<i64>>,
+}
+
 impl Postgres {
     pub(super) async fn rekey_batch(&self, rekey: &Rekey, state: State, after: Seq) -> Result<RekeyBatch> {
         let from = Vec::from(rekey.from.as_bytes());
@@ -37,23 +51,27 @@ impl Postgres {
         let end_of_stretch = page.pop().and_then(|row| row.get("seq"));
         let next = if page.len() == BATCH { Some(page[BATCH - 1].get("seq")) } else { end_of_stretch };
 
-        let mut moves = Vec::new();
+        let mut moves = Moves::default();
         for row in &page {
             let Some(old) = row.get::<_, Option<Vec<u8>>>("sealed") else { continue };
             let Some(new) = (rekey.reseal)(&old) else { continue };
             let old_lane = rows::lane(row);
             let lane = Lane { account: rekey.to.clone(), ..old_lane.clone() }.id();
-            // The value of `ordered_by` is stored only as one of the message's keys.
+            // The column `ord` depends on the lane, and so must be computed anew. The ordering key itself is stored
+            // only as one of the message's routing keys.
             let ord: Option<i64> = row.get("ord");
             let keys = rows::routing(row)?.keys;
             let value = keys.iter().map(|(_, value)| value).find(|value| Some(rows::ord(old_lane.id(), value)) == ord);
-            moves.push((row.get::<_, Seq>("seq"), old, new, lane, value.map(|value| rows::ord(lane, value)).or(ord)));
+            moves.seqs.push(row.get("seq"));
+            moves.old_sealed.push(old);
+            moves.new_sealed.push(new);
+            moves.lanes.push(lane);
+            moves.ords.push(value.map(|value| rows::ord(lane, value)).or(ord));
         }
-        let (seqs, olds, notified_lanes, lanes, ords): (Vec<_>, Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
-            moves.into_iter().collect();
+        let Moves { seqs, old_sealed, new_sealed, lanes, ords } = moves;
         let to = Vec::from(rekey.to.as_bytes());
-        let results =
-            self.query(MOVE, values![self.node.id, self.now(), to, seqs, olds, notified_lanes, lanes, ords]).await?;
+        let values = values![self.node.id, self.now(), to, seqs, old_sealed, new_sealed, lanes, ords];
+        let results = self.query(MOVE, values).await?;
         let count = |wanted| results.iter().filter(|row| row.get::<_, Option<bool>>(0) == Some(wanted)).count() as u64;
         Ok(RekeyBatch { moved: count(true), left: count(false), next })
     }

@@ -1,23 +1,29 @@
-//! Messages as rows.
+//! Conversions between the queue's types and PostgreSQL's rows.
+//!
+//! The structs here mirror the composite types in `tables.sql`, which let one statement carry a whole batch. Their
+//! fields are matched by name, so the names must stay those of the SQL types.
 
 use paceline_core::time::Wall;
 use postgres_types::ToSql;
 use tokio_postgres::Row;
 
-use crate::message::{Lane, Message, NewMessage, Receipt, Routing, Seq, Settlement, State, fingerprint};
+use crate::message::{
+    Lane, Message, NewMessage, Receipt, Routing, Seq, Settlement, State, StoredThrottle, fingerprint,
+};
 use crate::store::{Capacity, Result, StoreError, to_micros};
 
-/// The type `paceline.arrival`.
+/// A new message, as the SQL type `paceline.arrival`.
 #[derive(Debug, ToSql)]
 #[postgres(name = "arrival")]
 pub(super) struct NewMessageRow {
     lane: i64,
     pub ord: Option<i64>,
+    /// The result of [`external_id_hash`].
     namesake: Option<i64>,
     expires: i64,
     max_waiting: i64,
     urgency: i16,
-    /// Whether an earlier arrival of its round has the same `ord`.
+    /// Whether an earlier message of the same batch has the same `ord`.
     pub follows_another: bool,
     account: Vec<u8>,
     route: Vec<u8>,
@@ -59,16 +65,17 @@ impl NewMessageRow {
     }
 }
 
-/// The column `ord`, for a value of `ordered_by`.
+/// Returns the column `ord` for a message's ordering key, which is its value of `ordered_by`.
 pub(super) fn ord(lane: i64, value: &str) -> i64 {
     fingerprint(&[&lane.to_be_bytes(), value.as_bytes()])
 }
 
+/// Returns the column `namesake`, by which messages are looked up by their external id.
 pub(super) fn external_id_hash(external_id: &str) -> i64 {
     fingerprint(&[external_id.as_bytes()])
 }
 
-/// The type `paceline.ending`.
+/// The end of an attempt, as the SQL type `paceline.ending`.
 #[derive(Debug, ToSql)]
 #[postgres(name = "ending")]
 pub(super) struct SettlementRow {
@@ -81,7 +88,7 @@ pub(super) struct SettlementRow {
     reply: Option<Vec<u8>>,
 }
 
-/// The type `paceline.throttle`.
+/// A pause, as the SQL type `paceline.throttle`.
 #[derive(Debug, ToSql)]
 #[postgres(name = "throttle")]
 pub(super) struct ThrottleRow {
@@ -91,17 +98,22 @@ pub(super) struct ThrottleRow {
 }
 
 impl SettlementRow {
-    pub fn new(seq: Seq, Settlement { state, not_before, receipt, throttles }: Settlement) -> (Self, Vec<ThrottleRow>) {
-        let (status, reply) = receipt.reply.map(|(status, body)| (status as i16, body.into())).unzip();
-        let (provider_id, note) = (receipt.provider_id.map(Into::into), receipt.note.map(Into::into));
-        let throttles = throttles.iter().map(|throttle| ThrottleRow {
-            quota: throttle.quota.0.into(),
-            key: throttle.key.as_bytes().into(),
-            until: to_micros(throttle.until),
-        });
-        let settlement_row =
-            Self { seq, state: state as i16, not_before: to_micros(not_before), provider_id, note, status, reply };
-        (settlement_row, throttles.collect())
+    pub fn new(seq: Seq, Settlement { state, not_before, receipt, .. }: Settlement) -> Self {
+        Self {
+            seq,
+            state: state as i16,
+            not_before: to_micros(not_before),
+            provider_id: receipt.provider_id.map(Into::into),
+            note: receipt.note.map(Into::into),
+            status: receipt.reply.as_ref().map(|(status, _)| *status as i16),
+            reply: receipt.reply.map(|(_, body)| body.into()),
+        }
+    }
+}
+
+impl ThrottleRow {
+    pub fn new(throttle: &StoredThrottle) -> Self {
+        Self { quota: throttle.quota.0.into(), key: throttle.key.as_bytes().into(), until: to_micros(throttle.until) }
     }
 }
 
@@ -109,6 +121,7 @@ pub(super) fn wall(micros: i64) -> Wall {
     Wall(micros.unsigned_abs())
 }
 
+/// Reads text that is stored as `bytea`.
 pub(super) fn text<T: for<'a> From<&'a str>>(bytes: &[u8]) -> T {
     (*String::from_utf8_lossy(bytes)).into()
 }
@@ -129,7 +142,7 @@ pub(super) fn lane(row: &Row) -> Lane {
     Lane { account: text(row.get("account")), route: text(row.get("route")), sender: text(row.get("sender")) }
 }
 
-/// What [`message`] reads.
+/// The start of a query whose rows [`message`] can read.
 pub(super) const MESSAGES: &str = "
     SELECT seq, account, route, sender, routing, state, external_id, updated, attempts, parked, body,
         provider_id, note, status, reply

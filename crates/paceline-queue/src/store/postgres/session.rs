@@ -1,27 +1,33 @@
-//! The writer's connection, and the statements that it runs.
+//! The writer's connection, with its prepared statements.
+//!
+//! The connection is not from the pool, because it also listens for this node's notifications. The writer replaces the
+//! whole session when the connection is lost.
 
 use std::sync::Arc;
 
 use ahash::HashMap;
 use paceline_core::time::{Span, Wall};
+use tokio_postgres::types::ToSql;
 use tokio_postgres::{Client, Statement};
 
-use super::batch::{Batch, Reply};
+use super::batch::{Batch, FrontRequest};
 use super::connect::with_timeout;
 use super::writer::LEASE;
 use super::{Node, rows};
 use crate::message::{Lane, Payload, Ready, Seq};
 use crate::store::watermark::{Commit, IS_BEHIND};
-use crate::store::{Front, Result, to_micros};
+use crate::store::{Front, Result, StoreError, to_micros};
 
-/// A day less than `reap` keeps the row of a node that has stopped, in case the clocks differ.
+/// How long a stopped node's row can be relied on. `paceline.reap` keeps the row a day longer, in case the clocks
+/// differ.
 const NODE_RETENTION: Span = Span::secs(6 * 86_400);
 
 const WORK: &str = "SELECT paceline.work($1, $2, $3, $4, $5, $6, $7, $8)";
 const PAYLOADS: &str =
     "SELECT seq, sealed, body, lane FROM paceline.messages WHERE seq = ANY ($2) AND state + 0 = 1 AND node = $1";
 const LANES: &str = "SELECT id, account, route, sender FROM paceline.lanes WHERE id = ANY ($1)";
-/// A row for each message that may go and, for a lane that has too few, one about the others.
+/// Selects a row for each message that may go. A lane with too few such messages gets one more row, with no `seq`,
+/// which describes its deferred and parked messages.
 const FRONTS: &str = "
     SELECT place, seq, urgency, attempts, routing, not_before, has_parked
     FROM unnest($3::bigint[], $4::bigint[]) WITH ORDINALITY AS asked(id, wanted, place), LATERAL (
@@ -38,6 +44,14 @@ const FRONTS: &str = "
     ) AS front
     WHERE $1 = (SELECT owner FROM paceline.lanes WHERE id = asked.id)";
 
+/// Why a batch has no results.
+pub(super) enum CommitError {
+    /// The database rolled this try back.
+    RolledBack(StoreError),
+    /// The reply was lost, so the batch may have been committed.
+    InDoubt(StoreError),
+}
+
 pub(super) struct Session {
     client: Client,
     work: Statement,
@@ -47,13 +61,18 @@ pub(super) struct Session {
 }
 
 impl Session {
-    /// Notifications are lost with a connection, so every lane that this node owns counts as news.
+    /// Connects and listens. Notifications are lost with a connection, so every lane that this node owns is marked as
+    /// notified.
     ///
-    /// A database can only have gone back in time while no connection was open, so `last_known` is looked for here.
+    /// A database can only have gone back in time while no connection was open, so this is where the database is
+    /// checked for the commit `last_known`.
     pub async fn open(node: &Arc<Node>, last_known: Option<Commit>) -> Result<Self> {
         let listener = Arc::downgrade(node);
-        let on_notification =
-            move |payload: Option<&str>| _ = listener.upgrade().map(|node| node.on_notification(payload));
+        let on_notification = move |payload: Option<&str>| {
+            if let Some(node) = listener.upgrade() {
+                node.on_notification(payload);
+            }
+        };
         with_timeout(async {
             let client = node.database.connect(on_notification).await?;
             client.batch_execute(&format!("LISTEN paceline_{}", node.id)).await?;
@@ -76,25 +95,27 @@ impl Session {
         self.client.is_closed()
     }
 
-    /// After the inner error the round has certainly not been committed. After the outer one, it may have been.
-    pub async fn work(&self, node: i64, number: i64, now: Wall, batch: &Batch) -> Result<Result<Vec<i64>>> {
+    /// Runs a batch through `paceline.work`, and returns that function's results.
+    pub async fn commit(
+        &self,
+        node: i64,
+        number: i64,
+        now: Wall,
+        batch: &Batch,
+    ) -> std::result::Result<Vec<i64>, CommitError> {
         let Batch { accepts, begins, settlements, throttles, .. } = batch;
-        let (lease, now) = (LEASE.as_secs_f64(), to_micros(now));
-        with_timeout(async {
-            match self
-                .client
-                .query_one(&self.work, &[&node, &number, &lease, &now, accepts, begins, settlements, throttles])
-                .await
-            {
-                Ok(row) => Ok(Ok(row.get(0))),
-                Err(error) if error.as_db_error().is_some_and(is_rollback) => Ok(Err(error.into())),
-                Err(error) => Err(error.into()),
-            }
-        })
-        .await
+        let lease = LEASE.as_secs_f64();
+        let now = to_micros(now);
+        let params: [&(dyn ToSql + Sync); 8] = [&node, &number, &lease, &now, accepts, begins, settlements, throttles];
+        let reply = with_timeout(async { Ok(self.client.query_one(&self.work, &params).await) }).await;
+        match reply.map_err(CommitError::InDoubt)? {
+            Ok(row) => Ok(row.get(0)),
+            Err(error) if error.as_db_error().is_some_and(is_rollback) => Err(CommitError::RolledBack(error.into())),
+            Err(error) => Err(CommitError::InDoubt(error.into())),
+        }
     }
 
-    /// Each with its lane.
+    /// Returns the payload and the lane's id of each of these messages that this node is sending.
     pub async fn payloads(&self, node: i64, seqs: &[Seq]) -> Result<HashMap<Seq, (Payload, i64)>> {
         let rows = with_timeout(async { Ok(self.client.query(&self.payloads, &[&node, &seqs]).await?) }).await?;
         let payload = |row: &tokio_postgres::Row| Payload { sealed: row.get(1), body: row.get::<_, Vec<u8>>(2).into() };
@@ -106,13 +127,14 @@ impl Session {
         Ok(rows.iter().map(|row| (row.get("id"), rows::lane(row))).collect())
     }
 
-    /// A lane that is another node's has an empty front.
-    pub async fn fronts(&self, node: i64, now: Wall, asked: &[(i64, usize, Reply<Front>)]) -> Result<Vec<Front>> {
-        let (lanes, limits): (Vec<i64>, Vec<i64>) = asked.iter().map(|&(lane, limit, _)| (lane, limit as i64)).unzip();
+    /// Reads the front of each requested lane. A lane that another node owns has an empty front.
+    pub async fn fronts(&self, node: i64, now: Wall, requests: &[FrontRequest]) -> Result<Vec<Front>> {
+        let lanes: Vec<i64> = requests.iter().map(|request| request.lane).collect();
+        let limits: Vec<i64> = requests.iter().map(|request| request.limit as i64).collect();
         let rows = with_timeout(async {
             Ok(self.client.query(&self.fronts, &[&node, &to_micros(now), &lanes, &limits]).await?)
         });
-        let mut fronts: Vec<Front> = asked.iter().map(|_| Front::default()).collect();
+        let mut fronts: Vec<Front> = requests.iter().map(|_| Front::default()).collect();
         for row in rows.await? {
             let front = &mut fronts[row.get::<_, i64>("place") as usize - 1];
             let Some(seq) = row.get("seq") else {
@@ -128,7 +150,8 @@ impl Session {
     }
 }
 
-/// A `FATAL` error may also come just after the commit.
+/// Returns whether an error proves that the transaction was rolled back. A `FATAL` error does not, because it may come
+/// just after the commit.
 fn is_rollback(error: &tokio_postgres::error::DbError) -> bool {
     error.parsed_severity() == Some(tokio_postgres::error::Severity::Error)
 }

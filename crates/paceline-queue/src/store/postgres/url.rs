@@ -1,4 +1,8 @@
-//! Reading `--queue`. The driver knows neither `verify-full` nor `sslrootcert`, and by default falls back to plain text.
+//! Parses the URL in `--queue`.
+//!
+//! The driver knows neither `sslmode=verify-full` nor `sslrootcert`, and by default falls back to plain text, so this
+//! module handles both parameters itself. A connection to another machine uses verified TLS unless the URL has
+//! `sslmode=disable`.
 
 use std::net::IpAddr;
 use std::str::FromStr;
@@ -11,12 +15,12 @@ use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 #[derive(Clone)]
 pub struct Url {
     pub(super) config: Config,
-    /// `sslrootcert`: further certificate authorities.
+    /// The file of further certificate authorities, from `sslrootcert`.
     pub ca_file: Option<String>,
 }
 
 impl Url {
-    /// Whether it asks for TLS, which then always verifies the server.
+    /// Whether the URL asks for TLS. With TLS, the server is always verified.
     pub fn uses_tls(&self) -> bool {
         self.config.get_ssl_mode() != SslMode::Disable
     }
@@ -37,7 +41,8 @@ impl FromStr for Url {
     fn from_str(text: &str) -> Result<Self, &'static str> {
         let form = "a URL such as postgres://USER:PASSWORD@HOST/DATABASE, with any special characters percent-encoded";
         let (base, query) = text.trim().split_once('?').unwrap_or((text.trim(), ""));
-        let own = |name| form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value);
+        let parameter =
+            |name| form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == name).map(|(_, value)| value);
         let others = query.split('&').filter(|pair| !pair.starts_with("sslmode=") && !pair.starts_with("sslrootcert="));
         let config = format!("{base}?{}", others.collect::<Vec<_>>().join("&")).parse::<Config>().ok();
         let has_one_at = base.matches('@').count() <= 1;
@@ -51,8 +56,8 @@ impl FromStr for Url {
                 }
                 Host::Unix(_) => true,
             });
-        config.ssl_mode(match own("sslmode").as_deref() {
-            None if is_local && own("sslrootcert").is_none() => SslMode::Disable,
+        config.ssl_mode(match parameter("sslmode").as_deref() {
+            None if is_local && parameter("sslrootcert").is_none() => SslMode::Disable,
             Some("disable") => SslMode::Disable,
             None | Some("require" | "verify-ca" | "verify-full") => SslMode::Require,
             Some(_) => return Err("a URL whose sslmode is verify-full or disable; others may fall back to plain text"),
@@ -64,11 +69,11 @@ impl FromStr for Url {
         if config.get_application_name().is_none() {
             config.application_name("paceline");
         }
-        Ok(Self { config, ca_file: own("sslrootcert").filter(|path| path != "system").map(Into::into) })
+        Ok(Self { config, ca_file: parameter("sslrootcert").filter(|path| path != "system").map(Into::into) })
     }
 }
 
-/// Without the password.
+/// Shows only the host and the port, and so never the password.
 impl std::fmt::Display for Url {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.config.get_hosts()[0] {
@@ -90,8 +95,12 @@ mod tests {
         assert_eq!(uses_tls("postgres://u@127.0.0.1/q?sslmode=verify-full&connect_timeout=9"), Some(true));
         assert_eq!(uses_tls("postgresql://u:p@localhost/q"), Some(false));
         assert_eq!(uses_tls("postgres://db.example/q?sslmode=disable"), Some(false));
+    }
+
+    #[test]
+    fn a_malformed_url_or_a_mode_that_may_fall_back_is_refused() {
         for bad in ["postgres://db.example/q?sslmode=prefer", "mysql://db/q", "host=db", "postgres://u:p@ss@db/q", ""] {
-            assert_eq!(uses_tls(bad), None, "{bad}");
+            assert!(bad.parse::<Url>().is_err(), "{bad}");
         }
     }
 }

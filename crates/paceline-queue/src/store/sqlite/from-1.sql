@@ -17,7 +17,7 @@ INSERT INTO line SELECT lane, coalesce(ord, 0), seq, held, urgency, not_before F
 DROP TABLE old_line;
 CREATE INDEX line_front ON line (lane, held, urgency, seq, not_before);
 
--- The providers' ids are then filed as after a crash.
+-- These rows of `endings` make recovery add the providers' ids to `aliases`, as it would after a crash.
 ALTER TABLE external_ids RENAME TO aliases;
 CREATE TABLE endings (at INTEGER PRIMARY KEY, lane INTEGER NOT NULL, ord INTEGER NOT NULL, seq INTEGER NOT NULL);
 INSERT INTO endings

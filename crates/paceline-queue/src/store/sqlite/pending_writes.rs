@@ -1,4 +1,7 @@
-//! Changes to the indexes that are waiting to be made, in a pile for each stretch of pages that they will touch.
+//! The buffer of deferred index writes, with a batch for each partition of the indexes.
+//!
+//! `index_flush` decides when the writes are applied. The buffer is transactional: after a rollback, it holds the
+//! writes that it held when the transaction began.
 
 use std::collections::BTreeSet;
 
@@ -6,11 +9,12 @@ use ahash::HashMap;
 
 use crate::message::Seq;
 
-/// Where a pile goes.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A range of an index whose entries lie on neighbouring pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Partition {
+    /// One lane's entries in the lane index.
     Lane(i64),
-    /// The fingerprints that begin with this byte.
+    /// The aliases whose fingerprints begin with this byte.
     Aliases(i8),
 }
 
@@ -20,57 +24,66 @@ impl Partition {
     }
 }
 
+/// What an [`IndexOp`] does.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum OpKind {
+    /// Removes a message from the lane index.
     Remove,
-    /// With this urgency.
+    /// Inserts a message into the lane index, with this urgency.
     Insert(u8),
+    /// Inserts an alias.
     Alias,
 }
 
-/// One change, for one message.
+/// One deferred write to an index, for one message.
 #[derive(Clone, Copy)]
 pub(super) struct IndexOp {
     pub kind: OpKind,
-    /// The message's `ord`, or the alias.
+    /// The message's `ord`, or the fingerprint of its alias.
     pub fingerprint: i64,
     pub seq: Seq,
-    /// The number of the message or the ending that it could be written again from.
+    /// The sequence number of the message, or of the row of `endings`, from which recovery could rebuild this write.
     pub log_seq: Seq,
 }
 
 struct PartitionBatch {
-    /// Oldest first, and never none.
+    /// The writes, oldest first. There is always at least one.
     ops: Vec<IndexOp>,
-    /// The best urgency that the drain has been told of.
+    /// The highest urgency that the drain has been notified of for this batch.
     notified_urgency: u8,
 }
 
 #[derive(Default)]
 pub(super) struct PendingIndexWrites {
     partitions: HashMap<Partition, PartitionBatch>,
+    /// Each partition, after the `log_seq` of its oldest write.
     by_age: BTreeSet<(Seq, Partition)>,
     count: usize,
-    /// In this transaction, which may yet fail.
+    /// The batches that the open transaction has flushed, which a rollback must put back.
     taken: Vec<(Partition, Vec<IndexOp>)>,
 }
 
 impl PendingIndexWrites {
-    /// How many slips there are.
+    /// Returns the number of pending writes.
     pub fn count(&self) -> usize {
         self.count
     }
 
-    /// The earliest stamp, and its drawer.
+    /// Returns the `log_seq` and the partition of the oldest write.
     pub fn oldest(&self) -> Option<(Seq, Partition)> {
         self.by_age.first().copied()
+    }
+
+    /// Returns the sequence number up to which the indexes are complete, or `None` if no write is pending.
+    pub fn flushed_through(&self) -> Option<Seq> {
+        self.oldest().map(|(log_seq, _)| log_seq - 1)
     }
 
     pub fn ops(&self, partition: Partition) -> &[IndexOp] {
         self.partitions.get(&partition).map_or(&[], |batch| &batch.ops)
     }
 
-    /// Returns the size of its pile.
+    /// Adds a write. Returns the size of the partition's batch.
     pub fn add(&mut self, partition: Partition, op: IndexOp) -> usize {
         let batch = self.partitions.entry(partition).or_insert_with(|| {
             self.by_age.insert((op.log_seq, partition));
@@ -81,8 +94,9 @@ impl PendingIndexWrites {
         batch.ops.len()
     }
 
-    /// Whether a lane's newest message is news. It is not if one as urgent is in the same pile: the drain has heard of
-    /// that, and cannot reach it without having all of them filed.
+    /// Returns whether the drain must be woken for a lane's newest message. No wakeup is needed if the same batch holds
+    /// a message that is at least as urgent: the drain has been notified of that message, and cannot reach it without
+    /// flushing the whole batch.
     pub fn needs_wakeup(&mut self, lane: i64, urgency: u8) -> bool {
         let Some(batch) = self.partitions.get_mut(&Partition::Lane(lane)) else { return true };
         let needs_wakeup = urgency < batch.notified_urgency;
@@ -90,6 +104,7 @@ impl PendingIndexWrites {
         needs_wakeup
     }
 
+    /// Removes a partition's writes, for the caller to apply.
     pub fn take(&mut self, partition: Partition) -> Vec<IndexOp> {
         let Some(PartitionBatch { ops, .. }) = self.partitions.remove(&partition) else { return Vec::new() };
         self.by_age.remove(&(ops[0].log_seq, partition));
@@ -98,6 +113,7 @@ impl PendingIndexWrites {
         ops
     }
 
+    /// Returns whether the open transaction has flushed anything.
     pub fn has_taken(&self) -> bool {
         !self.taken.is_empty()
     }
@@ -106,13 +122,17 @@ impl PendingIndexWrites {
         self.taken.clear();
     }
 
-    /// Puts back what the transaction took, and drops what it added, which is all that is stamped after `last`.
-    pub fn roll_back(&mut self, last: Seq) {
+    /// Puts back the writes that the transaction took, and drops the writes that it added. `last_seq` is the latest
+    /// sequence number from before the transaction.
+    pub fn roll_back(&mut self, last_seq: Seq) {
         let Self { partitions, taken, .. } = std::mem::take(self);
-        for (partition, ops) in
-            taken.into_iter().chain(partitions.into_iter().map(|(partition, batch)| (partition, batch.ops)))
-        {
-            ops.into_iter().filter(|op| op.log_seq <= last).for_each(|op| _ = self.add(partition, op));
+        let untaken = partitions.into_iter().map(|(partition, batch)| (partition, batch.ops));
+        for (partition, ops) in taken.into_iter().chain(untaken) {
+            for op in ops {
+                if op.log_seq <= last_seq {
+                    self.add(partition, op);
+                }
+            }
         }
     }
 }
@@ -122,18 +142,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_failed_transaction_leaves_the_piles_as_they_were() {
-        let (mut pending, [a, b, c]) = (PendingIndexWrites::default(), [1, 2, 3].map(Partition::Lane));
+    fn a_failed_transaction_leaves_the_pending_writes_as_they_were() {
+        let mut pending = PendingIndexWrites::default();
+        let [a, b, c] = [1, 2, 3].map(Partition::Lane);
         let op = |seq| IndexOp { kind: OpKind::Insert(3), fingerprint: 0, seq, log_seq: seq };
-        [(a, 1), (b, 2), (a, 3)].into_iter().for_each(|(partition, seq)| _ = pending.add(partition, op(seq)));
+        pending.add(a, op(1));
+        pending.add(b, op(2));
+        pending.add(a, op(3));
         pending.commit();
 
         pending.add(a, op(4));
         pending.take(a);
-        [(a, 5), (b, 6), (c, 7)].into_iter().for_each(|(partition, seq)| _ = pending.add(partition, op(seq)));
+        pending.add(a, op(5));
+        pending.add(b, op(6));
+        pending.add(c, op(7));
         pending.roll_back(3);
+
         let seqs = |partition| pending.ops(partition).iter().map(|op| op.seq).collect::<Vec<_>>();
-        assert_eq!([a, b, c].map(seqs), [vec![1, 3], vec![2], vec![]]);
-        assert!(pending.count() == 3 && pending.oldest() == Some((1, a)));
+        assert_eq!(seqs(a), [1, 3]);
+        assert_eq!(seqs(b), [2]);
+        assert!(seqs(c).is_empty());
+        assert_eq!(pending.count(), 3);
+        assert_eq!(pending.oldest(), Some((1, a)));
     }
 }

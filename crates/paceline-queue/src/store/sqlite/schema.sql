@@ -2,14 +2,15 @@
 
 CREATE TABLE meta (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
 
--- What steers the whole queue: see `settings.rs`.
+-- The settings that steer the whole queue: see `src/settings.rs`.
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID;
 
--- `seq` is the time of acceptance, made unique. A message that is sending has the state 0 here.
+-- `seq` is the time of acceptance, made unique. A message that is sending keeps the state 0 here, and has a row in
+-- `sending`.
 CREATE TABLE messages (
     seq INTEGER PRIMARY KEY,
     state INTEGER NOT NULL,
-    attempts INTEGER NOT NULL,  -- those that have ended
+    attempts INTEGER NOT NULL,  -- the attempts that have ended
     updated INTEGER NOT NULL,
     expires INTEGER NOT NULL,
     urgency INTEGER NOT NULL,
@@ -25,17 +26,20 @@ CREATE TABLE messages (
     body BLOB NOT NULL
 );
 CREATE INDEX messages_by_state ON messages (state, seq, who);
--- With each one's size, so that a start can add up the bytes in line without reading the messages.
+-- The index includes each message's size, so that recovery can add up the backlog's bytes without reading the messages.
 CREATE INDEX messages_expiry ON messages (expires, lane, length(routing) + length(sealed) + length(body)) WHERE state = 0;
 
--- Apart from `messages`, where marking each would rewrite a page.
+-- The messages that are sending. They have a table of their own, because marking each in `messages` would rewrite a
+-- page.
 CREATE TABLE sending (seq INTEGER PRIMARY KEY, began INTEGER NOT NULL);
 
 CREATE TABLE receipts (seq INTEGER PRIMARY KEY, provider_id TEXT, note TEXT, status INTEGER, reply BLOB);
 
--- `line` and `aliases` lag behind: see `filing.rs`. They have every `seq` and every ending's `at` up to `meta.filed`.
+-- Writes to `line` and `aliases` are deferred: see `index_flush.rs`. Both tables are complete for every `messages.seq`
+-- and `endings.at` up to `meta.filed`.
 
--- The messages that are waiting or sending. Of those with one lane and `ord`, exactly one is not `held`.
+-- The lane index: the messages that are waiting or sending. Among the messages with the same lane and the same `ord`
+-- other than 0, exactly one is not `held`.
 CREATE TABLE line (
     lane INTEGER,
     ord INTEGER,
@@ -51,15 +55,16 @@ CREATE INDEX line_front ON line (lane, held, parked, urgency, seq, not_before);
 -- Fingerprints of `external_id` and `provider_id`.
 CREATE TABLE aliases (fingerprint INTEGER, seq INTEGER, PRIMARY KEY (fingerprint, seq)) WITHOUT ROWID;
 
--- The messages that have finished since `meta.filed`. `at` is from the same series as `seq`.
+-- The redo log of the messages that have finished since `meta.filed`. `at` is from the same sequence as `messages.seq`.
 CREATE TABLE endings (at INTEGER PRIMARY KEY, lane INTEGER NOT NULL, ord INTEGER NOT NULL, seq INTEGER NOT NULL);
 
--- With a `seq`, the key of a queued message. Otherwise that of a live request: in progress while `answer` is NULL,
--- and of unknown outcome if it is empty.
+-- A row with a `seq` is the key of a queued message. Any other row is the key of a live request, which is in progress
+-- while `answer` is NULL, and has an unknown outcome if `answer` is empty.
 CREATE TABLE idempotency (key BLOB PRIMARY KEY, request BLOB NOT NULL, expires INTEGER NOT NULL, seq INTEGER, answer BLOB);
 CREATE INDEX idempotency_expiry ON idempotency (expires);
 CREATE INDEX idempotency_in_progress ON idempotency (expires) WHERE seq IS NULL AND answer IS NULL;
 
+-- The accounts that have had a message accepted, and no message answered with 401 since.
 CREATE TABLE proven (account TEXT PRIMARY KEY) WITHOUT ROWID;
 
 CREATE TABLE throttles (quota INTEGER, key TEXT, until INTEGER NOT NULL, PRIMARY KEY (quota, key)) WITHOUT ROWID;

@@ -1,9 +1,10 @@
-//! Keeping enough of the disk for the queue to go on when the disk is full.
+//! Reserves disk space, so that the queue can go on draining when the disk is full.
 //!
 //! Delivering, cancelling and deleting are all writes, so a queue that took the last byte could never make room. A
-//! reserve file holds some space back: a fixed amount, and as much again as the next checkpoint will add to the
-//! database. A message is accepted only if the reserve can grow to cover it. When that or any write fails, the store is
-//! *short of space*: it refuses new messages, and spends the reserve on the rest of its work.
+//! reserve file holds some space back: a fixed amount, plus as much as the next checkpoint will add to the database. A
+//! message is accepted only if the reserve can grow to cover the message. When the reserve cannot grow, or a write
+//! fails for lack of space, the store is *short of space*: it refuses new messages, and spends the reserve on the rest
+//! of its work.
 
 use std::fs::File;
 use std::os::unix::fs::OpenOptionsExt;
@@ -15,25 +16,28 @@ use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
 const MIB: u64 = 1 << 20;
-/// The fixed part of the reserve. A small disk gives an eighth of itself.
+/// The fixed part of the reserve. On a small disk, the fixed part is an eighth of the disk instead.
 const BASE: u64 = 8 * MIB;
 /// What a message takes beside its own bytes: its other columns, and its entries in the indexes.
 const OVERHEAD: u64 = 512;
 
+/// The reserve file, and what is known of the disk's free space.
 pub(super) struct DiskReserve {
     database: PathBuf,
     reserve: File,
+    /// The fixed part of the reserve on this disk.
     base: u64,
     /// The reserve's length.
     reserved: u64,
-    /// How many more bytes can be stored before the reserve must be looked at again.
+    /// How many more bytes can be stored before the reserve must grow again.
     covered: u64,
     is_short: bool,
-    /// Whether the log should be folded into the database, and cut, after this transaction.
+    /// Whether a checkpoint should follow this transaction.
     wants_checkpoint: bool,
 }
 
-/// A long log lets one checkpoint write a page that many commits touched. A short one needs little of the disk.
+/// Sizes the write-ahead log. With a long log, one checkpoint writes a page once for many commits. A short log needs
+/// little of the disk.
 pub(super) fn configure_wal(db: &Connection, is_short: bool) -> rusqlite::Result<()> {
     let (pages, kept_bytes) = if is_short { (128, 2 * MIB) } else { (10_000, 64 * MIB) };
     db.execute_batch(&format!("PRAGMA wal_autocheckpoint = {pages}; PRAGMA journal_size_limit = {kept_bytes}"))
@@ -43,6 +47,7 @@ pub(super) fn checkpoint(db: &Connection, mode: &str) -> rusqlite::Result<()> {
     db.query_row(&format!("PRAGMA wal_checkpoint({mode})"), [], |_| Ok(()))
 }
 
+/// Reads a numeric pragma. An error reads as zero.
 pub(super) fn pragma(db: &Connection, name: &str) -> u64 {
     db.pragma_query_value(None, name, |row| row.get::<_, i64>(0)).map_or(0, i64::unsigned_abs)
 }
@@ -52,7 +57,7 @@ fn database_size(db: &Connection) -> u64 {
 }
 
 impl DiskReserve {
-    /// On a disk that is full already, it frees what opening the database takes.
+    /// Opens the reserve file. On a disk that is already full, frees enough of the reserve to open the database.
     pub fn open(database: &Path) -> std::io::Result<Self> {
         let path = database.with_extension("reserve");
         let reserve = File::options().write(true).create(true).truncate(false).mode(0o600).open(path)?;
@@ -76,9 +81,14 @@ impl DiskReserve {
         self.is_short
     }
 
-    /// Makes the reserve cover `bytes` more in the database. Returns false if it cannot.
+    /// Returns how many bytes of messages one transaction may rewrite. All of those bytes pass through the log.
+    pub fn batch_bytes(&self) -> i64 {
+        if self.is_short { 256 << 10 } else { 16 << 20 }
+    }
+
+    /// Makes the reserve cover `bytes` more in the database. Returns false if the store is short of space.
     pub fn claim(&mut self, db: &Connection, bytes: u64) -> bool {
-        // Pages are not filled to the brim.
+        // The extra quarter allows for pages that are only partly filled.
         let needed = bytes + bytes / 4 + OVERHEAD;
         if !self.is_short && self.covered < needed {
             let step = needed + self.base / 8;
@@ -92,7 +102,7 @@ impl DiskReserve {
         !self.is_short
     }
 
-    /// After a write has failed, frees some more of the reserve for the next one.
+    /// Frees a part of the reserve after a failed write, so that the next write has room.
     pub fn release_after_failure(&mut self) {
         self.release(self.base / 4);
         self.mark_short();
@@ -102,7 +112,8 @@ impl DiskReserve {
         self.wants_checkpoint = true;
     }
 
-    /// Does what cannot be done inside a transaction.
+    /// Runs a requested checkpoint, which cannot run inside a transaction, and finds out whether the disk has room
+    /// again.
     pub fn between_transactions(&mut self, db: &Connection) {
         if !std::mem::take(&mut self.wants_checkpoint) {
             return;
@@ -115,7 +126,7 @@ impl DiskReserve {
         let log = self.database.with_extension("db-wal").metadata().map_or(0, |log| log.len());
         _ = checkpoint(db, if self.is_short && log <= self.base / 2 { "RESTART" } else { "TRUNCATE" });
 
-        // Twice the base, so that the store does not run short again with its next message.
+        // The shortage ends only when twice the base fits, so that the next message does not start another shortage.
         let needed = self.base + self.checkpoint_growth(db);
         if self.is_short && self.grow_to(db, needed + self.base) {
             self.is_short = false;
@@ -129,7 +140,7 @@ impl DiskReserve {
         self.wants_checkpoint = true;
     }
 
-    /// What a checkpoint will add to the database's file.
+    /// Returns how many bytes a checkpoint will add to the database's file.
     fn checkpoint_growth(&self, db: &Connection) -> u64 {
         database_size(db).saturating_sub(self.database.metadata().map_or(0, |file| file.len()))
     }
@@ -138,8 +149,9 @@ impl DiskReserve {
         fstatvfs(&self.reserve).map_or(u64::MAX, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
     }
 
+    /// Grows the reserve to `length` bytes. Returns false if the disk has no room for that.
     fn grow_to(&mut self, db: &Connection, length: u64) -> bool {
-        // A limit on the size of files is a full disk too, but one on which no space can be held back.
+        // A limit on the size of files acts as a full disk, but no reserve can hold space back against such a limit.
         if let Some(limit) = getrlimit(Resource::Fsize).current {
             let headroom = self.base.min(limit / 4);
             let growth = length.saturating_sub(self.base + self.checkpoint_growth(db)).min(headroom);
@@ -151,16 +163,19 @@ impl DiskReserve {
             }
         }
         let more = length.saturating_sub(self.reserved);
-        // Asked first, because an allocation that fails may take all that is left for a moment.
+        // The free space is checked first, because an allocation that fails may briefly take all that is left.
         if more > self.available() {
             return false;
         }
-        match if more == 0 { Ok(()) } else { fallocate(&self.reserve, FallocateFlags::empty(), self.reserved, more) } {
+        if more == 0 {
+            return true;
+        }
+        match fallocate(&self.reserve, FallocateFlags::empty(), self.reserved, more) {
             Ok(()) => {
                 self.reserved += more;
                 true
             }
-            // On such a file system the free space has to do, though other programs may take it.
+            // A file system without `fallocate` must rely on its free space, though other programs may take that space.
             Err(Errno::OPNOTSUPP) => true,
             Err(_) => {
                 self.release(0);
