@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use paceline::redis::Store;
 use paceline::{Limit, Limiter, SharedLimiter};
-use paceline_servers::Redis;
+use paceline_test_support::Redis;
 use redis::aio::MultiplexedConnection;
 use tokio::task::JoinSet;
 

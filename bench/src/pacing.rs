@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use governor::{DefaultDirectRateLimiter, Quota};
 use paceline::{Limit, Limiter};
-use paceline_servers::Redis;
+use paceline_test_support::Redis;
 use tempfile::TempDir;
 use tokio::task::JoinSet;
 use tokio::time::sleep;

@@ -63,7 +63,7 @@ pub fn run() -> Result<()> {
 
 #[tokio::main(flavor = "current_thread")]
 async fn round(senders: u32) -> Result<Vec<f64>> {
-    let server = paceline_servers::Postgres::start(&[], &[]);
+    let server = paceline_test_support::Postgres::start(&[], &[]);
     let url = server.url.parse().map_err(anyhow::Error::msg)?;
     let folder = tempfile::tempdir()?;
     let store =

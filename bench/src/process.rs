@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-pub use paceline_servers::free_port;
+pub use paceline_test_support::free_port;
 
 /// The release binary, which `bench/run` builds beside this one.
 pub fn paceline() -> Result<PathBuf> {

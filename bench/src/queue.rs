@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use paceline_servers::{Postgres, Redis};
+use paceline_test_support::{Postgres, Redis};
 use serde_json::Value;
 
 use crate::http::Connection;

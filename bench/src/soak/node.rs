@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use paceline_servers::SmallDisk;
+use paceline_test_support::SmallDisk;
 use reqwest::Client;
 use serde_json::{Value, json};
 use tempfile::TempDir;

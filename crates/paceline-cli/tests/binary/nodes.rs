@@ -1,6 +1,6 @@
 //! Several gateways on one Redis and one PostgreSQL.
 
-use paceline_servers::{Postgres, Redis};
+use paceline_test_support::{Postgres, Redis};
 use reqwest::Method;
 use serde_json::json;
 use tokio::task::JoinSet;

@@ -1,6 +1,6 @@
 //! `--shadow` and `shadow = true`, which must never be the reason that a request fails.
 
-use paceline_servers::Redis;
+use paceline_test_support::Redis;
 use reqwest::Method;
 use tokio::io::AsyncWriteExt;
 

@@ -28,7 +28,7 @@ impl Backend for tempfile::TempDir {
     }
 }
 
-impl Backend for paceline_servers::Postgres {
+impl Backend for paceline_test_support::Postgres {
     fn new() -> Self {
         Self::start(&["fsync=off"], &[])
     }
@@ -76,4 +76,4 @@ macro_rules! suite {
 }
 
 suite!(sqlite, tempfile::TempDir);
-suite!(postgres, paceline_servers::Postgres);
+suite!(postgres, paceline_test_support::Postgres);

@@ -9,7 +9,7 @@ use paceline_queue::store::postgres::Postgres;
 use paceline_queue::store::{
     Accepted, DeliveryStore, IdempotencyState, IdempotencyStore, MessageStore, QueueStore, Result, StoreErrorKind,
 };
-use paceline_servers::Postgres as Server;
+use paceline_test_support::Postgres as Server;
 
 use crate::fixture::{Fixture, at_most, lane};
 

@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use paceline::redis::{Store, Unreachable};
 use paceline::{Clock, Limit, Limiter, Pacer, SharedLimiter};
-use paceline_servers::{Cluster, Redis, signal};
+use paceline_test_support::{Cluster, Redis, signal};
 
 use crate::{HOUR, SECOND, clock, limiter};
 

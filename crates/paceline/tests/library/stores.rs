@@ -8,7 +8,7 @@ use paceline::engine::{Counters, Enforced, Enforcer};
 use paceline::redis::Store;
 use paceline::{Clock, Policy};
 use paceline_core::classify::{Account, Facts};
-use paceline_servers::{Cluster, Redis};
+use paceline_test_support::{Cluster, Redis};
 
 use crate::{HOUR, SECOND, clock};
 

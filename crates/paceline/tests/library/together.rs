@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use paceline::{Call, Limit, Pacer, Tried};
-use paceline_servers::{Redis, signal};
+use paceline_test_support::{Redis, signal};
 
 use crate::shared::{connect, connect_from_afar, until};
 use crate::{HOUR, SECOND};

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use campaign::{Campaign, sheet};
-pub use paceline_servers::{SmallDisk, free_port, signal as send_signal};
+pub use paceline_test_support::{SmallDisk, free_port, signal as send_signal};
 pub use process::{Paceline, Reply, Setup, command, run};
 pub use program::{project_file, serve_with, spawn};
 use serde_json::{Value, json};

@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 
-use paceline_servers::SmallDisk;
+use paceline_test_support::SmallDisk;
 use reqwest::header::HeaderMap;
 use reqwest::{Client, Method, RequestBuilder};
 use ring::hmac;

@@ -1,4 +1,4 @@
-use paceline_servers::{Postgres, Redis};
+use paceline_test_support::{Postgres, Redis};
 
 use super::{Setup, Upstream};
 
