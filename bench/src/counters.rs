@@ -11,10 +11,10 @@ use paceline_test_support::Redis;
 use redis::aio::MultiplexedConnection;
 use tokio::task::JoinSet;
 
-use crate::{median, process, table_head, wait_out_the_hour};
+use crate::{avoid_hour_boundary, median, process, table_head};
 
-const RUN: Duration = Duration::from_millis(1_500);
-const PLENTY: u32 = 1_000_000_000;
+const RUN_TIME: Duration = Duration::from_millis(1_500);
+const UNREACHABLE_LIMIT: u32 = 1_000_000_000;
 
 #[derive(Clone, Copy)]
 struct Job {
@@ -26,15 +26,15 @@ struct Job {
 
 #[derive(Clone)]
 enum Caller {
-    Ours(SharedLimiter),
-    Theirs(MultiplexedConnection, Arc<redis::Script>),
+    Paceline(SharedLimiter),
+    Script(MultiplexedConnection, Arc<redis::Script>),
 }
 
 impl Caller {
     async fn is_admitted(&mut self, key: &str) -> Result<bool> {
         Ok(match self {
-            Self::Ours(limiter) => limiter.check(key).await?.is_admitted(),
-            Self::Theirs(connection, script) => script.key(key).invoke_async::<(bool, i64)>(connection).await?.0,
+            Self::Paceline(limiter) => limiter.check(key).await?.is_admitted(),
+            Self::Script(connection, script) => script.key(key).invoke_async::<(bool, i64)>(connection).await?.0,
         })
     }
 }
@@ -44,7 +44,7 @@ pub async fn run() -> Result<()> {
     let usual = Job { keys: 10_000, callers: 64, secondly: 200, hourly: 10_000 };
     let jobs = [
         ("10,000 keys", usual),
-        ("One hot key", Job { keys: 1, secondly: PLENTY, hourly: PLENTY, ..usual }),
+        ("One hot key", Job { keys: 1, secondly: UNREACHABLE_LIMIT, hourly: UNREACHABLE_LIMIT, ..usual }),
         ("Refusals over 10,000 keys", Job { hourly: 1, ..usual }),
         ("10,000 keys, 1,000 callers", Job { callers: 1_000, ..usual }),
         ("10,000 keys, a lone caller", Job { callers: 1, ..usual }),
@@ -75,7 +75,7 @@ pub async fn run() -> Result<()> {
 
 /// Microseconds of Redis's CPU for a decision, decisions a second, and microseconds of this process's CPU.
 async fn measure(job: Job, is_ours: bool) -> Result<[f64; 3]> {
-    wait_out_the_hour()?;
+    avoid_hour_boundary()?;
     let (server, second) = (Redis::start(&[]), Duration::from_secs(1));
     let store = Store::builder(&server.url, "bench").deny_on_failure(true).timeout(second).connect().await?;
     let limits = Limiter::builder().limit(Limit::token_bucket(job.secondly, second));
@@ -86,18 +86,18 @@ async fn measure(job: Job, is_ours: bool) -> Result<[f64; 3]> {
     let mut callers = Vec::new();
     for _ in 0..job.callers {
         callers.push(match is_ours {
-            true => Caller::Ours(limiter.clone()),
-            false => Caller::Theirs(client.get_multiplexed_async_connection().await?, script.clone()),
+            true => Caller::Paceline(limiter.clone()),
+            false => Caller::Script(client.get_multiplexed_async_connection().await?, script.clone()),
         });
     }
 
-    let (_, warmed) = call_for(RUN / 3, &callers, job).await?;
+    let (_, warmed) = call_for(RUN_TIME / 3, &callers, job).await?;
     let cpu = || anyhow::Ok([process::cpu(server.id())?, process::cpu(std::process::id())?]);
-    let (before, (decisions, admitted), after) = (cpu()?, call_for(RUN, &callers, job).await?, cpu()?);
+    let (before, (decisions, admitted), after) = (cpu()?, call_for(RUN_TIME, &callers, job).await?, cpu()?);
     let expected = if job.hourly == 1 { warmed + admitted <= job.keys } else { admitted == decisions };
     ensure!(expected, "{admitted} of {decisions} were admitted");
     let [theirs, own] = [0, 1].map(|who| (after[who] - before[who]).as_secs_f64() * 1e6 / f64::from(decisions));
-    Ok([theirs, f64::from(decisions) / RUN.as_secs_f64(), own])
+    Ok([theirs, f64::from(decisions) / RUN_TIME.as_secs_f64(), own])
 }
 
 /// How many decisions were made, and how many of them admitted.

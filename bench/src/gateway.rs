@@ -12,19 +12,19 @@ use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::http::{self, Connection};
-use crate::proxies::{self, Job, Proxy, SERVE, USUAL, compare};
+use crate::proxies::{self, DEFAULT_JOB, Job, Proxy, SERVE, compare};
 use crate::{process, table_head};
 
 pub fn run() -> Result<()> {
     let upstream = proxies::upstream("1")?;
     table_head(&["Job", "Gateway", "CPU, µs a request", "Requests a second", "p99, ms", "Its CPU over paceline's"]);
-    for (name, job) in [("proxied", USUAL), ("refused", Job { hourly: 1, ..USUAL })] {
+    for (name, job) in [("proxied", DEFAULT_JOB), ("refused", Job { hourly: 1, ..DEFAULT_JOB })] {
         let figures = compare(&[SERVE, Proxy::Haproxy, Proxy::Nginx].map(|proxy| (proxy, job)), upstream.port, 11)?;
         for (who, [cpu, rate, p99]) in ["paceline", "HAProxy", "nginx"].iter().zip(&figures) {
             println!("| {name} | {who} | {cpu:.1} | {rate:.0} | {p99:.2} | {:.2} |", cpu / figures[0][0]);
         }
     }
-    let idle = proxies::start(SERVE, USUAL, upstream.port)?;
+    let idle = proxies::start(SERVE, DEFAULT_JOB, upstream.port)?;
     std::thread::sleep(Duration::from_secs(2));
     println!("\nIdle, paceline is {:.1} MB resident.", process::resident_bytes(idle.server.id())? as f64 / 1e6);
     Ok(())
@@ -33,27 +33,38 @@ pub fn run() -> Result<()> {
 pub fn paths() -> Result<()> {
     rlimit::increase_nofile_limit(u64::MAX)?;
     let beside_haproxy = |name, job| (name, (SERVE, job), "HAProxy", (Proxy::Haproxy, job));
-    let with_keys = Job { senders: 5_000, header: Some("X-API-Key"), ..USUAL };
+    let with_keys = Job { senders: 5_000, header: Some("X-API-Key"), ..DEFAULT_JOB };
     let direct = Job { path: "/v2/whatsapp/messages/sendDirectly", ..with_keys };
     let (preset, large) = (format!("preset = 'ycloud'\n{}", accounts(5_000)), large_policy(1_000, 100_000));
     let (small, routed) = (large_policy(1, 5_000), Job { path: "/r0/send", ..with_keys });
     let (pace, serve) = (Proxy::Paceline("pace", None), |policy| Proxy::Paceline("serve", Some(policy)));
     let paths = [
-        beside_haproxy("1 connection", Job { connections: 1, ..USUAL }),
-        beside_haproxy("5,000 connections", Job { connections: 5_000, ..USUAL }),
-        beside_haproxy("A connection for each request", Job { header: Some("Connection"), ..USUAL }),
-        beside_haproxy("TLS", Job { tls: true, ..USUAL }),
-        beside_haproxy("TLS, a connection for each request", Job { tls: true, header: Some("Connection"), ..USUAL }),
-        beside_haproxy("HTTP/2", Job { http2: true, ..USUAL }),
+        beside_haproxy("1 connection", Job { connections: 1, ..DEFAULT_JOB }),
+        beside_haproxy("5,000 connections", Job { connections: 5_000, ..DEFAULT_JOB }),
+        beside_haproxy("A connection for each request", Job { header: Some("Connection"), ..DEFAULT_JOB }),
+        beside_haproxy("TLS", Job { tls: true, ..DEFAULT_JOB }),
+        beside_haproxy(
+            "TLS, a connection for each request",
+            Job { tls: true, header: Some("Connection"), ..DEFAULT_JOB },
+        ),
+        beside_haproxy("HTTP/2", Job { http2: true, ..DEFAULT_JOB }),
         beside_haproxy(
             "100 KiB of JSON, key last",
-            Job { text_bytes: 100 << 10, senders: 400, connections: 8, ..USUAL },
+            Job { text_bytes: 100 << 10, senders: 400, connections: 8, ..DEFAULT_JOB },
         ),
-        beside_haproxy("1 MiB of JSON, key last", Job { text_bytes: 1 << 20, senders: 50, connections: 8, ..USUAL }),
-        ("The preset's `sendDirectly`, 5,000 accounts", (serve(&preset), direct), "the usual job", (SERVE, USUAL)),
-        ("`pace` with room to spare", (pace, USUAL), "`serve`", (SERVE, USUAL)),
-        ("`pace` with room to spare", (pace, USUAL), "no policy at all", (serve(""), USUAL)),
-        ("Two threads", (SERVE, Job { threads: 2, ..USUAL }), "one thread", (SERVE, USUAL)),
+        beside_haproxy(
+            "1 MiB of JSON, key last",
+            Job { text_bytes: 1 << 20, senders: 50, connections: 8, ..DEFAULT_JOB },
+        ),
+        (
+            "The preset's `sendDirectly`, 5,000 accounts",
+            (serve(&preset), direct),
+            "the usual job",
+            (SERVE, DEFAULT_JOB),
+        ),
+        ("`pace` with room to spare", (pace, DEFAULT_JOB), "`serve`", (SERVE, DEFAULT_JOB)),
+        ("`pace` with room to spare", (pace, DEFAULT_JOB), "no policy at all", (serve(""), DEFAULT_JOB)),
+        ("Two threads", (SERVE, Job { threads: 2, ..DEFAULT_JOB }), "one thread", (SERVE, DEFAULT_JOB)),
         ("1,000 routes, 100,000 accounts", (serve(&large), routed), "1 route, 5,000 accounts", (serve(&small), routed)),
     ];
     let upstream = proxies::upstream("1")?;
@@ -93,7 +104,7 @@ pub async fn policy() -> Result<()> {
     table_head(&["Routes", "Accounts", "Start, s", "Reload, s", "Resident, MB"]);
     for (routes, count) in [(100, 10_000), (1_000, 100_000), (10_000, 500_000)] {
         let (policy, began) = (large_policy(routes, count), Instant::now());
-        let running = proxies::start(Proxy::Paceline("serve", Some(&policy)), USUAL, 1)?;
+        let running = proxies::start(Proxy::Paceline("serve", Some(&policy)), DEFAULT_JOB, 1)?;
         let (start, began) = (began.elapsed().as_secs_f64(), Instant::now());
         ensure!(Connection::open(running.admin).await?.post("/api/reload", "".into()).await? == 200);
         let reload = began.elapsed().as_secs_f64();
@@ -112,7 +123,7 @@ pub fn stream() -> Result<()> {
     for (mebibytes, (who, proxy)) in
         [100, 1_024].into_iter().flat_map(|size| [(size, ("paceline", SERVE)), (size, ("HAProxy", Proxy::Haproxy))])
     {
-        let running = proxies::start(proxy, USUAL, upstream)?;
+        let running = proxies::start(proxy, DEFAULT_JOB, upstream)?;
         let (mut stream, began, before) =
             (TcpStream::connect(("127.0.0.1", running.port))?, Instant::now(), running.server.cpu()?);
         write!(stream, "PUT /file HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n", mebibytes << 20)?;

@@ -18,7 +18,7 @@ use tower_governor::{GovernorError, GovernorLayer};
 use crate::limiter::key;
 use crate::{median, proxies, table_head};
 
-const PLENTY: u32 = 1_000_000_000;
+const UNREACHABLE_LIMIT: u32 = 1_000_000_000;
 const SECOND: Duration = Duration::from_secs(1);
 
 #[tokio::main(flavor = "current_thread")]
@@ -30,11 +30,11 @@ pub async fn run() -> Result<()> {
     };
     for keys in [100, 1_000_000] {
         let trace: Vec<String> = (0..1_000_000).map(|_| key(fastrand::usize(..keys))).collect();
-        let limits =
-            [Limit::token_bucket, Limit::fixed_window, Limit::sliding_window].map(|limit| limit(PLENTY, 60 * SECOND));
-        for limit in limits.into_iter().chain([Limit::in_flight(PLENTY)]) {
+        let limits = [Limit::token_bucket, Limit::fixed_window, Limit::sliding_window]
+            .map(|limit| limit(UNREACHABLE_LIMIT, 60 * SECOND));
+        for limit in limits.into_iter().chain([Limit::in_flight(UNREACHABLE_LIMIT)]) {
             let ours = Limiter::builder().limit(limit).build()?;
-            let theirs = governor::RateLimiter::keyed(governor::Quota::per_minute(PLENTY.try_into()?));
+            let theirs = governor::RateLimiter::keyed(governor::Quota::per_minute(UNREACHABLE_LIMIT.try_into()?));
             let round = |_| {
                 (time(&trace, |key| ours.check(key).is_admitted()), time(&trace, |key| theirs.check_key(key).is_ok()))
             };
@@ -46,7 +46,7 @@ pub async fn run() -> Result<()> {
         let mut ours = LimitLayer::new(limiter, |head| tenant(&head.headers)).layer(inner);
         let config = GovernorConfigBuilder::default()
             .per_nanosecond(60)
-            .burst_size(PLENTY)
+            .burst_size(UNREACHABLE_LIMIT)
             .key_extractor(Tenant)
             .use_headers()
             .finish();

@@ -75,7 +75,7 @@ fn time(decide: &(impl Fn(&String) -> bool + Sync), traces: &[Vec<String>]) -> f
 }
 
 /// Runs in a process of its own, so that no freed memory is reused.
-pub fn print_bytes_a_key(who: &str, keys: usize) -> Result<()> {
+pub fn print_bytes_per_key(who: &str, keys: usize) -> Result<()> {
     let before = process::resident_bytes(std::process::id())?;
     let decide: Box<dyn Fn(&String) -> bool> = if who == "paceline" { Box::new(ours()) } else { Box::new(theirs()) };
     (0..keys).for_each(|number| assert!(decide(&key(number))));

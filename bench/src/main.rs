@@ -47,7 +47,7 @@ fn main() -> Result<()> {
     if let [mode, who, keys] = &names[..]
         && mode == limiter::MEMORY_CHILD
     {
-        return limiter::print_bytes_a_key(who, keys.parse()?);
+        return limiter::print_bytes_per_key(who, keys.parse()?);
     }
     if let [mode, minutes @ ..] = &names[..]
         && mode == "soak"
@@ -70,7 +70,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 }
 
 /// An hourly window must not turn during a run.
-fn wait_out_the_hour() -> Result<()> {
+fn avoid_hour_boundary() -> Result<()> {
     let left = 3_600 - std::time::UNIX_EPOCH.elapsed()?.as_secs() % 3_600;
     std::thread::sleep(std::time::Duration::from_secs(if left < 8 { left } else { 0 }));
     Ok(())

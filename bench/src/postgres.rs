@@ -14,7 +14,7 @@ use tokio_postgres::NoTls;
 
 use crate::{median, queue, table_head};
 
-const RUN: Duration = Duration::from_secs(3);
+const RUN_TIME: Duration = Duration::from_secs(3);
 const CALLERS: usize = 64;
 
 /// Each baseline's table.
@@ -103,7 +103,7 @@ where
     let began = Instant::now();
     let repeat = |caller: C| async move {
         let mut calls = 0.0;
-        while began.elapsed() < RUN {
+        while began.elapsed() < RUN_TIME {
             call(caller.clone()).await?;
             calls += 1.0;
         }

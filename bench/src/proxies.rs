@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::process::{self, Server, free_port, on_cores};
-use crate::{PEERS, median, wait_out_the_hour};
+use crate::{PEERS, avoid_hour_boundary, median};
 
 /// Who does a job.
 #[derive(Clone, Copy)]
@@ -35,7 +35,7 @@ pub struct Job<'j> {
     pub threads: u32,
 }
 
-pub const USUAL: Job = Job {
+pub const DEFAULT_JOB: Job = Job {
     path: "/send",
     hourly: 1_000_000_000,
     senders: 10_000,
@@ -105,15 +105,15 @@ pub fn start(proxy: Proxy, job: Job, upstream: u16) -> Result<Running> {
 }
 
 /// For each entrant, the medians of: microseconds of CPU for a request, requests a second, and p99 in milliseconds.
-pub fn compare(entrants: &[(Proxy, Job)], upstream: u16, rounds: usize) -> Result<Vec<[f64; 3]>> {
-    let round = |_| entrants.iter().map(|&(proxy, job)| measure(proxy, job, upstream)).collect::<Result<Vec<_>>>();
+pub fn compare(candidates: &[(Proxy, Job)], upstream: u16, rounds: usize) -> Result<Vec<[f64; 3]>> {
+    let round = |_| candidates.iter().map(|&(proxy, job)| measure(proxy, job, upstream)).collect::<Result<Vec<_>>>();
     let rounds = (0..rounds).map(round).collect::<Result<Vec<_>>>()?;
     let medians = |who: usize| [0, 1, 2].map(|column| median(rounds.iter().map(|round| round[who][column]).collect()));
-    Ok((0..entrants.len()).map(medians).collect())
+    Ok((0..candidates.len()).map(medians).collect())
 }
 
 fn measure(proxy: Proxy, job: Job, upstream: u16) -> Result<[f64; 3]> {
-    wait_out_the_hour()?;
+    avoid_hour_boundary()?;
     let running = start(proxy, job, upstream)?;
     let load = |seconds| if job.http2 { h2load(&running, job, seconds) } else { wrk(running.port, job, seconds) };
     load(1)?;
@@ -127,7 +127,7 @@ fn measure(proxy: Proxy, job: Job, upstream: u16) -> Result<[f64; 3]> {
     Ok([cpu * 1e6 / requests, requests / 2.0, p99 / 1e3])
 }
 
-fn printed(command: &mut Command) -> Result<String> {
+fn stdout_of(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8(command.output().with_context(|| format!("cannot run {command:?}"))?.stdout)?)
 }
 
@@ -136,7 +136,7 @@ fn wrk(port: u16, job: Job, seconds: u32) -> Result<[f64; 4]> {
     let mut wrk = on_cores("1", "wrk");
     wrk.args(["-t1", &format!("-c{}", job.connections), &format!("-d{seconds}s"), "-s", &format!("{PEERS}/load.lua")]);
     wrk.args([&format!("http{}://127.0.0.1:{port}", if job.tls { "s" } else { "" }), "--", job.path]);
-    let output = printed(wrk.args([job.senders, job.text_bytes].map(|number| number.to_string())).args(job.header))?;
+    let output = stdout_of(wrk.args([job.senders, job.text_bytes].map(|number| number.to_string())).args(job.header))?;
     let figures = output.lines().last().unwrap_or_default().split(' ').map(str::parse).collect::<Result<Vec<f64>, _>>();
     figures.ok().and_then(|figures| figures.try_into().ok()).with_context(|| format!("wrk printed: {output}"))
 }
@@ -150,7 +150,7 @@ fn h2load(running: &Running, job: Job, seconds: u32) -> Result<[f64; 4]> {
     )?;
     let mut h2load = on_cores("1", "h2load");
     h2load.args(["-c8", &format!("-m{}", job.connections / 8), &format!("-D{seconds}"), "-d"]).arg(body);
-    let output = printed(h2load.arg(format!("http://127.0.0.1:{}{}", running.port, job.path)))?;
+    let output = stdout_of(h2load.arg(format!("http://127.0.0.1:{}{}", running.port, job.path)))?;
     let words: Vec<&str> = output.split_whitespace().collect();
     let count = |label: &str| {
         let found = words.windows(2).find(|pair| pair[1] == label).and_then(|pair| pair[0].parse().ok());

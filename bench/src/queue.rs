@@ -14,7 +14,7 @@ use crate::{PEERS, median, proxies, table_head};
 
 const MESSAGES: u64 = 100_000;
 /// The store may put off indexing about this many, so the clock starts after them.
-const RUN_UP: u64 = 150_000;
+const WARM_UP_MESSAGES: u64 = 150_000;
 
 /// The preset's queued route, with its rates out of the way.
 const POLICY: &str = "preset = 'ycloud'\nqueue.max_waiting = 10000000\n[quotas]\n\
@@ -158,7 +158,7 @@ impl Node {
     }
 
     fn accept_and_drain(&self, senders: u32) -> Result<[f64; 2]> {
-        let accepts = self.accept(senders, RUN_UP + MESSAGES)?;
+        let accepts = self.accept(senders, WARM_UP_MESSAGES + MESSAGES)?;
         self.admin("POST", "/api/queue/resume")?;
         Ok([accepts, self.rate_of("sent", MESSAGES)?])
     }

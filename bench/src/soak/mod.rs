@@ -2,8 +2,8 @@
 //! upstream that goes down or answers 404. It fails unless memory and descriptors stay flat, no limit is overrun, and
 //! nothing is lost or repeated.
 
-mod ledger;
 mod node;
+mod recorder;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ledger::{EMAILS_AN_HOUR, Ledger};
 use node::Node;
+use recorder::{EMAILS_AN_HOUR, Recorder};
 use serde_json::json;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{MissedTickBehavior, interval, sleep};
@@ -23,7 +23,7 @@ use crate::table_head;
 
 /// One kind of request, made by `workers` that each start one every `millis`.
 #[derive(Clone, Copy)]
-struct Stream {
+struct Workload {
     path: &'static str,
     prefer: &'static str,
     senders: std::ops::RangeTo<u64>,
@@ -31,19 +31,19 @@ struct Stream {
     millis: u64,
 }
 
-const STREAMS: [Stream; 5] = [
+const WORKLOADS: [Workload; 5] = [
     // Both share the first sender's ceiling.
-    Stream { path: "/v2/whatsapp/messages/sendDirectly", prefer: "wait=5", senders: ..1, workers: 8, millis: 100 },
-    Stream { path: "/v2/whatsapp/messages", prefer: "wait=5", senders: ..20, workers: 4, millis: 50 },
-    Stream {
+    Workload { path: "/v2/whatsapp/messages/sendDirectly", prefer: "wait=5", senders: ..1, workers: 8, millis: 100 },
+    Workload { path: "/v2/whatsapp/messages", prefer: "wait=5", senders: ..20, workers: 4, millis: 50 },
+    Workload {
         path: "/v2/whatsapp/messages/sendDirectly",
         prefer: "wait=5",
         senders: ..9_999_999,
         workers: 2,
         millis: 50,
     },
-    Stream { path: "/v2/sms", prefer: "respond-async", senders: ..1, workers: 1, millis: 50 },
-    Stream { path: "/v2/emails", prefer: "wait=1", senders: ..1, workers: 1, millis: 500 },
+    Workload { path: "/v2/sms", prefer: "respond-async", senders: ..1, workers: 1, millis: 50 },
+    Workload { path: "/v2/emails", prefer: "wait=1", senders: ..1, workers: 1, millis: 500 },
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -85,8 +85,8 @@ const FAULTS: [Fault; 19] = {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(minutes: u64) -> Result<()> {
-    let (ledger, upstream) = (Arc::new(Ledger::default()), free_port());
-    let mut serving = ledger.serve(upstream)?;
+    let (recorder, upstream) = (Arc::new(Recorder::default()), free_port());
+    let mut serving = recorder.serve(upstream)?;
     let emails = format!(
         "quotas.emails = {{ per = ['account'], limits = [{{ rate = '{EMAILS_AN_HOUR}/h', algorithm = 'sliding_window' }}] }}"
     );
@@ -94,59 +94,59 @@ pub async fn run(minutes: u64) -> Result<()> {
     let mut nodes = [Node::start("pace", "", serve.port)?, serve];
     let (client, mut traffic) =
         (reqwest::Client::builder().no_proxy().retry(reqwest::retry::never()).build()?, JoinSet::new());
-    for stream in STREAMS.into_iter().flat_map(|stream| std::iter::repeat_n(stream, stream.workers)) {
-        traffic.spawn(send(stream, client.clone(), nodes[0].port, ledger.clone()));
+    for workload in WORKLOADS.into_iter().flat_map(|workload| std::iter::repeat_n(workload, workload.workers)) {
+        traffic.spawn(send(workload, client.clone(), nodes[0].port, recorder.clone()));
     }
-    (0..4).for_each(|_| _ = traffic.spawn(junk(client.clone(), nodes[1].port)));
+    (0..4).for_each(|_| _ = traffic.spawn(send_one_off_keys(client.clone(), nodes[1].port)));
 
     let (began, length, mut samples) = (Instant::now(), Duration::from_secs(60 * minutes), Vec::new());
-    let mut tally = BTreeMap::<Fault, u32>::new();
+    let mut fault_counts = BTreeMap::<Fault, u32>::new();
     for (step, &fault) in FAULTS.iter().cycle().enumerate().take_while(|_| began.elapsed() < length) {
         sleep(Duration::from_secs(5)).await;
         // Kills would hide a leak, so the second half has none.
         let may_kill = began.elapsed() < length / 2;
         let fault = if fault == Fault::Kill && !may_kill { Fault::Reload } else { fault };
-        let (node, a_while) = (&mut nodes[step % 2], Duration::from_millis(fastrand::u64(200..8_000)));
+        let (node, outage) = (&mut nodes[step % 2], Duration::from_millis(fastrand::u64(200..8_000)));
         match fault {
             Fault::Reload => node.reload(&client).await?,
             Fault::Kill => node.kill_and_restart()?,
             Fault::UpstreamDown => {
                 serving.abort();
-                sleep(a_while / 2).await;
-                serving = ledger.serve(upstream)?;
+                sleep(outage / 2).await;
+                serving = recorder.serve(upstream)?;
             }
             Fault::Unrouted => {
-                ledger.set_unrouted(true);
-                sleep(a_while).await;
-                ledger.set_unrouted(false);
+                recorder.set_unrouted(true);
+                sleep(outage).await;
+                recorder.set_unrouted(false);
             }
             Fault::FullDisk => {
                 // This thread times the arrivals, which would look bunched if it stood still.
                 let disk = node.disk.clone();
                 spawn_blocking(move || disk.fill()).await?;
-                sleep(a_while).await;
+                sleep(outage).await;
                 if may_kill {
                     node.kill_and_restart()?;
-                    *tally.entry(Fault::Kill).or_default() += 1;
+                    *fault_counts.entry(Fault::Kill).or_default() += 1;
                 }
                 let disk = node.disk.clone();
                 spawn_blocking(move || disk.free()).await?;
             }
-            Fault::Rotation => ledger.rotate_key(),
+            Fault::Rotation => recorder.rotate_key(),
             Fault::Rekey => {
                 for node in &nodes {
-                    node.rekey(&client, &ledger.key()).await?;
+                    node.rekey(&client, &recorder.key()).await?;
                 }
             }
         }
-        *tally.entry(fault).or_default() += 1;
+        *fault_counts.entry(fault).or_default() += 1;
         samples.push([nodes[0].footprint()?, nodes[1].footprint()?]);
     }
     traffic.shutdown().await;
 
     let mut unknown = Vec::new();
     for node in &nodes {
-        unknown.extend(node.unknown_once_drained(&client, &ledger.key()).await?);
+        unknown.extend(node.unknown_once_drained(&client, &recorder.key()).await?);
     }
     table_head(&[
         "Process",
@@ -164,29 +164,30 @@ pub async fn run(minutes: u64) -> Result<()> {
         println!("| {name} | {} | {} | {} | {} |", peak(3, 0), peak(4, 0), peak(3, 1), peak(4, 1));
         is_flat &= peak(4, 0) <= peak(3, 0) * 11 / 10 + 4 && peak(4, 1) <= peak(3, 1) + 32;
     }
-    println!("\nFaults: {tally:?}.");
-    ledger.audit(&unknown)?;
+    println!("\nFaults: {fault_counts:?}.");
+    recorder.audit(&unknown)?;
     ensure!(is_flat, "memory or descriptors grew");
     Ok(())
 }
 
-async fn send(stream: Stream, client: reqwest::Client, port: u16, ledger: Arc<Ledger>) {
-    static NUMBERS: AtomicU64 = AtomicU64::new(0);
-    let mut ticks = interval(Duration::from_millis(stream.millis));
+async fn send(workload: Workload, client: reqwest::Client, port: u16, recorder: Arc<Recorder>) {
+    static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+    let mut ticks = interval(Duration::from_millis(workload.millis));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     loop {
         ticks.tick().await;
-        let (id, from) = (NUMBERS.fetch_add(1, Relaxed), format!("+1555{:07}", fastrand::u64(stream.senders)));
+        let (id, from) = (NEXT_ID.fetch_add(1, Relaxed), format!("+1555{:07}", fastrand::u64(workload.senders)));
         let body = json!({ "from": from, "to": format!("+1556{id:07}"), "externalId": id.to_string() });
-        let request = client.post(format!("http://127.0.0.1:{port}{}", stream.path)).header("x-api-key", ledger.key());
-        if let Ok(response) = request.header("prefer", stream.prefer).body(body.to_string()).send().await {
-            ledger.answered(id, &response);
+        let request =
+            client.post(format!("http://127.0.0.1:{port}{}", workload.path)).header("x-api-key", recorder.key());
+        if let Ok(response) = request.header("prefer", workload.prefer).body(body.to_string()).send().await {
+            recorder.record_response(id, &response);
         }
     }
 }
 
 /// Credentials that are used once, and that the upstream refuses.
-async fn junk(client: reqwest::Client, port: u16) {
+async fn send_one_off_keys(client: reqwest::Client, port: u16) {
     let mut ticks = interval(Duration::from_millis(4));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     loop {

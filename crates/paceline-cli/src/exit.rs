@@ -10,7 +10,7 @@ pub enum Failure {
     /// Exit code 1.
     Failed(anyhow::Error),
     /// The command has said all there is to say.
-    Told(u8),
+    Reported(u8),
 }
 
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -22,7 +22,7 @@ impl Failure {
 
     pub fn report(self) -> ExitCode {
         let (text, code) = match self {
-            Self::Told(code) => return code.into(),
+            Self::Reported(code) => return code.into(),
             Self::Usage(text) => (text, 2),
             Self::Failed(error) => (format!("error: {error:#}"), 1),
         };

@@ -9,15 +9,15 @@ use rlibphonenumber::{
 };
 
 /// Why a text is no address. It follows the text in a sentence.
-pub type Fault = &'static str;
+pub type AddressError = &'static str;
 
 const MEXICAN_MOBILE: &str = "521";
 
-const NO_ADDRESS: Fault = "is neither a phone number nor an email address";
-const SEVERAL: Fault = "seems to hold more than one recipient; give each a row of its own";
-const UNKNOWN_CODE: Fault = "does not begin with any country's calling code";
-const TWO_READINGS: Fault = "is one number if it begins with a calling code and another if not; write it with +";
-const NO_COUNTRY: Fault = "has no + before a country code; write it so, or say how to read such numbers with \
+const NO_ADDRESS: AddressError = "is neither a phone number nor an email address";
+const SEVERAL: AddressError = "seems to hold more than one recipient; give each a row of its own";
+const UNKNOWN_CODE: AddressError = "does not begin with any country's calling code";
+const TWO_READINGS: AddressError = "is one number if it begins with a calling code and another if not; write it with +";
+const NO_COUNTRY: AddressError = "has no + before a country code; write it so, or say how to read such numbers with \
                            --country XX (the country that they are in) or --country any (all begin with a calling code)";
 
 /// How to read a phone number that has no `+` or `00`.
@@ -45,24 +45,24 @@ impl FromStr for Country {
 }
 
 /// Whether a text is something else than a phone number, such as an email address or a user's id.
-pub fn is_no_number(text: &str) -> bool {
+pub fn is_not_a_phone_number(text: &str) -> bool {
     text.contains('@') || text.trim_start().starts_with(char::is_alphabetic)
 }
 
 /// Checks that a text is `count` email addresses with commas between them. Each may have a name, as in `Ada <a@b.example>`.
-pub fn check_emails(text: &str, count: usize) -> Result<(), Fault> {
+pub fn check_emails(text: &str, count: usize) -> Result<(), AddressError> {
     if text.matches('@').count() > count {
         return Err(SEVERAL);
     }
     let options = Options::default().with_required_tld().without_domain_literal();
-    let is_one =
+    let is_address =
         |part: &str| !part.contains(char::is_control) && EmailAddress::parse_with_options(part.trim(), options).is_ok();
-    let is_valid = text.split(',').count() == count && text.split(',').all(is_one);
+    let is_valid = text.split(',').count() == count && text.split(',').all(is_address);
     is_valid.then_some(()).ok_or("is not an email address")
 }
 
 /// A phone number in E.164. It needs a possible length, but no assigned range, since those change faster than releases.
-pub fn phone_number(text: &str, country: Option<Country>) -> Result<String, Fault> {
+pub fn phone_number(text: &str, country: Option<Country>) -> Result<String, AddressError> {
     let (has_plus, digits) = digits(text)?;
     let number = match (country, digits.strip_prefix("00")) {
         (Some(Country::Only(region)), _) if !has_plus => dialled_in(region, &digits),
@@ -75,7 +75,7 @@ pub fn phone_number(text: &str, country: Option<Country>) -> Result<String, Faul
 
 /// Whether a number has a `+`, and its digits. libphonenumber alone would find a number in almost any text, turn
 /// letters into digits, and drop an extension or a second number in silence.
-fn digits(text: &str) -> Result<(bool, String), Fault> {
+fn digits(text: &str) -> Result<(bool, String), AddressError> {
     let text = without_fraction(text.trim().trim_start_matches('\''))?;
     let is_dash = |c: char| matches!(c, '-' | '\u{2010}'..='\u{2015}' | '\u{2212}');
     // Direction marks come along when a number is copied from a contact card.
@@ -105,7 +105,7 @@ fn digits(text: &str) -> Result<(bool, String), Fault> {
 }
 
 /// Drops the `.0` of a number that went through a float.
-pub fn without_fraction(text: &str) -> Result<&str, Fault> {
+pub fn without_fraction(text: &str) -> Result<&str, AddressError> {
     let is_number =
         |whole: &str| whole.len() > 6 && whole.trim_start_matches('+').bytes().all(|byte| byte.is_ascii_digit());
     match text.split_once('.').filter(|(whole, _)| is_number(whole)) {
@@ -116,17 +116,17 @@ pub fn without_fraction(text: &str) -> Result<&str, Fault> {
 }
 
 /// Digits that begin with a calling code. A trunk prefix after the code is dropped where the country drops it.
-fn international(digits: &str) -> Result<PhoneNumber, Fault> {
+fn international(digits: &str) -> Result<PhoneNumber, AddressError> {
     // Mexico no longer dials a 1 before a mobile number, but WhatsApp's ids, and so many lists, still have it.
     let text = match digits.strip_prefix(MEXICAN_MOBILE).filter(|rest| rest.len() == 10) {
         Some(rest) => format!("+52{rest}"),
         None => format!("+{digits}"),
     };
-    possible(NUMBERS.parse(text, None))
+    check_length(NUMBERS.parse(text, None))
 }
 
 /// Other spellings of a number in E.164, which a reader that did not know its country would have left as they are.
-pub fn unmended_spellings(number: &str) -> Vec<String> {
+pub fn unnormalized_spellings(number: &str) -> Vec<String> {
     let Some(parsed) = number.strip_prefix('+').and_then(|digits| international(digits).ok()) else {
         return Vec::new();
     };
@@ -136,21 +136,21 @@ pub fn unmended_spellings(number: &str) -> Vec<String> {
     vec![number[1..].into(), with_prefix[1..].into(), with_prefix]
 }
 
-fn is_same(a: &PhoneNumber, b: &PhoneNumber) -> bool {
+fn is_same_number(a: &PhoneNumber, b: &PhoneNumber) -> bool {
     (a.country_code, a.national_number) == (b.country_code, b.national_number)
 }
 
 /// Digits as someone in `region` might write them: nationally, after its calling code, or after a prefix for abroad.
-fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, Fault> {
+fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, AddressError> {
     let abroad = || {
         let parsed = NUMBERS.parse_and_keep_raw_input(digits, Some(region)).ok()?;
         let has_prefix = parsed.country_code_source() == CountryCodeSource::FromNumberWithIdd;
-        possible(Ok(parsed)).ok().filter(|_| has_prefix)
+        check_length(Ok(parsed)).ok().filter(|_| has_prefix)
     };
     if let Some(after_prefix) = digits.strip_prefix("00") {
         // Some countries' own prefixes for abroad are longer and also begin with 00, as Australia's 0011 does.
         return match (international(after_prefix), abroad()) {
-            (Ok(plain), Some(local)) if !is_same(&plain, &local) => match (plain.is_valid(), local.is_valid()) {
+            (Ok(plain), Some(local)) if !is_same_number(&plain, &local) => match (plain.is_valid(), local.is_valid()) {
                 (true, false) => Ok(plain),
                 (false, true) => Ok(local),
                 _ => Err("could be a number in either of two countries; write it with +"),
@@ -163,8 +163,10 @@ fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, Fault> {
     let whole = international(digits).ok();
     let has_own_code = digits.starts_with(&code);
     match (national, whole) {
-        (Ok(national), Some(whole)) if national.is_valid() && whole.is_valid() && !is_same(&national, &whole) => {
-            likelier(digits, national, whole)
+        (Ok(national), Some(whole))
+            if national.is_valid() && whole.is_valid() && !is_same_number(&national, &whole) =>
+        {
+            likelier_reading(digits, national, whole)
         }
         (Ok(national), _) if national.is_valid() => Ok(national),
         (_, Some(whole)) if has_own_code => Ok(whole),
@@ -178,12 +180,13 @@ fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, Fault> {
 }
 
 /// Chooses for digits that are a valid number both nationally and as a whole, with a calling code at their start.
-fn likelier(digits: &str, national: PhoneNumber, whole: PhoneNumber) -> Result<PhoneNumber, Fault> {
+fn likelier_reading(digits: &str, national: PhoneNumber, whole: PhoneNumber) -> Result<PhoneNumber, AddressError> {
     let is_mobile = |number: &PhoneNumber| NUMBERS.get_number_type(number) == PhoneNumberType::Mobile;
-    let is_spelt_so = NUMBERS.normalize_digits_only(national.format_as(PhoneNumberFormat::National)) == digits;
+    let matches_national_format =
+        NUMBERS.normalize_digits_only(national.format_as(PhoneNumberFormat::National)) == digits;
     let is_domestic = national.country_code == whole.country_code;
     match (is_mobile(&national), is_mobile(&whole)) {
-        _ if is_spelt_so => Ok(national),
+        _ if matches_national_format => Ok(national),
         // From here on the national number has lost its trunk prefix, as it does in a spreadsheet.
         (false, true) if is_domestic => Ok(whole),
         (false, true) => Err(TWO_READINGS),
@@ -192,9 +195,9 @@ fn likelier(digits: &str, national: PhoneNumber, whole: PhoneNumber) -> Result<P
     }
 }
 
-fn possible(parsed: Result<PhoneNumber, ParseError>) -> Result<PhoneNumber, Fault> {
-    const TOO_SHORT: Fault = "has too few digits for its country";
-    const TOO_LONG: Fault = "has too many digits for its country";
+fn check_length(parsed: Result<PhoneNumber, ParseError>) -> Result<PhoneNumber, AddressError> {
+    const TOO_SHORT: AddressError = "has too few digits for its country";
+    const TOO_LONG: AddressError = "has too many digits for its country";
     let number = parsed.map_err(|error| match error {
         ParseError::InvalidCountryCode => UNKNOWN_CODE,
         ParseError::TooLongNsn => TOO_LONG,
@@ -221,7 +224,7 @@ fn possible(parsed: Result<PhoneNumber, ParseError>) -> Result<PhoneNumber, Faul
 mod tests {
     use super::*;
 
-    fn read(text: &str, country: &str) -> Result<String, Fault> {
+    fn read(text: &str, country: &str) -> Result<String, AddressError> {
         phone_number(text, Some(country).filter(|code| !code.is_empty()).map(|code| code.parse().unwrap()))
     }
 
@@ -260,7 +263,7 @@ mod tests {
     }
 
     #[test]
-    fn what_is_in_doubt_is_refused() {
+    fn an_ambiguous_or_malformed_number_is_refused() {
         for (text, country, expected) in [
             ("131 2555 0142", "", "--country"),
             ("+1 555 020 001", "", "too few"),
@@ -280,7 +283,7 @@ mod tests {
             ("030 1234\n567890", "DE", "more than one"),
         ] {
             assert!(
-                read(text, country).is_err_and(|fault| fault.contains(expected)),
+                read(text, country).is_err_and(|error| error.contains(expected)),
                 "{text}: {:?}",
                 read(text, country)
             );
@@ -295,9 +298,9 @@ mod tests {
                 let e164 = number.format_as(PhoneNumberFormat::E164);
                 for text in [&number.format_as(PhoneNumberFormat::National), &e164[1..], &e164] {
                     let read = phone_number(text, Some(Country::Only(region)));
-                    let is_in_doubt =
+                    let is_ambiguous =
                         kind == PhoneNumberType::FixedLine && text == &e164[1..] && read == Err(TWO_READINGS);
-                    assert!(read.as_deref() == Ok(&*e164) || is_in_doubt, "{text} in {region:?}: {read:?}");
+                    assert!(read.as_deref() == Ok(&*e164) || is_ambiguous, "{text} in {region:?}: {read:?}");
                 }
             }
         }

@@ -15,7 +15,7 @@ use crate::table::cell;
 
 /// The most ids in one look-up.
 const MAX_LOOKUP: usize = 1_000;
-const OWN_QUEUE: &str = "its own queue, as ";
+const EMBEDDED_QUEUE_PREFIX: &str = "its own queue, as ";
 
 pub struct QueueClient {
     http: reqwest::Client,
@@ -28,7 +28,7 @@ pub struct QueueClient {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Status {
+pub struct MessageStatus {
     id: String,
     pub status: State,
     pub provider_id: Option<String>,
@@ -38,8 +38,8 @@ pub struct Status {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Found {
-    messages: Vec<Status>,
+struct LookupResponse {
+    messages: Vec<MessageStatus>,
     ids: Vec<Option<String>>,
     queues_for: Option<String>,
     #[serde(default)]
@@ -50,17 +50,19 @@ impl QueueClient {
     /// The client of the `pace` at `via`, or else of a queue of this run's own, whose `url` is set when that starts.
     pub fn new(via: Option<&Uri>, credential: HeaderMap, account: &str) -> Result<Self> {
         let url = via.map(|url| url.to_string().trim_end_matches('/').to_owned());
-        let name = url.as_ref().map_or_else(|| format!("{OWN_QUEUE}{account}"), |url| format!("{url}, as {account}"));
+        let name = url
+            .as_ref()
+            .map_or_else(|| format!("{EMBEDDED_QUEUE_PREFIX}{account}"), |url| format!("{url}, as {account}"));
         Ok(Self { http: crate::args::local_client()?, url: url.unwrap_or_default(), credential, name })
     }
 
     /// The account in the ledger's name for a queue, if that queue is the state folder's own.
-    pub fn own_account(name: &str) -> Option<&str> {
-        name.strip_prefix(OWN_QUEUE)
+    pub fn embedded_account(name: &str) -> Option<&str> {
+        name.strip_prefix(EMBEDDED_QUEUE_PREFIX)
     }
 
-    pub fn is_own(&self) -> bool {
-        Self::own_account(&self.name).is_some()
+    pub fn is_embedded(&self) -> bool {
+        Self::embedded_account(&self.name).is_some()
     }
 
     fn request(&self, method: Method, path: &str) -> RequestBuilder {
@@ -82,17 +84,17 @@ impl QueueClient {
             .header("idempotency-key", key);
         let (status, body) = self.call(request).await?;
         let id = serde_json::from_slice::<Value>(&body).ok().filter(|_| status == StatusCode::ACCEPTED);
-        id.and_then(|answer| Some(answer["id"].as_str()?.into())).ok_or_else(|| refusal(status, &body))
+        id.and_then(|answer| Some(answer["id"].as_str()?.into())).ok_or_else(|| error_from_response(status, &body))
     }
 
-    async fn find(&self, wanted: Value) -> Result<Found> {
+    async fn find(&self, wanted: Value) -> Result<LookupResponse> {
         let (status, body) =
             self.call(self.request(Method::POST, "/_paceline/messages").body(wanted.to_string())).await?;
-        serde_json::from_slice(&body).map_err(|_| refusal(status, &body))
+        serde_json::from_slice(&body).map_err(|_| error_from_response(status, &body))
     }
 
     /// The states of those of the messages that the queue has. With `withdraw`, it first cancels those that wait.
-    pub async fn look_up(&self, ids: &[&str], withdraw: bool) -> Result<HashMap<String, Status>> {
+    pub async fn look_up(&self, ids: &[&str], withdraw: bool) -> Result<HashMap<String, MessageStatus>> {
         let mut all = HashMap::new();
         for ids in ids.chunks(MAX_LOOKUP) {
             all.extend(
@@ -107,7 +109,7 @@ impl QueueClient {
     }
 
     /// For each `Idempotency-Key`, the id of the message that was queued with it.
-    pub async fn queued_with(&self, keys: &[&str]) -> Result<Vec<Option<String>>> {
+    pub async fn ids_by_idempotency_key(&self, keys: &[&str]) -> Result<Vec<Option<String>>> {
         let mut all = Vec::new();
         for keys in keys.chunks(MAX_LOOKUP) {
             all.extend(self.find(json!({ "keys": keys })).await?.ids);
@@ -121,7 +123,7 @@ impl QueueClient {
     }
 
     /// Makes sure that a `pace` is there to queue the rows, and returns where it sends them.
-    pub async fn greet(&self) -> Result<String> {
+    pub async fn upstream_name(&self) -> Result<String> {
         self.find(json!({}))
             .await?
             .queues_for
@@ -129,7 +131,7 @@ impl QueueClient {
     }
 }
 
-fn refusal(status: StatusCode, body: &[u8]) -> anyhow::Error {
+fn error_from_response(status: StatusCode, body: &[u8]) -> anyhow::Error {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
     let said = [&body["error"]["message"], &body["detail"]].into_iter().find(|text| text.is_string()).map(cell);
     anyhow!("the queue answered {status}: {}", said.unwrap_or_else(|| "is it a `paceline pace`?".into()))

@@ -7,7 +7,7 @@ use paceline_queue::ycloud::Fields;
 
 use super::address::without_fraction;
 use super::sheet::Cell;
-use super::template::{Filled, Role, Template};
+use super::template::{FieldRole, FilledString, Template};
 
 pub type Key = [u8; 16];
 
@@ -32,13 +32,13 @@ impl RowKeys {
 }
 
 /// A row as a ledger of format version 1 knows it.
-pub struct Version1 {
+pub struct Version1Keys {
     pub keys: RowKeys,
     /// What it was addressed to.
     pub recipient: Option<String>,
 }
 
-impl Version1 {
+impl Version1Keys {
     pub fn new(id: Option<Key>, body: Key, fields: &Fields) -> Self {
         Self { keys: RowKeys::new(id, body, fields), recipient: recipient(fields) }
     }
@@ -80,10 +80,10 @@ pub fn version_1_keys<'c>(
     template: &Template,
     cell: impl Fn(usize) -> Option<&'c Cell>,
     id_column: Option<usize>,
-) -> Option<Version1> {
+) -> Option<Version1Keys> {
     let text_of = |column| cell(column).and_then(Cell::stored).ok_or(());
-    let finish = |Filled { text, role, .. }: Filled| {
-        if role == Role::Address && !text.contains('@') {
+    let finish = |FilledString { text, role, .. }: FilledString| {
+        if role == FieldRole::Address && !text.contains('@') {
             *text = plain_digits(text).ok_or(())?;
         }
         Ok(())
@@ -91,5 +91,5 @@ pub fn version_1_keys<'c>(
     let mut body = Vec::new();
     template.fill(text_of, finish, &mut body).ok()?;
     let id = id_column.map(|column| text_of(column).map(|text| cell_key(&template.columns[column], text)));
-    Some(Version1::new(id.transpose().ok()?, key_of(&[&body]), &Fields::of(&body)?))
+    Some(Version1Keys::new(id.transpose().ok()?, key_of(&[&body]), &Fields::of(&body)?))
 }

@@ -37,14 +37,14 @@ const SCHEMA: &str = "
         since INTEGER NOT NULL DEFAULT (unixepoch()),
         message_id TEXT
     );";
-const FROM_1: &str = "ALTER TABLE entries ADD COLUMN format INTEGER NOT NULL DEFAULT 1;";
+const MIGRATE_FROM_1: &str = "ALTER TABLE entries ADD COLUMN format INTEGER NOT NULL DEFAULT 1;";
 
 /// An entry's number. They start at 1.
 pub type EntryId = u32;
 
 /// A row on its way into the ledger.
 #[derive(serde::Serialize, serde::Deserialize)]
-pub struct Prepared {
+pub struct PreparedRow {
     /// Its place in the plan.
     pub index: u32,
     /// The failed entry that it tries again.
@@ -69,7 +69,7 @@ pub struct Entry<'e> {
 
 /// An entry whose fate is not known yet, or may still change.
 #[derive(Clone)]
-pub struct Open {
+pub struct OpenEntry {
     pub id: EntryId,
     pub idempotency_key: String,
     pub message_id: Option<String>,
@@ -82,7 +82,7 @@ pub struct Open {
 
 /// What became of an entry.
 #[derive(Clone, Default)]
-pub struct Fate {
+pub struct EntryOutcome {
     /// `None` if it certainly was not sent, and so is forgotten.
     pub state: Option<State>,
     pub provider_id: Option<String>,
@@ -111,7 +111,7 @@ impl Ledger {
             db.execute_batch("BEGIN EXCLUSIVE")?;
             match db.pragma_query_value(None, "user_version", |row| row.get(0))? {
                 0 => db.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {VERSION};"))?,
-                1 => db.execute_batch(&format!("{FROM_1} PRAGMA user_version = {VERSION};"))?,
+                1 => db.execute_batch(&format!("{MIGRATE_FROM_1} PRAGMA user_version = {VERSION};"))?,
                 VERSION => {}
                 newer => {
                     bail!("it has format version {newer}, from a newer paceline; this one reads version {VERSION}")
@@ -185,19 +185,19 @@ impl Ledger {
     }
 
     /// The open entries of every campaign.
-    pub fn open_entries(&self) -> Result<Vec<Open>> {
+    pub fn open_entries(&self) -> Result<Vec<OpenEntry>> {
         let read = |row: &rusqlite::Row| {
             let (id, idempotency_key, message_id, queue, age_in_seconds, recipient, has_failed) = row.try_into()?;
-            Ok(Open { id, idempotency_key, message_id, queue, age_in_seconds, recipient, has_failed })
+            Ok(OpenEntry { id, idempotency_key, message_id, queue, age_in_seconds, recipient, has_failed })
         };
         let sql = "SELECT id, idempotency_key, message_id, queue, unixepoch() - since, recipient, state = 'failed'
                    FROM open CROSS JOIN entries USING (id) ORDER BY id";
         Ok(self.db.prepare(sql)?.query_map([], read)?.collect::<Result<_, _>>()?)
     }
 
-    pub fn enter(&mut self, rows: &[Prepared], queue: &str) -> Result<Vec<Open>> {
+    pub fn insert(&mut self, rows: &[PreparedRow], queue: &str) -> Result<Vec<OpenEntry>> {
         let (tx, batch) = (self.db.transaction()?, paceline_queue::Secret::generate());
-        let enter = |row: &Prepared| {
+        let insert = |row: &PreparedRow| {
             tx.prepare_cached("DELETE FROM entries WHERE id = ?")?.execute([row.replaces])?;
             tx.prepare_cached("DELETE FROM open WHERE id = ?")?.execute([row.replaces])?;
             let sql = "INSERT INTO entries (campaign, state, body_key, recipient, cells, external_id, format)
@@ -216,7 +216,7 @@ impl Ledger {
                 queue,
                 &idempotency_key,
             ))?;
-            Ok(Open {
+            Ok(OpenEntry {
                 id: id.try_into()?,
                 idempotency_key,
                 message_id: None,
@@ -226,18 +226,18 @@ impl Ledger {
                 has_failed: false,
             })
         };
-        let entered = rows.iter().map(enter).collect::<Result<_>>()?;
+        let entered = rows.iter().map(insert).collect::<Result<_>>()?;
         tx.commit().context("cannot write to the ledger")?;
         Ok(entered)
     }
 
     /// Notes the ids that the queue gave, and closes entries.
-    pub fn update(&mut self, queued: &[Open], closed: &[(EntryId, Fate)]) -> Result<()> {
+    pub fn update(&mut self, queued: &[OpenEntry], closed: &[(EntryId, EntryOutcome)]) -> Result<()> {
         let tx = self.db.transaction()?;
         for open in queued {
             tx.prepare_cached("UPDATE open SET message_id = ? WHERE id = ?")?.execute((&open.message_id, open.id))?;
         }
-        for (id, Fate { state, provider_id, note }) in closed {
+        for (id, EntryOutcome { state, provider_id, note }) in closed {
             if *state != Some(State::Failed) {
                 tx.prepare_cached("DELETE FROM open WHERE id = ?")?.execute([id])?;
             }
@@ -251,7 +251,7 @@ impl Ledger {
     }
 
     /// An entry's provider id, `externalId` and note.
-    pub fn details(&self, id: EntryId) -> Result<[String; 3]> {
+    pub fn entry_details(&self, id: EntryId) -> Result<[String; 3]> {
         let sql = "SELECT ifnull(provider_id, ''), external_id, ifnull(note, '') FROM entries WHERE id = ?";
         Ok(self
             .db

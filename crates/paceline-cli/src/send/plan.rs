@@ -9,16 +9,16 @@ use paceline_queue::ycloud::Fields;
 use super::address::{self, Country};
 use super::args::Args;
 use super::counted;
-use super::keys::{Key, RowKeys, Version1, column_tag, recipient, recipient_tag};
+use super::keys::{Key, RowKeys, Version1Keys, column_tag, recipient, recipient_tag};
 use super::ledger::{Entry, EntryId, Ledger};
-use super::source::{Line, Row, Source};
+use super::source::{Source, SourceRow, ValidRow};
 
 const MAX_ROWS: usize = 10_000_000;
 /// With more, it is the wrong file or the wrong template.
-const MAX_FAULTS: usize = 100_000;
+const MAX_ROW_ERRORS: usize = 100_000;
 
 /// A row, in the 48 bytes that are kept of it in memory.
-pub struct Planned {
+pub struct PlannedRow {
     pub key: Key,
     /// The same for rows that would give one person the same message.
     message: u64,
@@ -32,17 +32,17 @@ pub struct Planned {
     pub entry: EntryId,
     pub state: State,
     /// Whether it is bad now, and is here only in case it was sent when rows were read less strictly.
-    is_bad: bool,
+    is_invalid: bool,
     /// Whether format version 1 of the ledger would have taken its number for somebody else's.
-    had_another_reading: bool,
+    was_read_as_another_number: bool,
 }
 
 #[derive(Default)]
 pub struct Plan {
     /// The good rows. Once they have been compared with the ledger, they are in the file's order.
-    pub rows: Vec<Planned>,
+    pub rows: Vec<PlannedRow>,
     /// The bad rows' numbers and faults.
-    pub faults: Vec<(u32, String)>,
+    pub row_errors: Vec<(u32, String)>,
     /// The bodies that were sent under an id that has left the file, or has another body now.
     pub orphaned: HashSet<Key>,
     /// The rows that went, under format version 1 of the ledger, to another reading of their number. They are in order.
@@ -62,8 +62,8 @@ struct Comparison {
     vanished: Vec<u32>,
 }
 
-impl Planned {
-    fn new(number: u32, keys: RowKeys, message: u64, is_bad: bool) -> Self {
+impl PlannedRow {
+    fn new(number: u32, keys: RowKeys, message: u64, is_invalid: bool) -> Self {
         let RowKeys { key, body, recipient } = keys;
         Self {
             key,
@@ -74,12 +74,12 @@ impl Planned {
             body: body_tag(&body),
             entry: 0,
             state: State::Waiting,
-            is_bad,
-            had_another_reading: false,
+            is_invalid,
+            was_read_as_another_number: false,
         }
     }
 
-    fn has_gone(&self) -> bool {
+    fn may_have_been_sent(&self) -> bool {
         self.entry != 0 && self.state != State::Failed
     }
 }
@@ -88,33 +88,38 @@ impl Plan {
     pub fn read(source: &Source, ledger: &Ledger) -> Result<Self> {
         let mut plan = Self::default();
         let needs_version_1 = ledger.has_version_1_entries()?;
-        source.read(&mut |Line { number, row, version_1_keys }| {
+        source.read(&mut |SourceRow { number, row, version_1_keys }| {
             let old = needs_version_1.then(version_1_keys).flatten();
             match row {
                 Ok(row) => {
-                    let had_another_reading = needs_version_1 && plan.note_earlier_forms(&row, old);
-                    plan.rows
-                        .push(Planned { had_another_reading, ..Planned::new(number, row.keys, row.message, false) });
+                    let was_read_as_another_number = needs_version_1 && plan.record_version_1_keys(&row, old);
+                    plan.rows.push(PlannedRow {
+                        was_read_as_another_number,
+                        ..PlannedRow::new(number, row.keys, row.message, false)
+                    });
                 }
-                Err(fault) => {
-                    plan.faults.push((number, fault));
-                    plan.rows.extend(old.map(|old| Planned::new(number, old.keys, number.into(), true)));
+                Err(error) => {
+                    plan.row_errors.push((number, error));
+                    plan.rows.extend(old.map(|old| PlannedRow::new(number, old.keys, number.into(), true)));
                 }
             }
             ensure!(plan.rows.len() <= MAX_ROWS, "it has over {MAX_ROWS} rows");
-            if let [(number, fault), ..] = &plan.faults[..] {
-                ensure!(plan.faults.len() <= MAX_FAULTS, "over {MAX_FAULTS} rows are bad, from row {number}: {fault}");
+            if let [(number, error), ..] = &plan.row_errors[..] {
+                ensure!(
+                    plan.row_errors.len() <= MAX_ROW_ERRORS,
+                    "over {MAX_ROW_ERRORS} rows are bad, from row {number}: {error}"
+                );
             }
             Ok(())
         })?;
 
         plan.rows.sort_unstable_by_key(|row| (u128::from_be_bytes(row.key), row.number));
-        for twins in plan.rows.chunk_by_mut(|a, b| a.key == b.key) {
-            let first = twins[0].number;
-            for (occurrence, row) in (1..).zip(&mut twins[1..]) {
+        for duplicates in plan.rows.chunk_by_mut(|a, b| a.key == b.key) {
+            let first = duplicates[0].number;
+            for (occurrence, row) in (1..).zip(&mut duplicates[1..]) {
                 row.occurrence = occurrence;
-                if let Some(name) = source.id_column.as_ref().filter(|_| !row.is_bad) {
-                    plan.faults.push((row.number, format!("`{name}` is the same as in row {first}")));
+                if let Some(name) = source.id_column.as_ref().filter(|_| !row.is_invalid) {
+                    plan.row_errors.push((row.number, format!("`{name}` is the same as in row {first}")));
                 }
             }
         }
@@ -124,12 +129,12 @@ impl Plan {
 
     /// Notes what format version 1 may know a row by: as it stands, and as it stood before its number was mended.
     /// Returns whether that version would have sent it to somebody else.
-    fn note_earlier_forms(&mut self, row: &Row, old: Option<Version1>) -> bool {
+    fn record_version_1_keys(&mut self, row: &ValidRow, old: Option<Version1Keys>) -> bool {
         let to = Fields::of(row.body).as_ref().and_then(recipient).unwrap_or_default();
-        for spelling in address::unmended_spellings(&to) {
+        for spelling in address::unnormalized_spellings(&to) {
             self.new_recipients.entry(recipient_tag(&spelling)).or_insert(row.keys.recipient);
         }
-        let Some(Version1 { keys, recipient }) = old.filter(|old| old.keys != row.keys) else { return false };
+        let Some(Version1Keys { keys, recipient }) = old.filter(|old| old.keys != row.keys) else { return false };
         self.new_keys.extend([(keys.key, row.keys.key), (keys.body, row.keys.body)]);
         self.new_recipients.insert(keys.recipient, row.keys.recipient);
         recipient.is_some_and(|old| old != to && address::phone_number(&old, Some(Country::Any)) != Ok(to))
@@ -153,27 +158,27 @@ impl Plan {
             Ok(())
         })?;
 
-        let excused: HashSet<u32> =
-            self.rows.iter().filter(|row| row.is_bad && row.has_gone()).map(|row| row.number).collect();
-        self.faults.retain(|(number, _)| !excused.contains(number));
-        self.rows.retain(|row| !row.is_bad || row.has_gone());
+        let already_sent: HashSet<u32> =
+            self.rows.iter().filter(|row| row.is_invalid && row.may_have_been_sent()).map(|row| row.number).collect();
+        self.row_errors.retain(|(number, _)| !already_sent.contains(number));
+        self.rows.retain(|row| !row.is_invalid || row.may_have_been_sent());
         if !args.allow_repeats {
             self.refuse_repeats(args.retry_failed);
         }
         self.misread.sort_unstable();
         self.rows.sort_unstable_by_key(|row| row.number);
-        self.faults.sort_unstable();
-        Ok(self.doubt(comparison, id_column.map(|(name, _)| name)).map_or(Ok(()), Err))
+        self.row_errors.sort_unstable();
+        Ok(self.duplicate_risk(comparison, id_column.map(|(name, _)| name)).map_or(Ok(()), Err))
     }
 
     fn match_entry(&mut self, entry: &Entry, key: Key, has_ids: bool, comparison: &mut Comparison) {
-        let renewed = |key: Key| self.new_keys.get(&key).filter(|_| entry.is_version_1).copied().unwrap_or(key);
-        let bodies = [entry.body_key, renewed(entry.body_key)];
+        let current_key = |key: Key| self.new_keys.get(&key).filter(|_| entry.is_version_1).copied().unwrap_or(key);
+        let bodies = [entry.body_key, current_key(entry.body_key)];
         let new_recipient = self.new_recipients.get(&entry.recipient).filter(|_| entry.is_version_1).copied();
-        let place = self.free_row(key).or_else(|| self.free_row(renewed(key)));
-        let has_gone = entry.state != State::Failed;
-        let Some(row) = place.map(|place| &mut self.rows[place]) else {
-            if has_gone {
+        let index = self.unmatched_row(key).or_else(|| self.unmatched_row(current_key(key)));
+        let may_have_been_sent = entry.state != State::Failed;
+        let Some(row) = index.map(|index| &mut self.rows[index]) else {
+            if may_have_been_sent {
                 comparison.vanished.push(new_recipient.unwrap_or(entry.recipient));
                 self.orphaned.extend(bodies.into_iter().filter(|_| has_ids));
             }
@@ -181,14 +186,14 @@ impl Plan {
         };
         row.entry = entry.id;
         row.state = entry.state;
-        if !has_gone {
+        if !may_have_been_sent {
             return;
         }
         comparison.found += 1;
         if entry.recipient != 0 && row.recipient != entry.recipient {
             if new_recipient != Some(row.recipient) {
                 comparison.redirected += 1;
-            } else if row.had_another_reading {
+            } else if row.was_read_as_another_number {
                 self.misread.push(row.number);
             }
         }
@@ -198,30 +203,31 @@ impl Plan {
     }
 
     /// The first row with `key` that has no entry yet. Of rows with one key, those that have an entry come first.
-    fn free_row(&self, key: Key) -> Option<usize> {
+    fn unmatched_row(&self, key: Key) -> Option<usize> {
         let wanted = (u128::from_be_bytes(key), true);
-        let place = self.rows.partition_point(|row| (u128::from_be_bytes(row.key), row.entry == 0) < wanted);
-        self.rows.get(place).filter(|row| row.key == key).map(|_| place)
+        let index = self.rows.partition_point(|row| (u128::from_be_bytes(row.key), row.entry == 0) < wanted);
+        self.rows.get(index).filter(|row| row.key == key).map(|_| index)
     }
 
     /// Of the rows with one message, those that have gone stay, or else the first that has failed, or else the first.
     fn refuse_repeats(&mut self, retries_failed: bool) {
-        self.rows.sort_unstable_by_key(|row| (row.message, !row.has_gone(), row.entry == 0, row.number));
+        self.rows.sort_unstable_by_key(|row| (row.message, !row.may_have_been_sent(), row.entry == 0, row.number));
         self.rows.dedup_by(|row, first| {
-            let is_repeat = row.message == first.message && (row.entry == 0 || retries_failed && !row.has_gone());
+            let is_repeat =
+                row.message == first.message && (row.entry == 0 || retries_failed && !row.may_have_been_sent());
             if is_repeat {
-                let fault = format!(
+                let error = format!(
                     "it gives the same person the same message as row {}; --allow-repeats sends both",
                     first.number
                 );
-                self.faults.push((row.number, fault));
+                self.row_errors.push((row.number, error));
             }
             is_repeat
         });
     }
 
     /// Why sending the new rows might give some people a second message.
-    fn doubt(&self, comparison: Comparison, id_column: Option<&str>) -> Option<anyhow::Error> {
+    fn duplicate_risk(&self, comparison: Comparison, id_column: Option<&str>) -> Option<anyhow::Error> {
         let Comparison { found, redirected, vanished } = comparison;
         let new: Vec<u32> = self.rows.iter().filter(|row| row.entry == 0).map(|row| row.recipient).collect();
         let (gone, others) = (counted(vanished.len(), "sent message"), counted(new.len(), "new one"));

@@ -9,7 +9,7 @@ use paceline_queue::message::State;
 use crate::exit::note;
 use crate::table::printable;
 
-const LINE_EVERY: Duration = Duration::from_secs(5);
+const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Progress {
     bar: ProgressBar,
@@ -32,7 +32,7 @@ impl Progress {
     pub fn show(&mut self, hold: Option<Hold>) {
         let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
         let rate = done as f64 / self.bar.elapsed().as_secs_f64();
-        let mut words = match hold {
+        let mut status = match hold {
             Some(Hold::Paused(None)) => "the queue is paused".into(),
             Some(Hold::Paused(Some(reason)) | Hold::Unrouted(reason) | Hold::Throttled(reason)) => {
                 format!("held: {}", printable(&reason))
@@ -46,13 +46,13 @@ impl Progress {
             }
         };
         if self.not_sent > 0 {
-            words += &format!(", {} not sent", self.not_sent);
+            status += &format!(", {} not sent", self.not_sent);
         }
-        if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_EVERY {
+        if self.bar.is_hidden() && self.last_line.elapsed() >= LINE_INTERVAL {
             self.last_line = Instant::now();
-            note(format_args!("{done} of {total}: {words}"));
+            note(format_args!("{done} of {total}: {status}"));
         }
-        self.bar.set_message(words);
+        self.bar.set_message(status);
     }
 }
 

@@ -15,9 +15,9 @@ use paceline_queue::ycloud::Fields;
 use serde_json::{Map, Value};
 
 use super::address::{self, Country};
-use super::keys::{Key, RowKeys, Version1, cell_key, key_of, version_1_keys};
+use super::keys::{Key, RowKeys, Version1Keys, cell_key, key_of, version_1_keys};
 use super::sheet::{self, Header, Record, column_name};
-use super::template::{Template, quoted};
+use super::template::{Template, quote_with_error};
 
 const MAX_FILE: u64 = 4 << 30;
 /// Room for the `externalId` that a body may be given.
@@ -39,16 +39,16 @@ pub struct Source<'p> {
 }
 
 /// One row of the file.
-pub struct Line<'r> {
+pub struct SourceRow<'r> {
     pub number: u32,
     /// The row, or what is wrong with it.
-    pub row: Result<Row<'r>, String>,
+    pub row: Result<ValidRow<'r>, String>,
     /// Works out the keys that a ledger of format version 1 has for it, if that could have sent it.
-    pub version_1_keys: &'r dyn Fn() -> Option<Version1>,
+    pub version_1_keys: &'r dyn Fn() -> Option<Version1Keys>,
 }
 
 /// A row that is fit to send.
-pub struct Row<'r> {
+pub struct ValidRow<'r> {
     pub keys: RowKeys,
     /// The same for rows that would give one person the same message.
     pub message: u64,
@@ -58,10 +58,10 @@ pub struct Row<'r> {
     pub cells: &'r dyn Fn() -> Vec<Key>,
 }
 
-type Each<'e> = &'e mut dyn FnMut(Line) -> Result<()>;
+type RowVisitor<'e> = &'e mut dyn FnMut(SourceRow) -> Result<()>;
 
 /// A line of JSON whose recipient has been respelt.
-struct Mended {
+struct NormalizedLine {
     /// As it is sent. The other fields keep their very bytes.
     body: Vec<u8>,
     /// As the ledger knows it.
@@ -70,7 +70,7 @@ struct Mended {
 
 impl Source<'_> {
     /// Calls `each` for every row.
-    pub fn read(&self, each: Each) -> Result<()> {
+    pub fn read(&self, each: RowVisitor) -> Result<()> {
         let read = |each| {
             let metadata = self.path.metadata()?;
             ensure!(metadata.is_file(), "it must be a plain file, because it is read twice");
@@ -83,11 +83,11 @@ impl Source<'_> {
         read(each).with_context(|| format!("cannot use {}", self.path.display()))
     }
 
-    fn read_table(&self, template: &Template, each: Each) -> Result<()> {
+    fn read_table(&self, template: &Template, each: RowVisitor) -> Result<()> {
         let id_column = self.id_column.as_ref().and_then(|name| template.columns.iter().position(|own| own == name));
         let mut body = Vec::new();
         sheet::read(&self.path, self.sheet.as_deref(), &template.columns, |header: &Header, record: &Record| {
-            let cell = |column: usize| record.cells.get(header.places[column]);
+            let cell = |column: usize| record.cells.get(header.column_indexes[column]);
             let cells = || {
                 let named = header.names.iter().zip(&record.cells).filter(|(name, _)| !name.is_empty());
                 named
@@ -97,18 +97,18 @@ impl Source<'_> {
                     .collect()
             };
             body.clear();
-            let rendered = record.fault.clone().map_or_else(|| template.render(cell, self.country, &mut body), Err);
+            let rendered = record.error.clone().map_or_else(|| template.render(cell, self.country, &mut body), Err);
             let id_key = |column: usize| Ok(cell_key(&template.columns[column], template.text(column, cell(column))?));
             let id = rendered.and_then(|()| id_column.map(id_key).transpose());
-            each(Line {
+            each(SourceRow {
                 number: record.number,
                 row: id.and_then(|id| self.row(&body, &body, id, &cells)),
-                version_1_keys: &|| version_1_keys(template, cell, id_column).filter(|_| record.fault.is_none()),
+                version_1_keys: &|| version_1_keys(template, cell, id_column).filter(|_| record.error.is_none()),
             })
         })
     }
 
-    fn read_lines(&self, each: Each) -> Result<()> {
+    fn read_lines(&self, each: RowVisitor) -> Result<()> {
         let (mut file, mut line, limit) =
             (BufReader::new(File::open(&self.path)?), Vec::new(), self.policy.server.max_body);
         for number in 1.. {
@@ -125,12 +125,12 @@ impl Source<'_> {
         Ok(())
     }
 
-    fn read_line(&self, number: u32, line: &[u8], each: Each) -> Result<()> {
+    fn read_line(&self, number: u32, line: &[u8], each: RowVisitor) -> Result<()> {
         let object = match serde_json::from_slice::<Map<String, Value>>(line) {
             Ok(fields) => Value::Object(fields),
             Err(error) => {
                 let row = Err(format!("it is not a JSON object ({error}); a table needs --template"));
-                return each(Line { number, row, version_1_keys: &|| None });
+                return each(SourceRow { number, row, version_1_keys: &|| None });
             }
         };
         let fields = || object.as_object().into_iter().flatten();
@@ -143,37 +143,40 @@ impl Source<'_> {
         let id = id.transpose();
         // Spacing and the order of fields do not make another message.
         let canonical = serde_json::to_vec(&object)?;
-        let version_1_keys = || Some(Version1::new(id.clone().ok()?, key_of(&[&canonical]), &Fields::of(line)?));
+        let version_1_keys = || Some(Version1Keys::new(id.clone().ok()?, key_of(&[&canonical]), &Fields::of(line)?));
 
-        let mended = self.classify(line).and_then(|_| self.mend_recipients(line, &object));
-        let row = match &mended {
-            Ok(Some(Mended { body, canonical })) => id.clone().and_then(|id| self.row(body, canonical, id, &cells)),
+        let normalized = self.classify(line).and_then(|_| self.normalize_recipients(line, &object));
+        let row = match &normalized {
+            Ok(Some(NormalizedLine { body, canonical })) => {
+                id.clone().and_then(|id| self.row(body, canonical, id, &cells))
+            }
             Ok(None) => id.clone().and_then(|id| self.row(line, &canonical, id, &cells)),
-            Err(fault) => Err(fault.clone()),
+            Err(error) => Err(error.clone()),
         };
-        each(Line { number, row, version_1_keys: &version_1_keys })
+        each(SourceRow { number, row, version_1_keys: &version_1_keys })
     }
 
     /// A line of JSON with its recipient's number in E.164, or `None` if it has that already.
-    fn mend_recipients(&self, line: &[u8], object: &Value) -> Result<Option<Mended>, String> {
-        let mut mended = Vec::new();
+    fn normalize_recipients(&self, line: &[u8], object: &Value) -> Result<Option<NormalizedLine>, String> {
+        let mut normalized = Vec::new();
         for pointer in self.phones.iter().filter(|pointer| *pointer != "/from") {
-            let Some(text) = object.pointer(pointer).and_then(scalar).filter(|text| !address::is_no_number(text))
+            let Some(text) =
+                object.pointer(pointer).and_then(scalar).filter(|text| !address::is_not_a_phone_number(text))
             else {
                 continue;
             };
-            let number = address::phone_number(&text, self.country).map_err(|fault| quoted(&text, fault))?;
+            let number = address::phone_number(&text, self.country).map_err(|error| quote_with_error(&text, error))?;
             let name = &pointer[1..];
             if number != text && object.get(name).is_none() {
-                return Err(quoted(&text, &format!("must be written {number}")));
+                return Err(quote_with_error(&text, &format!("must be written {number}")));
             }
-            mended.extend((number != text).then_some((name, number)));
+            normalized.extend((number != text).then_some((name, number)));
         }
-        let mended: Vec<(&str, &str)> = mended.iter().map(|(name, number)| (*name, number.as_str())).collect();
-        let Some(fields) = Fields::of(line).filter(|_| !mended.is_empty()) else { return Ok(None) };
+        let normalized: Vec<(&str, &str)> = normalized.iter().map(|(name, number)| (*name, number.as_str())).collect();
+        let Some(fields) = Fields::of(line).filter(|_| !normalized.is_empty()) else { return Ok(None) };
         let mut object = object.clone();
-        mended.iter().for_each(|&(name, number)| object[name] = number.into());
-        Ok(Some(Mended { body: fields.with(&mended), canonical: object.to_string().into_bytes() }))
+        normalized.iter().for_each(|&(name, number)| object[name] = number.into());
+        Ok(Some(NormalizedLine { body: fields.with(&normalized), canonical: object.to_string().into_bytes() }))
     }
 
     fn classify(&self, body: &[u8]) -> Result<Classified<'_>, String> {
@@ -190,13 +193,13 @@ impl Source<'_> {
         canonical: &[u8],
         id: Option<Key>,
         cells: &'r dyn Fn() -> Vec<Key>,
-    ) -> Result<Row<'r>, String> {
+    ) -> Result<ValidRow<'r>, String> {
         if body.len() + EXTERNAL_ID_ROOM > self.policy.server.max_body {
             return Err(format!("its message is over {} bytes long", self.policy.server.max_body));
         }
         let classified = self.classify(body)?;
         let fields = Fields::of(canonical).ok_or("it is not a JSON object")?;
-        Ok(Row {
+        Ok(ValidRow {
             keys: RowKeys::new(id, key_of(&[canonical]), &fields),
             message: message_hash(&fields),
             body,

@@ -10,33 +10,33 @@ use crate::table::printable;
 pub struct Template {
     /// The columns that it names.
     pub columns: Vec<String>,
-    pieces: Vec<Piece>,
+    segments: Vec<Segment>,
 }
 
-enum Piece {
+enum Segment {
     Json(String),
-    Text { runs: Vec<Run>, role: Role },
+    Text { fragments: Vec<Fragment>, role: FieldRole },
 }
 
 /// What a string of the body is.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Role {
+pub enum FieldRole {
     Text,
     /// A `to` or a `from` that cells fill: a phone number, or email addresses.
     Address,
     /// A phone number if it looks like one. It may also be something else, such as a user's id.
-    PerhapsPhone,
+    MaybePhone,
 }
 
 /// One of the body's strings, with its marks filled.
-pub struct Filled<'f> {
+pub struct FilledString<'f> {
     pub text: &'f mut String,
-    pub role: Role,
+    pub role: FieldRole,
     /// How many addresses the template itself lists there.
     addresses: usize,
 }
 
-enum Run {
+enum Fragment {
     Literal(String),
     Column(usize),
 }
@@ -46,7 +46,7 @@ impl Template {
     pub fn parse(text: &str, phones: &[String]) -> Result<Self> {
         let body: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(body.is_object(), "it must be a JSON object");
-        let mut template = Self { columns: Vec::new(), pieces: Vec::new() };
+        let mut template = Self { columns: Vec::new(), segments: Vec::new() };
         template.add(&body, "", phones)?;
         ensure!(!template.columns.is_empty(), "it has no {{{{column}}}} mark, so every row would be the same message");
         Ok(template)
@@ -57,52 +57,56 @@ impl Template {
             Value::Object(fields) if !fields.is_empty() => {
                 for (index, (name, value)) in fields.iter().enumerate() {
                     ensure!(!name.contains("{{"), "a mark can stand in a value, but not in the name {name:?}");
-                    self.pieces.push(Piece::Json(format!(
+                    self.segments.push(Segment::Json(format!(
                         "{}{}:",
                         if index == 0 { '{' } else { ',' },
                         Value::from(name.as_str())
                     )));
                     self.add(value, &format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1")), phones)?;
                 }
-                self.pieces.push(Piece::Json("}".into()));
+                self.segments.push(Segment::Json("}".into()));
             }
             Value::Array(items) if !items.is_empty() => {
                 for (index, item) in items.iter().enumerate() {
-                    self.pieces.push(Piece::Json(if index == 0 { "[" } else { "," }.into()));
+                    self.segments.push(Segment::Json(if index == 0 { "[" } else { "," }.into()));
                     self.add(item, &format!("{pointer}/{index}"), phones)?;
                 }
-                self.pieces.push(Piece::Json("]".into()));
+                self.segments.push(Segment::Json("]".into()));
             }
             Value::String(text) => {
-                let runs = self.runs(text)?;
-                let has_marks = runs.len() > 1;
+                let fragments = self.fragments(text)?;
+                let has_marks = fragments.len() > 1;
                 let role = match pointer {
-                    _ if !phones.iter().any(|phone| phone == pointer) => Role::Text,
-                    "/to" | "/from" if has_marks => Role::Address,
+                    _ if !phones.iter().any(|phone| phone == pointer) => FieldRole::Text,
+                    "/to" | "/from" if has_marks => FieldRole::Address,
                     // The provider knows its own senders, however they are spelt.
-                    "/from" => Role::Text,
-                    _ => Role::PerhapsPhone,
+                    "/from" => FieldRole::Text,
+                    _ => FieldRole::MaybePhone,
                 };
-                let is_fixed = !has_marks && role == Role::Text;
-                self.pieces.push(if is_fixed { Piece::Json(value.to_string()) } else { Piece::Text { runs, role } });
+                let is_fixed = !has_marks && role == FieldRole::Text;
+                self.segments.push(if is_fixed {
+                    Segment::Json(value.to_string())
+                } else {
+                    Segment::Text { fragments, role }
+                });
             }
-            other => self.pieces.push(Piece::Json(other.to_string())),
+            other => self.segments.push(Segment::Json(other.to_string())),
         }
         Ok(())
     }
 
-    fn runs(&mut self, text: &str) -> Result<Vec<Run>> {
-        let (mut runs, mut rest) = (Vec::new(), text);
+    fn fragments(&mut self, text: &str) -> Result<Vec<Fragment>> {
+        let (mut fragments, mut rest) = (Vec::new(), text);
         loop {
             let (literal, mark) =
                 rest.split_once("{{").map_or((rest, None), |(literal, after)| (literal, Some(after.split_once("}}"))));
-            runs.push(Run::Literal(literal.into()));
+            fragments.push(Fragment::Literal(literal.into()));
             match mark {
-                None if !literal.contains("}}") => return Ok(runs),
+                None if !literal.contains("}}") => return Ok(fragments),
                 Some(Some((name, after)))
                     if !literal.contains("}}") && !name.trim().is_empty() && !name.contains(['{', '}']) =>
                 {
-                    runs.push(Run::Column(self.column(name)));
+                    fragments.push(Fragment::Column(self.column(name)));
                     rest = after;
                 }
                 _ => bail!("{text:?} has a broken mark; write {{{{column}}}}"),
@@ -121,7 +125,7 @@ impl Template {
 
     /// The text of one of its columns, or what is wrong with the cell.
     pub fn text<'c>(&self, column: usize, cell: Option<&'c Cell>) -> Result<&'c str, String> {
-        let fault = match cell.map_or(Ok(""), |cell| cell.shown.as_deref().map_err(|fault| *fault)) {
+        let error = match cell.map_or(Ok(""), |cell| cell.shown.as_deref().map_err(|error| *error)) {
             Ok("") => "is empty".into(),
             Ok(text) if is_scientific(text) => {
                 format!("is {text}, a number in scientific notation whose digits are lost; store it as text")
@@ -136,9 +140,9 @@ impl Template {
                 "has characters that were damaged by an earlier conversion".into()
             }
             Ok(text) => return Ok(text),
-            Err(fault) => fault.into(),
+            Err(error) => error.into(),
         };
-        Err(format!("`{}` {fault}", self.columns[column]))
+        Err(format!("`{}` {error}", self.columns[column]))
     }
 
     /// Writes the body of one row, or says what is wrong with the row.
@@ -148,14 +152,16 @@ impl Template {
         country: Option<Country>,
         body: &mut Vec<u8>,
     ) -> Result<(), String> {
-        let finish = |Filled { text, role, addresses }: Filled| {
+        let finish = |FilledString { text, role, addresses }: FilledString| {
             let checked = match role {
-                Role::Text => Ok(()),
-                Role::PerhapsPhone if address::is_no_number(text) => Ok(()),
-                Role::Address if text.contains('@') => address::check_emails(text, addresses),
-                Role::Address | Role::PerhapsPhone => address::phone_number(text, country).map(|number| *text = number),
+                FieldRole::Text => Ok(()),
+                FieldRole::MaybePhone if address::is_not_a_phone_number(text) => Ok(()),
+                FieldRole::Address if text.contains('@') => address::check_emails(text, addresses),
+                FieldRole::Address | FieldRole::MaybePhone => {
+                    address::phone_number(text, country).map(|number| *text = number)
+                }
             };
-            checked.map_err(|fault| quoted(text, fault))
+            checked.map_err(|error| quote_with_error(text, error))
         };
         self.fill(|column| self.text(column, cell(column)), finish, body)
     }
@@ -164,26 +170,26 @@ impl Template {
     pub fn fill<'c, E>(
         &self,
         text_of: impl Fn(usize) -> Result<&'c str, E>,
-        finish: impl Fn(Filled) -> Result<(), E>,
+        finish: impl Fn(FilledString) -> Result<(), E>,
         body: &mut Vec<u8>,
     ) -> Result<(), E> {
         let mut text = String::new();
-        for piece in &self.pieces {
-            match piece {
-                Piece::Json(json) => body.extend_from_slice(json.as_bytes()),
-                Piece::Text { runs, role } => {
+        for segment in &self.segments {
+            match segment {
+                Segment::Json(json) => body.extend_from_slice(json.as_bytes()),
+                Segment::Text { fragments, role } => {
                     text.clear();
                     let mut addresses = 1;
-                    for run in runs {
-                        match run {
-                            Run::Literal(literal) => {
+                    for fragment in fragments {
+                        match fragment {
+                            Fragment::Literal(literal) => {
                                 text += literal;
-                                addresses += if *role == Role::Address { literal.matches(',').count() } else { 0 };
+                                addresses += if *role == FieldRole::Address { literal.matches(',').count() } else { 0 };
                             }
-                            Run::Column(column) => text += text_of(*column)?,
+                            Fragment::Column(column) => text += text_of(*column)?,
                         }
                     }
-                    finish(Filled { text: &mut text, role: *role, addresses })?;
+                    finish(FilledString { text: &mut text, role: *role, addresses })?;
                     serde_json::to_writer(&mut *body, &text).expect("a string always serialises");
                 }
             }
@@ -193,17 +199,19 @@ impl Template {
 }
 
 /// A fault, after the beginning of the text that has it.
-pub fn quoted(text: &str, fault: &str) -> String {
-    format!("\"{:.40}\" {fault}", printable(text))
+pub fn quote_with_error(text: &str, error: &str) -> String {
+    format!("\"{:.40}\" {error}", printable(text))
 }
 
 /// `#REF!` and its kin in any language, and the `####` of a column that is too narrow.
 fn is_spreadsheet_error(text: &str) -> bool {
     let Some(name) = text.strip_prefix('#') else { return false };
-    let is_shouted = name.ends_with(['!', '?'])
+    let looks_like_error_code = name.ends_with(['!', '?'])
         && name.starts_with(|c: char| c.is_uppercase() || "¡¿".contains(c))
         && !name.contains(|c: char| c.is_lowercase() || c == ' ');
-    is_shouted || ["N/A", "NV", "N/D", "N/B"].contains(&name) || name.len() > 2 && name.bytes().all(|byte| byte == b'#')
+    looks_like_error_code
+        || ["N/A", "NV", "N/D", "N/B"].contains(&name)
+        || name.len() > 2 && name.bytes().all(|byte| byte == b'#')
 }
 
 /// As a spreadsheet writes a long number: `1.55502E+10`.

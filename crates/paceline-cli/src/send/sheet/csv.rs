@@ -18,7 +18,7 @@ struct Csv {
     /// The header's, once that is known.
     width: usize,
     /// The same, without the unnamed columns at its end.
-    named: usize,
+    named_width: usize,
 }
 
 /// The delimiter is the one under which the header has the wanted columns.
@@ -26,16 +26,17 @@ pub(super) fn open(path: &Path, wanted: &[String]) -> Result<(Box<dyn Table>, He
     if BufReader::new(File::open(path)?).fill_buf()?.iter().take(64).any(|&byte| byte == 0) {
         bail!("it is not UTF-8 text; save it as \"CSV UTF-8\" or as .xlsx");
     }
-    let with = |delimiter| {
-        let mut table = Csv { path: path.into(), delimiter, width: usize::MAX, named: 0 };
+    let try_delimiter = |delimiter| {
+        let mut table = Csv { path: path.into(), delimiter, width: usize::MAX, named_width: 0 };
         let header = likeliest_header(&mut table, wanted)?;
-        let named = header.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
-        Ok((Csv { width: header.names.len(), named, ..table }, header))
+        let named_width = header.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
+        Ok((Csv { width: header.names.len(), named_width, ..table }, header))
     };
     let fit = |tried: &Result<(Csv, Header)>| {
-        tried.as_ref().ok().map(|(_, header)| (header.places.len(), header.names.len()))
+        tried.as_ref().ok().map(|(_, header)| (header.column_indexes.len(), header.names.len()))
     };
-    let (table, header) = [b'|', b'\t', b';', b','].map(with).into_iter().max_by_key(fit).expect("there are four")?;
+    let (table, header) =
+        [b'|', b'\t', b';', b','].map(try_delimiter).into_iter().max_by_key(fit).expect("there are four")?;
     Ok((Box::new(table), header))
 }
 
@@ -45,38 +46,41 @@ impl Table for Csv {
         if file.fill_buf()?.starts_with("\u{feff}".as_bytes()) {
             file.consume(3);
         }
-        let watch = Watch {
+        let checker = QuoteChecker {
             file,
             delimiter: self.delimiter,
-            at: At::RowStart,
+            state: LexerState::RowStart,
             row: 1,
             length: 0,
             stray_quote: false,
             rows: VecDeque::new(),
         };
         let mut reader =
-            csv::ReaderBuilder::new().delimiter(self.delimiter).has_headers(false).flexible(true).from_reader(watch);
+            csv::ReaderBuilder::new().delimiter(self.delimiter).has_headers(false).flexible(true).from_reader(checker);
         let (mut raw, mut record) = (csv::ByteRecord::new(), Record::default());
         while reader.read_byte_record(&mut raw)? {
             let (number, stray_quote) = reader.get_mut().rows.pop_front().expect("both have seen the row's end");
             record.cells.clear();
             record
                 .cells
-                .extend(raw.iter().map(|bytes| str::from_utf8(bytes).map_or(Cell::faulty(NOT_UTF_8), Cell::of_text)));
-            (record.number, record.fault) = (number, None);
+                .extend(raw.iter().map(|bytes| str::from_utf8(bytes).map_or(Cell::invalid(NOT_UTF_8), Cell::of_text)));
+            (record.number, record.error) = (number, None);
             if stray_quote {
-                record.fault = Some(
+                record.error = Some(
                     "a quoted cell has text after it or a space before it; a quote inside one is written twice".into(),
                 );
             } else if raw.len() > self.width && !record.is_blank() {
                 let (cells, width, delimiter) = (raw.len(), self.width, self.delimiter as char);
-                record.fault = Some(format!(
+                record.error = Some(format!(
                     "it has {cells} cells and the header {width}; a cell with {delimiter:?} in it needs quotes"
                 ));
             }
-            if raw.len() < self.named && !record.is_blank() {
-                record.fault =
-                    Some(format!("it has {} cells and the header {}, so they may have shifted", raw.len(), self.named));
+            if raw.len() < self.named_width && !record.is_blank() {
+                record.error = Some(format!(
+                    "it has {} cells and the header {}, so they may have shifted",
+                    raw.len(),
+                    self.named_width
+                ));
             }
             if !each(&record)? {
                 break;
@@ -87,11 +91,11 @@ impl Table for Csv {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum At {
+enum LexerState {
     RowStart,
     AfterReturn,
     CellStart,
-    Bare,
+    Unquoted,
     Quoted,
     AfterQuote,
     /// In spaces after a closing quote.
@@ -102,10 +106,10 @@ enum At {
 
 /// Watches the bytes on their way to the parser, which makes the best of broken quoting without a word, and does not
 /// count empty rows.
-struct Watch<R> {
+struct QuoteChecker<R> {
     file: R,
     delimiter: u8,
-    at: At,
+    state: LexerState,
     row: u32,
     length: usize,
     stray_quote: bool,
@@ -113,45 +117,45 @@ struct Watch<R> {
     rows: VecDeque<(u32, bool)>,
 }
 
-impl<R> Watch<R> {
-    fn see(&mut self, byte: u8) {
+impl<R> QuoteChecker<R> {
+    fn advance(&mut self, byte: u8) {
         self.length += 1;
-        self.at = match (self.at, byte) {
-            (At::Quoted, b'"') => At::AfterQuote,
-            (At::Quoted, _) => At::Quoted,
-            (At::AfterReturn, b'\n') => At::RowStart,
-            (at, b'\n' | b'\r') => {
-                if !matches!(at, At::RowStart | At::AfterReturn) {
+        self.state = match (self.state, byte) {
+            (LexerState::Quoted, b'"') => LexerState::AfterQuote,
+            (LexerState::Quoted, _) => LexerState::Quoted,
+            (LexerState::AfterReturn, b'\n') => LexerState::RowStart,
+            (state, b'\n' | b'\r') => {
+                if !matches!(state, LexerState::RowStart | LexerState::AfterReturn) {
                     self.rows.push_back((self.row, std::mem::take(&mut self.stray_quote)));
                 }
                 (self.row, self.length) = (self.row.saturating_add(1), 0);
-                if byte == b'\r' { At::AfterReturn } else { At::RowStart }
+                if byte == b'\r' { LexerState::AfterReturn } else { LexerState::RowStart }
             }
-            _ if byte == self.delimiter => At::CellStart,
-            (At::Bare, _) => At::Bare,
-            (At::AfterQuote | At::Padding, b' ') => At::Padding,
-            (_, b' ') => At::Indent,
-            (at, b'"') if !matches!(at, At::Padding | At::Indent) => At::Quoted,
-            (at, _) => {
-                self.stray_quote |= matches!(at, At::AfterQuote | At::Padding) || byte == b'"';
-                At::Bare
+            _ if byte == self.delimiter => LexerState::CellStart,
+            (LexerState::Unquoted, _) => LexerState::Unquoted,
+            (LexerState::AfterQuote | LexerState::Padding, b' ') => LexerState::Padding,
+            (_, b' ') => LexerState::Indent,
+            (state, b'"') if !matches!(state, LexerState::Padding | LexerState::Indent) => LexerState::Quoted,
+            (state, _) => {
+                self.stray_quote |= matches!(state, LexerState::AfterQuote | LexerState::Padding) || byte == b'"';
+                LexerState::Unquoted
             }
         };
     }
 }
 
-impl<R: Read> Read for Watch<R> {
+impl<R: Read> Read for QuoteChecker<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.file.read(buffer)?;
-        buffer[..count].iter().for_each(|&byte| self.see(byte));
-        if self.at == At::Quoted && (count == 0 || self.length > MAX_ROW) {
+        buffer[..count].iter().for_each(|&byte| self.advance(byte));
+        if self.state == LexerState::Quoted && (count == 0 || self.length > MAX_ROW) {
             return Err(io::Error::other(format!("row {}: a quote opens and never closes", self.row)));
         }
         if self.length > MAX_ROW {
             return Err(io::Error::other(format!("row {}: it is over 1 MiB long", self.row)));
         }
         if count == 0 {
-            self.see(b'\n');
+            self.advance(b'\n');
         }
         Ok(count)
     }

@@ -6,7 +6,7 @@ use super::Cell;
 const LARGEST_EXACT: f64 = 1e15;
 /// The format `General` rounds a fraction to this many characters, however wide its column is.
 const GENERAL_WIDTH: usize = 11;
-const IN_SEVERAL_WAYS: &str =
+const AMBIGUOUS_FORMAT: &str =
     "is a number with a format that could be shown in several ways; store it as text, or save the sheet as CSV";
 
 /// One piece of a format's code.
@@ -21,11 +21,11 @@ enum Token {
 
 pub(super) fn number(number: f64, format: &str) -> Cell {
     if number.abs() >= LARGEST_EXACT {
-        return Cell::faulty("is a number of over 15 digits, whose last ones are lost; store it as text");
+        return Cell::invalid("is a number of over 15 digits, whose last ones are lost; store it as text");
     }
     let plain = format!("{number:.14e}").parse().unwrap_or(number).to_string();
     let Some(format) = section(format, number) else {
-        return Cell { shown: Err(IN_SEVERAL_WAYS), stored: Some(plain) };
+        return Cell { shown: Err(AMBIGUOUS_FORMAT), stored: Some(plain) };
     };
     // A `#` before the zeros adds nothing.
     let zeros = format.trim_start_matches('#');
@@ -34,7 +34,7 @@ pub(super) fn number(number: f64, format: &str) -> Cell {
         let is_rounded = number.fract() != 0.0 && plain.trim_start_matches('-').len() > GENERAL_WIDTH;
         let cell = Cell::of_text(&plain);
         return if is_rounded {
-            cell.in_doubt("has more decimals than the sheet shows; give it a format such as 0.00")
+            cell.into_ambiguous("has more decimals than the sheet shows; give it a format such as 0.00")
         } else {
             cell
         };
@@ -48,7 +48,7 @@ pub(super) fn number(number: f64, format: &str) -> Cell {
     }
     let pattern = tokens(format).filter(|_| number > 0.0 && number.fract() == 0.0);
     let shown = pattern.map(|pattern| fill(&pattern, &plain).trim().to_owned());
-    Cell { shown: shown.ok_or(IN_SEVERAL_WAYS), stored: Some(plain) }
+    Cell { shown: shown.ok_or(AMBIGUOUS_FORMAT), stored: Some(plain) }
 }
 
 /// Text is shown by the section that has `@`, or by the fourth. That may add to it, or hide it.
@@ -57,7 +57,7 @@ pub(super) fn text(text: &str, format: &str) -> Cell {
     let cell = Cell::of_text(text);
     match section.map(without_padding) {
         Some(section) if section.trim() != "@" && !section.eq_ignore_ascii_case("general") && !text.is_empty() => cell
-            .in_doubt(
+            .into_ambiguous(
                 "has a format that adds to its text or hides it; give it the format Text, or save the sheet as CSV",
             ),
         _ => cell,
@@ -91,18 +91,18 @@ fn section(format: &str, number: f64) -> Option<&str> {
         }
         Some(_) if format.contains(['<', '>', '=']) => return None,
         Some((_, rest)) if number < 0.0 => {
-            let code = bare(rest.split(';').next()?);
+            let code = without_decoration(rest.split(';').next()?);
             code.strip_prefix('-').or(code.strip_prefix("\\-"))?
         }
         Some((first, rest)) if number == 0.0 => rest.split(';').nth(1).filter(|code| *code != "@").unwrap_or(first),
         Some((first, _)) => first,
     };
     // An empty section hides the number, whereas an empty format is `General`.
-    Some(bare(code)).filter(|code| !code.is_empty() || format.is_empty())
+    Some(without_decoration(code)).filter(|code| !code.is_empty() || format.is_empty())
 }
 
 /// Drops a section's colour, and the codes for a blank, such as `_)`, at its ends.
-fn bare(code: &str) -> &str {
+fn without_decoration(code: &str) -> &str {
     const COLOURS: [&str; 8] = ["[Black]", "[Blue]", "[Cyan]", "[Green]", "[Magenta]", "[Red]", "[White]", "[Yellow]"];
     let code = COLOURS.iter().find_map(|colour| code.strip_prefix(colour)).unwrap_or(code);
     let code = ["_(", "_-", "_ "].iter().find_map(|blank| code.strip_prefix(blank)).unwrap_or(code);
@@ -129,7 +129,7 @@ fn tokens(code: &str) -> Option<Vec<Token>> {
 
 /// Digits fill the places from the right, and the first place takes all that are left.
 fn fill(pattern: &[Token], digits: &str) -> String {
-    let first_place = pattern.iter().position(|token| !matches!(token, Token::Literal(_)));
+    let first_placeholder = pattern.iter().position(|token| !matches!(token, Token::Literal(_)));
     let mut digits = digits.chars().rev();
     let mut reversed = Vec::new();
     for (index, token) in pattern.iter().enumerate().rev() {
@@ -138,7 +138,7 @@ fn fill(pattern: &[Token], digits: &str) -> String {
             Token::Hash => reversed.extend(digits.next()),
             Token::Literal(c) => reversed.push(*c),
         }
-        if Some(index) == first_place {
+        if Some(index) == first_placeholder {
             reversed.extend(&mut digits);
         }
     }

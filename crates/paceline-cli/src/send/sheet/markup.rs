@@ -35,13 +35,13 @@ impl Markup {
         let mut archive = ZipArchive::new(File::open(path)?)?;
         let mut markup = Self::default();
         let mut id = None;
-        each(&mut archive, "workbook.xml", |name, element| match name {
+        visit_elements(&mut archive, "workbook.xml", |name, element| match name {
             "sheet" if attribute(element, "name").as_deref() == Some(sheet) => id = attribute(element, "id"),
             "calcPr" => markup.awaits_calculation |= flag(element, "fullCalcOnLoad"),
             _ => {}
         })?;
         let mut part = None;
-        each(&mut archive, "workbook.xml.rels", |name, element| {
+        visit_elements(&mut archive, "workbook.xml.rels", |name, element| {
             if name == "Relationship" && attribute(element, "Id") == id {
                 part = attribute(element, "Target");
             }
@@ -49,7 +49,7 @@ impl Markup {
 
         let (mut row, mut column) = (0_u32, 0_u32);
         let (mut ranges, mut rules) = (String::new(), Vec::new());
-        each(&mut archive, &part.context("its sheet is missing")?, |name, element| match name {
+        visit_elements(&mut archive, &part.context("its sheet is missing")?, |name, element| match name {
             "row" => {
                 row = attribute(element, "r").and_then(|number| number.parse().ok()).unwrap_or(row.saturating_add(1));
                 column = 0;
@@ -114,7 +114,7 @@ impl Markup {
 /// The ids of the styles for conditional formats that have a number format.
 fn conditional_styles_for_numbers(archive: &mut ZipArchive<File>) -> Result<HashSet<String>> {
     let (mut count, mut ids) = (0_u32, HashSet::new());
-    each(archive, "styles.xml", |name, _| match name {
+    visit_elements(archive, "styles.xml", |name, _| match name {
         "dxf" => count += 1,
         "numFmt" => ids.extend(count.checked_sub(1).map(|id| id.to_string())),
         _ => {}
@@ -143,11 +143,11 @@ fn flag(element: &BytesStart, name: &str) -> bool {
 }
 
 /// Visits each element, with its name, in the part whose path ends in `part`.
-fn each(archive: &mut ZipArchive<File>, part: &str, mut visit: impl FnMut(&str, &BytesStart)) -> Result<()> {
+fn visit_elements(archive: &mut ZipArchive<File>, part: &str, mut visit: impl FnMut(&str, &BytesStart)) -> Result<()> {
     let ending = format!("/{}", part.trim_start_matches('/')).to_lowercase();
-    let is_it = |path: &str| format!("/{}", path.replace('\\', "/")).to_lowercase().ends_with(&ending);
+    let is_wanted = |path: &str| format!("/{}", path.replace('\\', "/")).to_lowercase().ends_with(&ending);
     let index = (0..archive.len())
-        .find(|&index| archive.by_index_raw(index).is_ok_and(|file| file.name().is_ok_and(|path| is_it(&path))));
+        .find(|&index| archive.by_index_raw(index).is_ok_and(|file| file.name().is_ok_and(|path| is_wanted(&path))));
     let mut reader =
         Reader::from_reader(BufReader::new(archive.by_index(index.with_context(|| format!("it has no {part}"))?)?));
     let mut buffer = Vec::new();

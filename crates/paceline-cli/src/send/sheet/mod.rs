@@ -31,7 +31,7 @@ impl Cell {
     pub fn of_text(text: &str) -> Self {
         let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}');
         if text.len() > MAX_CELL {
-            return Self::faulty("is over 64 KiB long");
+            return Self::invalid("is over 64 KiB long");
         }
         let text = if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into() };
         match text.strip_prefix('\'').filter(|rest| is_marked_as_text(rest)) {
@@ -40,13 +40,13 @@ impl Cell {
         }
     }
 
-    fn faulty(fault: &'static str) -> Self {
-        Self { shown: Err(fault), stored: None }
+    fn invalid(error: &'static str) -> Self {
+        Self { shown: Err(error), stored: None }
     }
 
     /// The same value, which the sheet shows in some way that is not known.
-    fn in_doubt(self, fault: &'static str) -> Self {
-        Self { stored: self.stored.or(self.shown.ok()), shown: Err(fault) }
+    fn into_ambiguous(self, error: &'static str) -> Self {
+        Self { stored: self.stored.or(self.shown.ok()), shown: Err(error) }
     }
 
     /// The value that the file holds.
@@ -70,12 +70,12 @@ pub struct Record {
     pub number: u32,
     pub cells: Vec<Cell>,
     /// What is wrong with the row as a whole.
-    pub fault: Option<String>,
+    pub error: Option<String>,
 }
 
 impl Record {
     fn is_blank(&self) -> bool {
-        self.fault.is_none() && self.cells.iter().all(|cell| cell.shown.as_ref().is_ok_and(String::is_empty))
+        self.error.is_none() && self.cells.iter().all(|cell| cell.shown.as_ref().is_ok_and(String::is_empty))
     }
 }
 
@@ -91,7 +91,7 @@ pub struct Header {
     /// Every column's name, as [`column_name`] spells it.
     pub names: Vec<String>,
     /// Where the wanted columns are.
-    pub places: Vec<usize>,
+    pub column_indexes: Vec<usize>,
 }
 
 /// A column's name without its letter case or spacing.
@@ -105,11 +105,12 @@ fn likeliest_header(table: &mut dyn Table, wanted: &[String]) -> Result<Header> 
     table.scan(&mut |record| {
         let names: Vec<String> =
             record.cells.iter().map(|cell| column_name(cell.shown.as_deref().unwrap_or_default())).collect();
-        let places: Vec<usize> = wanted.iter().filter_map(|name| names.iter().position(|own| own == name)).collect();
-        if !record.is_blank() && (best.number == 0 || places.len() > best.places.len()) {
-            best = Header { number: record.number, names, places };
+        let column_indexes: Vec<usize> =
+            wanted.iter().filter_map(|name| names.iter().position(|own| own == name)).collect();
+        if !record.is_blank() && (best.number == 0 || column_indexes.len() > best.column_indexes.len()) {
+            best = Header { number: record.number, names, column_indexes };
         }
-        Ok(best.places.len() < wanted.len() && record.number < MAX_ABOVE_HEADER)
+        Ok(best.column_indexes.len() < wanted.len() && record.number < MAX_ABOVE_HEADER)
     })?;
     Ok(best)
 }
@@ -136,25 +137,25 @@ pub fn read(
         }
     }
     table.scan(&mut |record| {
-        let text_at = |place: usize| record.cells.get(place)?.shown.as_ref().ok();
-        let is_header = |&place: &usize| {
-            let name = &header.names[place];
-            text_at(place).is_some_and(|text| text.len() <= 2 * name.len() && column_name(text) == *name)
+        let text_at = |index: usize| record.cells.get(index)?.shown.as_ref().ok();
+        let is_header = |&index: &usize| {
+            let name = &header.names[index];
+            text_at(index).is_some_and(|text| text.len() <= 2 * name.len() && column_name(text) == *name)
         };
         let is_data = |text: &String| {
             // A title's date has eight digits, and a national number at least nine.
             text.contains('@') && !text.contains(' ')
                 || phone(text).is_some_and(|number| number.len() > 9 || text.contains('+'))
         };
-        let fault = if record.number < header.number {
-            let has_data = header.places.iter().filter_map(|&place| text_at(place)).any(is_data);
+        let error = if record.number < header.number {
+            let has_data = header.column_indexes.iter().filter_map(|&index| text_at(index)).any(is_data);
             has_data.then(|| format!("it looks like data, but the header is in row {}", header.number))
         } else {
-            (record.number > header.number && header.places.iter().all(is_header))
+            (record.number > header.number && header.column_indexes.iter().all(is_header))
                 .then(|| "it repeats the header".into())
         };
-        if fault.is_some() {
-            each(&header, &Record { number: record.number, cells: Vec::new(), fault })?;
+        if error.is_some() {
+            each(&header, &Record { number: record.number, cells: Vec::new(), error })?;
         } else if record.number > header.number && !record.is_blank() {
             each(&header, record)?;
         }

@@ -43,9 +43,10 @@ pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result
     let unpacked = zip::ZipArchive::new(File::open(path)?).context("it is a damaged workbook")?.decompressed_size();
     ensure!(unpacked.unwrap_or(0) <= MAX_UNPACKED, "it unpacks to over 2 GiB");
     let workbook: Xlsx<_> = calamine::open_workbook(path).context("it is not an .xlsx workbook")?;
-    let is_meant =
+    let is_candidate =
         |sheet: &&calamine::Sheet| name.map_or(sheet.visible == SheetVisible::Visible, |name| name == sheet.name);
-    let sheets = workbook.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet).filter(is_meant);
+    let sheets =
+        workbook.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet).filter(is_candidate);
     let names: Vec<String> = sheets.map(|sheet| sheet.name.clone()).collect();
 
     let (mut sheet, mut headers) = (Sheet { workbook, name: String::new(), markup: Markup::default() }, Vec::new());
@@ -53,12 +54,15 @@ pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result
         sheet.name = name.clone();
         headers.push((likeliest_header(&mut sheet, wanted)?, name));
     }
-    let complete: Vec<&String> =
-        headers.iter().filter(|(header, _)| header.places.len() == wanted.len()).map(|(_, name)| name).collect();
+    let complete: Vec<&String> = headers
+        .iter()
+        .filter(|(header, _)| header.column_indexes.len() == wanted.len())
+        .map(|(_, name)| name)
+        .collect();
     if complete.len() > 1 {
         bail!("the sheets {complete:?} all have the template's columns; choose one with --sheet");
     }
-    let best = headers.into_iter().rev().max_by_key(|(header, _)| header.places.len());
+    let best = headers.into_iter().rev().max_by_key(|(header, _)| header.column_indexes.len());
     let (header, name) =
         best.with_context(|| format!("it has no such sheet, only {:?}", sheet.workbook.sheet_names()))?;
     Ok((Box::new(Sheet { markup: Markup::read(path, &name)?, name, ..sheet }), header))
@@ -85,10 +89,10 @@ impl Table for Sheet {
                 let value =
                     read(cell.get_value(), cells.styles().get(style).and_then(|style| style.number_format.as_ref()));
                 record.cells[column as usize] = match (self.markup.is_hidden(record.number), is_uncalculated) {
-                    (true, _) => value.in_doubt(HIDDEN),
-                    (false, true) => value.in_doubt(UNCALCULATED),
+                    (true, _) => value.into_ambiguous(HIDDEN),
+                    (false, true) => value.into_ambiguous(UNCALCULATED),
                     _ if cell.get_value().get_float().is_some_and(|n| self.markup.overrides_format(position, n)) => {
-                        value.in_doubt(OVERRIDDEN)
+                        value.into_ambiguous(OVERRIDDEN)
                     }
                     _ => value,
                 };
@@ -105,7 +109,7 @@ fn read(value: &DataRef, number_format: Option<&NumberFormat>) -> Cell {
         let cell = format::number(number, code);
         // calamine calls a built-in format `General` if it does not know it, as with Thai dates.
         let id = number_format.and_then(|format| format.format_id).unwrap_or(0);
-        if code == "General" && (1..FIRST_CUSTOM_FORMAT).contains(&id) { cell.in_doubt(DATE) } else { cell }
+        if code == "General" && (1..FIRST_CUSTOM_FORMAT).contains(&id) { cell.into_ambiguous(DATE) } else { cell }
     };
     match value {
         DataRef::String(text) => format::text(text, code),
@@ -114,7 +118,7 @@ fn read(value: &DataRef, number_format: Option<&NumberFormat>) -> Cell {
         DataRef::Float(float) => number(*float),
         DataRef::Bool(flag) => Cell::of_text(if *flag { "TRUE" } else { "FALSE" }),
         DataRef::Empty => Cell::of_text(""),
-        DataRef::Error(_) => Cell::faulty("holds a formula's error"),
-        _ => Cell::faulty(DATE),
+        DataRef::Error(_) => Cell::invalid("holds a formula's error"),
+        _ => Cell::invalid(DATE),
     }
 }

@@ -17,15 +17,15 @@ use tokio::task::{JoinHandle, JoinSet};
 
 pub const EMAILS_AN_HOUR: usize = 1_800;
 /// Arrivals are timed in a busy process, so the ceiling of 80 a second is checked over this long.
-const STRETCH: Duration = Duration::from_secs(10);
+const RATE_WINDOW: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Ledger(Mutex<Pages>);
+pub struct Recorder(Mutex<Observations>);
 
 #[derive(Default)]
-struct Pages {
+struct Observations {
     accepted: Vec<u64>,
-    said_not_sent: Vec<u64>,
+    reported_not_sent: Vec<u64>,
     deliveries: HashMap<u64, u32>,
     first_sender: Vec<Instant>,
     /// The quota is an account's, so each key has its own.
@@ -34,23 +34,23 @@ struct Pages {
     is_unrouted: bool,
 }
 
-impl Ledger {
-    fn pages(&self) -> MutexGuard<'_, Pages> {
+impl Recorder {
+    fn observations(&self) -> MutexGuard<'_, Observations> {
         self.0.lock().expect("no panic")
     }
 
     /// The one key that the upstream accepts now.
     pub fn key(&self) -> String {
-        format!("soak-{}", self.pages().rotations)
+        format!("soak-{}", self.observations().rotations)
     }
 
     pub fn rotate_key(&self) {
-        self.pages().rotations += 1;
+        self.observations().rotations += 1;
     }
 
     /// While it is so, every request gets the 404 of an ingress that has lost its routes.
     pub fn set_unrouted(&self, is_unrouted: bool) {
-        self.pages().is_unrouted = is_unrouted;
+        self.observations().is_unrouted = is_unrouted;
     }
 
     /// Aborting it closes the listener and every connection.
@@ -58,10 +58,10 @@ impl Ledger {
         let socket = TcpSocket::new_v4()?;
         socket.set_reuseaddr(true).and_then(|()| socket.set_nodelay(true))?;
         socket.bind(([127, 0, 0, 1], port).into())?;
-        let (listener, ledger) = (socket.listen(1_024)?, self.clone());
+        let (listener, recorder) = (socket.listen(1_024)?, self.clone());
         Ok(tokio::spawn(async move {
             let (mut connections, service) =
-                (JoinSet::new(), service_fn(move |request| ledger.clone().receive(request)));
+                (JoinSet::new(), service_fn(move |request| recorder.clone().receive(request)));
             while let Ok((stream, _)) = listener.accept().await {
                 connections.spawn(Builder::new().serve_connection(TokioIo::new(stream), service.clone()));
                 while connections.try_join_next().is_some() {}
@@ -70,7 +70,7 @@ impl Ledger {
     }
 
     async fn receive(self: Arc<Self>, request: Request<Incoming>) -> Result<Response<String>> {
-        if self.pages().is_unrouted {
+        if self.observations().is_unrouted {
             return Ok(Response::builder().status(404).body("<h1>404 Not Found</h1>".into())?);
         }
         let key = self.key();
@@ -80,12 +80,12 @@ impl Ledger {
         let (head, body) = request.into_parts();
         let body: Value = serde_json::from_slice(&body.collect().await?.to_bytes()).unwrap_or_default();
         if let Some(id) = body["externalId"].as_str().and_then(|id| id.parse().ok()) {
-            let mut pages = self.pages();
-            *pages.deliveries.entry(id).or_default() += 1;
+            let mut observations = self.observations();
+            *observations.deliveries.entry(id).or_default() += 1;
             match head.uri.path() {
-                "/v2/emails" => pages.emails.entry(key).or_default().push(Instant::now()),
+                "/v2/emails" => observations.emails.entry(key).or_default().push(Instant::now()),
                 path if path.contains("whatsapp") && body["from"] == "+15550000000" => {
-                    pages.first_sender.push(Instant::now())
+                    observations.first_sender.push(Instant::now())
                 }
                 _ => {}
             }
@@ -94,33 +94,33 @@ impl Ledger {
         Ok(Response::new(r#"{"id":"theirs"}"#.into()))
     }
 
-    pub fn answered(&self, id: u64, response: &reqwest::Response) {
+    pub fn record_response(&self, id: u64, response: &reqwest::Response) {
         if response.status().is_success() {
-            self.pages().accepted.push(id);
+            self.observations().accepted.push(id);
         } else if response.headers().get("paceline-outcome").is_some_and(|outcome| outcome != "unknown") {
-            self.pages().said_not_sent.push(id);
+            self.observations().reported_not_sent.push(id);
         }
     }
 
     pub fn audit(&self, unknown: &[u64]) -> Result<()> {
-        let (pages, unknown) = (self.pages(), unknown.iter().collect::<HashSet<_>>());
-        let Pages { accepted, said_not_sent, deliveries, first_sender, emails, .. } = &*pages;
+        let (observations, unknown) = (self.observations(), unknown.iter().collect::<HashSet<_>>());
+        let Observations { accepted, reported_not_sent, deliveries, first_sender, emails, .. } = &*observations;
         let lost = accepted.iter().filter(|id| !deliveries.contains_key(id) && !unknown.contains(id)).count();
         let repeated = deliveries.values().filter(|&&times| times > 1).count();
-        let belied = said_not_sent.iter().filter(|id| deliveries.contains_key(id)).count();
+        let wrongly_reported = reported_not_sent.iter().filter(|id| deliveries.contains_key(id)).count();
         let most = |times: &[Instant], stretch| {
             let from = |(index, &at): (usize, &Instant)| times[index..].partition_point(|&later| later < at + stretch);
             times.iter().enumerate().map(from).max().unwrap_or(0)
         };
-        let sends = most(first_sender, STRETCH);
+        let sends = most(first_sender, RATE_WINDOW);
         let emails = emails.values().map(|times| most(times, Duration::from_secs(3_600))).max().unwrap_or(0);
         println!(
-            "{} accepted, {} unknown, {lost} lost, {repeated} repeated, {belied} delivered though said not to be.\n\
+            "{} accepted, {} unknown, {lost} lost, {repeated} repeated, {wrongly_reported} delivered though said not to be.\n\
              At most {sends} of 800 sends in ten seconds for one number, and {emails} of {EMAILS_AN_HOUR} emails in an hour.",
             accepted.len(),
             unknown.len(),
         );
-        ensure!(lost + repeated + belied == 0, "a promise was broken");
+        ensure!(lost + repeated + wrongly_reported == 0, "a promise was broken");
         ensure!(sends <= 800 && emails <= EMAILS_AN_HOUR, "a limit was overrun");
         Ok(())
     }

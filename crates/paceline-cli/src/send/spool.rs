@@ -12,33 +12,34 @@ use paceline_queue::ycloud::Fields;
 
 use super::Args;
 use super::keys::key_of;
-use super::ledger::Prepared;
-use super::plan::{Plan, Planned};
-use super::source::{Line, Row, Source};
+use super::ledger::PreparedRow;
+use super::plan::{Plan, PlannedRow};
+use super::source::{Source, SourceRow, ValidRow};
 
 /// Past this many senders or recipients of one quota, the estimate of the time leaves the rest out.
 const MAX_SCOPES: usize = 50_000;
 
-pub struct Work {
+pub struct Spool {
     pub count: u64,
     /// How long the policy's limits make it take.
     pub duration: Duration,
-    spool: BufReader<File>,
+    file: BufReader<File>,
 }
 
-impl Work {
+impl Spool {
     /// Reads the file again, for the rows that are still to go.
-    pub fn prepare(args: &Args, source: &Source, plan: &Plan, spool: File) -> Result<Self> {
-        let is_due = |(_, row): &(usize, &Planned)| row.entry == 0 || args.retry_failed && row.state == State::Failed;
+    pub fn prepare(args: &Args, source: &Source, plan: &Plan, file: File) -> Result<Self> {
+        let is_due =
+            |(_, row): &(usize, &PlannedRow)| row.entry == 0 || args.retry_failed && row.state == State::Failed;
         let limit = args.limit.map_or(usize::MAX, |limit| limit as usize);
         let mut due = plan.rows.iter().enumerate().filter(is_due).take(limit).peekable();
-        let mut spool = BufWriter::with_capacity(1 << 18, spool);
+        let mut file = BufWriter::with_capacity(1 << 18, file);
         let mut count = 0;
         // The units that each quota must give, by the values of its keys.
         let mut loads = HashMap::<_, HashMap<_, _>>::new();
         let plans = Plans::default();
         if due.peek().is_some() {
-            source.read(&mut |Line { number, row, .. }| {
+            source.read(&mut |SourceRow { number, row, .. }| {
                 let Some((index, planned)) = due.next_if(|(_, planned)| planned.number == number) else {
                     return Ok(());
                 };
@@ -57,27 +58,27 @@ impl Work {
                     }
                 }
                 count += 1;
-                let bytes = postcard::to_stdvec(&prepared(index, planned, &row, &args.campaign)?)?;
-                spool.write_all(&(bytes.len() as u32).to_le_bytes())?;
-                Ok(spool.write_all(&bytes)?)
+                let bytes = postcard::to_stdvec(&prepare_row(index, planned, &row, &args.campaign)?)?;
+                file.write_all(&(bytes.len() as u32).to_le_bytes())?;
+                Ok(file.write_all(&bytes)?)
             })?;
             ensure!(due.peek().is_none(), "{} changed while it was being read", source.path.display());
         }
-        let mut spool = spool.into_inner().map_err(|error| error.into_error())?;
-        spool.rewind()?;
+        let mut file = file.into_inner().map_err(|error| error.into_error())?;
+        file.rewind()?;
         let scopes = loads.values().flat_map(HashMap::values);
         let times = scopes.flat_map(|(allowance, units)| allowance.limits.iter().map(|limit| limit.time_for(*units)));
-        Ok(Self { count, duration: times.max().unwrap_or_default(), spool: BufReader::new(spool) })
+        Ok(Self { count, duration: times.max().unwrap_or_default(), file: BufReader::new(file) })
     }
 
     /// Up to `count` more rows.
-    pub fn take(&mut self, count: usize) -> Result<Vec<Prepared>> {
+    pub fn take(&mut self, count: usize) -> Result<Vec<PreparedRow>> {
         let mut rows = Vec::new();
-        while rows.len() < count && !self.spool.fill_buf()?.is_empty() {
+        while rows.len() < count && !self.file.fill_buf()?.is_empty() {
             let mut length = [0; 4];
-            self.spool.read_exact(&mut length)?;
+            self.file.read_exact(&mut length)?;
             let mut bytes = vec![0; u32::from_le_bytes(length) as usize];
-            self.spool.read_exact(&mut bytes)?;
+            self.file.read_exact(&mut bytes)?;
             rows.push(postcard::from_bytes(&bytes)?);
         }
         Ok(rows)
@@ -85,7 +86,7 @@ impl Work {
 }
 
 /// A body without an `externalId` gets one that is the same in every run.
-fn prepared(index: usize, planned: &Planned, row: &Row, campaign: &str) -> Result<Prepared> {
+fn prepare_row(index: usize, planned: &PlannedRow, row: &ValidRow, campaign: &str) -> Result<PreparedRow> {
     let fields = Fields::of(row.body).context("a checked body is a JSON object")?;
     let (external_id, body) = match fields.text("externalId") {
         Some(own) => (own, row.body.into()),
@@ -96,7 +97,7 @@ fn prepared(index: usize, planned: &Planned, row: &Row, campaign: &str) -> Resul
             (id, body)
         }
     };
-    Ok(Prepared {
+    Ok(PreparedRow {
         index: index as u32,
         replaces: Some(planned.entry).filter(|&entry| entry != 0),
         body_key: row.keys.body,

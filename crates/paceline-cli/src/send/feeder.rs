@@ -17,111 +17,123 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::client::QueueClient;
-use super::ledger::{EntryId, Fate, Ledger, Open, Prepared};
+use super::ledger::{EntryId, EntryOutcome, Ledger, OpenEntry, PreparedRow};
 use super::plan::Plan;
 use super::progress::Progress;
-use super::work::Work;
+use super::spool::Spool;
 
-const TICK: Duration = Duration::from_millis(150);
+const POLL_INTERVAL: Duration = Duration::from_millis(150);
 /// How many rows are in the queue at once: this long a supply, within these bounds.
-const SUPPLY_SECONDS: f64 = 1.5;
+const WINDOW_SECONDS: f64 = 1.5;
 const SUPPLY: (usize, usize) = (512, 8_192);
-const AT_ONCE: usize = 64;
+const MAX_CONCURRENT_SUBMITS: usize = 64;
 /// Another's queue may have forgotten an `Idempotency-Key` that is older.
-const KEY_LIFE_SECONDS: i64 = 86_400;
+const IDEMPOTENCY_KEY_TTL_SECONDS: i64 = 86_400;
 
-pub struct Feed<'f> {
+pub struct Feeder<'f> {
     ledger: &'f mut Ledger,
     client: &'f QueueClient,
-    open: Vec<Open>,
+    open: Vec<OpenEntry>,
     /// The entries closed since the plan was last brought up to date.
-    closed: Vec<(EntryId, Fate)>,
+    closed: Vec<(EntryId, EntryOutcome)>,
     /// Each open entry's place in the plan.
-    places: HashMap<EntryId, u32>,
+    plan_indexes: HashMap<EntryId, u32>,
     /// Whether the queue may have forgotten what it has sent, so that a message it calls unsent may have gone.
-    doubts_the_queue: bool,
+    queue_may_be_stale: bool,
 }
 
-impl<'f> Feed<'f> {
+impl<'f> Feeder<'f> {
     /// Takes back what an interrupted run left in the queue, and finds out what became of the rest.
-    pub async fn resume(ledger: &'f mut Ledger, client: &'f QueueClient, doubts_the_queue: bool) -> Result<()> {
+    pub async fn resume(ledger: &'f mut Ledger, client: &'f QueueClient, queue_may_be_stale: bool) -> Result<()> {
         let entries = ledger.open_entries()?;
         let ids: Vec<&str> = entries.iter().filter_map(|entry| entry.message_id.as_deref()).collect();
         let found = client.look_up(&ids, false).await?;
-        let status = |entry: &Open| Some(found.get(entry.message_id.as_ref()?)?.status);
+        let status = |entry: &OpenEntry| Some(found.get(entry.message_id.as_ref()?)?.status);
         // After a rekey, the queue shows this key the messages of the one that it has replaced.
         let mut queues: HashSet<String> =
             entries.iter().filter(|entry| status(entry).is_some()).map(|entry| entry.queue.clone()).collect();
         queues.insert(client.name.clone());
-        let is_findable = |entry: &Open| match client.is_own() && QueueClient::own_account(&entry.queue).is_some() {
-            true => true,
-            false => {
-                queues.contains(&entry.queue) && (entry.message_id.is_some() || entry.age_in_seconds < KEY_LIFE_SECONDS)
-            }
-        };
+        let is_findable =
+            |entry: &OpenEntry| match client.is_embedded() && QueueClient::embedded_account(&entry.queue).is_some() {
+                true => true,
+                false => {
+                    queues.contains(&entry.queue)
+                        && (entry.message_id.is_some() || entry.age_in_seconds < IDEMPOTENCY_KEY_TTL_SECONDS)
+                }
+            };
         let may_have_changed =
-            |entry: &Open| !entry.has_failed || status(entry).is_some_and(|state| state != State::Failed);
-        let (open, lost): (Vec<Open>, Vec<Open>) = entries.into_iter().filter(may_have_changed).partition(is_findable);
-        if let Some(Open { queue, .. }) = lost.iter().find(|entry| entry.age_in_seconds < KEY_LIFE_SECONDS) {
+            |entry: &OpenEntry| !entry.has_failed || status(entry).is_some_and(|state| state != State::Failed);
+        let (open, lost): (Vec<OpenEntry>, Vec<OpenEntry>) =
+            entries.into_iter().filter(may_have_changed).partition(is_findable);
+        if let Some(OpenEntry { queue, .. }) =
+            lost.iter().find(|entry| entry.age_in_seconds < IDEMPOTENCY_KEY_TTL_SECONDS)
+        {
             bail!(
                 "an interrupted run left rows with {queue}. Run it once more with the same --via and key, or move them \
                  to this key with `paceline queue rekey`; after a day, they count as unknown"
             );
         }
-        ledger.update(&[], &lost.iter().map(|entry| (entry.id, forgotten())).collect::<Vec<_>>())?;
+        ledger.update(&[], &lost.iter().map(|entry| (entry.id, unknown_outcome())).collect::<Vec<_>>())?;
         let (queued, unconfirmed) = open.into_iter().partition(|entry| entry.message_id.is_some());
-        let mut feed = Self { open: queued, doubts_the_queue, ..Self::new(ledger, client) };
-        feed.confirm(unconfirmed).await?;
-        feed.withdraw().await
+        let mut feeder = Self { open: queued, queue_may_be_stale, ..Self::new(ledger, client) };
+        feeder.reconcile_unconfirmed(unconfirmed).await?;
+        feeder.withdraw().await
     }
 
     pub fn new(ledger: &'f mut Ledger, client: &'f QueueClient) -> Self {
-        Self { ledger, client, open: Vec::new(), closed: Vec::new(), places: HashMap::new(), doubts_the_queue: false }
+        Self {
+            ledger,
+            client,
+            open: Vec::new(),
+            closed: Vec::new(),
+            plan_indexes: HashMap::new(),
+            queue_may_be_stale: false,
+        }
     }
 
     /// The fate of a row that the queue says it has not sent.
-    fn unsent(&self) -> Fate {
+    fn unsent(&self) -> EntryOutcome {
         let note = Some("its queue was lost or restored, and may have sent it before".into());
-        if self.doubts_the_queue { Fate { note, ..forgotten() } } else { Fate::default() }
+        if self.queue_may_be_stale { EntryOutcome { note, ..unknown_outcome() } } else { EntryOutcome::default() }
     }
 
     /// Sends until the work is done, `stop` is set, or something stands in the way. Then nothing is left waiting.
     pub async fn run(
         &mut self,
         plan: &mut Plan,
-        work: &mut Work,
+        spool: &mut Spool,
         head: &Parts,
         progress: &mut Progress,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let fed = self.supply(plan, work, head, progress, stop).await;
+        let fed = self.supply(plan, spool, head, progress, stop).await;
         let withdrawn = self.withdraw().await;
-        self.report_to(plan, progress);
+        self.apply_outcomes(plan, progress);
         fed.and(withdrawn)
     }
 
     async fn supply(
         &mut self,
         plan: &mut Plan,
-        work: &mut Work,
+        spool: &mut Spool,
         head: &Parts,
         progress: &mut Progress,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let (mut wanted, mut polled_at) = (SUPPLY.0, Instant::now());
+        let (mut window, mut polled_at) = (SUPPLY.0, Instant::now());
         while !stop.is_cancelled() {
-            let rows = work.take(wanted.saturating_sub(self.open.len()))?;
+            let rows = spool.take(window.saturating_sub(self.open.len()))?;
             if rows.is_empty() && self.open.is_empty() {
                 break;
             }
-            let entries = self.ledger.enter(&rows, &self.client.name)?;
+            let entries = self.ledger.insert(&rows, &self.client.name)?;
             for (row, entry) in rows.iter().zip(&entries) {
                 let planned = &mut plan.rows[row.index as usize];
                 (planned.entry, planned.state) = (entry.id, State::Waiting);
-                self.places.insert(entry.id, row.index);
+                self.plan_indexes.insert(entry.id, row.index);
             }
             self.submit(head, rows.into_iter().zip(entries), stop).await?;
-            stop.run_until_cancelled(sleep(TICK.saturating_sub(polled_at.elapsed()))).await;
+            stop.run_until_cancelled(sleep(POLL_INTERVAL.saturating_sub(polled_at.elapsed()))).await;
             if stop.is_cancelled() {
                 break;
             }
@@ -129,8 +141,8 @@ impl<'f> Feed<'f> {
             let hold = self.poll(false).await?;
             let rate =
                 self.closed.len() as f64 / std::mem::replace(&mut polled_at, Instant::now()).elapsed().as_secs_f64();
-            wanted = ((rate * SUPPLY_SECONDS) as usize).max(wanted * 9 / 10).clamp(SUPPLY.0, SUPPLY.1);
-            self.report_to(plan, progress);
+            window = ((rate * WINDOW_SECONDS) as usize).max(window * 9 / 10).clamp(SUPPLY.0, SUPPLY.1);
+            self.apply_outcomes(plan, progress);
             match hold {
                 Some(Hold::Halted(reason)) => bail!("the provider refuses this account: {reason}"),
                 hold => progress.show(hold),
@@ -143,11 +155,11 @@ impl<'f> Feed<'f> {
     async fn submit(
         &mut self,
         head: &Parts,
-        rows: impl Iterator<Item = (Prepared, Open)>,
+        rows: impl Iterator<Item = (PreparedRow, OpenEntry)>,
         stop: &CancellationToken,
     ) -> Result<()> {
         let (client, failure) = (self.client, OnceCell::new());
-        let submit_chain = async |chain: Vec<(Prepared, Open)>| {
+        let submit_chain = async |chain: Vec<(PreparedRow, OpenEntry)>| {
             let mut entries = Vec::new();
             for (row, mut entry) in chain {
                 if failure.get().is_none() && !stop.is_cancelled() {
@@ -161,21 +173,25 @@ impl<'f> Feed<'f> {
             }
             entries
         };
-        let entries = stream::iter(chains(rows)).map(submit_chain).buffer_unordered(AT_ONCE).concat().await;
+        let entries = stream::iter(group_by_recipient(rows))
+            .map(submit_chain)
+            .buffer_unordered(MAX_CONCURRENT_SUBMITS)
+            .concat()
+            .await;
         let (queued, unconfirmed): (Vec<_>, _) = entries.into_iter().partition(|entry| entry.message_id.is_some());
         self.ledger.update(&queued, &[])?;
         self.open.extend(queued);
-        let confirmed = self.confirm(unconfirmed).await;
+        let confirmed = self.reconcile_unconfirmed(unconfirmed).await;
         failure.into_inner().map_or(confirmed, Err)
     }
 
     /// Asks the queue whether it has the entries that it never answered for, and forgets those that it has not.
-    async fn confirm(&mut self, entries: Vec<Open>) -> Result<()> {
+    async fn reconcile_unconfirmed(&mut self, entries: Vec<OpenEntry>) -> Result<()> {
         let ids = self
             .client
-            .queued_with(&entries.iter().map(|entry| entry.idempotency_key.as_str()).collect::<Vec<_>>())
+            .ids_by_idempotency_key(&entries.iter().map(|entry| entry.idempotency_key.as_str()).collect::<Vec<_>>())
             .await?;
-        let entries = entries.into_iter().zip(ids).map(|(entry, message_id)| Open { message_id, ..entry });
+        let entries = entries.into_iter().zip(ids).map(|(entry, message_id)| OpenEntry { message_id, ..entry });
         let (queued, unsent): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.message_id.is_some());
         let unsent: Vec<_> = unsent.iter().map(|entry| (entry.id, self.unsent())).collect();
         self.ledger.update(&queued, &unsent)?;
@@ -190,9 +206,9 @@ impl<'f> Feed<'f> {
         let (mut found, mut closed, mut hold) = (self.client.look_up(&ids, withdraw).await?, Vec::new(), None);
         let unsent = self.unsent();
         self.open.retain(|entry| {
-            let fate = match entry.message_id.as_ref().and_then(|id| found.remove(id)) {
-                None => forgotten(),
-                Some(message) if message.status.is_in_backlog() => {
+            let outcome = match entry.message_id.as_ref().and_then(|id| found.remove(id)) {
+                None => unknown_outcome(),
+                Some(message) if message.status.is_in_line() => {
                     hold = hold.take().filter(|hold| matches!(hold, Hold::Halted(_))).or(message.held_by);
                     return true;
                 }
@@ -204,10 +220,10 @@ impl<'f> Feed<'f> {
                     unsent.clone()
                 }
                 Some(message) => {
-                    Fate { state: Some(message.status), provider_id: message.provider_id, note: message.note }
+                    EntryOutcome { state: Some(message.status), provider_id: message.provider_id, note: message.note }
                 }
             };
-            closed.push((entry.id, fate));
+            closed.push((entry.id, outcome));
             false
         });
         self.ledger.update(&[], &closed)?;
@@ -221,33 +237,38 @@ impl<'f> Feed<'f> {
         self.open.sort_unstable_by_key(|entry| Reverse(entry.id));
         self.poll(true).await?;
         while !self.open.is_empty() {
-            sleep(TICK).await;
+            sleep(POLL_INTERVAL).await;
             self.poll(true).await?;
         }
         Ok(())
     }
 
-    fn report_to(&mut self, plan: &mut Plan, progress: &mut Progress) {
-        for (entry, fate) in self.closed.drain(..) {
-            let Some(place) = self.places.remove(&entry) else { continue };
+    fn apply_outcomes(&mut self, plan: &mut Plan, progress: &mut Progress) {
+        for (entry, outcome) in self.closed.drain(..) {
+            let Some(place) = self.plan_indexes.remove(&entry) else { continue };
             let row = &mut plan.rows[place as usize];
-            (row.entry, row.state) = fate.state.map_or((0, State::Waiting), |state| (entry, state));
-            fate.state.inspect(|&state| progress.add(state));
+            (row.entry, row.state) = outcome.state.map_or((0, State::Waiting), |state| (entry, state));
+            outcome.state.inspect(|&state| progress.add(state));
         }
     }
 }
 
 /// Each recipient's rows, in their order.
-fn chains(rows: impl Iterator<Item = (Prepared, Open)>) -> Vec<Vec<(Prepared, Open)>> {
-    let (mut chains, mut by_recipient) = (Vec::new(), HashMap::new());
-    for row @ (_, Open { id, recipient, .. }) in rows {
-        let chain = *by_recipient.entry(Some(recipient).filter(|&tag| tag != 0).ok_or(id)).or_insert(chains.len());
-        chains.resize_with(chains.len().max(chain + 1), Vec::new);
-        chains[chain].push(row);
+fn group_by_recipient(rows: impl Iterator<Item = (PreparedRow, OpenEntry)>) -> Vec<Vec<(PreparedRow, OpenEntry)>> {
+    let (mut group_by_recipient, mut by_recipient) = (Vec::new(), HashMap::new());
+    for row @ (_, OpenEntry { id, recipient, .. }) in rows {
+        let chain =
+            *by_recipient.entry(Some(recipient).filter(|&tag| tag != 0).ok_or(id)).or_insert(group_by_recipient.len());
+        group_by_recipient.resize_with(group_by_recipient.len().max(chain + 1), Vec::new);
+        group_by_recipient[chain].push(row);
     }
-    chains
+    group_by_recipient
 }
 
-fn forgotten() -> Fate {
-    Fate { state: Some(State::Unknown), provider_id: None, note: Some("the queue no longer knows of it".into()) }
+fn unknown_outcome() -> EntryOutcome {
+    EntryOutcome {
+        state: Some(State::Unknown),
+        provider_id: None,
+        note: Some("the queue no longer knows of it".into()),
+    }
 }

@@ -11,7 +11,7 @@ use paceline_server::{Destination, Gateway, Options};
 
 use super::Args;
 use super::client::QueueClient;
-use super::feed::Feed;
+use super::feeder::Feeder;
 use super::ledger::Ledger;
 use crate::exit::{Outcome, note};
 use crate::secrets;
@@ -30,14 +30,14 @@ pub async fn open(
     // The key may have been rotated since a run was interrupted.
     let entries = ledger.open_entries()?;
     let others = entries.iter().filter(|entry| !entry.has_failed && entry.queue != client.name);
-    let old_accounts: HashSet<&str> = others.filter_map(|entry| QueueClient::own_account(&entry.queue)).collect();
+    let old_accounts: HashSet<&str> = others.filter_map(|entry| QueueClient::embedded_account(&entry.queue)).collect();
     if let Some(key) = client.credential.values().next().and_then(|key| key.to_str().ok()) {
         for account in old_accounts {
             gateway.rekey(account, key).await?;
         }
     }
     let is_restored = client.is_restored().await?;
-    Feed::resume(ledger, client, is_new || is_restored).await?;
+    Feeder::resume(ledger, client, is_new || is_restored).await?;
     if !is_restored {
         return Ok(gateway);
     }
@@ -69,9 +69,9 @@ async fn start(args: &Args, destination: &Destination, state: PathBuf, client: &
     let mut policy = args.policy()?;
     policy.tls = None;
     // With no call to prove a key by, its owner's word will do.
-    let needs_a_word = policy.auth.verify.is_none();
+    let cannot_verify_key = policy.auth.verify.is_none();
     let gateway = Gateway::start(policy, options).await?;
-    if let Some(account) = QueueClient::own_account(&client.name).filter(|_| needs_a_word) {
+    if let Some(account) = QueueClient::embedded_account(&client.name).filter(|_| cannot_verify_key) {
         gateway.vouch_for(account);
     }
     client.url = gateway.started.url.clone();
