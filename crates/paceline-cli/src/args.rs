@@ -1,4 +1,4 @@
-//! Arguments that several commands share.
+//! Command-line arguments and value parsers that several commands share, so that a flag means the same in each.
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
@@ -23,10 +23,15 @@ pub struct PolicyArgs {
 }
 
 impl PolicyArgs {
+    /// The policy that the user named, if any.
     pub fn source(&self) -> Option<PolicySource> {
-        self.policy.clone().map(PolicySource::File).or_else(|| self.preset.clone().map(PolicySource::Preset))
+        match &self.policy {
+            Some(path) => Some(PolicySource::File(path.clone())),
+            None => self.preset.clone().map(PolicySource::Preset),
+        }
     }
 
+    /// The policy that the user named, for a command that cannot run without a policy.
     pub fn required(&self) -> Outcome<PolicySource> {
         self.source().ok_or_else(|| Failure::usage("name a policy file or a --preset; `paceline init` prints a policy"))
     }
@@ -43,7 +48,8 @@ pub struct UpstreamArgs {
 }
 
 impl UpstreamArgs {
-    /// What the flags say, or else the policy. Only a caller falls back to the provider itself.
+    /// Chooses where requests go. The flags override the policy's `url`, and only the caller's side falls back to the
+    /// provider's public URL.
     pub fn destination(&self, policy: &Policy) -> Outcome<Destination> {
         let provider = policy.upstream.provider_url.as_ref().filter(|_| policy.side == Side::Caller);
         let fallback = policy.upstream.url.as_ref().or(provider);
@@ -57,7 +63,8 @@ impl UpstreamArgs {
     }
 }
 
-/// Unlike clap's own errors, it does not repeat the value, which may hold a password.
+/// Parses an upstream URL. Unlike clap's own parsers, it keeps the value out of its error, because a URL may hold a
+/// password.
 #[derive(Clone)]
 pub struct UrlParser;
 
@@ -71,30 +78,33 @@ impl clap::builder::TypedValueParser for UrlParser {
         text: &std::ffi::OsStr,
     ) -> Result<Uri, clap::Error> {
         text.to_str().and_then(Upstream::parse_url).ok_or_else(|| {
-            let message =
-                format!("--{} must be {}\n", arg.and_then(clap::Arg::get_long).unwrap_or(""), Upstream::URL_FORM);
+            let flag = arg.and_then(clap::Arg::get_long).unwrap_or("");
+            let message = format!("--{flag} must be {}\n", Upstream::URL_FORM);
             clap::Error::raw(clap::error::ErrorKind::ValueValidation, message)
         })
     }
 }
 
+/// A parser that accepts the name of any built-in policy.
 pub fn presets() -> PossibleValuesParser {
     PRESETS.iter().map(|(name, _)| *name).collect::<Vec<_>>().into()
 }
 
-/// A port alone is on loopback: reaching the network takes saying so.
+/// Parses a socket address. A bare port means loopback, so that a listener is never exposed by accident.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let port_alone = text.trim_start_matches(':').parse().ok().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into());
     let resolved = port_alone.or_else(|| text.to_socket_addrs().ok()?.next());
     resolved.ok_or_else(|| "expected an address such as 127.0.0.1:8080 or 0.0.0.0:8080".into())
 }
 
+/// Parses a duration such as `5s`. A bare number is in seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let span = parse_span(text).or_else(|| parse_span(&format!("{text}s")));
     span.map(Into::into).ok_or_else(|| "expected a duration such as 5s".into())
 }
 
-/// For talking to another paceline: no proxy from the environment sees the credential, and nothing is sent twice.
+/// Builds the HTTP client for calls to another paceline. Proxies, redirects and retries are off, so that no third party
+/// sees the credential and no request is sent twice.
 pub fn local_client() -> anyhow::Result<reqwest::Client> {
     let builder = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
     Ok(builder.retry(reqwest::retry::never()).timeout(Duration::from_secs(120)).build()?)

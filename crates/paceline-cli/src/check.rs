@@ -1,4 +1,4 @@
-//! `paceline check`.
+//! `paceline check` validates a policy and prints its routes and limits, without starting a gateway.
 
 use crate::args::PolicyArgs;
 use crate::exit::{Outcome, say};

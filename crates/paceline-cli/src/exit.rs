@@ -1,18 +1,21 @@
-//! How a command ends, and what it prints on the way.
+//! Exit codes and terminal output. Commands return a [`Failure`] instead of exiting, so that one place maps errors to
+//! exit codes.
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+/// The reason that a command did not succeed.
 pub enum Failure {
     /// Exit code 2: the command line or the policy is wrong.
     Usage(String),
-    /// Exit code 1.
+    /// Exit code 1: the command failed while it ran.
     Failed(anyhow::Error),
-    /// The command has said all there is to say.
+    /// The command has printed its own explanation, and only this exit code remains to be returned.
     Reported(u8),
 }
 
+/// The result of a command, or of one of its steps.
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 impl Failure {
@@ -20,6 +23,7 @@ impl Failure {
         Self::Usage(format!("error: {message}"))
     }
 
+    /// Prints the failure to standard error, and returns its exit code.
     pub fn report(self) -> ExitCode {
         let (text, code) = match self {
             Self::Reported(code) => return code.into(),
@@ -43,7 +47,7 @@ impl From<paceline::LoadError> for Failure {
     }
 }
 
-/// Prints a line. A reader that has gone, as `head` does, is no failure.
+/// Prints a line of the command's result to standard output. A closed pipe, as under `head`, is not an error.
 pub fn say(text: impl Display) -> Outcome {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(anyhow::Error::from(error).into()),
@@ -51,7 +55,7 @@ pub fn say(text: impl Display) -> Outcome {
     }
 }
 
-/// Prints a line that is not the command's result.
+/// Prints a diagnostic line to standard error. A failed write is ignored, since there is nowhere left to report it.
 pub fn note(text: impl Display) {
     _ = writeln!(io::stderr(), "{text}");
 }

@@ -1,4 +1,5 @@
-//! `paceline serve` and `paceline pace`: one gateway, with the policy read from either side.
+//! `paceline serve` and `paceline pace`. Both run the same gateway: `serve` reads the policy as the API's owner, and
+//! `pace` reads it as the API's caller. This module turns flags into gateway options and handles signals.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZero;
@@ -67,24 +68,26 @@ pub struct ServeArgs {
     pub decide: bool,
 }
 
+/// Runs a gateway until a stop signal arrives.
 pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
-    let (source, name, port) = match side {
-        Side::Owner => (args.policy.required()?, "serve", 8080),
-        Side::Caller => (args.policy.source().unwrap_or(PolicySource::Learned), "pace", 8090),
+    let source = match side {
+        Side::Owner => args.policy.required()?,
+        Side::Caller => args.policy.source().unwrap_or(PolicySource::Learned),
     };
-    let (policy, mode) =
-        (source.load()?.read_by(side), Mode { shadow: args.shadow, decide, access_log: args.access_log });
+    let policy = source.load()?.read_by(side);
+    let mode = Mode { shadow: args.shadow, decide, access_log: args.access_log };
     mode.allows(&policy).map_err(Failure::Usage)?;
     if args.watch && !matches!(source, PolicySource::File(_)) {
         return Err(Failure::usage("--watch needs a policy file"));
     }
     let destination = if decide { Destination::Nowhere } else { args.upstream.destination(&policy)? };
-    let is_sandbox = matches!(destination, Destination::Sandbox);
-    let (flags, path) = request_to_try(&policy, is_sandbox);
-    let (version, state) =
-        (version_prefix(&policy), args.state.unwrap_or_else(|| format!("paceline-data/{name}").into()));
-    let (admin, admin_token) =
-        (args.admin.unwrap_or((Ipv4Addr::LOCALHOST, port + 1).into()), secrets::variable("PACELINE_ADMIN_TOKEN"));
+    let (command, default_port) = match side {
+        Side::Owner => ("serve", 8080),
+        Side::Caller => ("pace", 8090),
+    };
+    let state = args.state.unwrap_or_else(|| format!("paceline-data/{command}").into());
+    let admin = args.admin.unwrap_or((Ipv4Addr::LOCALHOST, default_port + 1).into());
+    let admin_token = secrets::variable("PACELINE_ADMIN_TOKEN");
     if !admin.ip().to_canonical().is_loopback() && admin_token.is_none() {
         return Err(Failure::usage(format!(
             "the admin listener {admin} is not on loopback, so it needs PACELINE_ADMIN_TOKEN"
@@ -96,58 +99,34 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
         watch: args.watch,
         mode,
         destination,
-        listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, port).into()),
+        listen: args.listen.unwrap_or((Ipv4Addr::LOCALHOST, default_port).into()),
         admin: Some(admin),
         admin_token,
         secret: secrets::queue_secret()?,
         webhook_secret: secrets::variable("PACELINE_WEBHOOK_SECRET"),
-        state: state.clone(),
+        state,
         counters: args.stores.counters()?,
         queue: args.stores.queue(decide)?,
         paused: args.paused,
         threads: args.threads.map_or_else(cores, Into::into),
         drain_delay: args.drain_delay,
     };
-    let limits = if options.counters.is_some() { "shared with other nodes" } else { "local to this node" };
-    let queue = options.queue.as_ref().map(|url| format!("  queue     shared, in PostgreSQL at {url}"));
+    let banner = Banner::new(&policy, &options, side);
 
-    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    if args.log_format == "json" {
-        log.json().flatten_event(true).init()
-    } else {
-        log.init()
-    }
+    init_logging(&args.log_format);
     let mut hang_ups = signal(SignalKind::hangup()).context("cannot catch signals")?;
     let mut signals = StopSignals::catch()?;
     let mut gateway = Gateway::start(policy, options).await?;
     if !decide {
         gateway.start_draining()?;
     }
-    let Started { url, admin, upstream } = &gateway.started;
-    // What the upstream's URL has already is not part of a request to us.
-    let base = upstream.path().trim_end_matches('/');
-    let [version, path] = [&version, &path].map(|path| path.strip_prefix(base).unwrap_or(path));
-    let upstream = match (decide, is_sandbox) {
-        (true, _) => "none: it only decides".into(),
-        (_, true) => "the sandbox: nothing is really sent".into(),
-        _ => upstream.to_string(),
-    };
-    let role = if side == Side::Owner { "enforcing" } else { "pacing" };
-    let mut banner = vec![
-        format!("paceline is {}", if args.shadow { "in shadow mode: it counts, and refuses nothing" } else { role }),
-        format!("  listen    {url}"),
-        format!("  admin     http://{}", admin.expect("it was asked for")),
-        format!("  upstream  {upstream}"),
-        format!("  state     {}", state.display()),
-        format!("  limits    {limits}"),
-    ];
-    banner.extend(queue);
-    banner.extend((side == Side::Caller).then(|| format!("Give your SDK the base URL {url}{version}")));
-    say(format_args!("{}\nTry it:\n  curl -i {flags}{url}{path}", banner.join("\n")))?;
+    say(banner.render(&gateway.started))?;
+
     let mut housekeeping = tokio::time::interval(Duration::from_secs(2));
     loop {
         tokio::select! {
-            // The allocator returns memory only while it is busy, so what a reload or a flood used would stay resident.
+            // mimalloc returns memory to the system only while it is allocating. Without this collection, an idle
+            // process would keep the memory that a reload or a traffic spike used.
             _ = housekeeping.tick() => mimalloc::collect(false),
             () = signals.next() => break,
             _ = hang_ups.recv() => gateway.reload().await,
@@ -157,20 +136,98 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
     Ok(gateway.shut_down(signals.next()).await?)
 }
 
-/// The `/v2` that an API's paths begin with, and that its SDKs therefore expect in their base URL.
+fn init_logging(format: &str) {
+    let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    if format == "json" { log.json().flatten_event(true).init() } else { log.init() }
+}
+
+/// The text that a gateway prints at its start. The facts are gathered early, because starting the gateway consumes
+/// the policy and the options.
+struct Banner {
+    side: Side,
+    is_shadow: bool,
+    /// What to print in place of the upstream's URL, if no real upstream is called.
+    upstream_label: Option<&'static str>,
+    state: PathBuf,
+    shares_limits: bool,
+    shared_queue: Option<String>,
+    version_prefix: String,
+    example: ExampleRequest,
+}
+
+impl Banner {
+    fn new(policy: &Policy, options: &Options, side: Side) -> Self {
+        let is_sandbox = matches!(options.destination, Destination::Sandbox);
+        let upstream_label = if options.mode.decide {
+            Some("none: it only decides")
+        } else if is_sandbox {
+            Some("the sandbox: nothing is really sent")
+        } else {
+            None
+        };
+        Self {
+            side,
+            is_shadow: options.mode.shadow,
+            upstream_label,
+            state: options.state.clone(),
+            shares_limits: options.counters.is_some(),
+            shared_queue: options.queue.as_ref().map(ToString::to_string),
+            version_prefix: version_prefix(policy),
+            example: example_request(policy, is_sandbox),
+        }
+    }
+
+    fn render(&self, started: &Started) -> String {
+        let Started { url, admin, upstream } = started;
+        // The gateway prepends the upstream URL's own path, so clients must leave that part out.
+        let base = upstream.path().trim_end_matches('/');
+        let version = self.version_prefix.strip_prefix(base).unwrap_or(&self.version_prefix);
+        let path = self.example.path.strip_prefix(base).unwrap_or(&self.example.path);
+        let upstream = self.upstream_label.map_or_else(|| upstream.to_string(), String::from);
+        let role = match self.side {
+            _ if self.is_shadow => "in shadow mode: it counts, and refuses nothing",
+            Side::Owner => "enforcing",
+            Side::Caller => "pacing",
+        };
+        let limits = if self.shares_limits { "shared with other nodes" } else { "local to this node" };
+        let mut lines = vec![
+            format!("paceline is {role}"),
+            format!("  listen    {url}"),
+            format!("  admin     http://{}", admin.expect("it was asked for")),
+            format!("  upstream  {upstream}"),
+            format!("  state     {}", self.state.display()),
+            format!("  limits    {limits}"),
+        ];
+        if let Some(queue) = &self.shared_queue {
+            lines.push(format!("  queue     shared, in PostgreSQL at {queue}"));
+        }
+        if self.side == Side::Caller {
+            lines.push(format!("Give your SDK the base URL {url}{version}"));
+        }
+        lines.push(format!("Try it:\n  curl -i {}{url}{path}", self.example.curl_flags));
+        lines.join("\n")
+    }
+}
+
+/// The version segment, such as `/v2`, that begins the API's paths. The API's SDKs expect it in their base URL.
 fn version_prefix(policy: &Policy) -> String {
     let first = policy.auth.verify.as_ref().and_then(|(_, uri)| uri.path().split('/').nth(1));
     let is_version = |segment: &&str| segment.strip_prefix('v').is_some_and(|number| number.parse::<u32>().is_ok());
     first.filter(is_version).map(|segment| format!("/{segment}")).unwrap_or_default()
 }
 
-/// curl's flags, and a path that changes nothing.
-fn request_to_try(policy: &Policy, is_sandbox: bool) -> (String, String) {
+/// A request without side effects, which the banner invites the user to try.
+struct ExampleRequest {
+    curl_flags: String,
+    path: String,
+}
+
+fn example_request(policy: &Policy, is_sandbox: bool) -> ExampleRequest {
     let key = if is_sandbox && policy.auth.accounts.is_empty() { "demo" } else { "YOUR_KEY" };
     let flags = policy.auth.header.as_ref().map(|header| {
         let scheme = if header == http::header::AUTHORIZATION { "Bearer " } else { "" };
         format!("-H '{header}: {scheme}{key}' ")
     });
     let path = policy.auth.verify.as_ref().map_or(if is_sandbox { "/v2/balance" } else { "/" }, |(_, uri)| uri.path());
-    (flags.unwrap_or_default(), path.into())
+    ExampleRequest { curl_flags: flags.unwrap_or_default(), path: path.into() }
 }

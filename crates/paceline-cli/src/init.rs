@@ -1,4 +1,4 @@
-//! `paceline init`.
+//! `paceline init` prints a commented policy, so that a new user edits a working file instead of an empty one.
 
 use paceline_core::policy::preset;
 

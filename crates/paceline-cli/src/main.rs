@@ -1,4 +1,4 @@
-//! The `paceline` command.
+//! The `paceline` binary. This module parses the command line and dispatches to the module of each subcommand.
 
 mod args;
 mod check;
@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser};
 use paceline_core::policy::Side;
 
-/// A request makes a dozen small allocations, which this serves from the thread's own pages.
+/// A request makes about a dozen small allocations, which mimalloc serves from thread-local pages.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

@@ -1,24 +1,30 @@
-//! The signals that ask a command to stop.
+//! Catches SIGTERM and SIGINT, so that a command can finish its requests in flight before it exits.
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub struct StopSignals([Signal; 2]);
+const SIGXFSZ: i32 = 25;
+
+/// The signals that ask a command to stop.
+pub struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
 
 impl StopSignals {
-    /// From here on, SIGTERM and SIGINT no longer end the process by themselves.
+    /// Installs the handlers. After this call, SIGTERM and SIGINT no longer end the process by themselves.
     pub fn catch() -> Result<Self> {
         let catch = |kind| signal(kind).context("cannot catch signals");
-        // SIGXFSZ, so that a limit on file size is an error like any full disk.
-        drop(catch(SignalKind::from_raw(25))?);
-        Ok(Self([catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?]))
+        // With SIGXFSZ caught, exceeding the file size limit is a write error, as a full disk is.
+        drop(catch(SignalKind::from_raw(SIGXFSZ))?);
+        Ok(Self { terminate: catch(SignalKind::terminate())?, interrupt: catch(SignalKind::interrupt())? })
     }
 
+    /// Waits for either signal.
     pub async fn next(&mut self) {
-        let [terminate, interrupt] = &mut self.0;
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
+            _ = self.interrupt.recv() => {}
         }
     }
 }

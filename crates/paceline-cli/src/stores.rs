@@ -1,4 +1,5 @@
-//! `--counters` and `--queue`. Their errors never repeat a URL, which may hold a password.
+//! The flags `--counters` and `--queue`, which let several nodes share their state. Their errors never repeat a URL,
+//! because a URL may hold a password.
 
 use paceline_server::QueueUrl;
 
@@ -16,24 +17,33 @@ pub struct StoreArgs {
 }
 
 impl StoreArgs {
+    /// The validated URL of the Redis server, if the flag was given.
     pub fn counters(&self) -> Outcome<Option<String>> {
-        // An empty variable is more likely a secret that failed to arrive than a wish for limits that multiply.
-        let is_valid = |url: &&str| paceline::redis::Store::is_url(url);
-        let form = "--counters must be a URL such as redis://:PASSWORD@HOST:6379, or rediss:// for TLS, with any \
-                    special characters percent-encoded";
-        let read = |url: &str| Some(url.trim()).filter(is_valid).map(String::from).ok_or_else(|| Failure::usage(form));
-        self.counters.as_deref().map(read).transpose()
+        let Some(url) = self.counters.as_deref().map(str::trim) else { return Ok(None) };
+        // An empty value is an error. It is probably a secret that failed to arrive, and falling back to local
+        // counters would multiply every limit by the number of nodes.
+        if !paceline::redis::Store::is_url(url) {
+            return Err(Failure::usage(
+                "--counters must be a URL such as redis://:PASSWORD@HOST:6379, or rediss:// for TLS, with any \
+                 special characters percent-encoded",
+            ));
+        }
+        Ok(Some(url.into()))
     }
 
+    /// The validated URL of the PostgreSQL server, if the flag was given.
     pub fn queue(&self, decide: bool) -> Outcome<Option<QueueUrl>> {
         let Some(url) = &self.queue else { return Ok(None) };
         let url: QueueUrl = url.parse().map_err(|form| Failure::usage(format!("--queue must be {form}")))?;
-        let fault = match () {
-            () if decide => "--decide queues nothing, so it takes no --queue",
-            () if self.counters.is_none() => "--queue needs --counters, so that the nodes share their pace too",
-            () if secrets::queue_secret()?.is_none() => "--queue needs PACELINE_SECRET, the same on every node",
-            () => return Ok(Some(url.or_password(std::env::var("PGPASSWORD").ok()))),
-        };
-        Err(Failure::usage(fault))
+        if decide {
+            return Err(Failure::usage("--decide queues nothing, so it takes no --queue"));
+        }
+        if self.counters.is_none() {
+            return Err(Failure::usage("--queue needs --counters, so that the nodes share their pace too"));
+        }
+        if secrets::queue_secret()?.is_none() {
+            return Err(Failure::usage("--queue needs PACELINE_SECRET, the same on every node"));
+        }
+        Ok(Some(url.or_password(std::env::var("PGPASSWORD").ok())))
     }
 }

@@ -1,8 +1,9 @@
-//! Tables for a terminal.
+//! Formats JSON values as text and as aligned tables for a terminal. The values may come from anyone's message, so
+//! control characters are always escaped.
 
 use serde_json::Value;
 
-/// A value as text. Control characters are shown, not obeyed: they may come from anyone's message.
+/// Formats one value for a table's cell.
 pub fn cell(value: &Value) -> String {
     match value {
         Value::Null => "-".into(),
@@ -11,11 +12,13 @@ pub fn cell(value: &Value) -> String {
     }
 }
 
+/// Escapes control characters, so that the terminal shows them instead of acting on them.
 pub fn printable(text: &str) -> String {
     text.chars().map(|c| if c.is_control() { c.escape_default().collect() } else { c.to_string() }).collect()
 }
 
-/// `columns` are headings, with the fields of the objects in `rows`. `None` if there are no rows.
+/// Lays out an array of objects as a table, or returns `None` if there are no rows. Each of `columns` pairs a heading
+/// with the name of the field to show under it.
 pub fn table(columns: &[(&str, &str)], rows: &Value) -> Option<String> {
     let rows = rows.as_array().filter(|rows| !rows.is_empty())?;
     let headings = columns.iter().map(|(heading, _)| heading.to_uppercase()).collect();
@@ -25,12 +28,8 @@ pub fn table(columns: &[(&str, &str)], rows: &Value) -> Option<String> {
         .map(|column| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0))
         .collect();
     let render = |line: &Vec<String>| {
-        line.iter()
-            .zip(&widths)
-            .map(|(text, width)| format!("{text:width$}  "))
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
+        let padded: String = line.iter().zip(&widths).map(|(text, width)| format!("{text:width$}  ")).collect();
+        padded.trim_end().to_owned()
     };
     Some(lines.iter().map(render).collect::<Vec<_>>().join("\n"))
 }

@@ -1,4 +1,7 @@
-//! Whom a message is for. What could be read as more than one person, or as another, is refused.
+//! Validates recipients, and normalizes phone numbers to E.164 with libphonenumber.
+//!
+//! A misread number sends a message to a stranger, so this module refuses any text that is ambiguous or that holds more
+//! than one recipient.
 
 use std::str::FromStr;
 
@@ -8,7 +11,7 @@ use rlibphonenumber::{
     PhoneNumberType, Region, ValidationError,
 };
 
-/// Why a text is no address. It follows the text in a sentence.
+/// The reason that a text is not a valid address. It is worded to follow the quoted text in an error message.
 pub type AddressError = &'static str;
 
 const MEXICAN_MOBILE: &str = "521";
@@ -23,9 +26,9 @@ const NO_COUNTRY: AddressError = "has no + before a country code; write it so, o
 /// How to read a phone number that has no `+` or `00`.
 #[derive(Clone, Copy, Debug)]
 pub enum Country {
-    /// Its digits begin with a calling code.
+    /// Every number begins with a calling code.
     Any,
-    /// As it would be dialled in this country.
+    /// A number is read as it would be dialled in this country.
     Only(Region),
 }
 
@@ -44,12 +47,13 @@ impl FromStr for Country {
     }
 }
 
-/// Whether a text is something else than a phone number, such as an email address or a user's id.
+/// Whether a text is clearly something other than a phone number, such as an email address or a user id.
 pub fn is_not_a_phone_number(text: &str) -> bool {
     text.contains('@') || text.trim_start().starts_with(char::is_alphabetic)
 }
 
-/// Checks that a text is `count` email addresses with commas between them. Each may have a name, as in `Ada <a@b.example>`.
+/// Checks that a text is exactly `count` comma-separated email addresses. An address may have a display name, as in
+/// `Ada <a@b.example>`.
 pub fn check_emails(text: &str, count: usize) -> Result<(), AddressError> {
     if text.matches('@').count() > count {
         return Err(SEVERAL);
@@ -58,10 +62,11 @@ pub fn check_emails(text: &str, count: usize) -> Result<(), AddressError> {
     let is_address =
         |part: &str| !part.contains(char::is_control) && EmailAddress::parse_with_options(part.trim(), options).is_ok();
     let is_valid = text.split(',').count() == count && text.split(',').all(is_address);
-    is_valid.then_some(()).ok_or("is not an email address")
+    if is_valid { Ok(()) } else { Err("is not an email address") }
 }
 
-/// A phone number in E.164. It needs a possible length, but no assigned range, since those change faster than releases.
+/// Normalizes a phone number to E.164. The number must have a possible length for its country. It need not be in an
+/// assigned range, because ranges change faster than releases are made.
 pub fn phone_number(text: &str, country: Option<Country>) -> Result<String, AddressError> {
     let (has_plus, digits) = digits(text)?;
     let number = match (country, digits.strip_prefix("00")) {
@@ -73,8 +78,8 @@ pub fn phone_number(text: &str, country: Option<Country>) -> Result<String, Addr
     Ok(number.format_as(PhoneNumberFormat::E164).into_owned())
 }
 
-/// Whether a number has a `+`, and its digits. libphonenumber alone would find a number in almost any text, turn
-/// letters into digits, and drop an extension or a second number in silence.
+/// Returns whether a number has a `+`, and its digits. This check is stricter than libphonenumber, which finds a number
+/// in almost any text, turns letters into digits, and silently drops an extension or a second number.
 fn digits(text: &str) -> Result<(bool, String), AddressError> {
     let text = without_fraction(text.trim().trim_start_matches('\''))?;
     let is_dash = |c: char| matches!(c, '-' | '\u{2010}'..='\u{2015}' | '\u{2212}');
@@ -89,7 +94,8 @@ fn digits(text: &str) -> Result<(bool, String), AddressError> {
         match c {
             '0'..='9' => digits.push(c),
             '+' | '＋' if digits.is_empty() && !has_plus => has_plus = true,
-            // In several countries a slash follows the area code. Any later one begins another number, or its ending.
+            // In several countries a slash follows the area code. A later slash begins a second number or an
+            // alternative ending.
             '/' if (1..=if has_plus { 7 } else { 5 }).contains(&digits.len()) => {}
             '+' | '/' | ',' | ';' | '|' | '&' | '\n' if digits.len() >= 7 => return Err(SEVERAL),
             '(' | ')' | '.' => {}
@@ -104,7 +110,7 @@ fn digits(text: &str) -> Result<(bool, String), AddressError> {
     if digits.is_empty() { Err(NO_ADDRESS) } else { Ok((has_plus, digits)) }
 }
 
-/// Drops the `.0` of a number that went through a float.
+/// Drops the `.0` that a number gains when a program stores it as a float.
 pub fn without_fraction(text: &str) -> Result<&str, AddressError> {
     let is_number =
         |whole: &str| whole.len() > 6 && whole.trim_start_matches('+').bytes().all(|byte| byte.is_ascii_digit());
@@ -115,9 +121,9 @@ pub fn without_fraction(text: &str) -> Result<&str, AddressError> {
     }
 }
 
-/// Digits that begin with a calling code. A trunk prefix after the code is dropped where the country drops it.
+/// Parses digits that begin with a calling code. A trunk prefix after the code is dropped if the country omits it.
 fn international(digits: &str) -> Result<PhoneNumber, AddressError> {
-    // Mexico no longer dials a 1 before a mobile number, but WhatsApp's ids, and so many lists, still have it.
+    // Mexico no longer dials a 1 before a mobile number, but WhatsApp ids, and therefore many lists, still have the 1.
     let text = match digits.strip_prefix(MEXICAN_MOBILE).filter(|rest| rest.len() == 10) {
         Some(rest) => format!("+52{rest}"),
         None => format!("+{digits}"),
@@ -125,7 +131,8 @@ fn international(digits: &str) -> Result<PhoneNumber, AddressError> {
     check_length(NUMBERS.parse(text, None))
 }
 
-/// Other spellings of a number in E.164, which a reader that did not know its country would have left as they are.
+/// Lists other spellings of an E.164 number: without the `+`, with a trunk prefix, or both. A ledger of format version
+/// 1 may have recorded the recipient under any of them.
 pub fn unnormalized_spellings(number: &str) -> Vec<String> {
     let Some(parsed) = number.strip_prefix('+').and_then(|digits| international(digits).ok()) else {
         return Vec::new();
@@ -140,7 +147,8 @@ fn is_same_number(a: &PhoneNumber, b: &PhoneNumber) -> bool {
     (a.country_code, a.national_number) == (b.country_code, b.national_number)
 }
 
-/// Digits as someone in `region` might write them: nationally, after its calling code, or after a prefix for abroad.
+/// Parses digits as someone in `region` might write them: as a national number, after a calling code, or after an
+/// international dialling prefix.
 fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, AddressError> {
     let abroad = || {
         let parsed = NUMBERS.parse_and_keep_raw_input(digits, Some(region)).ok()?;
@@ -148,7 +156,7 @@ fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, AddressError>
         check_length(Ok(parsed)).ok().filter(|_| has_prefix)
     };
     if let Some(after_prefix) = digits.strip_prefix("00") {
-        // Some countries' own prefixes for abroad are longer and also begin with 00, as Australia's 0011 does.
+        // Some countries have a longer international prefix that also begins with 00, such as Australia's 0011.
         return match (international(after_prefix), abroad()) {
             (Ok(plain), Some(local)) if !is_same_number(&plain, &local) => match (plain.is_valid(), local.is_valid()) {
                 (true, false) => Ok(plain),
@@ -179,7 +187,7 @@ fn dialled_in(region: Region, digits: &str) -> Result<PhoneNumber, AddressError>
     }
 }
 
-/// Chooses for digits that are a valid number both nationally and as a whole, with a calling code at their start.
+/// Chooses between two valid readings of the same digits: `national`, and `whole`, which begins with a calling code.
 fn likelier_reading(digits: &str, national: PhoneNumber, whole: PhoneNumber) -> Result<PhoneNumber, AddressError> {
     let is_mobile = |number: &PhoneNumber| NUMBERS.get_number_type(number) == PhoneNumberType::Mobile;
     let matches_national_format =
@@ -187,7 +195,7 @@ fn likelier_reading(digits: &str, national: PhoneNumber, whole: PhoneNumber) -> 
     let is_domestic = national.country_code == whole.country_code;
     match (is_mobile(&national), is_mobile(&whole)) {
         _ if matches_national_format => Ok(national),
-        // From here on the national number has lost its trunk prefix, as it does in a spreadsheet.
+        // In the remaining cases, the national reading assumes that a spreadsheet dropped the trunk prefix.
         (false, true) if is_domestic => Ok(whole),
         (false, true) => Err(TWO_READINGS),
         _ if is_domestic => Err(TWO_READINGS),
@@ -195,6 +203,7 @@ fn likelier_reading(digits: &str, national: PhoneNumber, whole: PhoneNumber) -> 
     }
 }
 
+/// Accepts a parsed number only if its length is possible in its country.
 fn check_length(parsed: Result<PhoneNumber, ParseError>) -> Result<PhoneNumber, AddressError> {
     const TOO_SHORT: AddressError = "has too few digits for its country";
     const TOO_LONG: AddressError = "has too many digits for its country";
@@ -203,7 +212,7 @@ fn check_length(parsed: Result<PhoneNumber, ParseError>) -> Result<PhoneNumber, 
         ParseError::TooLongNsn => TOO_LONG,
         ParseError::TooShortAfterIdd | ParseError::TooShortNsn | ParseError::NotANumber(_) => TOO_SHORT,
     })?;
-    // libphonenumber keeps a trunk zero if the rest would be too short, and then counts it as a digit.
+    // libphonenumber keeps a trunk zero if the rest would be too short, and then counts the zero as a digit.
     let keeps_a_trunk_zero = || {
         let region = NUMBERS.get_region_for_country_code(number.country_code);
         let example = |kind| NUMBERS.get_example_number_for_type_and_region(region?, kind).ok();
@@ -225,7 +234,8 @@ mod tests {
     use super::*;
 
     fn read(text: &str, country: &str) -> Result<String, AddressError> {
-        phone_number(text, Some(country).filter(|code| !code.is_empty()).map(|code| code.parse().unwrap()))
+        let country = if country.is_empty() { None } else { Some(country.parse().unwrap()) };
+        phone_number(text, country)
     }
 
     #[test]
@@ -282,11 +292,8 @@ mod tests {
             ("030 123456/78", "DE", "more than one"),
             ("030 1234\n567890", "DE", "more than one"),
         ] {
-            assert!(
-                read(text, country).is_err_and(|error| error.contains(expected)),
-                "{text}: {:?}",
-                read(text, country)
-            );
+            let result = read(text, country);
+            assert!(result.as_ref().is_err_and(|error| error.contains(expected)), "{text}: {result:?}");
         }
     }
 
@@ -307,10 +314,14 @@ mod tests {
     }
 
     #[test]
-    fn a_cell_holds_one_email_address() {
+    fn a_single_email_address_is_accepted() {
         for good in ["ada@example.com", "Ada Lovelace <ada@example.com>", "o'neil+tag@example.co.uk"] {
             assert_eq!(check_emails(good, 1), Ok(()), "{good}");
         }
+    }
+
+    #[test]
+    fn a_cell_that_is_not_exactly_one_email_address_is_refused() {
         for bad in [
             "a@example.com ::: a@example.org",
             "a@example.com,b@example.com",
@@ -320,6 +331,10 @@ mod tests {
         ] {
             assert!(check_emails(bad, 1).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn several_email_addresses_are_accepted_where_the_template_lists_as_many() {
         assert_eq!(check_emails("a@example.com, b@example.com", 2), Ok(()));
     }
 }

@@ -1,6 +1,6 @@
-//! What `paceline send` is told.
+//! The flags of `paceline send`, and their conversion into a policy, a row source and a credential.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use http::request::Parts;
@@ -79,22 +79,22 @@ pub struct Args {
 
 impl Args {
     pub fn policy_source(&self) -> PolicySource {
-        self.policy
-            .clone()
-            .map(PolicySource::File)
-            .or(self.preset.clone().map(PolicySource::Preset))
-            .expect("clap requires one")
+        match &self.policy {
+            Some(path) => PolicySource::File(path.clone()),
+            None => PolicySource::Preset(self.preset.clone().expect("clap requires one")),
+        }
     }
 
     pub fn policy(&self) -> Outcome<Policy> {
         Ok(self.policy_source().load()?.for_caller())
     }
 
-    /// A rehearsal must not mark rows as sent.
+    /// The state folder for a destination. The sandbox has a separate folder, so that a trial run marks no row as sent.
     pub fn state(&self, destination: &str) -> PathBuf {
         if destination == Destination::SANDBOX { self.state.join("sandbox") } else { self.state.clone() }
     }
 
+    /// Parses `--route` into the request head that every row is sent with.
     fn head(&self) -> Outcome<Parts> {
         let request = match *self.route.split_whitespace().collect::<Vec<_>>() {
             [method, path] if path.starts_with('/') && !path.contains(['{', '*']) => {
@@ -106,6 +106,7 @@ impl Args {
         request.map(|request| request.into_parts().0).ok_or_else(|| Failure::usage(form))
     }
 
+    /// Loads the template, if there is one, and checks that it suits the file's type.
     pub fn source<'p>(&self, policy: &'p Policy) -> Outcome<Source<'p>> {
         let mut phones = policy.phone_pointers();
         if self.country.is_some() || policy.keys.iter().any(|key| key.format == KeyFormat::Phone) {
@@ -113,16 +114,12 @@ impl Args {
         }
         phones.sort_unstable();
         phones.dedup();
-        let read = |path: &PathBuf| {
-            let template =
-                std::fs::read_to_string(path).map_err(Into::into).and_then(|text| Template::parse(&text, &phones));
-            template
-                .with_context(|| format!("cannot use the template {}", path.display()))
-                .map_err(|error| Failure::usage(format!("{error:#}")))
-        };
-        let (mut template, id_column) =
-            (self.template.as_ref().map(read).transpose()?, self.id_column.as_deref().map(column_name));
-        template.as_mut().zip(id_column.as_ref()).map(|(template, name)| template.column(name));
+        let mut template = self.template.as_deref().map(|path| load_template(path, &phones)).transpose()?;
+        let id_column = self.id_column.as_deref().map(column_name);
+        if let (Some(template), Some(name)) = (&mut template, &id_column) {
+            // The table must have the id column even if no placeholder names it.
+            template.column(name);
+        }
         let extension = self.file.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         match (&*extension, &template) {
             ("csv" | "tsv" | "xlsx", None) => Err(Failure::usage("a table needs a --template")),
@@ -142,6 +139,7 @@ impl Args {
         }
     }
 
+    /// The header that carries `PACELINE_API_KEY`. The map is empty if the policy has no auth header.
     pub fn credential(&self, policy: &Policy) -> Outcome<HeaderMap> {
         let Some(name) = &policy.auth.header else { return Ok(HeaderMap::new()) };
         let key = secrets::variable("PACELINE_API_KEY").or(self.upstream.sandbox.then(|| "sandbox".into()));
@@ -150,4 +148,11 @@ impl Args {
             .ok_or_else(|| Failure::usage("PACELINE_API_KEY has characters that no header can carry"))?;
         Ok([(name.clone(), value)].into_iter().collect())
     }
+}
+
+fn load_template(path: &Path, phones: &[String]) -> Outcome<Template> {
+    let template = std::fs::read_to_string(path).map_err(Into::into).and_then(|text| Template::parse(&text, phones));
+    template
+        .with_context(|| format!("cannot use the template {}", path.display()))
+        .map_err(|error| Failure::usage(format!("{error:#}")))
 }

@@ -1,4 +1,5 @@
-//! The queue as `send` sees it: over HTTP, whether it is its own or that of a running `pace`.
+//! The HTTP client through which `send` uses a queue. The embedded queue and the queue of a running `pace` have the
+//! same API, so one client serves both.
 
 use std::collections::HashMap;
 
@@ -15,17 +16,19 @@ use crate::table::cell;
 
 /// The most ids in one look-up.
 const MAX_LOOKUP: usize = 1_000;
+/// The start of the ledger's name for the embedded queue. The account follows. Ledgers store this text.
 const EMBEDDED_QUEUE_PREFIX: &str = "its own queue, as ";
 
 pub struct QueueClient {
     http: reqwest::Client,
-    /// Without a closing slash.
+    /// The queue's base URL, without a trailing slash.
     pub url: String,
     pub credential: HeaderMap,
-    /// What the ledger calls this queue and account.
+    /// The name under which the ledger stores this queue and account.
     pub name: String,
 }
 
+/// The queue's report on one message.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct MessageStatus {
@@ -36,18 +39,22 @@ pub struct MessageStatus {
     pub held_by: Option<Hold>,
 }
 
+/// The response to `POST /_paceline/messages`.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct LookupResponse {
     messages: Vec<MessageStatus>,
+    /// The message id for each idempotency key in the request.
     ids: Vec<Option<String>>,
+    /// The name of the upstream, if the gateway is a `pace` that queues messages.
     queues_for: Option<String>,
     #[serde(default)]
     restored: bool,
 }
 
 impl QueueClient {
-    /// The client of the `pace` at `via`, or else of a queue of this run's own, whose `url` is set when that starts.
+    /// Makes a client for the `pace` at `via`. Without `via`, the client is for the embedded queue, and `url` is set
+    /// when that queue starts.
     pub fn new(via: Option<&Uri>, credential: HeaderMap, account: &str) -> Result<Self> {
         let url = via.map(|url| url.to_string().trim_end_matches('/').to_owned());
         let name = url
@@ -56,7 +63,7 @@ impl QueueClient {
         Ok(Self { http: crate::args::local_client()?, url: url.unwrap_or_default(), credential, name })
     }
 
-    /// The account in the ledger's name for a queue, if that queue is the state folder's own.
+    /// Extracts the account from the ledger's name for a queue, or returns `None` if the queue is not the embedded one.
     pub fn embedded_account(name: &str) -> Option<&str> {
         name.strip_prefix(EMBEDDED_QUEUE_PREFIX)
     }
@@ -70,12 +77,12 @@ impl QueueClient {
     }
 
     async fn call(&self, request: RequestBuilder) -> Result<(StatusCode, bytes::Bytes)> {
-        let answer = async { request.send().await.map(|response| (response.status(), response)) };
-        let (status, response) = answer.await.map_err(|_| anyhow!("no paceline answers at {}", self.url))?;
+        let response = request.send().await.map_err(|_| anyhow!("no paceline answers at {}", self.url))?;
+        let status = response.status();
         Ok((status, response.bytes().await?))
     }
 
-    /// Queues a row, and returns the message's id. After an error it may or may not be queued.
+    /// Queues a row, and returns its message's id. After an error, the row may or may not be in the queue.
     pub async fn submit(&self, head: &Parts, key: &str, body: String) -> Result<String> {
         let request = (self.request(head.method.clone(), &head.uri.to_string()).body(body))
             .header("content-type", "application/json")
@@ -83,32 +90,31 @@ impl QueueClient {
             .header("priority", "u=5")
             .header("idempotency-key", key);
         let (status, body) = self.call(request).await?;
-        let id = serde_json::from_slice::<Value>(&body).ok().filter(|_| status == StatusCode::ACCEPTED);
-        id.and_then(|answer| Some(answer["id"].as_str()?.into())).ok_or_else(|| error_from_response(status, &body))
+        let accepted = serde_json::from_slice::<Value>(&body).ok().filter(|_| status == StatusCode::ACCEPTED);
+        let id = accepted.as_ref().and_then(|accepted| accepted["id"].as_str());
+        id.map(String::from).ok_or_else(|| error_from_response(status, &body))
     }
 
-    async fn find(&self, wanted: Value) -> Result<LookupResponse> {
-        let (status, body) =
-            self.call(self.request(Method::POST, "/_paceline/messages").body(wanted.to_string())).await?;
+    async fn find(&self, query: Value) -> Result<LookupResponse> {
+        let request = self.request(Method::POST, "/_paceline/messages").body(query.to_string());
+        let (status, body) = self.call(request).await?;
         serde_json::from_slice(&body).map_err(|_| error_from_response(status, &body))
     }
 
-    /// The states of those of the messages that the queue has. With `withdraw`, it first cancels those that wait.
+    /// Returns the status, by id, of each message that the queue knows. With `withdraw`, the queue first cancels the
+    /// messages that are still waiting.
     pub async fn look_up(&self, ids: &[&str], withdraw: bool) -> Result<HashMap<String, MessageStatus>> {
         let mut all = HashMap::new();
         for ids in ids.chunks(MAX_LOOKUP) {
-            all.extend(
-                self.find(json!({ "ids": ids, "withdraw": withdraw }))
-                    .await?
-                    .messages
-                    .into_iter()
-                    .map(|message| (message.id.clone(), message)),
-            );
+            let response = self.find(json!({ "ids": ids, "withdraw": withdraw })).await?;
+            for message in response.messages {
+                all.insert(message.id.clone(), message);
+            }
         }
         Ok(all)
     }
 
-    /// For each `Idempotency-Key`, the id of the message that was queued with it.
+    /// Returns, for each `Idempotency-Key`, the id of the message that was queued with that key.
     pub async fn ids_by_idempotency_key(&self, keys: &[&str]) -> Result<Vec<Option<String>>> {
         let mut all = Vec::new();
         for keys in keys.chunks(MAX_LOOKUP) {
@@ -117,12 +123,12 @@ impl QueueClient {
         Ok(all)
     }
 
-    /// Whether the queue may be older than what it has sent.
+    /// Whether the queue was restored from an older copy, and so may have sent messages that it shows as waiting.
     pub async fn is_restored(&self) -> Result<bool> {
         Ok(self.find(json!({})).await?.restored)
     }
 
-    /// Makes sure that a `pace` is there to queue the rows, and returns where it sends them.
+    /// Checks that the server is a `pace` that can queue the rows, and returns the name of its upstream.
     pub async fn upstream_name(&self) -> Result<String> {
         self.find(json!({}))
             .await?
@@ -133,6 +139,6 @@ impl QueueClient {
 
 fn error_from_response(status: StatusCode, body: &[u8]) -> anyhow::Error {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
-    let said = [&body["error"]["message"], &body["detail"]].into_iter().find(|text| text.is_string()).map(cell);
-    anyhow!("the queue answered {status}: {}", said.unwrap_or_else(|| "is it a `paceline pace`?".into()))
+    let reason = [&body["error"]["message"], &body["detail"]].into_iter().find(|text| text.is_string()).map(cell);
+    anyhow!("the queue answered {status}: {}", reason.unwrap_or_else(|| "is it a `paceline pace`?".into()))
 }

@@ -1,4 +1,5 @@
-//! The queue that a run without `--via` keeps in its state folder: a `pace` on a loopback port of its own.
+//! The embedded queue of a run without `--via`. It is an in-process `pace` gateway on a loopback port, with its data in
+//! the state folder, so that `send` paces and retries exactly as `pace` does.
 
 use std::collections::HashSet;
 use std::future::pending;
@@ -16,7 +17,7 @@ use super::ledger::Ledger;
 use crate::exit::{Outcome, note};
 use crate::secrets;
 
-/// Starts the queue, and sets the ledger straight with it. It drains nothing yet.
+/// Starts the queue and reconciles the ledger with it. The queue sends nothing until the caller starts draining it.
 pub async fn open(
     args: &Args,
     destination: Destination,
@@ -41,13 +42,15 @@ pub async fn open(
     if !is_restored {
         return Ok(gateway);
     }
-    // What it still shows as waiting may have been sent, and the ledger now has all that is worth knowing.
+    // A restored queue may have sent the messages that it shows as waiting. The ledger has recorded them as unknown,
+    // so the queue can be discarded.
     note(format_args!("The queue in {} is older than the ledger, so it is replaced.", folder.display()));
     gateway.shut_down(pending::<()>()).await?;
     std::fs::remove_dir_all(&folder).with_context(|| format!("cannot remove {}", folder.display()))?;
     start(args, &destination, folder, client).await
 }
 
+/// Starts the gateway, and points `client` at it.
 async fn start(args: &Args, destination: &Destination, state: PathBuf, client: &mut QueueClient) -> Outcome<Gateway> {
     let options = Options {
         source: args.policy_source(),
@@ -68,10 +71,10 @@ async fn start(args: &Args, destination: &Destination, state: PathBuf, client: &
     };
     let mut policy = args.policy()?;
     policy.tls = None;
-    // With no call to prove a key by, its owner's word will do.
+    // Without `auth.verify` the gateway cannot verify a key, so the user's own key is trusted.
     let cannot_verify_key = policy.auth.verify.is_none();
     let gateway = Gateway::start(policy, options).await?;
-    if let Some(account) = QueueClient::embedded_account(&client.name).filter(|_| cannot_verify_key) {
+    if cannot_verify_key && let Some(account) = QueueClient::embedded_account(&client.name) {
         gateway.vouch_for(account);
     }
     client.url = gateway.started.url.clone();

@@ -1,7 +1,8 @@
-//! Keeping the queue supplied with a few seconds of rows, and noting what becomes of them.
+//! Submits rows to the queue through a sliding window, and records the outcome of each row in the ledger.
 //!
-//! The pacing and the retries are the queue's. Handing over no more than it needs is what makes stopping quick, and
-//! an edited file safe: the few rows that wait there are simply withdrawn.
+//! The queue does the pacing and the retries. The window holds only enough rows to keep the queue busy, so a run stops
+//! quickly: it withdraws the few rows that are waiting, and the user may then edit the file. Every row is in the ledger
+//! before the queue sees it.
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
@@ -23,44 +24,44 @@ use super::progress::Progress;
 use super::spool::Spool;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(150);
-/// How many rows are in the queue at once: this long a supply, within these bounds.
+/// The window, which is the number of rows in the queue at once, covers this many seconds at the measured rate.
 const WINDOW_SECONDS: f64 = 1.5;
-const SUPPLY: (usize, usize) = (512, 8_192);
+const MIN_WINDOW: usize = 512;
+const MAX_WINDOW: usize = 8_192;
 const MAX_CONCURRENT_SUBMITS: usize = 64;
-/// Another's queue may have forgotten an `Idempotency-Key` that is older.
+/// The queue of a running `pace` may have forgotten an `Idempotency-Key` that is older than this.
 const IDEMPOTENCY_KEY_TTL_SECONDS: i64 = 86_400;
 
+/// Tracks the rows that are in the queue, from their submission to their outcome.
 pub struct Feeder<'f> {
     ledger: &'f mut Ledger,
     client: &'f QueueClient,
     open: Vec<OpenEntry>,
     /// The entries closed since the plan was last brought up to date.
     closed: Vec<(EntryId, EntryOutcome)>,
-    /// Each open entry's place in the plan.
+    /// The index in the plan of each open entry's row.
     plan_indexes: HashMap<EntryId, u32>,
-    /// Whether the queue may have forgotten what it has sent, so that a message it calls unsent may have gone.
+    /// Whether the queue was lost or restored, so that a message which it reports as unsent may have been sent.
     queue_may_be_stale: bool,
 }
 
 impl<'f> Feeder<'f> {
-    /// Takes back what an interrupted run left in the queue, and finds out what became of the rest.
+    /// Recovers from an interrupted run: withdraws the rows that still wait in the queue, and records the outcomes of
+    /// the others.
     pub async fn resume(ledger: &'f mut Ledger, client: &'f QueueClient, queue_may_be_stale: bool) -> Result<()> {
         let entries = ledger.open_entries()?;
         let ids: Vec<&str> = entries.iter().filter_map(|entry| entry.message_id.as_deref()).collect();
         let found = client.look_up(&ids, false).await?;
         let status = |entry: &OpenEntry| Some(found.get(entry.message_id.as_ref()?)?.status);
-        // After a rekey, the queue shows this key the messages of the one that it has replaced.
+        // After a rekey, the current key can see the messages that were queued under the key that it replaced.
         let mut queues: HashSet<String> =
             entries.iter().filter(|entry| status(entry).is_some()).map(|entry| entry.queue.clone()).collect();
         queues.insert(client.name.clone());
-        let is_findable =
-            |entry: &OpenEntry| match client.is_embedded() && QueueClient::embedded_account(&entry.queue).is_some() {
-                true => true,
-                false => {
-                    queues.contains(&entry.queue)
-                        && (entry.message_id.is_some() || entry.age_in_seconds < IDEMPOTENCY_KEY_TTL_SECONDS)
-                }
-            };
+        let is_findable = |entry: &OpenEntry| {
+            let is_in_embedded_queue = client.is_embedded() && QueueClient::embedded_account(&entry.queue).is_some();
+            let has_usable_id = entry.message_id.is_some() || entry.age_in_seconds < IDEMPOTENCY_KEY_TTL_SECONDS;
+            is_in_embedded_queue || (queues.contains(&entry.queue) && has_usable_id)
+        };
         let may_have_changed =
             |entry: &OpenEntry| !entry.has_failed || status(entry).is_some_and(|state| state != State::Failed);
         let (open, lost): (Vec<OpenEntry>, Vec<OpenEntry>) =
@@ -73,7 +74,8 @@ impl<'f> Feeder<'f> {
                  to this key with `paceline queue rekey`; after a day, they count as unknown"
             );
         }
-        ledger.update(&[], &lost.iter().map(|entry| (entry.id, unknown_outcome())).collect::<Vec<_>>())?;
+        let lost: Vec<_> = lost.iter().map(|entry| (entry.id, unknown_outcome())).collect();
+        ledger.update(&[], &lost)?;
         let (queued, unconfirmed) = open.into_iter().partition(|entry| entry.message_id.is_some());
         let mut feeder = Self { open: queued, queue_may_be_stale, ..Self::new(ledger, client) };
         feeder.reconcile_unconfirmed(unconfirmed).await?;
@@ -91,13 +93,20 @@ impl<'f> Feeder<'f> {
         }
     }
 
-    /// The fate of a row that the queue says it has not sent.
-    fn unsent(&self) -> EntryOutcome {
-        let note = Some("its queue was lost or restored, and may have sent it before".into());
-        if self.queue_may_be_stale { EntryOutcome { note, ..unknown_outcome() } } else { EntryOutcome::default() }
+    /// The outcome to record for a row that the queue reports as not sent.
+    fn unsent_outcome(&self) -> EntryOutcome {
+        if self.queue_may_be_stale {
+            EntryOutcome {
+                note: Some("its queue was lost or restored, and may have sent it before".into()),
+                ..unknown_outcome()
+            }
+        } else {
+            EntryOutcome::default()
+        }
     }
 
-    /// Sends until the work is done, `stop` is set, or something stands in the way. Then nothing is left waiting.
+    /// Sends until the spool is empty, `stop` is cancelled, or an error occurs. In every case, it then withdraws the
+    /// rows that still wait in the queue.
     pub async fn run(
         &mut self,
         plan: &mut Plan,
@@ -112,6 +121,7 @@ impl<'f> Feeder<'f> {
         fed.and(withdrawn)
     }
 
+    /// Alternately fills the window and polls the queue for outcomes.
     async fn supply(
         &mut self,
         plan: &mut Plan,
@@ -120,7 +130,8 @@ impl<'f> Feeder<'f> {
         progress: &mut Progress,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let (mut window, mut polled_at) = (SUPPLY.0, Instant::now());
+        let mut window = MIN_WINDOW;
+        let mut polled_at = Instant::now();
         while !stop.is_cancelled() {
             let rows = spool.take(window.saturating_sub(self.open.len()))?;
             if rows.is_empty() && self.open.is_empty() {
@@ -129,7 +140,8 @@ impl<'f> Feeder<'f> {
             let entries = self.ledger.insert(&rows, &self.client.name)?;
             for (row, entry) in rows.iter().zip(&entries) {
                 let planned = &mut plan.rows[row.index as usize];
-                (planned.entry, planned.state) = (entry.id, State::Waiting);
+                planned.entry = entry.id;
+                planned.state = State::Waiting;
                 self.plan_indexes.insert(entry.id, row.index);
             }
             self.submit(head, rows.into_iter().zip(entries), stop).await?;
@@ -139,9 +151,10 @@ impl<'f> Feeder<'f> {
             }
 
             let hold = self.poll(false).await?;
-            let rate =
-                self.closed.len() as f64 / std::mem::replace(&mut polled_at, Instant::now()).elapsed().as_secs_f64();
-            window = ((rate * WINDOW_SECONDS) as usize).max(window * 9 / 10).clamp(SUPPLY.0, SUPPLY.1);
+            let rate = self.closed.len() as f64 / polled_at.elapsed().as_secs_f64();
+            polled_at = Instant::now();
+            // The window grows at once, but shrinks by at most a tenth for each poll.
+            window = ((rate * WINDOW_SECONDS) as usize).max(window * 9 / 10).clamp(MIN_WINDOW, MAX_WINDOW);
             self.apply_outcomes(plan, progress);
             match hold {
                 Some(Hold::Halted(reason)) => bail!("the provider refuses this account: {reason}"),
@@ -151,23 +164,26 @@ impl<'f> Feeder<'f> {
         Ok(())
     }
 
-    /// Rows to one recipient go in one after another, to keep their order.
+    /// Submits rows concurrently, except that the rows for one recipient are submitted in order. No further submission
+    /// starts after the first error.
     async fn submit(
         &mut self,
         head: &Parts,
         rows: impl Iterator<Item = (PreparedRow, OpenEntry)>,
         stop: &CancellationToken,
     ) -> Result<()> {
-        let (client, failure) = (self.client, OnceCell::new());
+        let client = self.client;
+        let failure = OnceCell::new();
         let submit_chain = async |chain: Vec<(PreparedRow, OpenEntry)>| {
             let mut entries = Vec::new();
             for (row, mut entry) in chain {
                 if failure.get().is_none() && !stop.is_cancelled() {
-                    entry.message_id = client
-                        .submit(head, &entry.idempotency_key, row.body)
-                        .await
-                        .map_err(|error| failure.set(error))
-                        .ok();
+                    match client.submit(head, &entry.idempotency_key, row.body).await {
+                        Ok(message_id) => entry.message_id = Some(message_id),
+                        Err(error) => {
+                            failure.get_or_init(|| error);
+                        }
+                    }
                 }
                 entries.push(entry);
             }
@@ -185,34 +201,38 @@ impl<'f> Feeder<'f> {
         failure.into_inner().map_or(confirmed, Err)
     }
 
-    /// Asks the queue whether it has the entries that it never answered for, and forgets those that it has not.
+    /// Looks up, by idempotency key, the entries whose submission was never acknowledged. An entry that the queue has
+    /// stays open, and the others are closed as unsent.
     async fn reconcile_unconfirmed(&mut self, entries: Vec<OpenEntry>) -> Result<()> {
-        let ids = self
-            .client
-            .ids_by_idempotency_key(&entries.iter().map(|entry| entry.idempotency_key.as_str()).collect::<Vec<_>>())
-            .await?;
+        let keys: Vec<&str> = entries.iter().map(|entry| entry.idempotency_key.as_str()).collect();
+        let ids = self.client.ids_by_idempotency_key(&keys).await?;
         let entries = entries.into_iter().zip(ids).map(|(entry, message_id)| OpenEntry { message_id, ..entry });
         let (queued, unsent): (Vec<_>, Vec<_>) = entries.partition(|entry| entry.message_id.is_some());
-        let unsent: Vec<_> = unsent.iter().map(|entry| (entry.id, self.unsent())).collect();
+        let unsent: Vec<_> = unsent.iter().map(|entry| (entry.id, self.unsent_outcome())).collect();
         self.ledger.update(&queued, &unsent)?;
         self.open.extend(queued);
         self.closed.extend(unsent);
         Ok(())
     }
 
-    /// Closes the entries whose messages have finished. Returns what holds the others back.
+    /// Closes the entries whose messages have finished, and returns the reason that the others are held, if any.
     async fn poll(&mut self, withdraw: bool) -> Result<Option<Hold>> {
         let ids: Vec<&str> = self.open.iter().filter_map(|entry| entry.message_id.as_deref()).collect();
-        let (mut found, mut closed, mut hold) = (self.client.look_up(&ids, withdraw).await?, Vec::new(), None);
-        let unsent = self.unsent();
+        let mut found = self.client.look_up(&ids, withdraw).await?;
+        let mut closed = Vec::new();
+        let mut hold = None;
+        let unsent = self.unsent_outcome();
         self.open.retain(|entry| {
             let outcome = match entry.message_id.as_ref().and_then(|id| found.remove(id)) {
                 None => unknown_outcome(),
                 Some(message) if message.status.is_in_line() => {
-                    hold = hold.take().filter(|hold| matches!(hold, Hold::Halted(_))).or(message.held_by);
+                    // A halt ends the run, so no other hold may replace it.
+                    if !matches!(hold, Some(Hold::Halted(_))) {
+                        hold = message.held_by;
+                    }
                     return true;
                 }
-                // A run withdraws its own rows when it stops, and those are still to be sent.
+                // A message that expired or that a run withdrew is still due, unlike a message that a user cancelled.
                 Some(message)
                     if matches!(message.status, State::Cancelled | State::Expired)
                         && message.note.as_deref() != Some(Change::CANCELLED_NOTE) =>
@@ -231,9 +251,9 @@ impl<'f> Feeder<'f> {
         Ok(hold)
     }
 
-    /// Cancels what is waiting, and waits for what is on its way.
+    /// Cancels the messages that are waiting, and waits for the messages in flight to finish.
     async fn withdraw(&mut self) -> Result<()> {
-        // From the back, so that nothing overtakes a withdrawn message to the same recipient.
+        // The newest messages are cancelled first, so that none overtakes a withdrawn message to the same recipient.
         self.open.sort_unstable_by_key(|entry| Reverse(entry.id));
         self.poll(true).await?;
         while !self.open.is_empty() {
@@ -243,28 +263,41 @@ impl<'f> Feeder<'f> {
         Ok(())
     }
 
+    /// Applies the outcomes of the newly closed entries to the plan and to the progress bar.
     fn apply_outcomes(&mut self, plan: &mut Plan, progress: &mut Progress) {
         for (entry, outcome) in self.closed.drain(..) {
-            let Some(place) = self.plan_indexes.remove(&entry) else { continue };
-            let row = &mut plan.rows[place as usize];
-            (row.entry, row.state) = outcome.state.map_or((0, State::Waiting), |state| (entry, state));
-            outcome.state.inspect(|&state| progress.add(state));
+            let Some(index) = self.plan_indexes.remove(&entry) else { continue };
+            let row = &mut plan.rows[index as usize];
+            if let Some(state) = outcome.state {
+                row.entry = entry;
+                row.state = state;
+                progress.add(state);
+            } else {
+                row.entry = 0;
+                row.state = State::Waiting;
+            }
         }
     }
 }
 
-/// Each recipient's rows, in their order.
+/// Groups rows by recipient, in their original order. A row without a recipient forms a group by itself.
 fn group_by_recipient(rows: impl Iterator<Item = (PreparedRow, OpenEntry)>) -> Vec<Vec<(PreparedRow, OpenEntry)>> {
-    let (mut group_by_recipient, mut by_recipient) = (Vec::new(), HashMap::new());
-    for row @ (_, OpenEntry { id, recipient, .. }) in rows {
-        let chain =
-            *by_recipient.entry(Some(recipient).filter(|&tag| tag != 0).ok_or(id)).or_insert(group_by_recipient.len());
-        group_by_recipient.resize_with(group_by_recipient.len().max(chain + 1), Vec::new);
-        group_by_recipient[chain].push(row);
+    let mut groups: Vec<Vec<_>> = Vec::new();
+    let mut group_of_recipient = HashMap::new();
+    for (row, entry) in rows {
+        let index = match entry.recipient {
+            0 => groups.len(),
+            recipient => *group_of_recipient.entry(recipient).or_insert(groups.len()),
+        };
+        if index == groups.len() {
+            groups.push(Vec::new());
+        }
+        groups[index].push((row, entry));
     }
-    group_by_recipient
+    groups
 }
 
+/// The outcome of a row whose message can no longer be found.
 fn unknown_outcome() -> EntryOutcome {
     EntryOutcome {
         state: Some(State::Unknown),

@@ -1,5 +1,7 @@
-//! What the ledger knows a row by. These digests are part of its format, so they must not change with the way in which
-//! a row is read.
+//! The digests by which the ledger identifies rows without storing their contents.
+//!
+//! The digests are part of the ledger's stored format. If a change to the way rows are read altered a digest, a row
+//! that was already sent would look new and would be sent again.
 
 use paceline_core::classify::phone;
 use paceline_queue::message::digest;
@@ -9,19 +11,20 @@ use super::address::without_fraction;
 use super::sheet::Cell;
 use super::template::{FieldRole, FilledString, Template};
 
+/// A digest truncated to 128 bits.
 pub type Key = [u8; 16];
 
 pub fn key_of(fields: &[&[u8]]) -> Key {
     *digest(fields).first_chunk().expect("it has 32 bytes")
 }
 
-/// What tells one row from another.
+/// The digests that identify a row.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct RowKeys {
-    /// The key of its `--id-column` cell, or else of its body.
+    /// The key of the row's `--id-column` cell, or the key of its body if there is no id column.
     pub key: Key,
     pub body: Key,
-    /// Tells recipients apart without keeping them. Zero if the body names none.
+    /// The [`recipient_tag`] of the row's recipient, or zero if the body names no recipient.
     pub recipient: u32,
 }
 
@@ -31,10 +34,10 @@ impl RowKeys {
     }
 }
 
-/// A row as a ledger of format version 1 knows it.
+/// A row's identity in a ledger of format version 1.
 pub struct Version1Keys {
     pub keys: RowKeys,
-    /// What it was addressed to.
+    /// The address that version 1 would have sent the row to.
     pub recipient: Option<String>,
 }
 
@@ -48,12 +51,13 @@ pub fn recipient(fields: &Fields) -> Option<String> {
     fields.text("to").or_else(|| fields.text("recipient"))
 }
 
+/// A short digest that tells recipients apart without storing their addresses.
 pub fn recipient_tag(recipient: &str) -> u32 {
     u32::from_be_bytes(column_tag(recipient))
 }
 
-/// Stands for one cell, so that a later run can know a row by any column that it had. A phone number is the same
-/// however the sheet has been saved since.
+/// The key of one cell. The ledger stores a key for every cell, so that a later run can choose any column as its
+/// `--id-column`. Phone numbers are normalized first, so that saving the sheet again does not change their keys.
 pub fn cell_key(column: &str, text: &str) -> Key {
     let number = plain_digits(text);
     let mut key = key_of(&[column.as_bytes(), number.as_deref().unwrap_or(text).as_bytes()]);
@@ -61,12 +65,13 @@ pub fn cell_key(column: &str, text: &str) -> Key {
     key
 }
 
-/// The first bytes of the key of each of a column's cells.
+/// The prefix that the keys of all cells in a column share.
 pub fn column_tag(column: &str) -> [u8; 4] {
     *key_of(&[column.as_bytes()]).first_chunk().expect("it has 16 bytes")
 }
 
-/// `+` and the digits of a text that looks like a whole phone number. It is good for comparing, but not for dialling.
+/// Reduces a text that looks like an international phone number to `+` and its digits. The result is fit for
+/// comparing, but not for dialling.
 fn plain_digits(text: &str) -> Option<String> {
     let text = without_fraction(text.trim_start_matches('\'')).ok()?;
     let number = phone(text).filter(|number| !number.starts_with("+0") && !text.contains("(0)"))?;
@@ -74,8 +79,8 @@ fn plain_digits(text: &str) -> Option<String> {
     (has_prefix || number.len() > 11).then(|| number.into())
 }
 
-/// The keys that a ledger of format version 1 has for a row. It took each cell as it is stored, and sent to a number's
-/// plain digits. A row that it has sent is found by these, however the row is read now.
+/// Computes the keys that format version 1 of the ledger gave a row. That version used each cell's stored value instead
+/// of its displayed text, and reduced a phone number to its plain digits. These keys find the rows that it sent.
 pub fn version_1_keys<'c>(
     template: &Template,
     cell: impl Fn(usize) -> Option<&'c Cell>,
@@ -91,5 +96,6 @@ pub fn version_1_keys<'c>(
     let mut body = Vec::new();
     template.fill(text_of, finish, &mut body).ok()?;
     let id = id_column.map(|column| text_of(column).map(|text| cell_key(&template.columns[column], text)));
-    Some(Version1Keys::new(id.transpose().ok()?, key_of(&[&body]), &Fields::of(&body)?))
+    let id = id.transpose().ok()?;
+    Some(Version1Keys::new(id, key_of(&[&body]), &Fields::of(&body)?))
 }

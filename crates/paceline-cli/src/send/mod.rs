@@ -1,4 +1,8 @@
-//! `paceline send`: check every row, compare with the ledger, and feed the rest to a queue.
+//! `paceline send` sends one message for each row of a file, and can be run again without sending any row twice.
+//!
+//! A run validates every row (`source`), matches the rows against the record of earlier runs (`plan`, `ledger`), copies
+//! the rows that are still due to a temporary file (`spool`), and submits them to a queue (`feeder`). The queue does
+//! the pacing and the retries. Nothing is sent until the whole file has been checked.
 
 mod address;
 mod args;
@@ -27,7 +31,7 @@ use indicatif::HumanDuration;
 use ledger::Ledger;
 use paceline_queue::message::State;
 use paceline_server::{Destination, Gateway};
-use plan::Plan;
+use plan::{Plan, RowError};
 use progress::Progress;
 use source::Source;
 use spool::Spool;
@@ -39,6 +43,10 @@ use crate::table::printable;
 
 const ROW_ERRORS_SHOWN: usize = 20;
 const BODIES_SHOWN: usize = 3;
+/// The exit code of a run after which some rows are sent and others are not.
+const EXIT_PARTLY_SENT: u8 = 3;
+/// The shell's exit code for a process that SIGINT ended.
+const EXIT_INTERRUPTED: i32 = 130;
 
 pub async fn run(args: Args) -> Outcome {
     let policy = args.policy()?;
@@ -47,7 +55,7 @@ pub async fn run(args: Args) -> Outcome {
         return dry_run(&args, &source);
     }
     let credential = args.credential(&policy)?;
-    let destination = args.via.is_none().then(|| args.upstream.destination(&policy)).transpose()?;
+    let destination = if args.via.is_some() { None } else { Some(args.upstream.destination(&policy)?) };
     if let Some(report) = &args.report {
         check_report_path(report, &args)?;
     }
@@ -64,42 +72,48 @@ pub async fn run(args: Args) -> Outcome {
         &format!("{upstream_name} by {} {}", source.head.method, source.head.uri.path()),
         args.upstream_moved,
     )?;
-    let mut embedded_queue = None;
-    match destination {
-        Some(destination) => {
-            embedded_queue = Some(embedded_queue::open(&args, destination, &mut ledger, &mut client).await?)
+    let mut embedded_queue = match destination {
+        Some(destination) => Some(embedded_queue::open(&args, destination, &mut ledger, &mut client).await?),
+        None => {
+            Feeder::resume(&mut ledger, &client, client.is_restored().await?).await?;
+            None
         }
-        None => Feeder::resume(&mut ledger, &client, client.is_restored().await?).await?,
-    }
+    };
     if upstream_name == Destination::SANDBOX {
         note("This is the sandbox: nothing is really sent.");
     }
 
+    // An error in this block is held back until the embedded queue has shut down.
     let sent = async {
         let spool = prepare(&args, &source, &mut plan, &ledger, tempfile::tempfile_in(&ledger.folder)?)?;
         let report = args.report.as_deref().map(open_report).transpose()?;
-        anyhow::Ok((report, send(&source, &mut plan, spool, &mut ledger, &client, embedded_queue.as_mut()).await?))
+        let stopped_by = send(&source, &mut plan, spool, &mut ledger, &client, embedded_queue.as_mut()).await?;
+        anyhow::Ok((report, stopped_by))
     };
     let sent = sent.await;
     if let Some(gateway) = embedded_queue {
         gateway.shut_down(std::future::pending::<()>()).await?;
     }
     let (report, stopped_by) = sent?;
-    report.map(|file| report::write(file, &plan, &ledger).context("cannot write the report")).transpose()?;
+    if let Some(file) = report {
+        report::write(file, &plan, &ledger).context("cannot write the report")?;
+    }
     say(report::summary(&plan, &ledger)?)?;
-    stopped_by.inspect(|error| note(format_args!("error: it stopped early, because {error:#}")));
+    if let Some(error) = stopped_by {
+        note(format_args!("error: it stopped early, because {error:#}"));
+    }
     match plan.count(State::Sent) {
         sent if sent == plan.rows.len() + plan.row_errors.len() => Ok(()),
         0 => Err(Failure::Reported(1)),
-        _ => Err(Failure::Reported(3)),
+        _ => Err(Failure::Reported(EXIT_PARTLY_SENT)),
     }
 }
 
-/// Names the bad rows. Unless they may be skipped, that is the end of the run.
+/// Prints the first invalid rows. Fails if the file is empty, or has invalid rows and `--skip-invalid` is not set.
 fn check_rows(args: &Args, plan: &Plan) -> Result<()> {
     let file = args.file.display();
-    for (number, error) in plan.row_errors.iter().take(ROW_ERRORS_SHOWN) {
-        note(format_args!("{file}, row {number}: {}", printable(error)));
+    for RowError { number, reason } in plan.row_errors.iter().take(ROW_ERRORS_SHOWN) {
+        note(format_args!("{file}, row {number}: {}", printable(reason)));
     }
     match plan.row_errors.len() {
         0 if plan.rows.is_empty() => bail!("{file} has no rows"),
@@ -113,13 +127,13 @@ fn check_rows(args: &Args, plan: &Plan) -> Result<()> {
     }
 }
 
-/// Works out the rest of the campaign, and says what that is.
-fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool: File) -> Result<Spool> {
+/// Compares the plan with the ledger, spools the rows that are still due, and tells the user what earlier runs did.
+fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool_file: File) -> Result<Spool> {
     let edit_check = plan.compare(ledger, source.id_column.as_deref(), args)?;
-    // Bad rows come first, because a row that was sent and is bad now only seems to have left the file.
+    // Invalid rows are reported first, because a sent row that is now invalid would look as if it had been removed.
     check_rows(args, plan)?;
     edit_check?;
-    let spool = Spool::prepare(args, source, plan, spool)?;
+    let spool = Spool::prepare(args, source, plan, spool_file)?;
     if let [first, ..] = plan.misread[..] {
         note(format_args!(
             "An earlier paceline read the number in {} as somebody else's, and sent it there. The first is row {first}, \
@@ -135,7 +149,7 @@ fn prepare(args: &Args, source: &Source, plan: &mut Plan, ledger: &Ledger, spool
             ledger.folder.display()
         ));
     }
-    // Only a dry run sees any, because a real one has asked the queue.
+    // Only a dry run finds open entries here. A real run has already reconciled them with the queue.
     let open = plan.rows.iter().filter(|row| row.entry != 0 && row.state == State::Waiting).count();
     if open > 0 {
         note(format_args!(
@@ -155,23 +169,25 @@ fn describe_estimate(spool: &Spool) -> String {
     format!("{} to send, which takes {time} at the policy's limits.", counted(spool.count as usize, "message"))
 }
 
+/// Formats a count with its noun, as in "1 row" or "2 rows".
 fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// Prints the first bodies and the estimated duration, without changing the ledger or sending anything.
 fn dry_run(args: &Args, source: &Source) -> Outcome {
     let state = args.state(if args.upstream.sandbox { Destination::SANDBOX } else { "" });
     let ledger = Ledger::open(&state, &args.campaign, false)?;
     let mut plan = Plan::read(source, &ledger)?;
-    let mut spool =
-        prepare(args, source, &mut plan, &ledger, tempfile::tempfile().context("cannot make a temporary file")?)?;
+    let spool_file = tempfile::tempfile().context("cannot make a temporary file")?;
+    let mut spool = prepare(args, source, &mut plan, &ledger, spool_file)?;
     for row in spool.take(BODIES_SHOWN)? {
         say(format_args!("row {}: {}", plan.rows[row.index as usize].number, printable(&row.body)))?;
     }
     say(format_args!("{} Nothing was sent.", describe_estimate(&spool)))
 }
 
-/// An error before any row is sent is returned as one; a later one is returned as what stopped the sending.
+/// Sends the spooled rows. `Err` means that sending never began, and `Ok(Some(error))` that `error` stopped it early.
 async fn send(
     source: &Source<'_>,
     plan: &mut Plan,
@@ -185,22 +201,27 @@ async fn send(
     }
     note(describe_estimate(&spool));
 
-    let (mut signals, stop) = (StopSignals::catch()?, CancellationToken::new());
-    embedded_queue.map(Gateway::start_draining).transpose()?;
+    let mut signals = StopSignals::catch()?;
+    let stop = CancellationToken::new();
+    if let Some(gateway) = embedded_queue {
+        gateway.start_draining()?;
+    }
     let interrupted_twice = async {
         signals.next().await;
         stop.cancel();
         note("\nStopping: waiting for the messages that are on their way.");
         signals.next().await;
     };
-    let (mut progress, mut feeder) = (Progress::new(spool.count), Feeder::new(ledger, client));
+    let mut progress = Progress::new(spool.count);
+    let mut feeder = Feeder::new(ledger, client);
     tokio::select! {
         fed = feeder.run(plan, &mut spool, &source.head, &mut progress, &stop) => Ok(fed.err()),
-        // As good as a crash, which the next run knows how to follow.
-        () = interrupted_twice => std::process::exit(130),
+        // Exiting here is as safe as a crash: the next run recovers from the ledger.
+        () = interrupted_twice => std::process::exit(EXIT_INTERRUPTED),
     }
 }
 
+/// Refuses a report path that names one of the input files.
 fn check_report_path(path: &Path, args: &Args) -> Outcome {
     let is_input = |input: &Path| path.canonicalize().ok().zip(input.canonicalize().ok()).is_some_and(|(a, b)| a == b);
     if is_input(&args.file) || args.template.as_deref().is_some_and(is_input) {
@@ -209,7 +230,8 @@ fn check_report_path(path: &Path, args: &Args) -> Outcome {
     Ok(())
 }
 
-/// Opened before anything is sent, so that a wrong path shows in time. It is emptied only when it is written.
+/// Opens the report before anything is sent, so that a wrong path fails early. An existing report is not truncated
+/// until the new report is written.
 fn open_report(path: &Path) -> Result<File> {
     let file = File::options().write(true).create(true).truncate(false).open(path);
     file.with_context(|| format!("cannot write the report {}", path.display()))

@@ -1,4 +1,5 @@
-//! A progress bar on a terminal, and a plain line now and then anywhere else.
+//! Shows a run's progress. A terminal gets a progress bar, and any other output, such as a log file, gets a plain line
+//! every few seconds.
 
 use std::time::{Duration, Instant};
 
@@ -24,13 +25,16 @@ impl Progress {
         Self { bar: ProgressBar::new(total).with_style(style), not_sent: 0, last_line: Instant::now() }
     }
 
+    /// Counts a row that has finished in `state`.
     pub fn add(&mut self, state: State) {
         self.bar.inc(1);
         self.not_sent += u64::from(state != State::Sent);
     }
 
+    /// Updates the status text. `hold` is the reason that the queue is not sending, if there is one.
     pub fn show(&mut self, hold: Option<Hold>) {
-        let (done, total) = (self.bar.position(), self.bar.length().unwrap_or(0));
+        let done = self.bar.position();
+        let total = self.bar.length().unwrap_or(0);
         let rate = done as f64 / self.bar.elapsed().as_secs_f64();
         let mut status = match hold {
             Some(Hold::Paused(None)) => "the queue is paused".into(),

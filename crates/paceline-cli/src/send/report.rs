@@ -1,18 +1,19 @@
-//! Saying how a campaign stands: in words, and row by row in a file.
+//! Reports the state of a campaign after a run, as a summary for the terminal and as a CSV file with a line for each
+//! row.
 
 use std::fs::File;
 
 use anyhow::Result;
 use paceline_queue::message::State;
 
-use super::ledger::Ledger;
-use super::plan::Plan;
+use super::ledger::{EntryDetails, Ledger};
+use super::plan::{Plan, RowError};
 use crate::table::printable;
 
 const EXAMPLES: usize = 3;
 const MISREAD: &str = "an earlier paceline read its number as somebody else's";
 
-/// What was sent, failed, skipped and unknown, and what to do about each.
+/// Counts the rows in each state, with a few examples and advice on what to do next.
 pub fn summary(plan: &Plan, ledger: &Ledger) -> Result<String> {
     let mut lines =
         vec![format!("{} of {} rows are sent.", plan.count(State::Sent), plan.rows.len() + plan.row_errors.len())];
@@ -26,9 +27,11 @@ pub fn summary(plan: &Plan, ledger: &Ledger) -> Result<String> {
         ),
     ] {
         let count = plan.count(state);
-        lines.extend((count > 0).then(|| format!("{count} {advice}")));
+        if count > 0 {
+            lines.push(format!("{count} {advice}"));
+        }
         for row in plan.rows.iter().filter(|row| row.state == state && state != State::Waiting).take(EXAMPLES) {
-            let [_, external_id, note] = ledger.entry_details(row.entry)?;
+            let EntryDetails { external_id, note, .. } = ledger.entry_details(row.entry)?;
             lines.push(printable(&format!("  row {} ({external_id}): {note}", row.number)));
         }
     }
@@ -44,26 +47,41 @@ pub fn summary(plan: &Plan, ledger: &Ledger) -> Result<String> {
     Ok(lines.join("\n"))
 }
 
+/// Writes the CSV report. Valid and invalid rows are merged in the order of the input file.
 pub fn write(file: File, plan: &Plan, ledger: &Ledger) -> Result<()> {
     if file.metadata()?.is_file() {
         file.set_len(0)?;
     }
-    let (mut out, mut row_errors) = (csv::Writer::from_writer(file), plan.row_errors.iter().peekable());
+    let mut out = csv::Writer::from_writer(file);
     out.write_record(["row", "state", "provider_id", "external_id", "error"])?;
-    for row in plan.rows.iter().map(Some).chain([None]) {
-        while let Some((number, error)) = row_errors.next_if(|(number, _)| row.is_none_or(|row| *number < row.number)) {
-            out.write_record([&number.to_string(), "skipped", "", "", &escape_formulas(error)])?;
+    let mut row_errors = plan.row_errors.iter().peekable();
+    for row in &plan.rows {
+        while let Some(skipped) = row_errors.next_if(|skipped| skipped.number < row.number) {
+            write_skipped(&mut out, skipped)?;
         }
-        if let Some(row) = row {
-            let [provider_id, external_id, note] = ledger.entry_details(row.entry)?.map(|text| escape_formulas(&text));
-            let note = if plan.misread.binary_search(&row.number).is_ok() { MISREAD } else { &note };
-            out.write_record([&row.number.to_string(), row.state.name(), &provider_id, &external_id, note])?;
-        }
+        let EntryDetails { provider_id, external_id, note } = ledger.entry_details(row.entry)?;
+        let note =
+            if plan.misread.binary_search(&row.number).is_ok() { MISREAD.into() } else { escape_formulas(&note) };
+        out.write_record([
+            &row.number.to_string(),
+            row.state.name(),
+            &escape_formulas(&provider_id),
+            &escape_formulas(&external_id),
+            &note,
+        ])?;
+    }
+    for skipped in row_errors {
+        write_skipped(&mut out, skipped)?;
     }
     Ok(out.flush()?)
 }
 
-/// Text that no spreadsheet takes for a formula, even one that splits at semicolons.
+fn write_skipped(out: &mut csv::Writer<File>, row: &RowError) -> csv::Result<()> {
+    out.write_record([&row.number.to_string(), "skipped", "", "", &escape_formulas(&row.reason)])
+}
+
+/// Guards against CSV injection: escapes text that a spreadsheet would run as a formula, even if the spreadsheet splits
+/// cells at semicolons.
 fn escape_formulas(text: &str) -> String {
     let escape = |part: &str| {
         if part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']) {

@@ -1,4 +1,7 @@
-//! The file's rows as request bodies, each checked as the gateway will check it.
+//! Reads the input file, a table or JSON Lines, and turns each row into a request body.
+//!
+//! Each body is classified against the policy exactly as the gateway will classify it, so that an invalid row is found
+//! before anything is sent.
 
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -20,13 +23,14 @@ use super::sheet::{self, Header, Record, column_name};
 use super::template::{Template, quote_with_error};
 
 const MAX_FILE: u64 = 4 << 30;
-/// Room for the `externalId` that a body may be given.
+/// The bytes reserved for the `externalId` that may be added to a body.
 const EXTERNAL_ID_ROOM: usize = 64;
 
+/// The input file, with the settings that turn its rows into requests.
 pub struct Source<'p> {
     pub path: PathBuf,
     pub sheet: Option<String>,
-    /// `None` for JSON Lines.
+    /// The template for a table's rows, or `None` for JSON Lines.
     pub template: Option<Template>,
     /// The name of `--id-column`.
     pub id_column: Option<String>,
@@ -34,53 +38,54 @@ pub struct Source<'p> {
     /// The JSON pointers at which a body may have a phone number.
     pub phones: Vec<String>,
     pub policy: &'p Policy,
-    /// The request that each body goes with.
+    /// The request head that every body is sent with.
     pub head: Parts,
 }
 
-/// One row of the file.
+/// One row of the file, which may be invalid.
 pub struct SourceRow<'r> {
     pub number: u32,
-    /// The row, or what is wrong with it.
+    /// The validated row, or the reason that it is invalid.
     pub row: Result<ValidRow<'r>, String>,
-    /// Works out the keys that a ledger of format version 1 has for it, if that could have sent it.
+    /// Computes the row's keys under ledger format version 1, or `None` if that version could not have sent the row.
     pub version_1_keys: &'r dyn Fn() -> Option<Version1Keys>,
 }
 
-/// A row that is fit to send.
+/// A row that has passed validation.
 pub struct ValidRow<'r> {
     pub keys: RowKeys,
-    /// The same for rows that would give one person the same message.
+    /// A hash that is equal for rows that would give one person the same message.
     pub message: u64,
     pub body: &'r [u8],
     pub classified: Classified<'r>,
-    /// Works out the [`cell_key`] of each of its cells.
+    /// Computes the [`cell_key`] of each of the row's cells.
     pub cells: &'r dyn Fn() -> Vec<Key>,
 }
 
 type RowVisitor<'e> = &'e mut dyn FnMut(SourceRow) -> Result<()>;
 
-/// A line of JSON whose recipient has been respelt.
+/// A line of JSON whose recipient has been rewritten in E.164.
 struct NormalizedLine {
-    /// As it is sent. The other fields keep their very bytes.
+    /// The body to send. All other fields keep their original bytes.
     body: Vec<u8>,
-    /// As the ledger knows it.
+    /// The canonical form of the body, from which the ledger's key is computed.
     canonical: Vec<u8>,
 }
 
 impl Source<'_> {
     /// Calls `each` for every row.
     pub fn read(&self, each: RowVisitor) -> Result<()> {
-        let read = |each| {
-            let metadata = self.path.metadata()?;
-            ensure!(metadata.is_file(), "it must be a plain file, because it is read twice");
-            ensure!(metadata.len() <= MAX_FILE, "it is over 4 GiB");
-            match &self.template {
-                Some(template) => self.read_table(template, each),
-                None => self.read_lines(each),
-            }
-        };
-        read(each).with_context(|| format!("cannot use {}", self.path.display()))
+        self.read_file(each).with_context(|| format!("cannot use {}", self.path.display()))
+    }
+
+    fn read_file(&self, each: RowVisitor) -> Result<()> {
+        let metadata = self.path.metadata()?;
+        ensure!(metadata.is_file(), "it must be a plain file, because it is read twice");
+        ensure!(metadata.len() <= MAX_FILE, "it is over 4 GiB");
+        match &self.template {
+            Some(template) => self.read_table(template, each),
+            None => self.read_lines(each),
+        }
     }
 
     fn read_table(&self, template: &Template, each: RowVisitor) -> Result<()> {
@@ -92,12 +97,16 @@ impl Source<'_> {
                 let named = header.names.iter().zip(&record.cells).filter(|(name, _)| !name.is_empty());
                 named
                     .filter_map(|(name, cell)| {
-                        Some(cell_key(name, cell.shown.as_ref().ok().filter(|text| !text.is_empty())?))
+                        let text = cell.shown.as_ref().ok().filter(|text| !text.is_empty())?;
+                        Some(cell_key(name, text))
                     })
                     .collect()
             };
             body.clear();
-            let rendered = record.error.clone().map_or_else(|| template.render(cell, self.country, &mut body), Err);
+            let rendered = match &record.error {
+                Some(error) => Err(error.clone()),
+                None => template.render(cell, self.country, &mut body),
+            };
             let id_key = |column: usize| Ok(cell_key(&template.columns[column], template.text(column, cell(column))?));
             let id = rendered.and_then(|()| id_column.map(id_key).transpose());
             each(SourceRow {
@@ -109,8 +118,9 @@ impl Source<'_> {
     }
 
     fn read_lines(&self, each: RowVisitor) -> Result<()> {
-        let (mut file, mut line, limit) =
-            (BufReader::new(File::open(&self.path)?), Vec::new(), self.policy.server.max_body);
+        let mut file = BufReader::new(File::open(&self.path)?);
+        let mut line = Vec::new();
+        let limit = self.policy.server.max_body;
         for number in 1.. {
             line.clear();
             if (&mut file).take(limit as u64 + 1).read_until(b'\n', &mut line)? == 0 {
@@ -141,7 +151,7 @@ impl Source<'_> {
             field.and_then(keyed).ok_or_else(|| format!("it has no `{wanted}` that is a string or a number"))
         });
         let id = id.transpose();
-        // Spacing and the order of fields do not make another message.
+        // The key is computed from a canonical form, so that spacing and field order do not change a row's identity.
         let canonical = serde_json::to_vec(&object)?;
         let version_1_keys = || Some(Version1Keys::new(id.clone().ok()?, key_of(&[&canonical]), &Fields::of(line)?));
 
@@ -156,7 +166,8 @@ impl Source<'_> {
         each(SourceRow { number, row, version_1_keys: &version_1_keys })
     }
 
-    /// A line of JSON with its recipient's number in E.164, or `None` if it has that already.
+    /// Rewrites a line's phone numbers in E.164, or returns `None` if they already have that form. Only top-level
+    /// fields are rewritten, so a nested number in another form is an error.
     fn normalize_recipients(&self, line: &[u8], object: &Value) -> Result<Option<NormalizedLine>, String> {
         let mut normalized = Vec::new();
         for pointer in self.phones.iter().filter(|pointer| *pointer != "/from") {
@@ -170,23 +181,28 @@ impl Source<'_> {
             if number != text && object.get(name).is_none() {
                 return Err(quote_with_error(&text, &format!("must be written {number}")));
             }
-            normalized.extend((number != text).then_some((name, number)));
+            if number != text {
+                normalized.push((name, number));
+            }
         }
         let normalized: Vec<(&str, &str)> = normalized.iter().map(|(name, number)| (*name, number.as_str())).collect();
         let Some(fields) = Fields::of(line).filter(|_| !normalized.is_empty()) else { return Ok(None) };
         let mut object = object.clone();
-        normalized.iter().for_each(|&(name, number)| object[name] = number.into());
+        for &(name, number) in &normalized {
+            object[name] = number.into();
+        }
         Ok(Some(NormalizedLine { body: fields.with(&normalized), canonical: object.to_string().into_bytes() }))
     }
 
     fn classify(&self, body: &[u8]) -> Result<Classified<'_>, String> {
-        let (policy, head) = (self.policy, &self.head);
+        let policy = self.policy;
+        let head = &self.head;
         let facts = Facts { head, body, account: &Account::anonymous(), peer: Some(Ipv4Addr::LOCALHOST.into()) };
         let route = policy.route(&head.method, head.uri.path(), &head.headers);
         route.and_then(|route| policy.classify(route, facts)).map_err(|problem| problem.to_string())
     }
 
-    /// `canonical` is the body in the one spelling that the ledger knows it by.
+    /// Validates a body and computes its keys. `canonical` is the form of the body by which the ledger identifies it.
     fn row<'r>(
         &'r self,
         body: &'r [u8],
@@ -209,7 +225,7 @@ impl Source<'_> {
     }
 }
 
-/// A string or a number, as text.
+/// Returns a JSON string or number as text.
 fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
@@ -218,14 +234,15 @@ fn scalar(value: &Value) -> Option<String> {
     }
 }
 
-/// A hash of what the recipient gets. That leaves out the `externalId`, how accents are encoded, and the name and letter
-/// case of an email address.
+/// Hashes the message as its recipient sees it, to detect repeats. The hash ignores the `externalId`, the Unicode
+/// normalization form, and the display name and letter case of an email address.
 fn message_hash(fields: &Fields) -> u64 {
     let mut hasher = DefaultHasher::new();
     for (name, json) in fields.iter().filter(|(name, _)| *name != "externalId") {
         name.hash(&mut hasher);
         if name == "to" && json.matches('@').count() == 1 {
-            json.rsplit('<').next().unwrap_or(json).trim_matches(['"', '>', ' ']).to_lowercase().hash(&mut hasher);
+            let address = json.rsplit('<').next().unwrap_or(json).trim_matches(['"', '>', ' ']);
+            address.to_lowercase().hash(&mut hasher);
         } else {
             ComposingNormalizerBorrowed::new_nfc().normalize(json).hash(&mut hasher);
         }

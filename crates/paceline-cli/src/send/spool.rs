@@ -1,4 +1,5 @@
-//! The rows to send in this run, kept on disk so that the file may change meanwhile.
+//! The spool is a temporary file that holds the rows to send in this run, as length-prefixed records. Spooling keeps
+//! large campaigns out of memory, and lets the user edit the input file while a run is in progress.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -16,18 +17,19 @@ use super::ledger::PreparedRow;
 use super::plan::{Plan, PlannedRow};
 use super::source::{Source, SourceRow, ValidRow};
 
-/// Past this many senders or recipients of one quota, the estimate of the time leaves the rest out.
+/// The time estimate tracks at most this many keys, such as senders or recipients, for each quota.
 const MAX_SCOPES: usize = 50_000;
 
 pub struct Spool {
+    /// The number of rows that were spooled.
     pub count: u64,
-    /// How long the policy's limits make it take.
+    /// The estimated time to send all the rows at the policy's limits.
     pub duration: Duration,
     file: BufReader<File>,
 }
 
 impl Spool {
-    /// Reads the file again, for the rows that are still to go.
+    /// Reads the input a second time, and writes the rows that are still due to the temporary file.
     pub fn prepare(args: &Args, source: &Source, plan: &Plan, file: File) -> Result<Self> {
         let is_due =
             |(_, row): &(usize, &PlannedRow)| row.entry == 0 || args.retry_failed && row.state == State::Failed;
@@ -35,7 +37,7 @@ impl Spool {
         let mut due = plan.rows.iter().enumerate().filter(is_due).take(limit).peekable();
         let mut file = BufWriter::with_capacity(1 << 18, file);
         let mut count = 0;
-        // The units that each quota must give, by the values of its keys.
+        // For each quota and each of its keys, this holds the limits and the total cost of the rows.
         let mut loads = HashMap::<_, HashMap<_, _>>::new();
         let plans = Plans::default();
         if due.peek().is_some() {
@@ -53,8 +55,8 @@ impl Spool {
                 for part in claim.parts.into_iter().filter(|part| !part.allowance.limits.is_empty()) {
                     let scopes = loads.entry(part.allowance.id).or_default();
                     if scopes.len() < MAX_SCOPES || scopes.contains_key(&part.key) {
-                        scopes.entry(part.key).or_insert_with(|| (part.allowance.clone(), 0)).1 +=
-                            u64::from(claim.cost);
+                        let (_, units) = scopes.entry(part.key).or_insert_with(|| (part.allowance.clone(), 0));
+                        *units += u64::from(claim.cost);
                     }
                 }
                 count += 1;
@@ -71,7 +73,7 @@ impl Spool {
         Ok(Self { count, duration: times.max().unwrap_or_default(), file: BufReader::new(file) })
     }
 
-    /// Up to `count` more rows.
+    /// Reads up to `count` more rows from the spool.
     pub fn take(&mut self, count: usize) -> Result<Vec<PreparedRow>> {
         let mut rows = Vec::new();
         while rows.len() < count && !self.file.fill_buf()?.is_empty() {
@@ -85,7 +87,7 @@ impl Spool {
     }
 }
 
-/// A body without an `externalId` gets one that is the same in every run.
+/// Converts a row for the spool. A body without an `externalId` is given an id that is the same in every run.
 fn prepare_row(index: usize, planned: &PlannedRow, row: &ValidRow, campaign: &str) -> Result<PreparedRow> {
     let fields = Fields::of(row.body).context("a checked body is a JSON object")?;
     let (external_id, body) = match fields.text("externalId") {
@@ -99,7 +101,7 @@ fn prepare_row(index: usize, planned: &PlannedRow, row: &ValidRow, campaign: &st
     };
     Ok(PreparedRow {
         index: index as u32,
-        replaces: Some(planned.entry).filter(|&entry| entry != 0),
+        replaces: (planned.entry != 0).then_some(planned.entry),
         body_key: row.keys.body,
         recipient: row.keys.recipient,
         cells: (row.cells)(),

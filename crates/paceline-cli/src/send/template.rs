@@ -1,6 +1,9 @@
-//! A request body with `{{column}}` marks in its strings. A cell always stays text, and is never read for marks.
+//! A template is a JSON request body with `{{column}}` placeholders in its strings.
+//!
+//! The template is compiled once into literal JSON and strings to fill. A cell's text is always JSON-escaped and is
+//! never searched for placeholders, so no cell can change the structure of a body.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde_json::Value;
 
 use super::address::{self, Country};
@@ -8,41 +11,43 @@ use super::sheet::{Cell, column_name};
 use crate::table::printable;
 
 pub struct Template {
-    /// The columns that it names.
+    /// The columns that a table must have: those that placeholders name, and the id column.
     pub columns: Vec<String>,
     segments: Vec<Segment>,
 }
 
+/// A part of the compiled body: either literal JSON, or a string that is filled and validated for each row.
 enum Segment {
     Json(String),
     Text { fragments: Vec<Fragment>, role: FieldRole },
 }
 
-/// What a string of the body is.
+/// The meaning of a string in the body, which decides how the string is validated.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum FieldRole {
     Text,
-    /// A `to` or a `from` that cells fill: a phone number, or email addresses.
+    /// A `to` or `from` field with placeholders. It must hold a phone number or email addresses.
     Address,
-    /// A phone number if it looks like one. It may also be something else, such as a user's id.
+    /// A field that is validated only if it looks like a phone number. It may also hold a user id, for example.
     MaybePhone,
 }
 
-/// One of the body's strings, with its marks filled.
+/// One of the body's strings, after its placeholders have been filled.
 pub struct FilledString<'f> {
     pub text: &'f mut String,
     pub role: FieldRole,
-    /// How many addresses the template itself lists there.
+    /// The number of comma-separated addresses that the template lists in this string.
     addresses: usize,
 }
 
+/// A part of a string: literal text, or a placeholder with its index in [`Template::columns`].
 enum Fragment {
     Literal(String),
     Column(usize),
 }
 
 impl Template {
-    /// `phones` are the JSON pointers at which the body may have a phone number.
+    /// Compiles a template. `phones` are the JSON pointers at which the body may have a phone number.
     pub fn parse(text: &str, phones: &[String]) -> Result<Self> {
         let body: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         ensure!(body.is_object(), "it must be a JSON object");
@@ -52,17 +57,16 @@ impl Template {
         Ok(template)
     }
 
+    /// Appends the segments for `value`, which is at the JSON pointer `pointer`.
     fn add(&mut self, value: &Value, pointer: &str, phones: &[String]) -> Result<()> {
         match value {
             Value::Object(fields) if !fields.is_empty() => {
                 for (index, (name, value)) in fields.iter().enumerate() {
                     ensure!(!name.contains("{{"), "a mark can stand in a value, but not in the name {name:?}");
-                    self.segments.push(Segment::Json(format!(
-                        "{}{}:",
-                        if index == 0 { '{' } else { ',' },
-                        Value::from(name.as_str())
-                    )));
-                    self.add(value, &format!("{pointer}/{}", name.replace('~', "~0").replace('/', "~1")), phones)?;
+                    let separator = if index == 0 { '{' } else { ',' };
+                    self.segments.push(Segment::Json(format!("{separator}{}:", Value::from(name.as_str()))));
+                    let escaped_name = name.replace('~', "~0").replace('/', "~1");
+                    self.add(value, &format!("{pointer}/{escaped_name}"), phones)?;
                 }
                 self.segments.push(Segment::Json("}".into()));
             }
@@ -75,15 +79,15 @@ impl Template {
             }
             Value::String(text) => {
                 let fragments = self.fragments(text)?;
-                let has_marks = fragments.len() > 1;
+                let has_placeholders = fragments.len() > 1;
                 let role = match pointer {
                     _ if !phones.iter().any(|phone| phone == pointer) => FieldRole::Text,
-                    "/to" | "/from" if has_marks => FieldRole::Address,
-                    // The provider knows its own senders, however they are spelt.
+                    "/to" | "/from" if has_placeholders => FieldRole::Address,
+                    // A fixed sender is left as written, because the provider recognizes its own senders.
                     "/from" => FieldRole::Text,
                     _ => FieldRole::MaybePhone,
                 };
-                let is_fixed = !has_marks && role == FieldRole::Text;
+                let is_fixed = !has_placeholders && role == FieldRole::Text;
                 self.segments.push(if is_fixed {
                     Segment::Json(value.to_string())
                 } else {
@@ -95,35 +99,38 @@ impl Template {
         Ok(())
     }
 
+    /// Splits a string into literal text and placeholders.
     fn fragments(&mut self, text: &str) -> Result<Vec<Fragment>> {
-        let (mut fragments, mut rest) = (Vec::new(), text);
-        loop {
-            let (literal, mark) =
-                rest.split_once("{{").map_or((rest, None), |(literal, after)| (literal, Some(after.split_once("}}"))));
-            fragments.push(Fragment::Literal(literal.into()));
-            match mark {
-                None if !literal.contains("}}") => return Ok(fragments),
-                Some(Some((name, after)))
-                    if !literal.contains("}}") && !name.trim().is_empty() && !name.contains(['{', '}']) =>
-                {
-                    fragments.push(Fragment::Column(self.column(name)));
-                    rest = after;
-                }
-                _ => bail!("{text:?} has a broken mark; write {{{{column}}}}"),
+        let malformed = || anyhow!("{text:?} has a broken mark; write {{{{column}}}}");
+        let mut fragments = Vec::new();
+        let mut rest = text;
+        while let Some((literal, after_opening)) = rest.split_once("{{") {
+            let (name, after_closing) = after_opening.split_once("}}").ok_or_else(malformed)?;
+            if literal.contains("}}") || name.trim().is_empty() || name.contains(['{', '}']) {
+                return Err(malformed());
             }
+            fragments.push(Fragment::Literal(literal.into()));
+            fragments.push(Fragment::Column(self.column(name)));
+            rest = after_closing;
         }
+        if rest.contains("}}") {
+            return Err(malformed());
+        }
+        fragments.push(Fragment::Literal(rest.into()));
+        Ok(fragments)
     }
 
-    /// The place of a column among [`Template::columns`], which it is added to if need be.
+    /// Returns a column's index in [`Template::columns`], and adds the column if it is new.
     pub fn column(&mut self, name: &str) -> usize {
         let name = column_name(name);
-        self.columns.iter().position(|known| *known == name).unwrap_or_else(|| {
-            self.columns.push(name);
-            self.columns.len() - 1
-        })
+        if let Some(index) = self.columns.iter().position(|known| *known == name) {
+            return index;
+        }
+        self.columns.push(name);
+        self.columns.len() - 1
     }
 
-    /// The text of one of its columns, or what is wrong with the cell.
+    /// Returns the text of the cell in `column`, or the reason that the cell cannot be used.
     pub fn text<'c>(&self, column: usize, cell: Option<&'c Cell>) -> Result<&'c str, String> {
         let error = match cell.map_or(Ok(""), |cell| cell.shown.as_deref().map_err(|error| *error)) {
             Ok("") => "is empty".into(),
@@ -145,7 +152,7 @@ impl Template {
         Err(format!("`{}` {error}", self.columns[column]))
     }
 
-    /// Writes the body of one row, or says what is wrong with the row.
+    /// Writes the body of one row, with its addresses validated and normalized, or returns why the row is invalid.
     pub fn render<'c>(
         &self,
         cell: impl Fn(usize) -> Option<&'c Cell>,
@@ -158,7 +165,8 @@ impl Template {
                 FieldRole::MaybePhone if address::is_not_a_phone_number(text) => Ok(()),
                 FieldRole::Address if text.contains('@') => address::check_emails(text, addresses),
                 FieldRole::Address | FieldRole::MaybePhone => {
-                    address::phone_number(text, country).map(|number| *text = number)
+                    *text = address::phone_number(text, country).map_err(|error| quote_with_error(text, error))?;
+                    Ok(())
                 }
             };
             checked.map_err(|error| quote_with_error(text, error))
@@ -166,7 +174,7 @@ impl Template {
         self.fill(|column| self.text(column, cell(column)), finish, body)
     }
 
-    /// Writes a body. `finish` may change each string that has been filled, before that is written.
+    /// Writes a body. `finish` may change or reject each filled string before the string is written.
     pub fn fill<'c, E>(
         &self,
         text_of: impl Fn(usize) -> Result<&'c str, E>,
@@ -184,7 +192,9 @@ impl Template {
                         match fragment {
                             Fragment::Literal(literal) => {
                                 text += literal;
-                                addresses += if *role == FieldRole::Address { literal.matches(',').count() } else { 0 };
+                                if *role == FieldRole::Address {
+                                    addresses += literal.matches(',').count();
+                                }
                             }
                             Fragment::Column(column) => text += text_of(*column)?,
                         }
@@ -198,12 +208,12 @@ impl Template {
     }
 }
 
-/// A fault, after the beginning of the text that has it.
+/// Formats an error message that quotes the first 40 characters of the offending text.
 pub fn quote_with_error(text: &str, error: &str) -> String {
     format!("\"{:.40}\" {error}", printable(text))
 }
 
-/// `#REF!` and its kin in any language, and the `####` of a column that is too narrow.
+/// Whether a text is an error value such as `#REF!` in any language, or the `####` of a column that is too narrow.
 fn is_spreadsheet_error(text: &str) -> bool {
     let Some(name) = text.strip_prefix('#') else { return false };
     let looks_like_error_code = name.ends_with(['!', '?'])
@@ -214,7 +224,7 @@ fn is_spreadsheet_error(text: &str) -> bool {
         || name.len() > 2 && name.bytes().all(|byte| byte == b'#')
 }
 
-/// As a spreadsheet writes a long number: `1.55502E+10`.
+/// Whether a text is in the scientific notation that a spreadsheet uses for long numbers, such as `1.55502E+10`.
 fn is_scientific(text: &str) -> bool {
     let is_number =
         |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || b".,".contains(&byte));

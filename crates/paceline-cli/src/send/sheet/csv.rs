@@ -1,4 +1,7 @@
-//! CSV, with commas, semicolons, tabs or bars.
+//! Reads CSV files, and detects whether the delimiter is a comma, a semicolon, a tab or a vertical bar.
+//!
+//! The `csv` crate silently accepts broken quoting, which can shift text into the wrong column. A second state machine
+//! therefore checks the same bytes, and reports such rows as errors.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -15,13 +18,13 @@ const NOT_UTF_8: &str = "has bytes that are not UTF-8; save the file as \"CSV UT
 struct Csv {
     path: PathBuf,
     delimiter: u8,
-    /// The header's, once that is known.
+    /// The number of cells in the header, or `usize::MAX` until the header is found.
     width: usize,
-    /// The same, without the unnamed columns at its end.
+    /// The number of cells in the header, without its trailing unnamed columns.
     named_width: usize,
 }
 
-/// The delimiter is the one under which the header has the wanted columns.
+/// Opens a CSV file with the delimiter under which the header has the most wanted columns.
 pub(super) fn open(path: &Path, wanted: &[String]) -> Result<(Box<dyn Table>, Header)> {
     if BufReader::new(File::open(path)?).fill_buf()?.iter().take(64).any(|&byte| byte == 0) {
         bail!("it is not UTF-8 text; save it as \"CSV UTF-8\" or as .xlsx");
@@ -57,20 +60,25 @@ impl Table for Csv {
         };
         let mut reader =
             csv::ReaderBuilder::new().delimiter(self.delimiter).has_headers(false).flexible(true).from_reader(checker);
-        let (mut raw, mut record) = (csv::ByteRecord::new(), Record::default());
+        let mut raw = csv::ByteRecord::new();
+        let mut record = Record::default();
         while reader.read_byte_record(&mut raw)? {
-            let (number, stray_quote) = reader.get_mut().rows.pop_front().expect("both have seen the row's end");
+            let RowEnd { number, stray_quote } =
+                reader.get_mut().rows.pop_front().expect("both have seen the row's end");
             record.cells.clear();
             record
                 .cells
                 .extend(raw.iter().map(|bytes| str::from_utf8(bytes).map_or(Cell::invalid(NOT_UTF_8), Cell::of_text)));
-            (record.number, record.error) = (number, None);
+            record.number = number;
+            record.error = None;
             if stray_quote {
                 record.error = Some(
                     "a quoted cell has text after it or a space before it; a quote inside one is written twice".into(),
                 );
             } else if raw.len() > self.width && !record.is_blank() {
-                let (cells, width, delimiter) = (raw.len(), self.width, self.delimiter as char);
+                let cells = raw.len();
+                let width = self.width;
+                let delimiter = self.delimiter as char;
                 record.error = Some(format!(
                     "it has {cells} cells and the header {width}; a cell with {delimiter:?} in it needs quotes"
                 ));
@@ -90,6 +98,7 @@ impl Table for Csv {
     }
 }
 
+/// The position of the [`QuoteChecker`] within a row.
 #[derive(Clone, Copy, PartialEq)]
 enum LexerState {
     RowStart,
@@ -98,23 +107,30 @@ enum LexerState {
     Unquoted,
     Quoted,
     AfterQuote,
-    /// In spaces after a closing quote.
+    /// The spaces after a closing quote.
     Padding,
-    /// In spaces at the start of a cell.
+    /// The spaces at the start of a cell.
     Indent,
 }
 
-/// Watches the bytes on their way to the parser, which makes the best of broken quoting without a word, and does not
-/// count empty rows.
+/// What the checker found in one complete row.
+struct RowEnd {
+    number: u32,
+    stray_quote: bool,
+}
+
+/// A reader that inspects the bytes on their way to the CSV parser. It detects broken quoting, which the parser
+/// tolerates, and it numbers the rows, because the parser does not count empty rows.
 struct QuoteChecker<R> {
     file: R,
     delimiter: u8,
     state: LexerState,
     row: u32,
+    /// The number of bytes read so far in the current row.
     length: usize,
     stray_quote: bool,
-    /// The rows that have ended: their numbers, and whether they had a stray quote.
-    rows: VecDeque<(u32, bool)>,
+    /// The complete rows that the parser has not returned yet.
+    rows: VecDeque<RowEnd>,
 }
 
 impl<R> QuoteChecker<R> {
@@ -126,9 +142,11 @@ impl<R> QuoteChecker<R> {
             (LexerState::AfterReturn, b'\n') => LexerState::RowStart,
             (state, b'\n' | b'\r') => {
                 if !matches!(state, LexerState::RowStart | LexerState::AfterReturn) {
-                    self.rows.push_back((self.row, std::mem::take(&mut self.stray_quote)));
+                    self.rows.push_back(RowEnd { number: self.row, stray_quote: self.stray_quote });
+                    self.stray_quote = false;
                 }
-                (self.row, self.length) = (self.row.saturating_add(1), 0);
+                self.row = self.row.saturating_add(1);
+                self.length = 0;
                 if byte == b'\r' { LexerState::AfterReturn } else { LexerState::RowStart }
             }
             _ if byte == self.delimiter => LexerState::CellStart,
@@ -147,7 +165,9 @@ impl<R> QuoteChecker<R> {
 impl<R: Read> Read for QuoteChecker<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.file.read(buffer)?;
-        buffer[..count].iter().for_each(|&byte| self.advance(byte));
+        for &byte in &buffer[..count] {
+            self.advance(byte);
+        }
         if self.state == LexerState::Quoted && (count == 0 || self.length > MAX_ROW) {
             return Err(io::Error::other(format!("row {}: a quote opens and never closes", self.row)));
         }

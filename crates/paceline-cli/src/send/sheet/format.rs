@@ -1,8 +1,10 @@
-//! A workbook's cell as its number format shows it, for the formats that look the same in every locale.
+//! Applies Excel number formats, because a workbook stores a cell's value and not the text that the user saw.
+//!
+//! Only formats that look the same in every locale are supported. Any other format makes the cell an error.
 
 use super::Cell;
 
-/// A spreadsheet keeps 15 digits, and makes zeros of the rest.
+/// A spreadsheet keeps 15 significant digits, and replaces the rest with zeros.
 const LARGEST_EXACT: f64 = 1e15;
 /// The format `General` rounds a fraction to this many characters, however wide its column is.
 const GENERAL_WIDTH: usize = 11;
@@ -12,13 +14,14 @@ const AMBIGUOUS_FORMAT: &str =
 /// One piece of a format's code.
 #[derive(Clone, Copy, PartialEq)]
 enum Token {
-    /// A digit, or a zero where the number has none.
+    /// The placeholder `0`, which shows a digit, or a zero if the number has no digit there.
     Zero,
-    /// A digit, or nothing.
+    /// The placeholder `#`, which shows a digit, or nothing if the number has no digit there.
     Hash,
     Literal(char),
 }
 
+/// Formats a number as the spreadsheet displays it.
 pub(super) fn number(number: f64, format: &str) -> Cell {
     if number.abs() >= LARGEST_EXACT {
         return Cell::invalid("is a number of over 15 digits, whose last ones are lost; store it as text");
@@ -40,7 +43,7 @@ pub(super) fn number(number: f64, format: &str) -> Cell {
         };
     }
     if !whole.is_empty() && whole.bytes().chain(fraction.bytes()).all(|byte| byte == b'0') && !format.ends_with('.') {
-        // A spreadsheet rounds halves away from zero, and Rust to the even digit.
+        // A spreadsheet rounds halves away from zero, whereas Rust rounds them to the even digit.
         let magnitude = number.abs() * (1.0 + f64::EPSILON);
         let digits = format!("{magnitude:0width$.decimals$}", width = zeros.len(), decimals = fraction.len());
         let is_negative = number < 0.0 && digits.contains(|c| !matches!(c, '0' | '.'));
@@ -51,7 +54,8 @@ pub(super) fn number(number: f64, format: &str) -> Cell {
     Cell { shown: shown.ok_or(AMBIGUOUS_FORMAT), stored: Some(plain) }
 }
 
-/// Text is shown by the section that has `@`, or by the fourth. That may add to it, or hide it.
+/// Formats a text cell. The format's fourth section, or a last section with `@`, applies to text. The cell is ambiguous
+/// if that section adds to the text or hides it.
 pub(super) fn text(text: &str, format: &str) -> Cell {
     let section = format.split(';').nth(3).or_else(|| format.rsplit(';').next().filter(|last| last.contains('@')));
     let cell = Cell::of_text(text);
@@ -64,14 +68,16 @@ pub(super) fn text(text: &str, format: &str) -> Cell {
     }
 }
 
-/// Drops the codes for a blank of some character's width, such as `_)`, an escaped space, and colours or locales.
+/// Drops padding codes such as `_)` and bracketed colours or locales, and unescapes escaped characters.
 fn without_padding(section: &str) -> String {
     let mut rest = section.chars();
     let mut kept = String::new();
     while let Some(c) = rest.next() {
         match c {
-            '_' => _ = rest.next(),
-            '[' => _ = rest.find(|&c| c == ']'),
+            '_' => {
+                rest.next();
+            }
+            '[' => while rest.next().is_some_and(|c| c != ']') {},
             '\\' => kept.extend(rest.next()),
             _ => kept.push(c),
         }
@@ -79,12 +85,12 @@ fn without_padding(section: &str) -> String {
     kept
 }
 
-/// The section of a format that applies to a number, without its colour and its padding. `None` if it is a section for
-/// negative numbers that marks them by anything but a minus.
+/// Selects the section of a format that applies to a number, without its colour and padding. Returns `None` if the
+/// section hides the number, depends on an unsupported condition, or marks a negative number without a minus sign.
 fn section(format: &str, number: f64) -> Option<&str> {
     let code = match format.split_once(';') {
         None => format,
-        // Excel's formats for phone numbers have a section for the short ones.
+        // Excel's phone number formats have a conditional section for short numbers.
         Some((first, rest)) if first.starts_with("[<=") => {
             let (bound, code) = first[3..].split_once(']')?;
             if number <= bound.parse().ok()? { code } else { section(rest, number)? }
@@ -101,7 +107,7 @@ fn section(format: &str, number: f64) -> Option<&str> {
     Some(without_decoration(code)).filter(|code| !code.is_empty() || format.is_empty())
 }
 
-/// Drops a section's colour, and the codes for a blank, such as `_)`, at its ends.
+/// Drops a section's colour, and the padding codes, such as `_)`, at its ends.
 fn without_decoration(code: &str) -> &str {
     const COLOURS: [&str; 8] = ["[Black]", "[Blue]", "[Cyan]", "[Green]", "[Magenta]", "[Red]", "[White]", "[Yellow]"];
     let code = COLOURS.iter().find_map(|colour| code.strip_prefix(colour)).unwrap_or(code);
@@ -109,7 +115,7 @@ fn without_decoration(code: &str) -> &str {
     ["_)", "_-", "_ ", "\\ "].iter().find_map(|blank| code.strip_suffix(blank)).unwrap_or(code)
 }
 
-/// `None` unless the code has only places for digits, and characters that are shown as they are.
+/// Parses a format code. Returns `None` unless the code consists of digit placeholders and literal characters.
 fn tokens(code: &str) -> Option<Vec<Token>> {
     let mut rest = code.chars();
     let mut tokens = Vec::new();
@@ -127,7 +133,7 @@ fn tokens(code: &str) -> Option<Vec<Token>> {
     tokens.iter().any(|token| !matches!(token, Token::Literal(_))).then_some(tokens)
 }
 
-/// Digits fill the places from the right, and the first place takes all that are left.
+/// Fills a pattern's placeholders with digits from the right. The first placeholder takes all the remaining digits.
 fn fill(pattern: &[Token], digits: &str) -> String {
     let first_placeholder = pattern.iter().position(|token| !matches!(token, Token::Literal(_)));
     let mut digits = digits.chars().rev();

@@ -1,4 +1,7 @@
-//! Tables as people save them. What is ambiguous is a fault, never a guess: a misread reaches a customer's phone.
+//! Reads CSV files and Excel workbooks as tables of text, and finds the header row.
+//!
+//! A cell is read as the spreadsheet displays it. A cell whose display is ambiguous is an error and is never guessed
+//! at, because a misread value would reach a customer.
 
 mod csv;
 mod format;
@@ -20,14 +23,15 @@ const MAX_ABOVE_HEADER: u32 = 100;
 /// One cell.
 #[derive(Clone)]
 pub struct Cell {
-    /// The text that the sheet shows, or why it has none that can be trusted.
+    /// The text that the sheet displays, or the reason that the text cannot be determined.
     pub shown: Result<String, &'static str>,
-    /// The value that the file holds, where that is not simply what is shown.
+    /// The value that the file holds, if it may differ from the displayed text.
     stored: Option<String>,
 }
 
 impl Cell {
-    /// Spaces around a cell are invisible in a spreadsheet, and a line break's bytes depend on where it was saved.
+    /// Makes a cell from text. Surrounding spaces are trimmed because a spreadsheet does not show them, and line breaks
+    /// are normalized because their bytes depend on the system that saved the file.
     pub fn of_text(text: &str) -> Self {
         let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}' || c == '\u{200b}');
         if text.len() > MAX_CELL {
@@ -44,7 +48,7 @@ impl Cell {
         Self { shown: Err(error), stored: None }
     }
 
-    /// The same value, which the sheet shows in some way that is not known.
+    /// Marks the displayed text as unknown, but keeps the stored value.
     fn into_ambiguous(self, error: &'static str) -> Self {
         Self { stored: self.stored.or(self.shown.ok()), shown: Err(error) }
     }
@@ -55,8 +59,8 @@ impl Cell {
     }
 }
 
-/// Whether the apostrophe before a text is the mark with which an export keeps digits from becoming a number. That of
-/// `'t Hart`, `'90s` or `'7001'` is part of the text.
+/// Whether the apostrophe before `rest` is the prefix with which an export keeps digits from becoming a number. In
+/// `'t Hart`, `'90s` and `'7001'`, the apostrophe is part of the text.
 fn is_marked_as_text(rest: &str) -> bool {
     let digits = rest.trim_start_matches(['+', '-', '(']);
     let leading_digits = digits.bytes().take_while(u8::is_ascii_digit).count();
@@ -69,7 +73,7 @@ fn is_marked_as_text(rest: &str) -> bool {
 pub struct Record {
     pub number: u32,
     pub cells: Vec<Cell>,
-    /// What is wrong with the row as a whole.
+    /// An error that concerns the whole row instead of one cell.
     pub error: Option<String>,
 }
 
@@ -79,8 +83,9 @@ impl Record {
     }
 }
 
-/// A source of records. It stops when `each` returns false.
+/// A source of records, which can be scanned more than once.
 trait Table {
+    /// Calls `each` for every record from the start, until `each` returns false.
     fn scan(&mut self, each: &mut dyn FnMut(&Record) -> Result<bool>) -> Result<()>;
 }
 
@@ -88,18 +93,18 @@ trait Table {
 #[derive(Clone, Default)]
 pub struct Header {
     number: u32,
-    /// Every column's name, as [`column_name`] spells it.
+    /// Every column's name, normalized by [`column_name`].
     pub names: Vec<String>,
-    /// Where the wanted columns are.
+    /// The index of each wanted column that the row has.
     pub column_indexes: Vec<usize>,
 }
 
-/// A column's name without its letter case or spacing.
+/// Normalizes a column's name, so that letter case and spacing do not matter.
 pub fn column_name(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase()
 }
 
-/// The first row that has the most of the `wanted` columns.
+/// Finds the header, which is the first row that has the greatest number of the `wanted` columns.
 fn likeliest_header(table: &mut dyn Table, wanted: &[String]) -> Result<Header> {
     let mut best = Header::default();
     table.scan(&mut |record| {
@@ -115,7 +120,8 @@ fn likeliest_header(table: &mut dyn Table, wanted: &[String]) -> Result<Header> 
     Ok(best)
 }
 
-/// Calls `each` for every row below the header that is not blank.
+/// Calls `each` for every row below the header that is not blank. A repeated header, and a row above the header that
+/// looks like data, are passed on as records with an error.
 pub fn read(
     path: &Path,
     sheet: Option<&str>,
@@ -143,16 +149,17 @@ pub fn read(
             text_at(index).is_some_and(|text| text.len() <= 2 * name.len() && column_name(text) == *name)
         };
         let is_data = |text: &String| {
-            // A title's date has eight digits, and a national number at least nine.
+            // A date in a title has eight digits, whereas a national phone number has at least nine.
             text.contains('@') && !text.contains(' ')
                 || phone(text).is_some_and(|number| number.len() > 9 || text.contains('+'))
         };
         let error = if record.number < header.number {
             let has_data = header.column_indexes.iter().filter_map(|&index| text_at(index)).any(is_data);
             has_data.then(|| format!("it looks like data, but the header is in row {}", header.number))
+        } else if record.number > header.number && header.column_indexes.iter().all(is_header) {
+            Some("it repeats the header".into())
         } else {
-            (record.number > header.number && header.column_indexes.iter().all(is_header))
-                .then(|| "it repeats the header".into())
+            None
         };
         if error.is_some() {
             each(&header, &Record { number: record.number, cells: Vec::new(), error })?;

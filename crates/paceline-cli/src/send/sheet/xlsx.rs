@@ -1,4 +1,4 @@
-//! Excel workbooks, read a cell at a time.
+//! Reads Excel workbooks. Cells are streamed one at a time, so that a large sheet is never held in memory.
 
 use std::fs::File;
 use std::io::{BufReader, Read};
@@ -10,13 +10,13 @@ use calamine::{DataRef, DataType, NumberFormat, Reader, SheetType, SheetVisible,
 use super::markup::Markup;
 use super::{Cell, Header, Record, Table, format, likeliest_header};
 
-/// The most that a workbook may unpack to. Its shared strings are held in memory.
+/// The largest uncompressed size of a workbook. The limit exists because shared strings are held in memory.
 const MAX_UNPACKED: u128 = 2 << 30;
 const MAX_COLUMNS: u32 = 16_384;
 /// The formats below this number are built in, and a file names them by the number alone.
 const FIRST_CUSTOM_FORMAT: u32 = 164;
 
-/// Whoever filtered the sheet may mean the rows that show, or may have forgotten the filter.
+/// A hidden row is an error, because the user may have meant to exclude it or may have forgotten the filter.
 const HIDDEN: &str = "is in a hidden or filtered row; show it to send it, or leave it out with --skip-invalid";
 const UNCALCULATED: &str = "is a formula that was never calculated; open the workbook, recalculate it and save it";
 const OVERRIDDEN: &str =
@@ -30,7 +30,7 @@ struct Sheet {
     markup: Markup,
 }
 
-/// By its first bytes, whatever it is called.
+/// Recognizes a workbook by its magic bytes, whatever the file's extension is.
 pub(super) fn is_workbook(path: &Path) -> Result<bool> {
     let mut magic = Vec::new();
     File::open(path)?.take(4).read_to_end(&mut magic)?;
@@ -38,7 +38,7 @@ pub(super) fn is_workbook(path: &Path) -> Result<bool> {
     Ok(magic == b"PK\x03\x04")
 }
 
-/// The sheet is the one that is named, or else the only visible one with the wanted columns.
+/// Opens the sheet called `name`, or else the only visible sheet that has the wanted columns.
 pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result<(Box<dyn Table>, Header)> {
     let unpacked = zip::ZipArchive::new(File::open(path)?).context("it is a damaged workbook")?.decompressed_size();
     ensure!(unpacked.unwrap_or(0) <= MAX_UNPACKED, "it unpacks to over 2 GiB");
@@ -49,7 +49,8 @@ pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result
         workbook.sheets_metadata().iter().filter(|sheet| sheet.typ == SheetType::WorkSheet).filter(is_candidate);
     let names: Vec<String> = sheets.map(|sheet| sheet.name.clone()).collect();
 
-    let (mut sheet, mut headers) = (Sheet { workbook, name: String::new(), markup: Markup::default() }, Vec::new());
+    let mut sheet = Sheet { workbook, name: String::new(), markup: Markup::default() };
+    let mut headers = Vec::new();
     for name in names {
         sheet.name = name.clone();
         headers.push((likeliest_header(&mut sheet, wanted)?, name));
@@ -70,7 +71,8 @@ pub(super) fn open(path: &Path, name: Option<&str>, wanted: &[String]) -> Result
 
 impl Table for Sheet {
     fn scan(&mut self, each: &mut dyn FnMut(&Record) -> Result<bool>) -> Result<()> {
-        let (mut cells, mut record) = (self.workbook.worksheet_cells_reader(&self.name)?, Record::default());
+        let mut cells = self.workbook.worksheet_cells_reader(&self.name)?;
+        let mut record = Record::default();
         while let Some((cell, style)) = cells.next_cell_with_style_id()? {
             let (row, column) = cell.get_position();
             if row.saturating_add(1) != record.number {
@@ -86,28 +88,31 @@ impl Table for Sheet {
             let is_uncalculated = self.markup.is_uncalculated(position, is_empty);
             if column < MAX_COLUMNS && (is_uncalculated || !is_empty) {
                 record.cells.resize(record.cells.len().max(column as usize + 1), Cell::of_text(""));
-                let value =
-                    read(cell.get_value(), cells.styles().get(style).and_then(|style| style.number_format.as_ref()));
-                record.cells[column as usize] = match (self.markup.is_hidden(record.number), is_uncalculated) {
-                    (true, _) => value.into_ambiguous(HIDDEN),
-                    (false, true) => value.into_ambiguous(UNCALCULATED),
-                    _ if cell.get_value().get_float().is_some_and(|n| self.markup.overrides_format(position, n)) => {
-                        value.into_ambiguous(OVERRIDDEN)
-                    }
-                    _ => value,
+                let number_format = cells.styles().get(style).and_then(|style| style.number_format.as_ref());
+                let value = read(cell.get_value(), number_format);
+                record.cells[column as usize] = if self.markup.is_hidden(record.number) {
+                    value.into_ambiguous(HIDDEN)
+                } else if is_uncalculated {
+                    value.into_ambiguous(UNCALCULATED)
+                } else if cell.get_value().get_float().is_some_and(|n| self.markup.overrides_format(position, n)) {
+                    value.into_ambiguous(OVERRIDDEN)
+                } else {
+                    value
                 };
             }
         }
-        each(&record).map(drop)
+        each(&record)?;
+        Ok(())
     }
 }
 
-/// What a date or an amount looks like depends on the reader's locale, so only the sheet's author can say.
+/// Converts a stored value into the cell that the user sees. Dates and currency amounts are errors, because their
+/// display depends on the reader's locale.
 fn read(value: &DataRef, number_format: Option<&NumberFormat>) -> Cell {
     let code = number_format.map_or("", |format| &format.format_code);
     let number = |number: f64| {
         let cell = format::number(number, code);
-        // calamine calls a built-in format `General` if it does not know it, as with Thai dates.
+        // calamine reports a built-in format that it does not know, such as a Thai date, as `General`.
         let id = number_format.and_then(|format| format.format_id).unwrap_or(0);
         if code == "General" && (1..FIRST_CUSTOM_FORMAT).contains(&id) { cell.into_ambiguous(DATE) } else { cell }
     };
