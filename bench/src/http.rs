@@ -1,4 +1,5 @@
-//! A small HTTP client and server on loopback.
+//! A minimal HTTP/1.1 client and server on loopback. They have no pooling and no retries, so a benchmark controls
+//! exactly which requests are made.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use hyper_util::rt::TokioIo;
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinHandle;
 
+/// One keep-alive connection.
 pub struct Connection(SendRequest<Full<Bytes>>);
 
 impl Connection {
@@ -26,10 +28,12 @@ impl Connection {
         Ok(Self(sender))
     }
 
+    /// Posts a body, and returns the response's status.
     pub async fn post(&mut self, path: &str, body: Bytes) -> Result<u16> {
         Ok(self.call("POST", path, body).await?.0)
     }
 
+    /// Makes a request, and returns the response's status and body.
     pub async fn call(&mut self, method: &str, path: &str, body: Bytes) -> Result<(u16, Bytes)> {
         let request =
             Request::builder().method(method).uri(path).header("host", "localhost").header("x-api-key", "bench");
@@ -39,7 +43,7 @@ impl Connection {
     }
 }
 
-/// Answers each request with `status()`, after `latency`. Returns its port.
+/// Starts a server that answers each request with `status()` after `latency`. Returns the server's port and its task.
 pub async fn serve(
     latency: Duration,
     status: impl Fn() -> u16 + Clone + Send + Sync + 'static,

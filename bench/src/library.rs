@@ -1,4 +1,5 @@
-//! The library's other interfaces: each algorithm, the tower layer, and the reqwest middleware.
+//! Compares the library's interfaces with their nearest alternatives: each algorithm with `governor`, the tower layer
+//! with `tower_governor`, and the reqwest middleware with a bare client.
 
 use std::convert::Infallible;
 use std::hint::black_box;
@@ -16,7 +17,7 @@ use tower_governor::key_extractor::KeyExtractor;
 use tower_governor::{GovernorError, GovernorLayer};
 
 use crate::limiter::key;
-use crate::{median, proxies, table_head};
+use crate::{median_of, proxies, table_head};
 
 const UNREACHABLE_LIMIT: u32 = 1_000_000_000;
 const SECOND: Duration = Duration::from_secs(1);
@@ -25,7 +26,8 @@ const SECOND: Duration = Duration::from_secs(1);
 pub async fn run() -> Result<()> {
     table_head(&["Interface", "Keys", "paceline, ns", "Beside", "Its ns", "Ratio"]);
     let row = |name: &str, keys: usize, other: &str, rounds: Vec<(f64, f64)>| {
-        let [ours, theirs] = <[Vec<f64>; 2]>::from(rounds.into_iter().unzip::<_, _, Vec<_>, Vec<_>>()).map(median);
+        let ours = median_of(&rounds, |&(ours, _)| ours);
+        let theirs = median_of(&rounds, |&(_, theirs)| theirs);
         println!("| {name} | {keys} | {ours:.0} | {other} | {theirs:.0} | {:.2} |", theirs / ours);
     };
     for keys in [100, 1_000_000] {
@@ -59,15 +61,17 @@ pub async fn run() -> Result<()> {
     }
 
     let upstream = proxies::upstream("1")?;
-    let (url, builder) = (format!("http://127.0.0.1:{}/", upstream.port), || reqwest::Client::builder().no_proxy());
+    let url = format!("http://127.0.0.1:{}/", upstream.port);
+    let builder = || reqwest::Client::builder().no_proxy();
     for keys in [100, 10_000] {
         let pacer = Pacer::builder().limit(Limit::token_bucket(1_000_000, SECOND)).build()?;
-        let (ours, bare) =
-            (Pace::new(pacer, move |_| key(fastrand::usize(..keys))).client(builder())?, builder().build()?);
+        let ours = Pace::new(pacer, move |_| key(fastrand::usize(..keys))).client(builder())?;
+        let bare = builder().build()?;
         let mut rounds = Vec::new();
         for _ in 0..5 {
             let paced = cpu_of(async || Ok(ours.get(&url).send().await?.bytes().await?)).await?;
-            rounds.push((paced, cpu_of(async || Ok(bare.get(&url).send().await?.bytes().await?)).await?));
+            let unpaced = cpu_of(async || Ok(bare.get(&url).send().await?.bytes().await?)).await?;
+            rounds.push((paced, unpaced));
         }
         row("`reqwest::Pace`", keys, "bare reqwest", rounds);
     }
@@ -89,13 +93,17 @@ impl KeyExtractor for Tenant {
     }
 }
 
+/// Returns the mean time of a decision in nanoseconds.
 fn time(trace: &[String], decide: impl Fn(&String) -> bool) -> f64 {
     let began = Instant::now();
-    trace.iter().for_each(|key| assert!(decide(black_box(key))));
+    for key in trace {
+        assert!(decide(black_box(key)));
+    }
     began.elapsed().as_nanos() as f64 / trace.len() as f64
 }
 
-/// With the making of the request, which is the same for both.
+/// Returns the mean time of a call in nanoseconds. The time includes building the request, which is the same for both
+/// layers.
 async fn call_all<B>(
     service: &mut impl Service<Request<Body>, Response = Response<B>, Error = Infallible>,
     trace: &[String],
@@ -108,15 +116,17 @@ async fn call_all<B>(
     Ok(began.elapsed().as_nanos() as f64 / trace.len() as f64)
 }
 
-/// Nanoseconds of this process's CPU for a call, with 32 at a time.
+/// Returns this process's CPU time for one call in nanoseconds, with 32 calls in flight.
 async fn cpu_of<T>(call: impl AsyncFn() -> Result<T>) -> Result<f64> {
-    let (before, each) = (crate::process::cpu(std::process::id())?, 1_000);
+    const CALLERS: u32 = 32;
+    const CALLS_EACH: u32 = 1_000;
+    let before = crate::process::cpu(std::process::id())?;
     let caller = async |_| {
-        for _ in 0..each {
+        for _ in 0..CALLS_EACH {
             call().await?;
         }
         anyhow::Ok(())
     };
-    futures_util::future::try_join_all((0..32).map(caller)).await?;
-    Ok((crate::process::cpu(std::process::id())? - before).as_nanos() as f64 / f64::from(32 * each))
+    futures_util::future::try_join_all((0..CALLERS).map(caller)).await?;
+    Ok((crate::process::cpu(std::process::id())? - before).as_nanos() as f64 / f64::from(CALLERS * CALLS_EACH))
 }

@@ -1,4 +1,5 @@
-//! The shared queue's accepts beside one committed `INSERT` for each message: 64 callers and 500-byte messages.
+//! Compares the rate at which the PostgreSQL queue accepts messages with a baseline that commits one `INSERT` for each
+//! message. Both have 64 callers and 500-byte messages.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,12 +13,13 @@ use paceline_queue::store::{Accepted, Capacity, MessageStore};
 use tokio::task::JoinSet;
 use tokio_postgres::NoTls;
 
-use crate::{median, queue, table_head};
+use crate::queue::{self, Throughput};
+use crate::{median_of, table_head};
 
 const RUN_TIME: Duration = Duration::from_secs(3);
 const CALLERS: usize = 64;
 
-/// Each baseline's table.
+/// The baseline's two table definitions: with all of the queue's indexes, and with only a primary key.
 const TABLES: [&str; 2] =
     ["(LIKE paceline.messages INCLUDING ALL)", "(LIKE paceline.messages INCLUDING DEFAULTS, PRIMARY KEY (seq))"];
 const INSERT: &str = "
@@ -25,8 +27,8 @@ const INSERT: &str = "
     VALUES (nextval('numbers'), $1, 0, currval('numbers'), $2, $2, 5, false, 'acme', 'POST /v2/whatsapp/messages', $3, $4, $5, $6, $7)";
 
 fn message(senders: u32) -> NewMessage {
-    let (sender, to) =
-        (format!("+1555{:07}", fastrand::u32(..senders)), format!("+1556{:07}", fastrand::u32(..9_999_999)));
+    let sender = format!("+1555{:07}", fastrand::u32(..senders));
+    let to = format!("+1556{:07}", fastrand::u32(..9_999_999));
     let keys = vec![("sender".into(), sender.as_str().into()), ("recipient".into(), to.as_str().into())];
     NewMessage {
         lane: Lane { account: "acme".into(), route: "POST /v2/whatsapp/messages".into(), sender: sender.into() },
@@ -51,16 +53,19 @@ pub fn run() -> Result<()> {
     ]);
     for senders in [10, 1_000] {
         let rounds = (0..3).map(|_| round(senders)).collect::<Result<Vec<_>>>()?;
-        let [ours, same, bare] = [0, 1, 2].map(|who| median(rounds.iter().map(|round| round[who]).collect()));
+        let ours = median_of(&rounds, |rates| rates[0]);
+        let same = median_of(&rounds, |rates| rates[1]);
+        let bare = median_of(&rounds, |rates| rates[2]);
         println!("| {senders} | {ours:.0} | {same:.0} | {:.1} | {bare:.0} | {:.1} |", ours / same, ours / bare);
     }
-    let [accepts, deliveries] = queue::on_shared_stores()?;
+    let Throughput { accepts, deliveries } = queue::on_shared_stores()?;
     println!(
         "\nThrough one gateway, with 1,000 senders: {accepts:.0} accepts and {deliveries:.0} deliveries a second."
     );
     Ok(())
 }
 
+/// Returns the queue's rate, followed by the baseline's rate for each of [`TABLES`].
 #[tokio::main(flavor = "current_thread")]
 async fn round(senders: u32) -> Result<Vec<f64>> {
     let server = paceline_test_support::Postgres::start(&[], &[]);
@@ -84,9 +89,14 @@ async fn round(senders: u32) -> Result<Vec<f64>> {
         }
         let insert = move |caller: Arc<(tokio_postgres::Statement, tokio_postgres::Client)>| async move {
             let NewMessage { lane, routing, external_id, payload, .. } = message(senders);
-            let (id, sender, name) = (lane.id(), lane.sender.as_bytes(), external_id.map(String::into_bytes));
-            let (ord, path, body) = (fastrand::i64(..), routing.path.as_bytes(), &payload.body[..]);
-            caller.1.execute(&caller.0, &[&id, &ord, &sender, &name, &path, &payload.sealed, &body]).await?;
+            let id = lane.id();
+            let sender = lane.sender.as_bytes();
+            let external_id = external_id.map(String::into_bytes);
+            let ord = fastrand::i64(..);
+            let path = routing.path.as_bytes();
+            let body = &payload.body[..];
+            let (statement, client) = &*caller;
+            client.execute(statement, &[&id, &ord, &sender, &external_id, &path, &payload.sealed, &body]).await?;
             Ok(())
         };
         rates.push(rate(clients, insert).await?);
@@ -94,7 +104,7 @@ async fn round(senders: u32) -> Result<Vec<f64>> {
     Ok(rates)
 }
 
-/// Calls a second, with each caller making one after another.
+/// Returns the total calls a second, with each caller making one call after another.
 async fn rate<C, F>(callers: Vec<C>, call: impl Fn(C) -> F + Copy + Send + 'static) -> Result<f64>
 where
     C: Clone + Send + 'static,

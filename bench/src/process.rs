@@ -1,4 +1,4 @@
-//! The programs that a benchmark starts, all on loopback, and what Linux says they use.
+//! Starts the programs that a benchmark measures, and reads their CPU time and memory use from Linux's `/proc`.
 
 use std::fs;
 use std::net::TcpStream;
@@ -9,30 +9,26 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 pub use paceline_test_support::free_port;
 
-/// The release binary, which `bench/run` builds beside this one.
+/// The path of the release binary, which `bench/run` builds in the same folder as the benchmark.
 pub fn paceline() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("paceline"))
 }
 
-/// A command that runs on the listed cores.
+/// A command that is pinned to the listed cores.
 pub fn on_cores(cores: &str, program: impl AsRef<Path>) -> Command {
     let mut command = Command::new("taskset");
     command.args(["-c", cores]).arg(program.as_ref());
     command
 }
 
-/// A server that is killed when this is dropped.
+/// A child process, which is killed when this handle is dropped.
 pub struct Server(Child);
 
 impl Server {
+    /// Starts the command, and waits until `port` accepts connections.
     pub fn start(command: &mut Command, port: u16) -> Result<Self> {
-        let server = Self(
-            command
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .with_context(|| format!("cannot run {command:?}"))?,
-        );
+        let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
+        let server = Self(child.with_context(|| format!("cannot run {command:?}"))?);
         for _ in 0..3_000 {
             if TcpStream::connect(("127.0.0.1", port)).is_ok() {
                 return Ok(server);
@@ -58,7 +54,7 @@ impl Drop for Server {
     }
 }
 
-/// The time that a process's living threads have spent on a processor.
+/// The CPU time of a process's current threads. Threads that have exited are not counted.
 pub fn cpu(process: u32) -> Result<Duration> {
     let tasks = fs::read_dir(format!("/proc/{process}/task"))?.flatten();
     let stats = tasks.filter_map(|task| fs::read_to_string(task.path().join("schedstat")).ok());

@@ -1,4 +1,5 @@
-//! `paceline send`: checking and storing large files, resuming, and sending at the paced rate.
+//! Measures `paceline send`: the time and memory that it takes to check, send and resume large files, and how closely
+//! it keeps to the paced rate.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -9,17 +10,24 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use rust_xlsxwriter::Workbook;
 
-use crate::process::{self};
-use crate::{proxies, table_head};
+use crate::{process, proxies, table_head};
 
 const TEMPLATE: &str = r#"{"from":"+15550100001","to":"{{phone}}","type":"text","text":{"body":"Hello {{name}}, order {{order}} has shipped."}}"#;
 
+/// The cost of one run of `paceline send`.
+struct Measurement {
+    seconds: f64,
+    peak_bytes: u64,
+}
+
 pub fn run() -> Result<()> {
-    let (folder, upstream) = (tempfile::tempdir()?, proxies::upstream("0,1")?);
-    let (folder, port) = (folder.path(), upstream.port);
+    let temporary = tempfile::tempdir()?;
+    let folder = temporary.path();
+    let upstream = proxies::upstream("0,1")?;
+    let port = upstream.port;
     std::fs::write(folder.join("template.json"), TEMPLATE)?;
     let row =
-        |job: &str, (seconds, bytes): (f64, u64)| println!("| {job} | {seconds:.2} | {:.0} |", bytes as f64 / 1e6);
+        |job: &str, run: Measurement| println!("| {job} | {:.2} | {:.0} |", run.seconds, run.peak_bytes as f64 / 1e6);
 
     table_head(&["Job", "Seconds", "Peak resident, MB"]);
     for rows in [100_000, 1_000_000] {
@@ -41,7 +49,7 @@ pub fn run() -> Result<()> {
     println!();
     for rate in [60, 1_000] {
         write_csv(folder, rate * 30)?;
-        let (seconds, _) = send(folder, port, Some(rate), &["--campaign", &rate.to_string()])?;
+        let seconds = send(folder, port, Some(rate), &["--campaign", &rate.to_string()])?.seconds;
         println!(
             "At {rate}/s, {} rows take {seconds:.2} s from start to exit: {:.1}% of the rate.",
             rate * 30,
@@ -54,7 +62,9 @@ pub fn run() -> Result<()> {
 fn write_csv(folder: &Path, rows: u32) -> Result<()> {
     let mut file = BufWriter::new(File::create(folder.join("rows"))?);
     writeln!(file, "phone,name,order")?;
-    (0..rows).try_for_each(|row| writeln!(file, "+1 556 {row:07},Zoë {},A-{row}", fastrand::u16(..)))?;
+    for row in 0..rows {
+        writeln!(file, "+1 556 {row:07},Zoë {},A-{row}", fastrand::u16(..))?;
+    }
     Ok(file.flush()?)
 }
 
@@ -62,17 +72,14 @@ fn write_xlsx(folder: &Path, rows: u32) -> Result<()> {
     let mut workbook = Workbook::new();
     let sheet = workbook.add_worksheet().write_row(0, 0, ["phone", "name", "order"])?;
     for row in 1..=rows {
-        sheet.write(row, 0, 15_560_000_000 + u64::from(row))?.write_row(
-            row,
-            1,
-            [format!("Zoë {}", fastrand::u16(..)), format!("A-{row}")],
-        )?;
+        sheet.write(row, 0, 15_560_000_000 + u64::from(row))?;
+        sheet.write_row(row, 1, [format!("Zoë {}", fastrand::u16(..)), format!("A-{row}")])?;
     }
     Ok(workbook.save(folder.join("rows"))?)
 }
 
-/// Its time and its peak memory.
-fn send(folder: &Path, upstream: u16, rate: Option<u32>, flags: &[&str]) -> Result<(f64, u64)> {
+/// Runs `paceline send` to its end, at `rate` messages a second or without a limit.
+fn send(folder: &Path, upstream: u16, rate: Option<u32>, flags: &[&str]) -> Result<Measurement> {
     let limit = rate.map(|rate| format!("{{ rate = '{rate}/s' }}")).unwrap_or_default();
     let policy = format!(
         "preset = 'ycloud'\nquotas.only = {{ per = ['sender'], limits = [{limit}] }}\nroutes.'POST /send'.pace = ['only']"
@@ -81,13 +88,15 @@ fn send(folder: &Path, upstream: u16, rate: Option<u32>, flags: &[&str]) -> Resu
     let mut command = Command::new(process::paceline()?);
     command.current_dir(folder).env("PACELINE_API_KEY", "bench").stdout(Stdio::null()).stderr(Stdio::null());
     command.args(["send", "rows", "--template", "template.json", "--policy", "policy.toml", "--route", "POST /send"]);
-    let (began, mut child, mut peak) =
-        (Instant::now(), command.args(["--upstream", &format!("http://127.0.0.1:{upstream}")]).args(flags).spawn()?, 0);
+    command.args(["--upstream", &format!("http://127.0.0.1:{upstream}")]).args(flags);
+    let began = Instant::now();
+    let mut child = command.spawn()?;
+    let mut peak = 0;
     loop {
         peak = process::peak_bytes(child.id()).unwrap_or(peak);
         if let Some(status) = child.try_wait()? {
             ensure!(status.success(), "{command:?} ended with {status}");
-            return Ok((began.elapsed().as_secs_f64(), peak));
+            return Ok(Measurement { seconds: began.elapsed().as_secs_f64(), peak_bytes: peak });
         }
         std::thread::sleep(Duration::from_millis(5));
     }

@@ -1,4 +1,4 @@
-//! A small file system, for what happens when a disk is full.
+//! A small file system, for testing how paceline behaves when its disk is full.
 
 use std::ffi::OsStr;
 use std::io::Write;
@@ -9,15 +9,15 @@ use tempfile::TempDir;
 
 use crate::{cannot_run, wait_until};
 
-/// A tmpfs in namespaces of its own, so that it takes no root and leaves no mount behind.
+/// A tmpfs in its own user and mount namespaces, so that it needs no root privileges and leaves no mount behind.
 pub struct SmallDisk {
-    /// Keeps the namespaces alive, until its standard input closes.
+    /// The process that keeps the namespaces alive. It exits when its standard input closes.
     holder: Child,
     mount_point: TempDir,
 }
 
 impl SmallDisk {
-    /// Mounts one of so many mebibytes.
+    /// Mounts a disk of the given size.
     pub fn mount(mebibytes: u32) -> Self {
         let mount_point = tempfile::tempdir().expect("a temporary folder");
         let script = format!(r#"mount -t tmpfs -o size={mebibytes}m tmpfs "$0" && : >"$0/mounted" && exec cat"#);
@@ -29,23 +29,24 @@ impl SmallDisk {
         disk
     }
 
-    /// Where it is, for a [`SmallDisk::command`].
+    /// The mount point, which is valid only inside a [`SmallDisk::command`].
     pub fn path(&self) -> &Path {
         self.mount_point.path()
     }
 
-    /// A file on it, as any other process can reach it.
+    /// The path by which a process outside the namespaces can reach a file on the disk.
     pub fn from_outside(&self, name: &str) -> PathBuf {
         format!("/proc/{}/root{}/{name}", self.holder.id(), self.path().display()).into()
     }
 
-    /// The words that run a program where it can see the disk, in `folder`.
+    /// The `nsenter` command line to put before a program, so that the program sees the disk and runs in `folder`.
     pub fn prefix(&self, folder: &Path) -> Vec<String> {
-        let (target, folder) = (format!("--target={}", self.holder.id()), format!("--wdns={}", folder.display()));
+        let target = format!("--target={}", self.holder.id());
+        let folder = format!("--wdns={}", folder.display());
         ["nsenter", &target, "--user", "--mount", "--preserve-credentials", &folder].map(String::from).into()
     }
 
-    /// A program that can see the disk, run in `folder`.
+    /// A command for a program that sees the disk and runs in `folder`.
     pub fn command(&self, folder: &Path, program: impl AsRef<OsStr>) -> Command {
         let prefix = self.prefix(folder);
         let mut command = Command::new(&prefix[0]);
@@ -53,14 +54,14 @@ impl SmallDisk {
         command
     }
 
-    /// Takes all the space that is left, as another program's log might.
+    /// Uses up all the remaining space, as another program's log might.
     pub fn fill(&self) {
         let mut filler = std::fs::File::options().create(true).append(true).open(self.from_outside("filler"));
         let filler = filler.as_mut().expect("an empty file needs no space");
         while filler.write_all(&[0; 4_096]).is_ok() {}
     }
 
-    /// Gives back what [`SmallDisk::fill`] took.
+    /// Releases the space that [`SmallDisk::fill`] took.
     pub fn free(&self) {
         std::fs::remove_file(self.from_outside("filler")).expect("it was filled");
     }

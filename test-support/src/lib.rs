@@ -1,5 +1,7 @@
-//! Real servers on free loopback ports, which a test may freeze, kill and restart, and a small disk to fill.
-//! Each ends when it is dropped.
+//! Real Redis and PostgreSQL servers for tests and benchmarks, and a small disk that a test can fill.
+//!
+//! Mocks cannot show how paceline behaves when a store freezes, crashes or restarts, so each test starts its own server
+//! on a free loopback port. A server is killed when its handle is dropped.
 
 mod disk;
 mod postgres;
@@ -13,7 +15,8 @@ pub use disk::SmallDisk;
 pub use postgres::Postgres;
 pub use redis::{Cluster, Redis};
 
-/// Below the ports that the system hands out, so that no connection takes it while its server is down.
+/// Finds an unused port below the ephemeral range, so that no outgoing connection takes the port while its server is
+/// down.
 pub fn free_port() -> u16 {
     let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..32_000));
     ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).expect("the search has no end")
@@ -34,13 +37,14 @@ fn spawn(command: &mut Command) -> Child {
     child.unwrap_or_else(|error| cannot_run(command, &error))
 }
 
-/// What a program printed, on its standard error if it failed.
+/// Runs a program to its end. Returns its standard output, or its standard error if it failed.
 fn output(command: &mut Command) -> Result<String, String> {
     let output = command.stdin(Stdio::null()).output().unwrap_or_else(|error| cannot_run(command, &error));
     let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
     if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }
 
+/// Polls `condition`, and panics if it is still false after a minute.
 fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     let began = Instant::now();
     while !condition() {

@@ -1,4 +1,5 @@
-//! Redis, or whichever server `PACELINE_TEST_REDIS` names, such as `valkey-server`.
+//! Runs disposable Redis servers and clusters. Set `PACELINE_TEST_REDIS` to test against a compatible program, such as
+//! `valkey-server`.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
@@ -10,11 +11,11 @@ use tempfile::TempDir;
 
 use crate::{free_port, output, spawn, wait_until};
 
-/// One server.
+/// A Redis server.
 pub struct Redis {
-    /// Its URL, without a password.
+    /// The connection URL, without a password.
     pub url: String,
-    /// Its port for plain connections.
+    /// The port for connections without TLS.
     pub port: u16,
     command: Command,
     child: Child,
@@ -22,9 +23,10 @@ pub struct Redis {
 }
 
 impl Redis {
-    /// Starts a server that saves nothing, unless `args` say so.
+    /// Starts a server. Persistence is off unless `args` turn it on.
     pub fn start(args: &[&str]) -> Self {
-        let (port, folder) = (free_port(), tempfile::tempdir().expect("a temporary folder"));
+        let port = free_port();
+        let folder = tempfile::tempdir().expect("a temporary folder");
         let mut command = Command::new(std::env::var("PACELINE_TEST_REDIS").unwrap_or("redis-server".into()));
         command
             .current_dir(&folder)
@@ -45,39 +47,36 @@ impl Redis {
         wait_until("Redis listens", || TcpStream::connect(("127.0.0.1", self.port)).is_ok());
     }
 
-    /// Another URL for it, by which each round trip takes `delay` longer.
+    /// Starts a TCP proxy to the server that adds `delay` to each round trip, and returns the proxy's URL.
     pub fn url_from_afar(&self, delay: Duration) -> String {
-        let (listener, port) = (TcpListener::bind("127.0.0.1:0").expect("a free port"), self.port);
+        let listener = TcpListener::bind("127.0.0.1:0").expect("a free port");
+        let port = self.port;
         let url = format!("redis://{}", listener.local_addr().expect("it is bound"));
-        let join = move |client: TcpStream| -> std::io::Result<()> {
-            let server = TcpStream::connect(("127.0.0.1", port))?;
-            for (from, to, delay) in
-                [(client.try_clone()?, server.try_clone()?, Duration::ZERO), (server, client, delay)]
-            {
-                thread::spawn(move || (relay(from, &to, delay), to.shutdown(Shutdown::Both)));
+        thread::spawn(move || {
+            for client in listener.incoming().flatten() {
+                // If the server is down, the client's connection is closed.
+                _ = proxy_connection(client, port, delay);
             }
-            Ok(())
-        };
-        thread::spawn(move || listener.incoming().flatten().for_each(|client| _ = join(client)));
+        });
         url
     }
 
-    /// Its process.
+    /// The server's process id.
     pub fn id(&self) -> u32 {
         self.child.id()
     }
 
-    /// What `redis-cli` prints.
+    /// Runs `redis-cli` against the server, and returns its output.
     pub fn cli(&self, args: &[&str]) -> String {
         output(Command::new("redis-cli").args(["-p", &self.port.to_string()]).args(args)).expect("redis-cli works")
     }
 
-    /// As `kill -9`.
+    /// Kills the server with SIGKILL.
     pub fn kill(&mut self) {
         _ = self.child.kill().and_then(|()| self.child.wait());
     }
 
-    /// Kills it if it runs, and starts it on the same port.
+    /// Kills the server if it is running, and starts it on the same port.
     pub fn restart(&mut self) {
         self.kill();
         self.child = spawn(&mut self.command);
@@ -91,11 +90,11 @@ impl Drop for Redis {
     }
 }
 
-/// A Cluster of three shards.
+/// A Redis Cluster of three shards.
 pub struct Cluster(pub [Redis; 3]);
 
 impl Cluster {
-    /// Returns when all slots are served.
+    /// Starts the shards, and waits until all hash slots are served.
     pub fn start() -> Self {
         let shard = |_| Redis::start(&["--cluster-enabled", "yes", "--cluster-port", &free_port().to_string()]);
         let shards = std::array::from_fn(shard);
@@ -106,6 +105,22 @@ impl Cluster {
         wait_until("the Cluster is up", || shards.iter().all(is_up));
         Self(shards)
     }
+}
+
+/// Connects a client to the server at `port`, and delays the server's replies.
+fn proxy_connection(client: TcpStream, port: u16, delay: Duration) -> std::io::Result<()> {
+    let server = TcpStream::connect(("127.0.0.1", port))?;
+    spawn_relay(client.try_clone()?, server.try_clone()?, Duration::ZERO);
+    spawn_relay(server, client, delay);
+    Ok(())
+}
+
+/// Copies bytes in one direction on a new thread, and closes `to` when the copy ends for any reason.
+fn spawn_relay(from: TcpStream, to: TcpStream, delay: Duration) {
+    thread::spawn(move || {
+        _ = relay(from, &to, delay);
+        _ = to.shutdown(Shutdown::Both);
+    });
 }
 
 fn relay(mut from: TcpStream, mut to: &TcpStream, delay: Duration) -> std::io::Result<()> {

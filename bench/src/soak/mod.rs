@@ -1,6 +1,8 @@
-//! `pace` in front of `serve` for twenty minutes, with reloads, kills, full disks, key rotations, one-off keys, and an
-//! upstream that goes down or answers 404. It fails unless memory and descriptors stay flat, no limit is overrun, and
-//! nothing is lost or repeated.
+//! A soak test with fault injection, which finds the leaks and rare races that short tests miss.
+//!
+//! It runs `pace` in front of `serve`, for twenty minutes by default, with reloads, kills, full disks, key rotations,
+//! one-off keys, and an upstream that goes down or answers 404. It fails unless memory and file descriptors stay flat,
+//! no limit is exceeded, and no message is lost or repeated.
 
 mod node;
 mod recorder;
@@ -12,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use node::Node;
+use node::{Footprint, Node};
 use recorder::{EMAILS_AN_HOUR, Recorder};
 use serde_json::json;
 use tokio::task::{JoinSet, spawn_blocking};
@@ -21,7 +23,7 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use crate::process::free_port;
 use crate::table_head;
 
-/// One kind of request, made by `workers` that each start one every `millis`.
+/// One kind of request. Each of `workers` tasks starts a request every `millis` milliseconds.
 #[derive(Clone, Copy)]
 struct Workload {
     path: &'static str,
@@ -32,7 +34,7 @@ struct Workload {
 }
 
 const WORKLOADS: [Workload; 5] = [
-    // Both share the first sender's ceiling.
+    // The first two workloads share the first sender's limit.
     Workload { path: "/v2/whatsapp/messages/sendDirectly", prefer: "wait=5", senders: ..1, workers: 8, millis: 100 },
     Workload { path: "/v2/whatsapp/messages", prefer: "wait=5", senders: ..20, workers: 4, millis: 50 },
     Workload {
@@ -57,7 +59,8 @@ enum Fault {
     Rekey,
 }
 
-/// One every five seconds, on each node in turn. Their number is odd, so that each meets both nodes.
+/// The faults to inject, five seconds apart, on alternating nodes. Their number is odd, so that each fault reaches both
+/// nodes as the list repeats.
 const FAULTS: [Fault; 19] = {
     use Fault::*;
     [
@@ -85,28 +88,34 @@ const FAULTS: [Fault; 19] = {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(minutes: u64) -> Result<()> {
-    let (recorder, upstream) = (Arc::new(Recorder::default()), free_port());
+    let recorder = Arc::new(Recorder::default());
+    let upstream = free_port();
     let mut serving = recorder.serve(upstream)?;
     let emails = format!(
         "quotas.emails = {{ per = ['account'], limits = [{{ rate = '{EMAILS_AN_HOUR}/h', algorithm = 'sliding_window' }}] }}"
     );
     let serve = Node::start("serve", &emails, upstream)?;
     let mut nodes = [Node::start("pace", "", serve.port)?, serve];
-    let (client, mut traffic) =
-        (reqwest::Client::builder().no_proxy().retry(reqwest::retry::never()).build()?, JoinSet::new());
+    let client = reqwest::Client::builder().no_proxy().retry(reqwest::retry::never()).build()?;
+    let mut traffic = JoinSet::new();
     for workload in WORKLOADS.into_iter().flat_map(|workload| std::iter::repeat_n(workload, workload.workers)) {
         traffic.spawn(send(workload, client.clone(), nodes[0].port, recorder.clone()));
     }
-    (0..4).for_each(|_| _ = traffic.spawn(send_one_off_keys(client.clone(), nodes[1].port)));
+    for _ in 0..4 {
+        traffic.spawn(send_one_off_keys(client.clone(), nodes[1].port));
+    }
 
-    let (began, length, mut samples) = (Instant::now(), Duration::from_secs(60 * minutes), Vec::new());
+    let began = Instant::now();
+    let length = Duration::from_secs(60 * minutes);
+    let mut samples = Vec::new();
     let mut fault_counts = BTreeMap::<Fault, u32>::new();
     for (step, &fault) in FAULTS.iter().cycle().enumerate().take_while(|_| began.elapsed() < length) {
         sleep(Duration::from_secs(5)).await;
-        // Kills would hide a leak, so the second half has none.
+        // A restart would hide a leak, so no node is killed in the second half.
         let may_kill = began.elapsed() < length / 2;
         let fault = if fault == Fault::Kill && !may_kill { Fault::Reload } else { fault };
-        let (node, outage) = (&mut nodes[step % 2], Duration::from_millis(fastrand::u64(200..8_000)));
+        let node = &mut nodes[step % 2];
+        let outage = Duration::from_millis(fastrand::u64(200..8_000));
         match fault {
             Fault::Reload => node.reload(&client).await?,
             Fault::Kill => node.kill_and_restart()?,
@@ -121,7 +130,7 @@ pub async fn run(minutes: u64) -> Result<()> {
                 recorder.set_unrouted(false);
             }
             Fault::FullDisk => {
-                // This thread times the arrivals, which would look bunched if it stood still.
+                // Filling the disk must not block this thread, which also timestamps the upstream's arrivals.
                 let disk = node.disk.clone();
                 spawn_blocking(move || disk.fill()).await?;
                 sleep(outage).await;
@@ -148,6 +157,15 @@ pub async fn run(minutes: u64) -> Result<()> {
     for node in &nodes {
         unknown.extend(node.unknown_once_drained(&client, &recorder.key()).await?);
     }
+    let is_flat = report_footprints(&samples);
+    println!("\nFaults: {fault_counts:?}.");
+    recorder.audit(&unknown)?;
+    ensure!(is_flat, "memory or descriptors grew");
+    Ok(())
+}
+
+/// Prints each node's peak footprint in the last two fifths of the run, and returns whether the peaks stayed flat.
+fn report_footprints(samples: &[[Footprint; 2]]) -> bool {
     table_head(&[
         "Process",
         "Resident, MB: at 60 to 80%",
@@ -157,26 +175,34 @@ pub async fn run(minutes: u64) -> Result<()> {
     ]);
     let mut is_flat = true;
     for (index, name) in ["pace", "serve"].into_iter().enumerate() {
-        let peak = |fifth: usize, what: usize| {
+        let peak_in = |fifth: usize| {
             let part = &samples[samples.len() * fifth / 5..samples.len() * (fifth + 1) / 5];
-            part.iter().map(|sample| sample[index][what]).max().unwrap_or(0)
+            Footprint {
+                megabytes: part.iter().map(|sample| sample[index].megabytes).max().unwrap_or(0),
+                descriptors: part.iter().map(|sample| sample[index].descriptors).max().unwrap_or(0),
+            }
         };
-        println!("| {name} | {} | {} | {} | {} |", peak(3, 0), peak(4, 0), peak(3, 1), peak(4, 1));
-        is_flat &= peak(4, 0) <= peak(3, 0) * 11 / 10 + 4 && peak(4, 1) <= peak(3, 1) + 32;
+        let earlier = peak_in(3);
+        let later = peak_in(4);
+        println!(
+            "| {name} | {} | {} | {} | {} |",
+            earlier.megabytes, later.megabytes, earlier.descriptors, later.descriptors
+        );
+        is_flat &= later.megabytes <= earlier.megabytes * 11 / 10 + 4;
+        is_flat &= later.descriptors <= earlier.descriptors + 32;
     }
-    println!("\nFaults: {fault_counts:?}.");
-    recorder.audit(&unknown)?;
-    ensure!(is_flat, "memory or descriptors grew");
-    Ok(())
+    is_flat
 }
 
+/// Sends one worker's share of a workload until the task is aborted.
 async fn send(workload: Workload, client: reqwest::Client, port: u16, recorder: Arc<Recorder>) {
     static NEXT_ID: AtomicU64 = AtomicU64::new(0);
     let mut ticks = interval(Duration::from_millis(workload.millis));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     loop {
         ticks.tick().await;
-        let (id, from) = (NEXT_ID.fetch_add(1, Relaxed), format!("+1555{:07}", fastrand::u64(workload.senders)));
+        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let from = format!("+1555{:07}", fastrand::u64(workload.senders));
         let body = json!({ "from": from, "to": format!("+1556{id:07}"), "externalId": id.to_string() });
         let request =
             client.post(format!("http://127.0.0.1:{port}{}", workload.path)).header("x-api-key", recorder.key());
@@ -186,7 +212,7 @@ async fn send(workload: Workload, client: reqwest::Client, port: u16, recorder: 
     }
 }
 
-/// Credentials that are used once, and that the upstream refuses.
+/// Sends requests with random keys, which the upstream refuses. State that is kept for each key would show as a leak.
 async fn send_one_off_keys(client: reqwest::Client, port: u16) {
     let mut ticks = interval(Duration::from_millis(4));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);

@@ -1,4 +1,4 @@
-//! One gateway of the soak.
+//! Runs one gateway of the soak test, and operates it through its admin API as an operator would.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -13,19 +13,28 @@ use tempfile::TempDir;
 
 use crate::process::{self, Server, free_port};
 
+/// The resources that a node's process holds at one moment.
+pub struct Footprint {
+    /// The resident memory.
+    pub megabytes: u64,
+    pub descriptors: u64,
+}
+
 pub struct Node {
     pub port: u16,
     admin: String,
     command: Command,
     server: Option<Server>,
-    /// Holds its state folder.
+    /// The disk that holds the node's state folder.
     pub disk: Arc<SmallDisk>,
     _folder: TempDir,
 }
 
 impl Node {
     pub fn start(side: &str, policy: &str, upstream: u16) -> Result<Self> {
-        let (folder, port, admin) = (tempfile::tempdir()?, free_port(), free_port());
+        let folder = tempfile::tempdir()?;
+        let port = free_port();
+        let admin = free_port();
         std::fs::write(folder.path().join("policy.toml"), format!("preset = 'ycloud'\n{policy}"))?;
         let disk = Arc::new(SmallDisk::mount(256));
         let mut command = disk.command(folder.path(), process::paceline()?);
@@ -49,7 +58,8 @@ impl Node {
         Ok(())
     }
 
-    /// Gives `key` to every account that is held for its credential, as an operator would after a rotation.
+    /// Gives `key` to every account that is halted because its credential was refused, as an operator would after a
+    /// rotation.
     pub async fn rekey(&self, client: &Client, key: &str) -> Result<()> {
         let page = self.get(client, "/queue/senders").await?;
         let senders = page["senders"].as_array().into_iter().flatten();
@@ -62,16 +72,19 @@ impl Node {
         Ok(())
     }
 
-    /// Resident megabytes, and descriptors.
-    pub fn footprint(&self) -> Result<[u64; 2]> {
+    pub fn footprint(&self) -> Result<Footprint> {
         let id = self.server.as_ref().context("it is not running")?.id();
-        Ok([process::resident_bytes(id)? / 1_000_000, std::fs::read_dir(format!("/proc/{id}/fd"))?.count() as u64])
+        Ok(Footprint {
+            megabytes: process::resident_bytes(id)? / 1_000_000,
+            descriptors: std::fs::read_dir(format!("/proc/{id}/fd"))?.count() as u64,
+        })
     }
 
     async fn get(&self, client: &Client, path: &str) -> Result<Value> {
         Ok(serde_json::from_slice(&client.get(format!("{}{path}", self.admin)).send().await?.bytes().await?)?)
     }
 
+    /// Waits for the queue to drain, and returns the ids of the messages whose outcome is unknown.
     pub async fn unknown_once_drained(&self, client: &Client, key: &str) -> Result<Vec<u64>> {
         for _ in 0..600 {
             let counts = self.get(client, "/queue").await?;
@@ -87,7 +100,8 @@ impl Node {
     }
 
     async fn unknown(&self, client: &Client) -> Result<Vec<u64>> {
-        let (mut all, mut before) = (Vec::new(), String::new());
+        let mut all = Vec::new();
+        let mut before = String::new();
         loop {
             let page = self.get(client, &format!("/queue/messages?state=unknown&limit=1000{before}")).await?;
             let messages = page["messages"].as_array().into_iter().flatten();

@@ -225,7 +225,7 @@ impl<'f> Feeder<'f> {
         self.open.retain(|entry| {
             let outcome = match entry.message_id.as_ref().and_then(|id| found.remove(id)) {
                 None => unknown_outcome(),
-                Some(message) if message.status.is_in_line() => {
+                Some(message) if message.status.is_in_backlog() => {
                     // A halt ends the run, so no other hold may replace it.
                     if !matches!(hold, Some(Hold::Halted(_))) {
                         hold = message.held_by;
