@@ -1,3 +1,5 @@
+//! Runs `paceline send` on a file of rows, and reads back what reached the upstream.
+
 use std::process::Stdio;
 
 use rust_xlsxwriter::{Workbook, Worksheet};
@@ -12,6 +14,7 @@ pub struct Campaign {
     pub upstream: Upstream,
 }
 
+/// A CSV file with one row for each numbered recipient.
 pub fn sheet(rows: impl IntoIterator<Item = usize>) -> String {
     rows.into_iter().fold("phone,name\n".into(), |text, row| text + &format!("+1555020{row:04},n{row}\n"))
 }
@@ -41,17 +44,18 @@ impl Campaign {
         if !flags.iter().any(|flag| ["--via", "--sandbox"].contains(flag)) {
             command.args(["--upstream", &self.upstream.url]);
         }
-        command.args(self.setup.path("template.json").exists().then_some("--template=template.json"));
+        if self.setup.path("template.json").exists() {
+            command.arg("--template=template.json");
+        }
         command
     }
 
+    /// Runs `send`, asserts its exit code and that it prints `expected`, and returns all that it printed.
     pub async fn send(&self, flags: &[&str], code: i32, expected: &str) -> String {
-        let (exit, said) = run(&mut self.command(flags)).await;
-        assert!(exit == code && said.contains(expected), "exit code {exit}, expected {expected:?}:\n{said}");
-        said
+        assert_exits(&mut self.command(flags), code, expected).await
     }
 
-    /// Starts it, and signals it once `more` further messages have arrived.
+    /// Starts `send`, signals it once `more` further messages have arrived, and returns its exit code.
     pub async fn interrupt(&self, flags: &[&str], more: usize, signal: &str) -> Option<i32> {
         let wanted = self.upstream.posts().len() + more;
         let mut child = self.command(flags).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
@@ -74,10 +78,12 @@ impl Campaign {
         all
     }
 
+    /// The number that [`sheet`] gave each message's recipient, sorted.
     pub fn recipients(&self) -> Vec<usize> {
         self.delivered().iter().map(|(to, _)| to[8..].parse().unwrap()).collect()
     }
 
+    /// Replaces the rows with a workbook. Its second sheet has a title, a header in B3:C3, and what `fill` writes.
     pub fn workbook(&self, fill: impl FnOnce(&mut Worksheet)) {
         let mut workbook = Workbook::new();
         workbook.add_worksheet().write(0, 0, "Notes").unwrap();

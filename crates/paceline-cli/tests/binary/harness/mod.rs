@@ -1,3 +1,6 @@
+//! What the tests share: the binary as a child process, a scripted upstream, the stores, and sample messages.
+
+mod asserts;
 mod campaign;
 mod process;
 mod program;
@@ -7,6 +10,8 @@ mod upstream;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+pub(crate) use asserts::{assert_contains, assert_lacks};
+pub use asserts::{assert_exits, check_contains};
 pub use campaign::{Campaign, sheet};
 pub use paceline_test_support::{SmallDisk, free_port, signal as send_signal};
 pub use process::{Paceline, Reply, Setup, command, run};
@@ -33,12 +38,14 @@ pub fn hourly(quantity: u32) -> String {
     )
 }
 
+/// A WhatsApp text to the numbered recipient, whose `externalId` is `m{number}`.
 pub fn message(number: usize) -> Value {
-    let (to, id) = (format!("+1555020{number:04}"), format!("m{number}"));
+    let to = format!("+1555020{number:04}");
+    let id = format!("m{number}");
     json!({ "from": SENDER, "to": to, "type": "text", "text": { "body": "hello" }, "externalId": id })
 }
 
-/// The same, from one of many senders.
+/// Like [`message`], but from the numbered sender.
 pub fn message_from(sender: usize, number: usize) -> Value {
     let mut message = message(number);
     message["from"] = format!("+1555030{sender:04}").into();

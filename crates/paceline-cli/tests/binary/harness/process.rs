@@ -1,3 +1,5 @@
+//! Starts the binary as a child process, and talks to its two listeners.
+
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -27,7 +29,7 @@ fn command_under(wrapper: &[String], folder: &Path) -> Command {
     command
 }
 
-/// The exit code, and what it printed on both streams.
+/// Runs a command to its end. Returns its exit code, and what it printed on both streams.
 pub async fn run(command: &mut Command) -> (i32, String) {
     let output = command.output().await.unwrap();
     (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
@@ -58,6 +60,7 @@ impl Setup {
         self
     }
 
+    /// Runs the binary under another program, such as `strace`.
     pub fn under(self, wrapper: Vec<String>) -> Self {
         Self { wrapper, ..self }
     }
@@ -97,16 +100,20 @@ impl Setup {
         std::fs::read_to_string(self.path("log")).unwrap()
     }
 
+    /// Starts the binary, and waits for its banner, which has the addresses of its listeners.
     pub async fn start(&self) -> Paceline {
         let log = std::fs::File::options().create(true).append(true).open(self.path("log")).unwrap();
         let mut child = self.command().stdout(Stdio::piped()).stderr(log).spawn().unwrap();
-        let (mut lines, mut banner) = (BufReader::new(child.stdout.take().unwrap()).lines(), String::new());
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut banner = String::new();
         while !banner.contains("curl") {
-            banner += &(lines.next_line().await.unwrap().unwrap_or_else(|| panic!("it exited: {}", self.log())) + "\n");
+            banner +=
+                &(lines.next_line().await.unwrap().unwrap_or_else(|| panic!("paceline exited: {}", self.log())) + "\n");
         }
-        let url =
+        let url_of =
             |label: &str| banner.lines().find_map(|line| Some(line.trim().strip_prefix(label)?.trim().to_owned()));
-        let (url, admin) = (url("listen").unwrap(), url("admin").unwrap());
+        let url = url_of("listen").unwrap();
+        let admin = url_of("admin").unwrap();
         let client = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).build().unwrap();
         Paceline { child, url, admin, banner, client, setup: self.clone() }
     }
@@ -163,6 +170,7 @@ impl Paceline {
         self.enqueue_as(KEY, numbers.map(super::message)).await
     }
 
+    /// Replaces the policy, reloads it, and returns the admin API's reply.
     pub async fn reload(&self, policy: &str) -> Value {
         self.setup.write("policy.toml", policy);
         self.admin(Method::POST, "/api/reload", "").await.json()
@@ -186,13 +194,15 @@ impl Paceline {
         run(command(&self.setup.path("")).args(["queue", "--admin", &self.admin]).args(args)).await.1
     }
 
+    /// How many messages are in a state.
     pub async fn count(&self, state: &str) -> usize {
         self.admin_get("/api/queue").await.json()[state].as_u64().unwrap() as usize
     }
 
     /// The `externalId` of each message in a state.
     pub async fn external_ids(&self, state: &str) -> Vec<String> {
-        let (mut all, mut before) = (Vec::new(), String::new());
+        let mut all = Vec::new();
+        let mut before = String::new();
         loop {
             let page = self.admin_get(&format!("/api/queue/messages?state={state}&limit=1000{before}")).await.json();
             all.extend(page["messages"].as_array().unwrap().iter().map(|m| m["externalId"].as_str().unwrap().into()));
@@ -205,6 +215,7 @@ impl Paceline {
         Reply::to(self.client.request(method, format!("{}{path}", self.admin)).body(body.to_owned())).await
     }
 
+    /// Waits until no message is waiting or being sent.
     pub async fn drained(&self) {
         super::until("the queue is drained", async || {
             let counts = self.admin_get("/api/queue").await.json();
@@ -229,9 +240,10 @@ impl Paceline {
         self.child.wait().await.unwrap().code()
     }
 
+    /// Ends the process with a signal, and starts another on the same state folder.
     pub async fn restart(&mut self, signal: &str) {
         self.signal(signal);
-        assert_eq!(self.exit_code().await, (signal != "KILL").then_some(0));
+        assert_eq!(self.exit_code().await, (signal != "KILL").then_some(0), "the exit code after SIG{signal}");
         *self = self.setup.start().await;
     }
 }
@@ -253,7 +265,7 @@ impl Reply {
         }
     }
 
-    /// Empty if it is absent.
+    /// The header's value, or an empty string if the header is absent.
     pub fn header(&self, name: &str) -> &str {
         self.headers.get(name).map_or("", |value| value.to_str().unwrap())
     }

@@ -1,4 +1,4 @@
-//! Other people's programs, which `./test` installs.
+//! Runs the third-party programs that the tests drive, which `./test` installs.
 
 use std::process::Stdio;
 
@@ -16,7 +16,7 @@ pub fn spawn(command: &mut Command) -> Child {
 /// Starts a server, and waits until it listens on `port`.
 pub async fn serve_with(command: &mut Command, port: u16) -> Child {
     let child = spawn(command.stdout(Stdio::null()).stderr(Stdio::null()));
-    super::until("it listens", async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
+    super::until("the server listens", async || TcpStream::connect(("127.0.0.1", port)).await.is_ok()).await;
     child
 }
 

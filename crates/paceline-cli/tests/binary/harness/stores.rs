@@ -1,3 +1,5 @@
+//! A Redis and a PostgreSQL of a test's own, for nodes that share their counters and their queue.
+
 use paceline_test_support::{Postgres, Redis};
 
 use super::{Setup, Upstream};
@@ -25,7 +27,8 @@ impl Stores {
 pub async fn on_both_stores(subcommand: &str, policy: &str, test: impl AsyncFn(Setup, Upstream)) {
     let upstream = Upstream::start().await;
     test(Setup::new(subcommand, policy, &upstream.url), upstream).await;
-    println!("It has passed on SQLite.");
-    let (stores, upstream) = (Stores::start(), Upstream::start().await);
+    println!("The test has passed on SQLite, and now runs on PostgreSQL.");
+    let stores = Stores::start();
+    let upstream = Upstream::start().await;
     test(stores.share(Setup::new(subcommand, policy, &upstream.url)), upstream).await;
 }

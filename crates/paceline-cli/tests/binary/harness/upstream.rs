@@ -1,3 +1,5 @@
+//! A mock of the provider's API, which records every request and answers from a script.
+
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -79,11 +81,17 @@ impl Answer {
 
 type Script = Box<dyn FnMut(&Seen) -> Answer + Send>;
 
+/// The requests so far, and the script that answers the next.
+struct MockState {
+    requests: Vec<Seen>,
+    script: Script,
+}
+
 /// A scripted server that speaks HTTP/1.1 and HTTP/2.
 #[derive(Clone)]
 pub struct Upstream {
     pub url: String,
-    state: Arc<Mutex<(Vec<Seen>, Script)>>,
+    state: Arc<Mutex<MockState>>,
 }
 
 impl Upstream {
@@ -93,14 +101,21 @@ impl Upstream {
 
     pub fn on(listener: TcpListener, tls: Option<TlsAcceptor>) -> Self {
         let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr().unwrap());
-        let upstream = Self { url, state: Arc::new(Mutex::new((Vec::new(), Box::new(|_| Answer::ok())))) };
+        let state = MockState { requests: Vec::new(), script: Box::new(|_| Answer::ok()) };
+        let upstream = Self { url, state: Arc::new(Mutex::new(state)) };
         let this = upstream.clone();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
                 stream.set_nodelay(true).unwrap();
                 match &tls {
-                    Some(tls) => _ = tls.accept(stream).await.map(|stream| tokio::spawn(this.clone().serve(stream))),
-                    None => _ = tokio::spawn(this.clone().serve(stream)),
+                    Some(tls) => {
+                        if let Ok(stream) = tls.accept(stream).await {
+                            tokio::spawn(this.clone().serve(stream));
+                        }
+                    }
+                    None => {
+                        tokio::spawn(this.clone().serve(stream));
+                    }
                 }
             }
         });
@@ -116,9 +131,9 @@ impl Upstream {
         let (head, body) = request.into_parts();
         let seen = Seen { head, body: body.collect().await.map_err(|_| "cut short")?.to_bytes() };
         let answer = {
-            let (all, script) = &mut *self.state.lock().unwrap();
-            all.push(seen.clone());
-            script(&seen)
+            let mut state = self.state.lock().unwrap();
+            state.requests.push(seen.clone());
+            (state.script)(&seen)
         };
         if !answer.delay.is_zero() {
             tokio::time::sleep(answer.delay).await;
@@ -127,30 +142,35 @@ impl Upstream {
     }
 
     pub fn script(&self, script: impl FnMut(&Seen) -> Answer + Send + 'static) {
-        self.state.lock().unwrap().1 = Box::new(script);
+        self.state.lock().unwrap().script = Box::new(script);
     }
 
-    /// These answers in turn, and from then on 200.
+    /// Gives these answers in turn, and 200 from then on.
     pub fn answers(&self, answers: impl IntoIterator<Item = Answer>) {
         let mut answers = Vec::from_iter(answers).into_iter();
         self.script(move |_| answers.next().unwrap_or_else(Answer::ok));
     }
 
-    /// How many requests other than POSTs it has had, such as calls of `auth.verify`.
+    /// How many requests other than POSTs have arrived, such as calls of `auth.verify`.
     pub fn probes(&self) -> usize {
-        self.state.lock().unwrap().0.iter().filter(|seen| seen.head.method != "POST").count()
+        self.state.lock().unwrap().requests.iter().filter(|seen| seen.head.method != "POST").count()
     }
 
     pub fn posts(&self) -> Vec<Seen> {
         self.seen().into_iter().filter(|seen| seen.head.method == "POST").collect()
     }
 
-    /// Of every POST, in order.
+    /// The `externalId` of every POST, in order of arrival.
     pub fn external_ids(&self) -> Vec<String> {
         self.posts().iter().map(|seen| seen.json()["externalId"].as_str().unwrap().into()).collect()
     }
 
+    /// The path of every request, in order of arrival.
+    pub fn paths(&self) -> Vec<String> {
+        self.seen().iter().map(|seen| seen.head.uri.path().into()).collect()
+    }
+
     pub fn seen(&self) -> Vec<Seen> {
-        self.state.lock().unwrap().0.clone()
+        self.state.lock().unwrap().requests.clone()
     }
 }
