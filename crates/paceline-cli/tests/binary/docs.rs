@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -27,7 +28,8 @@ pub fn blocks(language: &str) -> Vec<(PathBuf, Vec<String>)> {
 
 #[tokio::test]
 async fn every_policy_passes_check() {
-    let (setup, mut checked) = (Setup::new("check", "", "sandbox"), 0);
+    let setup = Setup::new("check", "", "sandbox");
+    let mut checked = 0;
     let manifest = std::fs::read_to_string(project_file("deploy/kubernetes.yml")).unwrap();
     let embedded = manifest.split_once("policy.toml: |\n").unwrap().1.split("---").next().unwrap().to_owned();
     for policy in blocks("toml").into_iter().flat_map(|(_, blocks)| blocks).chain([embedded]) {
@@ -36,89 +38,146 @@ async fn every_policy_passes_check() {
         assert_eq!(code, 0, "{policy}: {said}");
         checked += 1;
     }
-    assert!(checked > 1, "the pages have policies");
+    assert!(checked > 1, "no policy was found in the pages");
+}
+
+/// A port that the manual names, and the free port that stands in for it.
+struct MovedPort {
+    documented: &'static str,
+    free: String,
+}
+
+/// The ports of `serve` or of `pace`, and the process that the page last started on them.
+struct Server {
+    listen: MovedPort,
+    admin: MovedPort,
+    process: Option<Child>,
+}
+
+impl Server {
+    fn new(listen: &'static str, admin: &'static str) -> Self {
+        let moved = |documented| MovedPort { documented, free: format!(":{}", free_port()) };
+        Self { listen: moved(listen), admin: moved(admin), process: None }
+    }
+
+    /// Replaces the running process, and waits for the new one's banner.
+    async fn start(&mut self, mut shell: Command, line: &str) {
+        if let Some(mut earlier) = self.process.take() {
+            earlier.kill().await.unwrap();
+        }
+        let mut process = spawn(shell.stdout(Stdio::piped()).stderr(Stdio::null()));
+        let mut banner = BufReader::new(process.stdout.take().unwrap()).lines();
+        while let Some(printed) = banner.next_line().await.unwrap() {
+            if printed.contains("curl") {
+                self.process = Some(process);
+                return;
+            }
+        }
+        panic!("the server did not start: {line}");
+    }
 }
 
 /// Someone following one page, with the usual ports moved to free ones.
 struct Reader<'s> {
     folder: tempfile::TempDir,
-    renamed: Vec<(&'static str, String)>,
     stores: &'s Stores,
-    /// The last `serve` and the last `pace`.
-    gateways: [Option<Child>; 2],
+    upstream: &'s Upstream,
+    serve: Server,
+    pace: Server,
 }
 
-impl Reader<'_> {
+impl<'s> Reader<'s> {
+    fn new(stores: &'s Stores, upstream: &'s Upstream) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        std::os::unix::fs::symlink(project_file("examples"), folder.path().join("examples")).unwrap();
+        Self { folder, stores, upstream, serve: Server::new(":8080", ":8081"), pace: Server::new(":8090", ":8091") }
+    }
+
     fn shell(&self, line: &str) -> Command {
         let binaries = Path::new(env!("CARGO_BIN_EXE_paceline")).parent().unwrap().display();
-        let line = self.renamed.iter().fold(line.to_owned(), |line, (usual, free)| line.replace(usual, free));
-        let port = |index: usize| self.renamed[index + 2 * usize::from(line.contains("paceline pace"))].1.clone();
+        let mut line = line.to_owned();
+        for port in [&self.serve.listen, &self.serve.admin, &self.pace.listen, &self.pace.admin] {
+            line = line.replace(port.documented, &port.free);
+        }
+        let line = line.replace("http://127.0.0.1:3000", &self.upstream.url);
+        let server = if line.contains("paceline pace") { &self.pace } else { &self.serve };
         let mut shell = Command::new("bash");
         shell.current_dir(&self.folder).args(["-eo", "pipefail", "-c", &line]).kill_on_drop(true).stdin(Stdio::null());
         shell
             .env("PATH", format!("{binaries}:{}", std::env::var("PATH").unwrap()))
             .env("no_proxy", "*")
-            .env("HOME", self.folder.path());
-        shell.envs([("PACELINE_LISTEN", port(0)), ("PACELINE_ADMIN", port(1))]);
-        shell.envs([
-            ("REDIS_URL", &*self.stores.redis.url),
-            ("DATABASE_URL", &self.stores.postgres.url),
-            ("SECRET", SECRET),
-        ]);
+            .env("HOME", self.folder.path())
+            .env("PACELINE_LISTEN", &server.listen.free)
+            .env("PACELINE_ADMIN", &server.admin.free)
+            .env("REDIS_URL", &self.stores.redis.url)
+            .env("DATABASE_URL", &self.stores.postgres.url)
+            .env("SECRET", SECRET);
         shell
     }
 
-    async fn follow(&mut self, line: &str) {
+    /// Runs one line of the page. Returns what the line printed, or nothing if it starts a server or is skipped.
+    async fn follow(&mut self, line: &str) -> String {
         let line = line.split(" # ").next().unwrap().trim().replace("cargo run --release --", "paceline");
-        let calls_out = line.contains("paceline pace") || line.contains("paceline send");
-        assert!(!calls_out || line.contains("--sandbox") || line.contains("--upstream http://127.0.0.1"), "{line}");
+        if line.contains("paceline pace") || line.contains("paceline send") {
+            let stays_local = line.contains("--sandbox") || line.contains("--upstream http://127.0.0.1");
+            assert!(stays_local, "this line would call a real provider: {line}");
+        }
         let program = line.split(' ').next().unwrap();
         if ["./test", "bench/run", "fuzz/run", "cargo", "docker", "kubectl", "sudo"].contains(&program) {
-            // These build for minutes, or need an engine or root. What they name in the project must exist.
-            let is_path = |word: &&str| {
-                ["./", "bench/", "fuzz/", "crates/", "deploy/"].iter().any(|start| word.starts_with(start))
-            };
-            return assert!(
-                line.split(' ').filter(is_path).all(|path| Path::new(&project_file(path)).exists()),
-                "{line}"
-            );
+            // These programs build for minutes, or need an engine or root, so they are not run.
+            assert_project_paths_exist(&line);
+            return String::new();
         }
-        let Some(side) = ["paceline serve", "paceline pace"].iter().position(|command| line.contains(command)) else {
-            let (code, said) = run(&mut self.shell(&line)).await;
-            return assert!(
-                code == 0 && !said.contains("HTTP/1.1 5") && !said.contains(r#""status":4"#),
-                "{line}\n{said}"
-            );
-        };
-        if let Some(mut earlier) = self.gateways[side].take() {
-            earlier.kill().await.unwrap();
+        if line.contains("paceline serve") || line.contains("paceline pace") {
+            let shell = self.shell(&format!("exec env {line}"));
+            let server = if line.contains("paceline serve") { &mut self.serve } else { &mut self.pace };
+            server.start(shell, &line).await;
+            return String::new();
         }
-        let mut gateway = spawn(self.shell(&format!("exec env {line}")).stdout(Stdio::piped()).stderr(Stdio::null()));
-        let mut banner = BufReader::new(gateway.stdout.take().unwrap()).lines();
-        while !banner.next_line().await.unwrap().unwrap_or_else(|| panic!("it did not start: {line}")).contains("curl")
-        {
-        }
-        self.gateways[side] = Some(gateway);
+        let (code, said) = run(&mut self.shell(&line)).await;
+        assert_eq!(code, 0, "{line}\n{said}");
+        assert_lacks!(said, "HTTP/1.1 5", "{line}");
+        assert_lacks!(said, r#""status":4"#, "{line}");
+        said
     }
+}
+
+fn assert_project_paths_exist(line: &str) {
+    for word in line.split(' ') {
+        if ["./", "bench/", "fuzz/", "crates/", "deploy/"].iter().any(|start| word.starts_with(start)) {
+            assert!(Path::new(&project_file(word)).exists(), "{word} does not exist: {line}");
+        }
+    }
+}
+
+/// The README says that its 400 sends at once "all get 200, at the number's 80 a second".
+fn assert_the_400_sends_were_paced(status_counts: &str, took: Duration) {
+    assert_eq!(status_counts.trim(), "400 200", "how many of the README's sends got each status");
+    // Even if the first 80 go in a burst, the other 320 need four seconds.
+    assert!(took >= Duration::from_secs(4), "400 sends at 80 a second took only {took:?}");
 }
 
 #[tokio::test]
 async fn every_command_runs() {
-    let (stores, upstream, mut followed) = (Stores::start(), Upstream::start().await, 0);
+    let stores = Stores::start();
+    let upstream = Upstream::start().await;
+    let mut followed = 0;
+    let mut checked_the_400_sends = false;
     for (page, blocks) in blocks("sh") {
-        let mut renamed =
-            Vec::from([":8080", ":8081", ":8090", ":8091"].map(|usual| (usual, format!(":{}", free_port()))));
-        renamed.push(("http://127.0.0.1:3000", upstream.url.clone()));
-        let mut reader =
-            Reader { folder: tempfile::tempdir().unwrap(), renamed, stores: &stores, gateways: [None, None] };
-        std::os::unix::fs::symlink(project_file("examples"), reader.folder.path().join("examples")).unwrap();
+        let mut reader = Reader::new(&stores, &upstream);
         for line in blocks.concat().replace("\\\n", "").lines() {
             println!("{}: {line}", page.display());
-            reader.follow(line).await;
+            let began = Instant::now();
+            let said = reader.follow(line).await;
+            if page.ends_with("README.md") && line.contains("[1-400]") {
+                assert_the_400_sends_were_paced(&said, began.elapsed());
+                checked_the_400_sends = true;
+            }
             followed += 1;
         }
     }
-    assert!(followed >= 25);
+    assert!(followed >= 25, "the pages have only {followed} commands");
+    assert!(checked_the_400_sends, "the README no longer has its 400 sends");
 }
 
 #[test]
@@ -128,7 +187,10 @@ fn the_code_in_the_manual_is_that_of_the_examples() {
     {
         let source = std::fs::read_to_string(project_file(file)).unwrap();
         let quoted: Vec<String> = blocks(language).into_iter().flat_map(|(_, blocks)| blocks).collect();
-        assert!(!quoted.is_empty() && quoted.iter().all(|block| source.contains(block)), "{file}");
+        assert!(!quoted.is_empty(), "the manual has no {language} block");
+        for block in quoted {
+            assert_contains!(source, block, "{file}");
+        }
     }
 }
 
@@ -143,6 +205,7 @@ for order in ['a', 'a', 'b', 'b']:
     let mut python = Command::new(project_file("target/tools/python/bin/python"));
     python.current_dir(project_file("examples")).args(["-Bc", script]).env("no_proxy", "*");
     let (code, said) = run(python.envs([("PACELINE_URL", &*proxy.url), ("YCLOUD_API_KEY", KEY)])).await;
-    assert_eq!((code, said.as_str()), (0, "sent\nsent\nunknown\nunknown\n"));
+    assert_eq!(code, 0, "{said}");
+    assert_eq!(said, "sent\nsent\nunknown\nunknown\n");
     assert_eq!(upstream.external_ids(), ["a", "b"]);
 }
