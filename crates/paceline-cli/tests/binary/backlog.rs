@@ -1,4 +1,5 @@
-//! What a backlog is owed: pauses that end, its limits through an edit, a share of the turns, and its headers.
+//! How a backlog of queued messages drains: pauses end, limits survive an edit of the policy, and live traffic cannot
+//! starve the queue.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -8,70 +9,105 @@ use tokio::task::JoinSet;
 
 use crate::harness::*;
 
+/// Gives `answer` to the first POST, and 200 to every other request.
 fn throttle_once(upstream: &Upstream, answer: Answer) {
     let mut throttle = Some(answer);
     upstream.script(move |seen| throttle.take_if(|_| seen.head.method == "POST").unwrap_or_else(Answer::ok));
 }
 
 #[tokio::test]
-async fn a_pause_ends_at_its_epoch_or_after_max_pause() {
-    let soon = (UNIX_EPOCH.elapsed().unwrap().as_secs() + 3).to_string();
-    for (setting, retry_after) in [("", soon.as_str()), ("upstream.max_pause = '2s'", "999999999")] {
-        on_both_stores("serve", &format!("{PRESET}{setting}"), async |setup, upstream| {
-            throttle_once(&upstream, Answer::status(429).header("retry-after", retry_after));
-            let gateway = setup.start().await;
-            gateway.enqueue(0..3).await;
-            gateway.drained().await;
-            assert_eq!(gateway.count("sent").await, 3);
-        })
-        .await;
-    }
+async fn a_pause_ends_at_the_unix_time_in_retry_after() {
+    on_both_stores("serve", PRESET, async |setup, upstream| {
+        let gateway = setup.start().await;
+        let now = || UNIX_EPOCH.elapsed().unwrap().as_secs();
+        let end = now() + 3;
+        throttle_once(&upstream, Answer::status(429).header("retry-after", &end.to_string()));
+        gateway.enqueue(0..3).await;
+        gateway.drained().await;
+        assert_eq!(gateway.count("sent").await, 3);
+        // One second is allowed for rounding.
+        assert!(now() >= end - 1, "the pause was until {end}, but ended at {}", now());
+    })
+    .await;
 }
 
 #[tokio::test]
-async fn a_lower_max_pause_shortens_the_pauses_in_force() {
-    for restarts in [false, true] {
-        on_both_stores("serve", PRESET, async |setup, upstream| {
-            throttle_once(&upstream, Answer::status(429).header("retry-after", "3600"));
-            let mut gateway = setup.start().await;
-            let id = gateway.enqueue(0..1).await.remove(0);
-            until("it is throttled", async || gateway.queue(&["show", &id]).await.contains("HTTP 429")).await;
-            let policy = format!("{PRESET}upstream.max_pause = '2s'");
-            if restarts {
-                setup.write("policy.toml", policy);
-                gateway.restart("TERM").await;
-            } else {
-                gateway.reload(&policy).await;
-            }
-            gateway.drained().await;
-        })
-        .await;
-    }
+async fn a_pause_ends_after_max_pause() {
+    on_both_stores("serve", &format!("{PRESET}upstream.max_pause = '2s'"), async |setup, upstream| {
+        throttle_once(&upstream, Answer::status(429).header("retry-after", "999999999"));
+        let gateway = setup.start().await;
+        gateway.enqueue(0..3).await;
+        gateway.drained().await;
+        assert_eq!(gateway.count("sent").await, 3);
+    })
+    .await;
 }
 
-#[tokio::test]
-async fn a_reset_releases_what_a_pause_held_and_outlasts_a_crash() {
-    let pair = Answer::json(429, &json!({ "error": { "whatsappApiError": { "code": "131056" } } }));
-    for (subcommand, throttle, subject) in [
-        ("serve", Answer::status(429), format!("sender/{SENDER}")),
-        ("serve", pair, "recipient/+15550200000".into()),
-        ("pace", Answer::status(429), format!("account/{}", account_of(KEY))),
-    ] {
-        on_both_stores(subcommand, PRESET, async |setup, upstream| {
-            throttle_once(&upstream, throttle.clone().header("retry-after", "3600"));
-            let mut gateway = setup.start().await;
-            let id = gateway.enqueue(0..1).await.remove(0);
-            until("it is throttled", async || gateway.queue(&["show", &id]).await.contains("HTTP 429")).await;
+async fn assert_lower_max_pause_applies(restarts: bool) {
+    on_both_stores("serve", PRESET, async |setup, upstream| {
+        throttle_once(&upstream, Answer::status(429).header("retry-after", "3600"));
+        let mut gateway = setup.start().await;
+        let id = gateway.enqueue(0..1).await.remove(0);
+        until("it is throttled", async || gateway.queue(&["show", &id]).await.contains("HTTP 429")).await;
+        let policy = format!("{PRESET}upstream.max_pause = '2s'");
+        if restarts {
+            setup.write("policy.toml", policy);
             gateway.restart("TERM").await;
-            gateway.queue(&["pause"]).await;
-            assert_eq!(gateway.admin(Method::DELETE, &format!("/api/usage/{subject}"), "").await.status, 200);
-            gateway.restart("KILL").await;
-            gateway.queue(&["resume"]).await;
-            gateway.drained().await;
-            assert_eq!(upstream.posts().len(), 2);
-        })
-        .await;
-    }
+        } else {
+            gateway.reload(&policy).await;
+        }
+        gateway.drained().await;
+        assert_eq!(gateway.count("sent").await, 1);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_reload_with_a_lower_max_pause_shortens_the_pauses_in_force() {
+    assert_lower_max_pause_applies(false).await;
+}
+
+#[tokio::test]
+async fn a_restart_with_a_lower_max_pause_shortens_the_pauses_in_force() {
+    assert_lower_max_pause_applies(true).await;
+}
+
+/// Meta's refusal of too many messages from one sender to one recipient.
+fn pair_rate_throttle() -> Answer {
+    Answer::json(429, &json!({ "error": { "whatsappApiError": { "code": "131056" } } }))
+}
+
+/// Has `throttle` pause `subject` for an hour, resets the subject's usage, crashes, and expects the message to go.
+async fn assert_reset_releases(subcommand: &str, throttle: Answer, subject: &str) {
+    on_both_stores(subcommand, PRESET, async |setup, upstream| {
+        throttle_once(&upstream, throttle.clone().header("retry-after", "3600"));
+        let mut gateway = setup.start().await;
+        let id = gateway.enqueue(0..1).await.remove(0);
+        until("it is throttled", async || gateway.queue(&["show", &id]).await.contains("HTTP 429")).await;
+        gateway.restart("TERM").await;
+        gateway.queue(&["pause"]).await;
+        assert_eq!(gateway.admin(Method::DELETE, &format!("/api/usage/{subject}"), "").await.status, 200);
+        gateway.restart("KILL").await;
+        gateway.queue(&["resume"]).await;
+        gateway.drained().await;
+        assert_eq!(upstream.posts().len(), 2);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_reset_lifts_a_senders_pause_and_outlasts_a_crash() {
+    assert_reset_releases("serve", Answer::status(429), &format!("sender/{SENDER}")).await;
+}
+
+#[tokio::test]
+async fn a_reset_lifts_a_recipients_pause_and_outlasts_a_crash() {
+    assert_reset_releases("serve", pair_rate_throttle(), "recipient/+15550200000").await;
+}
+
+#[tokio::test]
+async fn a_reset_lifts_an_accounts_pause_and_outlasts_a_crash() {
+    assert_reset_releases("pace", Answer::status(429), &format!("account/{}", account_of(KEY))).await;
 }
 
 #[tokio::test]
@@ -82,17 +118,19 @@ async fn a_backlog_without_a_route_is_held_until_it_has_one_again() {
         )
     };
     for subcommand in ["serve", "pace"] {
+        println!("case: {subcommand}");
         on_both_stores(subcommand, &sending(QUEUED), async |setup, upstream| {
             let mut gateway = setup.start().await;
             gateway.queue(&["pause"]).await;
             gateway.enqueue(0..80).await;
             let warnings = gateway.reload(&sending("/elsewhere")).await["warnings"].to_string();
-            assert!(warnings.contains("are held") && warnings.contains("80 are waiting"), "{warnings}");
+            assert_contains!(warnings, "are held");
+            assert_contains!(warnings, "80 are waiting");
             gateway.queue(&["resume"]).await;
             until("it is held", async || gateway.queue(&[]).await.contains("unrouted")).await;
             gateway.restart("TERM").await;
             until("it is held again", async || gateway.queue(&[]).await.contains("unrouted")).await;
-            assert!(upstream.posts().is_empty());
+            assert_eq!(upstream.posts().len(), 0, "nothing may reach the upstream");
 
             assert_eq!(gateway.reload(&sending(QUEUED)).await["warnings"], json!([]));
             gateway.drained().await;
@@ -103,7 +141,7 @@ async fn a_backlog_without_a_route_is_held_until_it_has_one_again() {
 }
 
 #[tokio::test]
-async fn a_caller_may_queue_what_never_had_a_limit() {
+async fn a_caller_may_queue_on_a_path_without_a_route() {
     let upstream = Upstream::start().await;
     let proxy = Setup::new("pace", "routes.'GET /other' = {}", &upstream.url).start().await;
     proxy.enqueue(0..1).await;
@@ -133,9 +171,9 @@ async fn a_backlog_gets_a_turn_in_twenty_and_its_priority_buys_no_more() {
         .await;
         gateway.queue(&["resume"]).await;
         direct.join_all().await;
-        let paths: Vec<bool> = upstream.posts().iter().map(|seen| seen.head.uri == QUEUED).collect();
+        let was_queued: Vec<bool> = upstream.posts().iter().map(|seen| seen.head.uri == QUEUED).collect();
         let queued =
-            paths.iter().skip_while(|is_queued| !**is_queued).take(200).filter(|is_queued| **is_queued).count();
+            was_queued.iter().skip_while(|is_queued| !**is_queued).take(200).filter(|is_queued| **is_queued).count();
         assert!((10..=20).contains(&queued), "{queued} of 200 turns");
     })
     .await;
@@ -162,7 +200,8 @@ async fn the_queued_reply_has_the_senders_last_waba_id() {
             .script(|seen| Answer::json(200, &json!({ "id": "theirs", "wabaId": format!("of {}", seen.head.uri) })));
         let mut gateway = setup.start().await;
         let first = gateway.post(QUEUED, &json!({ "from": 15_550_100_001_u64, "to": "+15550200001" })).await.json();
-        assert_eq!([&first["wabaId"], &first["from"]], ["", "15550100001"]);
+        assert_eq!(&first["wabaId"], "");
+        assert_eq!(&first["from"], "15550100001");
         gateway.drained().await;
         gateway.post(DIRECT, &message_from(1, 0)).await;
         gateway.queue(&["pause"]).await;
@@ -185,28 +224,42 @@ async fn the_queued_route_keeps_one_pair_to_metas_rate() {
     gateway.enqueue_as(KEY, (0..60).map(|_| message(0)).chain([message(1)])).await;
     until("the burst has gone", async || upstream.posts().len() > 22).await;
     tokio::time::sleep(Duration::from_secs(2)).await;
-    assert!(upstream.posts().len() <= 45 && upstream.external_ids().contains(&"m1".into()));
+    let sent = upstream.external_ids();
+    assert!(sent.len() <= 45, "{} were sent", sent.len());
+    assert!(sent.contains(&"m1".into()), "the other recipient was held up: {sent:?}");
+}
+
+/// Sends from one number with two keys, under a limit of one an hour, and returns both statuses.
+async fn statuses_with_two_keys(subcommand: &str) -> [u16; 2] {
+    let slow =
+        "quotas.whatsapp_number = { per = ['account', 'sender'], across_accounts = true, limits = [{ rate = '1/h' }] }";
+    let upstream = Upstream::start().await;
+    let gateway = Setup::new(subcommand, &format!("{PRESET}{slow}"), &upstream.url).start().await;
+    let send =
+        async |key| Reply::to(gateway.request_as(key, Method::POST, DIRECT).body(message(0).to_string())).await.status;
+    [send("one").await, send("two").await]
 }
 
 #[tokio::test]
-async fn a_numbers_limit_holds_across_a_callers_keys_but_not_across_an_owners_accounts() {
-    let slow =
-        "quotas.whatsapp_number = { per = ['account', 'sender'], across_accounts = true, limits = [{ rate = '1/h' }] }";
-    for (subcommand, second) in [("pace", 429), ("serve", 200)] {
-        let upstream = Upstream::start().await;
-        let gateway = Setup::new(subcommand, &format!("{PRESET}{slow}"), &upstream.url).start().await;
-        let send = async |key| {
-            Reply::to(gateway.request_as(key, Method::POST, DIRECT).body(message(0).to_string())).await.status
-        };
-        assert_eq!([send("one").await, send("two").await], [200, second]);
-    }
+async fn a_callers_limit_on_a_number_holds_across_its_keys() {
+    assert_eq!(statuses_with_two_keys("pace").await, [200, 429]);
+}
+
+#[tokio::test]
+async fn an_owners_limit_on_a_number_is_separate_for_each_account() {
+    assert_eq!(statuses_with_two_keys("serve").await, [200, 200]);
+}
+
+#[tokio::test]
+async fn a_throttled_number_is_paused_for_all_of_a_callers_keys() {
     let upstream = Upstream::start().await;
     upstream.answers([Answer::json(429, &json!({ "error": { "code": "130429" } })).header("retry-after", "3600")]);
     let proxy = Setup::new("pace", PRESET, &upstream.url).start().await;
     for key in ["one", "two"] {
         assert_eq!(
             Reply::to(proxy.request_as(key, Method::POST, DIRECT).body(message(0).to_string())).await.status,
-            429
+            429,
+            "key {key}"
         );
     }
     assert_eq!(upstream.posts().len(), 1, "the preset counts a number across keys");

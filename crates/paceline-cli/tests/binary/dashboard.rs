@@ -10,6 +10,7 @@ use crate::harness::*;
 
 const ENTER: &str = "\u{e007}";
 
+/// A WebDriver session, with the `chromedriver` process that serves it.
 struct Browser {
     driver: Child,
     session: String,
@@ -28,7 +29,9 @@ impl Browser {
             vec!["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync", &profile];
         args.extend(["--disable-background-networking", "--disable-component-update"]);
         // Chromium will not start as root with its sandbox on.
-        args.extend((gateway.setup.path("").metadata().unwrap().uid() == 0).then_some("--no-sandbox"));
+        if gateway.setup.path("").metadata().unwrap().uid() == 0 {
+            args.push("--no-sandbox");
+        }
         let started = browser
             .call("", json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": { "args": args } } } }))
             .await;
@@ -46,10 +49,14 @@ impl Browser {
         self.call("/execute/sync", json!({ "script": format!("return {expression}"), "args": [] })).await
     }
 
+    /// Waits until the element with this id is visible and contains `text`.
     async fn shows(&self, id: &str, text: &str) {
         let shown =
             format!("document.getElementById('{id}').checkVisibility() && document.getElementById('{id}').innerText");
-        until(text, async || self.eval(&shown).await.as_str().is_some_and(|shown| shown.contains(text))).await;
+        until(&format!("#{id} shows {text:?}"), async || {
+            self.eval(&shown).await.as_str().is_some_and(|shown| shown.contains(text))
+        })
+        .await;
     }
 
     /// Types wherever the focus is.
@@ -63,7 +70,7 @@ impl Browser {
 }
 
 impl Drop for Browser {
-    /// The driver's whole group, so that the browser goes with it.
+    /// Kills the driver's whole process group, so that the browser ends too.
     fn drop(&mut self) {
         _ = std::process::Command::new("sh")
             .args(["-c", &format!("kill -KILL -{}", self.driver.id().unwrap())])
@@ -71,6 +78,7 @@ impl Drop for Browser {
     }
 }
 
+/// Chromium is slow to start, so one session goes through every step.
 #[tokio::test]
 async fn an_operator_signs_in_watches_traffic_searches_and_resolves_by_keyboard() {
     let upstream = Upstream::start().await;
@@ -78,15 +86,30 @@ async fn an_operator_signs_in_watches_traffic_searches_and_resolves_by_keyboard(
         format!("{PRESET}quotas.whatsapp_direct = {{ per = ['account', 'sender'], limits = [{{ rate = '5/h' }}] }}");
     let gateway = Setup::new("serve", &policy, &upstream.url).env("PACELINE_ADMIN_TOKEN", "sesame").start().await;
     let browser = Browser::open(&gateway).await;
+    sign_in(&browser).await;
+    an_unknown_message_asks_for_attention(&browser, &gateway, &upstream).await;
+    traffic_shows_in_the_tables_and_the_chart(&browser, &gateway, &upstream).await;
+    search_for_a_sender(&browser).await;
+    resolve_the_unknown_message(&browser).await;
+    the_page_fits_a_phone(&browser).await;
+    the_page_loads_nothing_foreign(&browser).await;
+}
+
+async fn sign_in(browser: &Browser) {
     browser.shows("login", "Admin token").await;
     browser.types(&format!("sesame{ENTER}")).await;
     browser.shows("quiet", "No traffic yet").await;
+}
 
+async fn an_unknown_message_asks_for_attention(browser: &Browser, gateway: &Paceline, upstream: &Upstream) {
     upstream.answers([Answer::ok(), Answer::hang_up()]);
     let mut hostile = message(0);
     hostile["externalId"] = "<img src=x>".into();
     gateway.post(QUEUED, &hostile).await;
     browser.shows("attention", "<img src=x>").await;
+}
+
+async fn traffic_shows_in_the_tables_and_the_chart(browser: &Browser, gateway: &Paceline, upstream: &Upstream) {
     upstream.script(|_| Answer::ok().header("retry-after", "600").after_millis(300));
     (0..9).map(|n| gateway.post(DIRECT, &message(n))).collect::<JoinSet<_>>().join_all().await;
     gateway.post(QUEUED, &message(1)).await;
@@ -95,18 +118,30 @@ async fn an_operator_signs_in_watches_traffic_searches_and_resolves_by_keyboard(
     }
     until("the chart has its lines", async || browser.eval("document.querySelectorAll('polyline').length").await == 3)
         .await;
+}
 
+async fn search_for_a_sender(browser: &Browser) {
     browser.types(&format!("/1 555 010 0001{ENTER}")).await;
     browser.shows("found", "5 an hour (token bucket)").await;
+}
+
+async fn resolve_the_unknown_message(browser: &Browser) {
     browser
         .eval("[...document.querySelectorAll('#attention button')].find(b => b.innerText == 'It was sent').focus()")
         .await;
     browser.types(ENTER).await;
     browser.shows("attention", "Every message has an answer").await;
+}
 
+async fn the_page_fits_a_phone(browser: &Browser) {
     browser.call("/window/rect", json!({ "width": 380, "height": 800 })).await;
     until("it fits a phone", async || browser.eval("document.documentElement.scrollWidth <= innerWidth").await == true)
         .await;
-    let is_self_contained = "!document.querySelector('img') && performance.getEntriesByType('resource').every(r => r.name.startsWith(origin))";
-    assert_eq!(browser.eval(is_self_contained).await, true);
+}
+
+async fn the_page_loads_nothing_foreign(browser: &Browser) {
+    let images = browser.eval("document.querySelectorAll('img').length").await;
+    assert_eq!(images, 0, "an externalId was rendered as HTML");
+    let foreign = "performance.getEntriesByType('resource').map(r => r.name).filter(url => !url.startsWith(origin))";
+    assert_eq!(browser.eval(foreign).await, json!([]));
 }

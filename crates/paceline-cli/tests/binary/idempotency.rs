@@ -1,3 +1,5 @@
+//! A request that repeats an `Idempotency-Key` gets the first request's answer, and sends nothing new.
+
 use std::time::Duration;
 
 use reqwest::{Method, RequestBuilder};
@@ -6,6 +8,7 @@ use tokio::task::JoinSet;
 
 use crate::harness::*;
 
+/// A POST of the numbered message under an idempotency key.
 fn keyed(gateway: &Paceline, path: &str, key: &str, number: usize) -> RequestBuilder {
     gateway.request(Method::POST, path).header("idempotency-key", key).body(message(number).to_string())
 }
@@ -19,14 +22,37 @@ async fn a_repeated_key_gets_the_first_answer_from_the_queue() {
     gateway.drained().await;
     gateway.restart("KILL").await;
     let last = Reply::to(keyed(&gateway, QUEUED, "k", 0)).await;
-    assert!(replies.iter().all(|reply| reply.status == 200 && reply.text == last.text));
+    for reply in replies {
+        assert_eq!(reply.status, 200);
+        assert_eq!(reply.text, last.text);
+    }
+    gateway.drained().await;
+    assert_eq!(upstream.posts().len(), 1);
+}
+
+#[tokio::test]
+async fn a_queued_key_with_another_body_gets_422_even_after_a_crash() {
+    let upstream = Upstream::start().await;
+    let mut gateway = Paceline::serve(PRESET, &upstream.url).await;
+    Reply::to(keyed(&gateway, QUEUED, "k", 0)).await;
+    gateway.drained().await;
+    gateway.restart("KILL").await;
     assert_eq!(Reply::to(keyed(&gateway, QUEUED, "k", 1)).await.status, 422);
+    gateway.drained().await;
+    assert_eq!(upstream.posts().len(), 1);
+}
+
+#[tokio::test]
+async fn neither_another_accounts_key_nor_a_repeated_external_id_holds_a_message_back() {
+    let upstream = Upstream::start().await;
+    let gateway = Paceline::serve(PRESET, &upstream.url).await;
+    Reply::to(keyed(&gateway, QUEUED, "k", 0)).await;
 
     let request = gateway.request_as("another", Method::POST, QUEUED).header("idempotency-key", "k");
     Reply::to(request.body(message(0).to_string())).await;
     gateway.post(QUEUED, &message(0)).await;
     gateway.drained().await;
-    assert_eq!(upstream.posts().len(), 3, "another account's key, and an externalId, hold nothing back");
+    assert_eq!(upstream.posts().len(), 3);
 }
 
 #[tokio::test]
@@ -34,23 +60,23 @@ async fn a_workers_own_retry_sends_nothing_unless_the_first_had_no_effect() {
     let upstream = Upstream::start().await;
     let proxy = Setup::new("pace", &format!("{PRESET}upstream.max_attempts = 1"), &upstream.url).start().await;
     for (key, answer, sends) in [
-        ("a", Answer::ok(), 1),
-        ("b", Answer::hang_up(), 1),
-        ("c", Answer::status(400), 2),
-        ("d", Answer::status(429), 2),
-        ("e", Answer::error(403, "BALANCE_INSUFFICIENT"), 2),
-        ("f", Answer::status(500), 1),
+        ("accepted", Answer::ok(), 1),
+        ("hung-up", Answer::hang_up(), 1),
+        ("invalid", Answer::status(400), 2),
+        ("throttled", Answer::status(429), 2),
+        ("no-balance", Answer::error(403, "BALANCE_INSUFFICIENT"), 2),
+        ("server-error", Answer::status(500), 1),
     ] {
         let before = upstream.seen().len();
         upstream.answers([answer]);
-        let (first, again) =
-            (Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await, Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await);
+        let first = Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await;
+        let again = Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await;
         assert_eq!(upstream.seen().len() - before, sends, "{key}");
         let is_same = (first.status, first.header("paceline-outcome"), &first.text)
             == (again.status, again.header("paceline-outcome"), &again.text);
-        assert_eq!(is_same, sends == 1, "{key}");
+        assert_eq!(is_same, sends == 1, "{key}: {first:?}, and then {again:?}");
     }
-    assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", "a", 1)).await.status, 422);
+    assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", "accepted", 1)).await.status, 422);
 }
 
 #[tokio::test]
@@ -67,7 +93,9 @@ async fn the_answer_is_kept_for_a_worker_that_gave_up_and_a_crash_leaves_it_unkn
     until("the answer is there", async || Reply::to(keyed(&proxy, "/v2/sms", "slow", 0)).await.status == 200).await;
     proxy.restart("KILL").await;
     let lost = Reply::to(keyed(&proxy, "/v2/sms", "lost", 0)).await;
-    assert_eq!((lost.status, lost.header("paceline-outcome"), upstream.seen().len()), (502, "unknown", 2));
+    assert_eq!(lost.status, 502);
+    assert_eq!(lost.header("paceline-outcome"), "unknown");
+    assert_eq!(upstream.seen().len(), 2);
 }
 
 #[tokio::test]
@@ -111,26 +139,35 @@ async fn a_key_belongs_to_one_caller_however_that_is_identified() {
                 ("x-tenant-trace-id", "7"),
                 ("stripe-account", "A"),
             ];
-            assert_eq!(call("new-key", &retry).await, first);
-            assert_eq!(call(KEY, &[("stripe-account", "A"), ("cookie", "user=2")]).await.0, 422);
+            assert_eq!(call("new-key", &retry).await, first, "{prefer}");
+            assert_eq!(call(KEY, &[("stripe-account", "A"), ("cookie", "user=2")]).await.0, 422, "{prefer}");
             proxy.drained().await;
-            assert_eq!(upstream.posts().len() - before, 6);
+            assert_eq!(upstream.posts().len() - before, 6, "{prefer}");
         }
     })
     .await;
 }
 
+async fn assert_the_key_is_left_to_the_provider(setup: Setup, upstream: &Upstream) {
+    upstream.answers([Answer::hang_up()]);
+    let proxy = setup.start().await;
+    let long_key = "k".repeat(300);
+    assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", &long_key, 0)).await.status, 502);
+    assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", &long_key, 0)).await.status, 200);
+    assert_eq!(upstream.posts().pop().unwrap().header("idempotency-key"), long_key);
+}
+
 #[tokio::test]
 async fn a_provider_that_honours_the_key_gets_every_retry() {
     let upstream = Upstream::start().await;
-    let by_choice = Setup::new("pace", &format!("{PRESET}upstream.idempotency = 'upstream'"), &upstream.url);
-    for setup in [by_choice, Setup::new("pace", "", &upstream.url).without_policy()] {
-        upstream.answers([Answer::hang_up()]);
-        let (proxy, long_key) = (setup.start().await, "k".repeat(300));
-        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", &long_key, 0)).await.status, 502);
-        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", &long_key, 0)).await.status, 200);
-        assert_eq!(upstream.posts().pop().unwrap().header("idempotency-key"), long_key);
-    }
+    let setup = Setup::new("pace", &format!("{PRESET}upstream.idempotency = 'upstream'"), &upstream.url);
+    assert_the_key_is_left_to_the_provider(setup, &upstream).await;
+}
+
+#[tokio::test]
+async fn without_a_policy_the_provider_gets_every_retry() {
+    let upstream = Upstream::start().await;
+    assert_the_key_is_left_to_the_provider(Setup::new("pace", "", &upstream.url).without_policy(), &upstream).await;
 }
 
 #[tokio::test]
@@ -145,18 +182,18 @@ async fn a_stream_is_passed_on_as_it_comes_and_kept_whole_even_if_its_caller_lea
         stream.write_all(format!("{head}5\r\nfirst\r\n").as_bytes()).await.unwrap();
         let first_chunk = async {
             let mut response = response.await.unwrap().unwrap();
-            assert_eq!(response.chunk().await.unwrap().unwrap(), "first");
+            assert_eq!(response.chunk().await.unwrap().unwrap(), "first", "the caller stays: {stays}");
             response
         };
         let response = tokio::time::timeout(Duration::from_secs(30), first_chunk).await.unwrap();
         let response = stays.then_some(response);
-        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.status, 409);
+        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.status, 409, "the caller stays: {stays}");
         stream.write_all(b"5\r\n last\r\n0\r\n\r\n").await.unwrap();
         match response {
-            Some(response) => assert_eq!(response.text().await.unwrap(), " last"),
+            Some(response) => assert_eq!(response.text().await.unwrap(), " last", "the caller stays: {stays}"),
             None => until("it is kept", async || Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.status == 200).await,
         }
-        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.text, "first last");
+        assert_eq!(Reply::to(keyed(&proxy, "/v2/sms", key, 0)).await.text, "first last", "the caller stays: {stays}");
     }
 }
 
@@ -165,10 +202,13 @@ async fn an_answer_that_was_too_large_to_keep_is_not_replayed_as_an_empty_one() 
     let upstream = Upstream::start().await;
     let proxy = Setup::new("pace", PRESET, &upstream.url).start().await;
     upstream.answers([Answer::json(200, &"x".repeat(1_100_000).into())]);
-    assert!(Reply::to(keyed(&proxy, DIRECT, "k", 0)).await.text.len() > 1_100_000);
+    let length = Reply::to(keyed(&proxy, DIRECT, "k", 0)).await.text.len();
+    assert!(length > 1_100_000, "the first answer was cut to {length} bytes");
     let repeat = Reply::to(keyed(&proxy, DIRECT, "k", 0)).await;
-    assert_eq!((repeat.status, repeat.header("paceline-outcome"), upstream.posts().len()), (502, "unknown", 1));
-    assert!(repeat.text.contains("was answered 200"), "{repeat:?}");
+    assert_eq!(repeat.status, 502);
+    assert_eq!(repeat.header("paceline-outcome"), "unknown");
+    assert_eq!(upstream.posts().len(), 1);
+    assert_contains!(repeat.text, "was answered 200", "{repeat:?}");
 }
 
 #[tokio::test]
@@ -192,11 +232,15 @@ async fn a_repeat_is_recognised_after_its_account_is_named_or_renamed_or_its_rou
         // Each round repeats the keys of the rounds before it, and all but the last add one.
         for number in 0..(ids.len() + 1).min(3) {
             let id = Reply::to(keyed(&gateway, "/m", &format!("k{number}"), number)).await.json()["id"].clone();
-            ids.extend((number == ids.len()).then(|| id.clone()));
+            assert!(id.is_string(), "{route} {account}: the reply has no id");
+            if number == ids.len() {
+                ids.push(id.clone());
+            }
             assert_eq!(id, ids[number], "{route} {account}");
         }
     }
-    assert_eq!((gateway.count("waiting").await, upstream.posts().len()), (3, 0));
+    assert_eq!(gateway.count("waiting").await, 3);
+    assert_eq!(upstream.posts().len(), 0);
 }
 
 #[tokio::test]
@@ -240,7 +284,7 @@ async fn a_queued_message_that_is_refused_frees_its_key_and_cannot_be_retried_be
             proxy.queue(&["retry", &id]).await;
             proxy.drained().await;
             assert_eq!(upstream.posts().len() - before, 1, "{key}");
-            assert_eq!(proxy.get(&format!("/_paceline/messages/{id}")).await.json()["status"], "cancelled");
+            assert_eq!(proxy.get(&format!("/_paceline/messages/{id}")).await.json()["status"], "cancelled", "{key}");
         }
     })
     .await;

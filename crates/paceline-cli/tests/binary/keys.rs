@@ -7,12 +7,14 @@ use crate::harness::*;
 
 const NEW_KEY: &str = "new-key-91b3f07ce2";
 
+/// The preset, with these keys as the account `acme`.
 fn named(keys: &[&str]) -> String {
     let digest = |key: &&str| hex::encode(ring::digest::digest(&ring::digest::SHA256, key.as_bytes()));
     let keys: Vec<String> = keys.iter().map(|key| format!("{{ sha256 = '{}' }}", digest(key))).collect();
     format!("{PRESET}accounts.acme.keys = [{}]\n", keys.join(", "))
 }
 
+/// Has the upstream answer 401 to `key`, and 200 to any other.
 fn revoke(upstream: &Upstream, key: &'static str) {
     upstream.script(
         move |seen| if seen.header("x-api-key") == key { Answer::error(401, "UNAUTHORIZED") } else { Answer::ok() },
@@ -40,10 +42,11 @@ async fn stranded(setup: &Setup, upstream: &Upstream) -> Paceline {
     gateway
 }
 
-async fn rekey(gateway: &Paceline, account: &str, key: &str) -> (i32, String) {
+/// Runs `paceline queue rekey`, asserts its exit code and that it prints `expected`, and returns all that it printed.
+async fn rekey(gateway: &Paceline, account: &str, key: &str, code: i32, expected: &str) -> String {
     let mut command = command(&gateway.setup.path(""));
-    run(command.args(["queue", "--admin", &gateway.admin, "rekey", "--account", account]).env("PACELINE_API_KEY", key))
-        .await
+    command.args(["queue", "--admin", &gateway.admin, "rekey", "--account", account]).env("PACELINE_API_KEY", key);
+    assert_exits(&mut command, code, expected).await
 }
 
 #[tokio::test]
@@ -52,7 +55,8 @@ async fn a_named_accounts_messages_go_with_its_other_key_once_that_is_seen() {
         let gateway = stranded(&setup, &upstream).await;
         Reply::to(gateway.request_as(NEW_KEY, Method::GET, "/v2/balance")).await;
         gateway.drained().await;
-        assert_eq!((gateway.count("sent").await, sent_with(&upstream, NEW_KEY).len()), (60, 60));
+        assert_eq!(gateway.count("sent").await, 60);
+        assert_eq!(sent_with(&upstream, NEW_KEY).len(), 60);
     })
     .await;
 }
@@ -90,18 +94,25 @@ async fn a_key_that_may_not_send_fails_none_of_anothers_messages() {
     assert_eq!(gateway.count("sent").await, 60);
 }
 
+async fn assert_probing_finds_the_key_good_again(policy: &str) {
+    let upstream = Upstream::start().await;
+    let gateway = stranded(&Setup::new("serve", policy, &upstream.url), &upstream).await;
+    let refused = upstream.seen().len();
+    until("it has probed twice", async || upstream.seen().len() >= refused + 2).await;
+    assert!(upstream.posts().len() < 20, "{} were refused", upstream.posts().len());
+    upstream.answers([]);
+    gateway.drained().await;
+    assert_eq!(gateway.count("sent").await, 60);
+}
+
 #[tokio::test]
-async fn a_key_that_works_again_is_found_out_by_probing() {
-    for policy in [named(&[KEY, NEW_KEY]), PRESET.into()] {
-        let upstream = Upstream::start().await;
-        let gateway = stranded(&Setup::new("serve", &policy, &upstream.url), &upstream).await;
-        let refused = upstream.seen().len();
-        until("it has probed twice", async || upstream.seen().len() >= refused + 2).await;
-        assert!(upstream.posts().len() < 20, "{} were refused", upstream.posts().len());
-        upstream.answers([]);
-        gateway.drained().await;
-        assert_eq!(gateway.count("sent").await, 60);
-    }
+async fn a_named_accounts_key_that_works_again_is_found_by_probing() {
+    assert_probing_finds_the_key_good_again(&named(&[KEY, NEW_KEY])).await;
+}
+
+#[tokio::test]
+async fn an_unnamed_accounts_key_that_works_again_is_found_by_probing() {
+    assert_probing_finds_the_key_good_again(PRESET).await;
 }
 
 #[tokio::test]
@@ -134,25 +145,26 @@ async fn rekey_moves_the_messages_and_their_idempotency_keys() {
         };
         upstream.answers([]);
         let id = keyed(&gateway, KEY).await;
+        assert!(id.is_string(), "the reply has no id");
         upstream.script(|seen| if seen.header("x-api-key") == NEW_KEY { Answer::ok() } else { Answer::status(401) });
 
-        let (code, said) = rekey(&gateway, &account_of(KEY), "mistyped").await;
-        assert!(code == 1 && said.contains("does not accept"), "{said}");
-        let (code, said) = rekey(&gateway, KEY, NEW_KEY).await;
-        assert!(code == 1 && said.contains("no such account") && !said.contains(KEY), "{said}");
-        let (code, said) = rekey(&gateway, &account_of(KEY), NEW_KEY).await;
-        assert!(code == 0 && said.contains(": 61.") && said.contains(&account_of(NEW_KEY)), "{said}");
+        rekey(&gateway, &account_of(KEY), "mistyped", 1, "does not accept").await;
+        let said = rekey(&gateway, KEY, NEW_KEY, 1, "no such account").await;
+        assert_lacks!(said, KEY);
+        let said = rekey(&gateway, &account_of(KEY), NEW_KEY, 0, ": 61.").await;
+        assert_contains!(said, account_of(NEW_KEY));
         upstream.answers([Answer::status(503)]);
-        let (_, said) = rekey(&gateway, &account_of(KEY), "third").await;
-        let hint = format!("To move those, use --account {}", account_of(NEW_KEY));
-        assert!(said.contains(": 0.") && said.contains("could not be checked") && said.contains(&hint), "{said}");
+        let said = rekey(&gateway, &account_of(KEY), "third", 0, ": 0.").await;
+        assert_contains!(said, "could not be checked");
+        assert_contains!(said, format!("To move those, use --account {}", account_of(NEW_KEY)));
 
         gateway.restart("TERM").await;
         assert_eq!(keyed(&gateway, NEW_KEY).await, id);
-        assert!(sent_with(&upstream, NEW_KEY).is_empty(), "the operator's pause has moved with them");
+        assert!(sent_with(&upstream, NEW_KEY).is_empty(), "the operator's pause did not move with the messages");
         gateway.queue(&["resume"]).await;
         gateway.drained().await;
-        assert_eq!((gateway.count("sent").await, sent_with(&upstream, NEW_KEY).len()), (61, 61));
+        assert_eq!(gateway.count("sent").await, 61);
+        assert_eq!(sent_with(&upstream, NEW_KEY).len(), 61);
     })
     .await;
 }
@@ -167,7 +179,7 @@ async fn rekey_keeps_a_named_account_and_the_scheme_of_its_credential() {
     let gateway = Setup::new("serve", &policy, &upstream.url).env("OLD", KEY).env("OTHER", "other").start().await;
     gateway.queue(&["pause"]).await;
     Reply::to(gateway.request(Method::POST, QUEUED).basic_auth(KEY, Some("")).body("{}")).await;
-    assert!(rekey(&gateway, "acme", "other").await.1.contains("belongs to the account globex"));
+    rekey(&gateway, "acme", "other", 1, "belongs to the account globex").await;
     let answer = gateway.admin(Method::POST, "/api/queue/rekey", r#"{"account":"acme","credential":"new"}"#).await;
     assert_eq!(
         answer.json(),
@@ -178,20 +190,31 @@ async fn rekey_keeps_a_named_account_and_the_scheme_of_its_credential() {
     assert_eq!(upstream.posts()[0].header("authorization"), "Basic bmV3Og==");
 }
 
-#[tokio::test]
-async fn a_callers_key_may_queue_while_the_quota_for_checking_it_is_spent() {
+/// An upstream that accepts messages, but throttles `auth.verify` for half an hour.
+async fn upstream_that_throttles_verify() -> Upstream {
     let upstream = Upstream::start().await;
     upstream.script(|seen| match seen.head.method.as_str() {
         "POST" => Answer::ok(),
         _ => Answer::error(429, "ACCOUNT_RATE_LIMITED").header("retry-after", "1800"),
     });
+    upstream
+}
+
+#[tokio::test]
+async fn a_callers_key_may_queue_while_the_quota_for_checking_it_is_spent() {
+    let upstream = upstream_that_throttles_verify().await;
     let proxy = Setup::new("pace", PRESET, &upstream.url).start().await;
     proxy.queue(&["pause"]).await;
     proxy.enqueue(0..20).await;
     proxy.queue(&["resume"]).await;
     proxy.drained().await;
-    assert_eq!((proxy.count("sent").await, upstream.probes()), (20, 1));
+    assert_eq!(proxy.count("sent").await, 20);
+    assert_eq!(upstream.probes(), 1);
+}
 
+#[tokio::test]
+async fn an_owner_stores_nothing_for_a_key_that_cannot_be_checked() {
+    let upstream = upstream_that_throttles_verify().await;
     let gateway = Paceline::serve(PRESET, &upstream.url).await;
-    assert_eq!(gateway.post(QUEUED, &message(0)).await.status, 503, "an owner stores nothing for an unproven key");
+    assert_eq!(gateway.post(QUEUED, &message(0)).await.status, 503);
 }

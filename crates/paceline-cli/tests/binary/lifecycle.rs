@@ -1,3 +1,5 @@
+//! Starting, stopping and restarting the process.
+
 use std::time::Duration;
 
 use crate::harness::*;
@@ -11,7 +13,7 @@ async fn usage_survives_a_restart_and_kill_9_and_no_key_is_on_disk() {
     let before = saved();
     assert_eq!(gateway.get("/v2/balance").await.header("ratelimit-remaining"), "8");
     until("it is saved", async || saved()[..32] != before[..32]).await;
-    assert!(!String::from_utf8_lossy(&saved()).contains(KEY));
+    assert_lacks!(String::from_utf8_lossy(&saved()), KEY);
 
     gateway.setup.write("policy.toml", hourly(20));
     gateway.restart("KILL").await;
@@ -29,7 +31,8 @@ async fn sigterm_fails_readiness_then_finishes_what_is_in_flight() {
 
     gateway.signal("TERM");
     until("it is not ready", async || gateway.admin_get("/readyz").await.status == 503).await;
-    assert_eq!((gateway.admin_get("/healthz").await.status, gateway.get("/").await.status), (200, 200));
+    assert_eq!(gateway.admin_get("/healthz").await.status, 200);
+    assert_eq!(gateway.get("/").await.status, 200);
     assert_eq!(slow.await.unwrap().status, 200);
     assert_eq!(gateway.exit_code().await, Some(0));
 }
@@ -45,23 +48,42 @@ async fn a_request_that_never_ends_does_not_hold_up_the_exit() {
     assert_eq!(tokio::time::timeout(Duration::from_secs(20), gateway.exit_code()).await, Ok(Some(0)));
 }
 
+/// Asserts that the start fails with one line, which contains `expected`.
+async fn assert_start_fails(setup: &Setup, expected: &str) {
+    let said = assert_exits(&mut setup.command(), 1, expected).await;
+    assert_eq!(said.lines().count(), 1, "{said}");
+}
+
 #[tokio::test]
-async fn each_fault_at_the_start_gets_one_clear_message() {
-    async fn fails(setup: &Setup, expected: &str) {
-        let (code, said) = run(&mut setup.command()).await;
-        assert!(code == 1 && said.contains(expected) && said.lines().count() == 1, "{said}");
-    }
+async fn a_state_folder_that_is_in_use_stops_the_start() {
     let running = Paceline::serve(PRESET, "sandbox").await;
-    fails(&running.setup, "another paceline is using the state folder").await;
+    assert_start_fails(&running.setup, "another paceline is using the state folder").await;
+}
 
+#[tokio::test]
+async fn an_address_that_is_in_use_stops_the_start() {
+    let running = Paceline::serve(PRESET, "sandbox").await;
     let setup = Setup::new("serve", PRESET, "sandbox");
-    fails(&setup.clone().env("PACELINE_LISTEN", &running.address().to_string()), "--listen").await;
-    setup.write("state/counters", "not a journal");
-    fails(&setup, "state/counters is damaged").await;
-    assert_eq!(std::fs::read(setup.path("state/counters")).unwrap(), b"not a journal");
+    assert_start_fails(&setup.env("PACELINE_LISTEN", &running.address().to_string()), "--listen").await;
+}
 
+#[tokio::test]
+async fn damaged_counters_stop_the_start_and_are_left_as_they_are() {
+    let setup = Setup::new("serve", PRESET, "sandbox");
+    std::fs::create_dir(setup.path("state")).unwrap();
+    setup.write("state/counters", "not a journal");
+    assert_start_fails(&setup, "state/counters is damaged").await;
+    assert_eq!(std::fs::read(setup.path("state/counters")).unwrap(), b"not a journal");
+}
+
+#[tokio::test]
+async fn a_state_folder_that_cannot_be_written_stops_the_start() {
     let setup = Setup::new("serve", PRESET, "sandbox");
     setup.write("state", "a file");
-    fails(&setup, "cannot write to the state folder").await;
-    fails(&Setup::new("serve", "tls = { cert = 'a.pem', key = 'b.pem' }", "sandbox"), "b.pem").await;
+    assert_start_fails(&setup, "cannot write to the state folder").await;
+}
+
+#[tokio::test]
+async fn a_missing_tls_key_stops_the_start() {
+    assert_start_fails(&Setup::new("serve", "tls = { cert = 'a.pem', key = 'b.pem' }", "sandbox"), "b.pem").await;
 }

@@ -11,28 +11,36 @@ use crate::harness::*;
 const DATA: u64 = 1_536 << 20;
 const RESIDENT_KIB: u64 = 200 << 10;
 
+/// Serves the preset and `policy` in a process whose data segment is capped.
 async fn capped(policy: &str, upstream: &str) -> Paceline {
     let gateway = Paceline::serve(&format!("{PRESET}{policy}"), upstream).await;
     limit(&gateway, Resource::DATA, DATA);
     gateway
 }
 
+/// Lowers the soft limit on one of the process's resources.
 fn limit(gateway: &Paceline, resource: Resource, to: u64) {
-    let mut limits = (0, 0);
-    rlimit::prlimit(gateway.id() as i32, resource, None, Some((&mut limits.0, &mut limits.1))).unwrap();
-    rlimit::prlimit(gateway.id() as i32, resource, Some((to, limits.1)), None).unwrap();
+    let mut soft = 0;
+    let mut hard = 0;
+    rlimit::prlimit(gateway.id() as i32, resource, None, Some((&mut soft, &mut hard))).unwrap();
+    rlimit::prlimit(gateway.id() as i32, resource, Some((to, hard)), None).unwrap();
 }
 
 fn assert_stayed_small(gateway: &Paceline) {
     let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.id())).unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < RESIDENT_KIB, "{peak}");
+    assert!(
+        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < RESIDENT_KIB,
+        "the peak of resident memory was {peak}"
+    );
 }
 
+/// The head of a direct send, with further header lines.
 fn post(more_headers: &str) -> String {
     format!("POST {DIRECT} HTTP/1.1\r\nx-api-key: {KEY}\r\n{more_headers}\r\n")
 }
 
+/// Sends raw bytes on a new connection. Returns the status code, or `reset` if the connection closes without one.
 async fn status_of(gateway: &Paceline, request: &str) -> String {
     let (mut reader, mut writer) = connect(gateway.address(), "").await.into_split();
     let mut line = [0; 12];
@@ -71,12 +79,13 @@ async fn what_is_too_large_or_too_deep_is_answered_at_once() {
 #[tokio::test]
 async fn clients_that_never_finish_a_large_body_neither_fill_memory_nor_crowd_out_small_ones() {
     let gateway = capped("server = { max_buffered = '16 MiB', client_timeout = '20s' }", "sandbox").await;
-    let (almost, mut clients) = (post("content-length: 1000000\r\n") + &" ".repeat(999_999), Vec::new());
+    let almost = post("content-length: 1000000\r\n") + &" ".repeat(999_999);
+    let mut clients = Vec::new();
     for _ in 0..400 {
         clients.push(connect(gateway.address(), &almost).await);
     }
     assert_eq!(gateway.post(DIRECT, &message(0)).await.status, 200);
-    assert!(read_until(clients.last_mut().unwrap(), "\r\n").await.contains("503"));
+    assert_contains!(read_until(clients.last_mut().unwrap(), "\r\n").await, "503");
     assert_stayed_small(&gateway);
 
     drop(clients);
@@ -96,7 +105,7 @@ async fn connections_past_the_bound_are_closed_and_those_that_say_nothing_are_le
 }
 
 #[tokio::test]
-async fn running_out_of_descriptors_loses_nothing_and_passes() {
+async fn running_out_of_descriptors_loses_nothing_and_the_gateway_recovers() {
     let upstream = Upstream::start().await;
     let gateway = capped("", &upstream.url).await;
     gateway.queue(&["pause"]).await;
@@ -113,7 +122,8 @@ async fn running_out_of_descriptors_loses_nothing_and_passes() {
 
     drop(idle);
     gateway.drained().await;
-    assert_eq!((gateway.count("sent").await, upstream.posts().len()), (2, 2));
+    assert_eq!(gateway.count("sent").await, 2);
+    assert_eq!(upstream.posts().len(), 2);
     until("it accepts again", async || status_of(&gateway, "GET / HTTP/1.1\r\n\r\n").await == "401").await;
 }
 
@@ -125,7 +135,8 @@ async fn endless_upstream(beginning: &'static str, forever: &'static str) -> Str
         while let Ok((mut stream, _)) = listener.accept().await {
             tokio::spawn(async move {
                 read_until(&mut stream, "\r\n\r\n").await;
-                let (more, mut wrote) = (forever.repeat(10_000), stream.write_all(beginning.as_bytes()).await);
+                let more = forever.repeat(10_000);
+                let mut wrote = stream.write_all(beginning.as_bytes()).await;
                 while wrote.is_ok() {
                     wrote = stream.write_all(more.as_bytes()).await;
                 }
@@ -136,10 +147,14 @@ async fn endless_upstream(beginning: &'static str, forever: &'static str) -> Str
 }
 
 #[tokio::test]
-async fn an_upstream_that_answers_without_end_fills_no_memory() {
+async fn an_upstream_header_without_end_is_502() {
     let gateway = capped("", &endless_upstream("HTTP/1.1 200 OK\r\nx: ", "y").await).await;
     assert_eq!(gateway.get("/").await.status, 502);
+    assert_stayed_small(&gateway);
+}
 
+#[tokio::test]
+async fn an_upstream_body_without_end_fills_no_memory() {
     let gateway =
         capped("server.client_timeout = '1s'", &endless_upstream("HTTP/1.1 200 OK\r\n\r\n", "body").await).await;
     let _never_read = connect(gateway.address(), &format!("GET / HTTP/1.1\r\nx-api-key: {KEY}\r\n\r\n")).await;
@@ -151,7 +166,7 @@ async fn an_upstream_that_answers_without_end_fills_no_memory() {
 }
 
 #[tokio::test]
-async fn an_account_can_neither_see_nor_touch_anothers_messages_keys_or_places() {
+async fn an_account_can_neither_see_nor_touch_anothers_messages_keys_or_capacity() {
     let gateway = capped("queue.max_waiting = 2", "sandbox").await;
     gateway.queue(&["pause"]).await;
     let send = |key, name: &str| {
@@ -159,14 +174,20 @@ async fn an_account_can_neither_see_nor_touch_anothers_messages_keys_or_places()
         Reply::to(request.body(message(0).to_string()))
     };
     let own = send(KEY, "first").await.json()["id"].as_str().unwrap().to_owned();
-    assert_eq!([send(KEY, "second").await.status, send(KEY, "third").await.status], [200, 429]);
+    assert_eq!(send(KEY, "second").await.status, 200);
+    assert_eq!(send(KEY, "third").await.status, 429);
     assert_ne!(send("other", "first").await.json()["id"].as_str().unwrap(), own);
 
     let as_other = |method, path: &str| gateway.request_as("other", method, path);
     for (method, path) in [("GET", QUEUED), ("GET", "/_paceline/messages"), ("DELETE", "/_paceline/messages")] {
-        assert_eq!(Reply::to(as_other(method.parse().unwrap(), &format!("{path}/{own}"))).await.status, 404);
+        assert_eq!(
+            Reply::to(as_other(method.parse().unwrap(), &format!("{path}/{own}"))).await.status,
+            404,
+            "{method} {path}"
+        );
     }
     let wanted = json!({ "ids": [own], "keys": ["second"], "withdraw": true }).to_string();
     let found = Reply::to(as_other(reqwest::Method::POST, "/_paceline/messages").body(wanted)).await;
-    assert_eq!((found.json(), gateway.count("waiting").await), (json!({ "messages": [], "ids": [null] }), 3));
+    assert_eq!(found.json(), json!({ "messages": [], "ids": [null] }));
+    assert_eq!(gateway.count("waiting").await, 3);
 }

@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::harness::*;
 
-/// Five messages from each of many senders, which are all let go at once into `fault`.
+/// Queues five messages from each sender, and releases them all at once to an upstream that answers with `fault`.
 async fn backlog_meets(
     setup: &Setup,
     upstream: &Upstream,
@@ -22,66 +22,110 @@ async fn backlog_meets(
     gateway
 }
 
+/// Mends the upstream, and waits until the backlog has gone.
 async fn recover(gateway: &Paceline, upstream: &Upstream) {
     upstream.answers([]);
     gateway.queue(&["resume"]).await;
     gateway.drained().await;
 }
 
-#[tokio::test]
-async fn an_outage_costs_at_most_25_messages_however_many_senders_there_are() {
-    for fault in [Answer::status(503), Answer::ok().after_millis(600_000)] {
-        on_both_stores("serve", &format!("{PRESET}upstream.timeout = '1s'"), async |setup, upstream| {
-            let fault = fault.clone();
-            let gateway = backlog_meets(&setup, &upstream, 60, move |_| fault.clone()).await;
-            until("it has probed twice", async || upstream.probes() >= 3).await;
-            assert!(gateway.queue(&[]).await.contains("stopped"));
-            let risked = upstream.posts().len();
-            recover(&gateway, &upstream).await;
-            assert!(risked <= 18, "{risked} were sent while auth.verify failed");
-            assert_eq!([gateway.count("unknown").await, gateway.count("sent").await], [risked, 300 - risked]);
-        })
-        .await;
-    }
+async fn assert_outage_costs_few_messages(fault: Answer) {
+    on_both_stores("serve", &format!("{PRESET}upstream.timeout = '1s'"), async |setup, upstream| {
+        let fault = fault.clone();
+        let gateway = backlog_meets(&setup, &upstream, 60, move |_| fault.clone()).await;
+        until("it has probed twice", async || upstream.probes() >= 3).await;
+        assert_contains!(gateway.queue(&[]).await, "stopped");
+        let risked = upstream.posts().len();
+        recover(&gateway, &upstream).await;
+        assert!(risked <= 18, "{risked} were sent while auth.verify failed");
+        assert_eq!(gateway.count("unknown").await, risked);
+        assert_eq!(gateway.count("sent").await, 300 - risked);
+    })
+    .await;
 }
 
 #[tokio::test]
-async fn probes_keep_to_that_bound_when_no_harmless_call_shows_the_outage() {
-    let without_verify = format!(
+async fn an_upstream_that_fails_costs_at_most_25_messages_however_many_senders_there_are() {
+    assert_outage_costs_few_messages(Answer::status(503)).await;
+}
+
+#[tokio::test]
+async fn an_upstream_that_hangs_costs_at_most_25_messages_however_many_senders_there_are() {
+    assert_outage_costs_few_messages(Answer::ok().after_millis(600_000)).await;
+}
+
+/// Only the sends fail, so the queue can probe for the end of the outage only with real messages.
+async fn assert_probes_lose_at_most_25(policy: &str, senders: usize) {
+    let upstream = Upstream::start().await;
+    let sends_fail = |seen: &Seen| if seen.head.method == "GET" { Answer::ok() } else { Answer::status(503) };
+    let gateway = backlog_meets(&Setup::new("serve", policy, &upstream.url), &upstream, senders, sends_fail).await;
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    let unknown = gateway.count("unknown").await;
+    assert!((18..=25).contains(&unknown), "{unknown} are unknown:\n{}", gateway.queue(&[]).await);
+    recover(&gateway, &upstream).await;
+}
+
+#[tokio::test]
+async fn probes_lose_at_most_25_messages_when_auth_verify_does_not_show_the_outage() {
+    assert_probes_lose_at_most_25(PRESET, 5).await;
+}
+
+#[tokio::test]
+async fn probes_lose_at_most_25_messages_when_the_policy_has_no_auth_verify() {
+    let policy = format!(
         "keys.sender.json = '/from'\nquotas.q = {{ per = ['sender'], limits = [{{ rate = '60/s' }}] }}\n\
-                                  routes.'POST {QUEUED}' = {{ pace = ['q'], queue = {{}} }}"
+         routes.'POST {QUEUED}' = {{ pace = ['q'], queue = {{}} }}"
     );
-    for (policy, senders) in [(PRESET, 5), (&without_verify, 40)] {
-        let upstream = Upstream::start().await;
-        let sends_fail = |seen: &Seen| if seen.head.method == "GET" { Answer::ok() } else { Answer::status(503) };
-        let gateway = backlog_meets(&Setup::new("serve", policy, &upstream.url), &upstream, senders, sends_fail).await;
-        tokio::time::sleep(Duration::from_secs(5)).await;
-        assert!((18..=25).contains(&gateway.count("unknown").await), "{}", gateway.queue(&[]).await);
-        recover(&gateway, &upstream).await;
-    }
+    assert_probes_lose_at_most_25(&policy, 40).await;
+}
+
+/// An ingress in front of the API refuses every request with `fault`, which says nothing about any one message.
+async fn assert_ingress_fails_no_message(fault: Answer, senders: usize) {
+    let upstream = Upstream::start().await;
+    let setup = Setup::new("serve", PRESET, &upstream.url);
+    let gateway = backlog_meets(&setup, &upstream, senders, move |_| fault.clone()).await;
+    until("it has probed twice", async || upstream.probes() >= 4).await;
+    assert_contains!(setup.log(), "has stopped");
+    recover(&gateway, &upstream).await;
+    assert_eq!(gateway.count("sent").await, 5 * senders);
 }
 
 #[tokio::test]
-async fn an_ingress_that_refuses_everything_fails_no_message() {
-    let kong = Answer::json(404, &json!({ "message": "no Route matched with those values", "request_id": "1" }));
-    for (fault, senders) in [(Answer::page(404), 1), (Answer::page(403), 30), (Answer::page(408), 2), (kong, 30)] {
-        let upstream = Upstream::start().await;
-        let setup = Setup::new("serve", PRESET, &upstream.url);
-        let gateway = backlog_meets(&setup, &upstream, senders, move |_| fault.clone()).await;
-        until("it has probed twice", async || upstream.probes() >= 4).await;
-        assert!(setup.log().contains("has stopped"), "{}", setup.log());
-        recover(&gateway, &upstream).await;
-        assert_eq!(gateway.count("sent").await, 5 * senders);
-    }
+async fn an_ingress_404_page_fails_no_message() {
+    assert_ingress_fails_no_message(Answer::page(404), 1).await;
+}
+
+#[tokio::test]
+async fn an_ingress_403_page_fails_no_message() {
+    assert_ingress_fails_no_message(Answer::page(403), 30).await;
+}
+
+#[tokio::test]
+async fn an_ingress_408_page_fails_no_message() {
+    assert_ingress_fails_no_message(Answer::page(408), 2).await;
+}
+
+#[tokio::test]
+async fn an_ingress_404_in_kongs_json_fails_no_message() {
+    assert_ingress_fails_no_message(
+        Answer::json(404, &json!({ "message": "no Route matched with those values", "request_id": "1" })),
+        30,
+    )
+    .await;
 }
 
 #[tokio::test]
 async fn a_refusal_is_the_messages_own_in_the_apis_json_or_beside_an_acceptance() {
     let upstream = Upstream::start().await;
-    upstream.script(|seen| match seen.body.is_empty() {
-        false if seen.json()["externalId"] == "m0" => Answer::error(404, "NOT_FOUND"),
-        false if ["m1", "m9"].contains(&seen.json()["externalId"].as_str().unwrap()) => Answer::page(403),
-        _ => Answer::ok(),
+    upstream.script(|seen| {
+        if seen.body.is_empty() {
+            return Answer::ok();
+        }
+        match seen.json()["externalId"].as_str().unwrap() {
+            "m0" => Answer::error(404, "NOT_FOUND"),
+            "m1" | "m9" => Answer::page(403),
+            _ => Answer::ok(),
+        }
     });
     let gateway = Paceline::serve(PRESET, &upstream.url).await;
     gateway.enqueue(0..10).await;
@@ -93,9 +137,9 @@ async fn a_refusal_is_the_messages_own_in_the_apis_json_or_beside_an_acceptance(
 #[tokio::test]
 async fn a_few_broken_senders_do_not_stop_the_others() {
     let upstream = Upstream::start().await;
-    let only_they_fail = |seen: &Seen| match !seen.body.is_empty() && seen.json()["from"] != SENDER {
-        true => Answer::status(500),
-        false => Answer::ok(),
+    let only_they_fail = |seen: &Seen| {
+        let is_broken = !seen.body.is_empty() && seen.json()["from"] != SENDER;
+        if is_broken { Answer::status(500) } else { Answer::ok() }
     };
     let gateway = backlog_meets(&Setup::new("serve", PRESET, &upstream.url), &upstream, 6, only_they_fail).await;
     until("it looks like an outage", async || gateway.setup.log().contains("the upstream is failing")).await;
@@ -115,7 +159,7 @@ async fn a_connection_is_not_reused_past_the_upstreams_keep_alive() {
                     .write_all(b"HTTP/1.1 200 OK\r\nKeep-Alive: max=100, timeout=1\r\nContent-Length: 0\r\n\r\n")
                     .await
                     .unwrap();
-                // As if it had closed just when the next request was written.
+                // The server closes without an answer, as if its timeout had passed just as the next request came.
                 read_until(&mut stream, "}").await;
             });
         }
@@ -131,7 +175,8 @@ async fn a_connection_is_not_reused_past_the_upstreams_keep_alive() {
 
 #[tokio::test]
 async fn an_ingress_that_comes_and_goes_fails_no_message() {
-    let (upstream, began) = (Upstream::start().await, std::time::Instant::now());
+    let upstream = Upstream::start().await;
+    let began = std::time::Instant::now();
     let setup = Setup::new("serve", PRESET, &upstream.url);
     let gateway = backlog_meets(&setup, &upstream, 0, move |_| match began.elapsed().as_millis() / 700 % 2 {
         0 => Answer::ok(),
@@ -160,7 +205,7 @@ async fn one_accounts_many_broken_senders_do_not_keep_another_from_probing() {
 
 /// A gateway in front of the API goes on accepting for its own queue while it relays the 404s of the API's ingress.
 #[tokio::test]
-async fn an_acceptance_fails_no_message_while_the_harmless_call_is_refused_too() {
+async fn an_acceptance_fails_no_message_while_auth_verify_is_refused_too() {
     let upstream = Upstream::start().await;
     let gateway = Paceline::serve(PRESET, &upstream.url).await;
     gateway.queue(&["pause"]).await;

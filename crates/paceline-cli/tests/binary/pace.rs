@@ -1,3 +1,5 @@
+//! `pace` keeps its callers inside a provider's limits, and retries only what certainly had no effect.
+
 use std::time::Duration;
 
 use reqwest::Method;
@@ -15,10 +17,13 @@ async fn pace(policy: &str, upstream: &str) -> Paceline {
 async fn in_front_of_the_gateway_nothing_is_refused() {
     let gateway = Paceline::serve(PRESET, "sandbox").await;
     let proxy = pace(PRESET, &gateway.url).await;
-    assert!(proxy.banner.contains(&format!("base URL {}/v2\n", proxy.url)));
+    assert_contains!(proxy.banner, format!("base URL {}/v2\n", proxy.url));
     let replies = (0..240).map(|n| proxy.post(DIRECT, &message(n))).collect::<JoinSet<_>>().join_all().await;
-    assert!(replies.iter().all(|reply| reply.status == 200 && reply.header("paceline-outcome").is_empty()));
-    assert!(!proxy.setup.log().contains("throttled"), "{}", proxy.setup.log());
+    for reply in replies {
+        assert_eq!(reply.status, 200, "{reply:?}");
+        assert_eq!(reply.header("paceline-outcome"), "", "{reply:?}");
+    }
+    assert_lacks!(proxy.setup.log(), "throttled");
 }
 
 #[tokio::test]
@@ -28,7 +33,9 @@ async fn an_advertised_upgrade_brings_the_whole_plan() {
     let proxy = pace(&format!("{PRESET}upstream.max_wait = '5s'"), &gateway.url).await;
     assert_eq!(proxy.post(DIRECT, &message(0)).await.header("ratelimit-limit"), "1000");
     let replies = (0..800).map(|n| proxy.post(DIRECT, &message(n))).collect::<JoinSet<_>>().join_all().await;
-    assert!(replies.iter().all(|reply| reply.status == 200));
+    for reply in replies {
+        assert_eq!(reply.status, 200, "{reply:?}");
+    }
 }
 
 #[tokio::test]
@@ -36,17 +43,14 @@ async fn requests_and_replies_pass_through_unchanged() {
     let upstream = Upstream::start().await;
     upstream.answers([Answer::status(404).header("ycloud-request-id", "theirs").header("ratelimit-remaining", "7")]);
     let reply = pace(PRESET, &upstream.url).await.post(QUEUED, &message(0)).await;
-    assert_eq!(
-        ["ycloud-request-id", "ratelimit-remaining", "paceline-outcome"].map(|h| reply.header(h)),
-        ["theirs", "7", "refused"]
-    );
+    assert_eq!(reply.header("ycloud-request-id"), "theirs");
+    assert_eq!(reply.header("ratelimit-remaining"), "7");
+    assert_eq!(reply.header("paceline-outcome"), "refused");
     let seen = &upstream.seen()[0];
     let mut names: Vec<&str> = seen.head.headers.keys().map(|name| name.as_str()).collect();
     names.sort_unstable();
-    assert_eq!(
-        (names, &seen.body[..]),
-        (vec!["accept", "content-length", "host", "x-api-key"], message(0).to_string().as_bytes())
-    );
+    assert_eq!(names, ["accept", "content-length", "host", "x-api-key"]);
+    assert_eq!(seen.body, message(0).to_string());
 }
 
 #[tokio::test]
@@ -59,8 +63,10 @@ async fn a_post_that_may_have_arrived_is_never_resent_and_a_get_is() {
         let before = upstream.seen().len();
         upstream.answers([answer.clone(), answer]);
         let reply = proxy.post("/v2/sms", &message(0)).await;
-        assert_eq!((reply.status, reply.header("paceline-outcome")), (status, "unknown"));
-        assert_eq!((proxy.get("/v2/balance").await.status, upstream.seen().len() - before), (200, 3));
+        assert_eq!(reply.status, status, "the failure that gives {status}");
+        assert_eq!(reply.header("paceline-outcome"), "unknown", "the failure that gives {status}");
+        assert_eq!(proxy.get("/v2/balance").await.status, 200, "the failure that gives {status}");
+        assert_eq!(upstream.seen().len() - before, 3, "the failure that gives {status}");
     }
 }
 
@@ -69,12 +75,14 @@ async fn a_post_that_found_no_server_is_retried_until_there_is_one() {
     let address = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
     let proxy = pace(&format!("{PRESET}upstream.max_attempts = 50"), &format!("http://{address}")).await;
     let hasty = Reply::to(proxy.request(Method::POST, "/v2/sms").header("prefer", "wait=0")).await;
-    assert_eq!((hasty.status, hasty.header("paceline-outcome")), (502, "not-sent"));
+    assert_eq!(hasty.status, 502);
+    assert_eq!(hasty.header("paceline-outcome"), "not-sent");
 
     let patient = tokio::spawn(proxy.post("/v2/sms", &message(0)));
     until("it has failed once", async || proxy.setup.log().contains("not sent; retrying")).await;
     let upstream = Upstream::on(TcpListener::bind(address).await.unwrap(), None);
-    assert_eq!((patient.await.unwrap().status, upstream.seen().len()), (200, 1));
+    assert_eq!(patient.await.unwrap().status, 200);
+    assert_eq!(upstream.seen().len(), 1);
 }
 
 #[tokio::test]
@@ -89,13 +97,12 @@ async fn metas_code_under_400_is_a_throttle_and_the_log_is_private() {
     assert_eq!(upstream.seen().iter().map(|seen| seen.header("accept-encoding")).collect::<Vec<_>>(), ["identity"; 2]);
 
     let log = proxy.setup.log();
-    assert!(
-        ["throttled", "POST /{version}/{phone_number_id}/messages", "130429", "trace77"]
-            .iter()
-            .all(|part| log.contains(part)),
-        "{log}"
-    );
-    assert!(![KEY, "15550100001", "15550200000"].iter().any(|private| log.contains(private)), "{log}");
+    for part in ["throttled", "POST /{version}/{phone_number_id}/messages", "130429", "trace77"] {
+        assert_contains!(log, part);
+    }
+    for private in [KEY, "15550100001", "15550200000"] {
+        assert_lacks!(log, private);
+    }
 }
 
 #[tokio::test]
@@ -105,13 +112,16 @@ async fn with_no_policy_each_credential_has_a_quota_of_its_own() {
     let proxy = Setup::new("pace", "", &upstream.url).without_policy().start().await;
     assert_eq!(proxy.get("/a").await.header("paceline-outcome"), "refused");
     let held_back = proxy.get("/b").await;
-    assert_eq!((held_back.status, held_back.header("paceline-outcome")), (429, "not-sent"));
-    assert!(held_back.header("retry-after").parse::<u32>().unwrap() > 1_700);
-    assert_eq!((Reply::to(proxy.request_as("other", Method::GET, "/a")).await.status, upstream.seen().len()), (200, 2));
+    assert_eq!(held_back.status, 429);
+    assert_eq!(held_back.header("paceline-outcome"), "not-sent");
+    let wait: u32 = held_back.header("retry-after").parse().unwrap();
+    assert!(wait > 1_700, "the wait is only {wait} s");
+    assert_eq!(Reply::to(proxy.request_as("other", Method::GET, "/a")).await.status, 200);
+    assert_eq!(upstream.seen().len(), 2);
 }
 
 #[tokio::test]
-async fn a_caller_that_hangs_up_is_never_sent_and_a_full_line_answers_at_once() {
+async fn a_caller_that_hangs_up_is_never_sent_and_a_full_waiting_line_answers_at_once() {
     let upstream = Upstream::start().await;
     upstream.answers([Answer::ok().after_millis(600_000)]);
     let proxy = pace("upstream = { max_in_flight = 1, max_held = 1 }", &upstream.url).await;
@@ -129,7 +139,7 @@ async fn a_caller_that_hangs_up_is_never_sent_and_a_full_line_answers_at_once() 
     until("its place is free", async || !is_full().await).await;
     drop(first);
     assert_eq!(proxy.get("/last").await.status, 200);
-    assert!(upstream.seen().iter().map(|seen| seen.head.uri.path()).eq(["/first", "/last"]));
+    assert_eq!(upstream.paths(), ["/first", "/last"]);
 }
 
 #[tokio::test]
@@ -138,7 +148,8 @@ async fn a_body_too_large_to_keep_gets_one_attempt() {
     upstream.answers([Answer::status(429)]);
     let proxy = pace("server.max_body = 10", &upstream.url).await;
     assert_eq!(Reply::to(proxy.request(Method::PUT, "/").body("x".repeat(200_000))).await.status, 429);
-    assert!(upstream.seen().iter().map(|seen| seen.body.len()).eq([200_000]));
+    let sizes: Vec<usize> = upstream.seen().iter().map(|seen| seen.body.len()).collect();
+    assert_eq!(sizes, [200_000]);
 }
 
 #[tokio::test]
@@ -150,7 +161,8 @@ async fn the_gateway_paces_and_learns_but_leaves_retries_to_its_client() {
     assert_eq!(gateway.post(DIRECT, &message(0)).await.json(), pair);
     let request = gateway.request(Method::POST, DIRECT).header("prefer", "wait=1").timeout(Duration::from_secs(60));
     assert_eq!(Reply::to(request.body(message(0).to_string())).await.header("paceline-outcome"), "not-sent");
-    assert_eq!((gateway.post(DIRECT, &message(1)).await.status, upstream.seen().len()), (200, 2));
+    assert_eq!(gateway.post(DIRECT, &message(1)).await.status, 200);
+    assert_eq!(upstream.seen().len(), 2);
 }
 
 #[tokio::test]
@@ -160,14 +172,16 @@ async fn a_restart_forgets_neither_a_long_limit_nor_a_long_pause() {
     let policy = "quotas.daily = { per = [], limits = [{ rate = '2/day' }] }\nquotas.free = { per = [], limits = [] }\n\
                   routes = { '/daily'.pace = ['daily'], '/free'.pace = ['free'] }";
     let mut proxy = pace(policy, &upstream.url).await;
-    for expected in [200, 429] {
-        assert_eq!([proxy.get("/daily").await.status, proxy.get("/free").await.status], [expected; 2]);
-        proxy.restart("TERM").await;
-    }
+    assert_eq!(proxy.get("/daily").await.status, 200);
+    assert_eq!(proxy.get("/free").await.status, 200);
+    proxy.restart("TERM").await;
+    assert_eq!(proxy.get("/daily").await.status, 429, "the limit was forgotten");
+    assert_eq!(proxy.get("/free").await.status, 429, "the pause was forgotten");
+    proxy.restart("TERM").await;
 }
 
 #[tokio::test]
-async fn what_is_saved_of_a_key_later_takes_the_place_of_what_was_saved_before() {
+async fn the_state_that_was_saved_last_for_a_key_wins_after_a_restart() {
     let upstream = Upstream::start().await;
     upstream.answers([Answer::ok(), Answer::ok().header("retry-after", "900")]);
     let policy = "keys.k.query = 'k'\nquotas.free = { per = ['k'], limits = [] }\n\
@@ -175,13 +189,16 @@ async fn what_is_saved_of_a_key_later_takes_the_place_of_what_was_saved_before()
                   routes = { '/daily'.pace = ['daily'], '/free'.pace = ['free'] }";
     let setup = Setup::new("pace", policy, &upstream.url);
     let mut proxy = setup.start().await;
-    assert_eq!([proxy.get("/daily").await.status, proxy.get("/free?k=a").await.status], [200; 2]);
+    assert_eq!(proxy.get("/daily").await.status, 200);
+    assert_eq!(proxy.get("/free?k=a").await.status, 200);
     until("the pause is saved", async || {
         std::fs::read(setup.path("state/paced")).is_ok_and(|bytes| bytes.windows(2).any(|pair| pair == b"\x01a"))
     })
     .await;
-    assert_eq!([proxy.get("/daily").await.status, proxy.get("/free?k=a").await.status], [200, 429]);
+    assert_eq!(proxy.get("/daily").await.status, 200);
+    assert_eq!(proxy.get("/free?k=a").await.status, 429);
     proxy.admin(Method::DELETE, "/api/usage/k/a", "").await;
     proxy.restart("TERM").await;
-    assert_eq!([proxy.get("/daily").await.status, proxy.get("/free?k=a").await.status], [429, 200]);
+    assert_eq!(proxy.get("/daily").await.status, 429);
+    assert_eq!(proxy.get("/free?k=a").await.status, 200);
 }

@@ -1,3 +1,5 @@
+//! `serve` as an HTTP proxy: headers, streaming, upgrades, framing, and peers that fail or stall.
+
 use reqwest::Method;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
@@ -16,45 +18,58 @@ async fn write(stream: &mut TcpStream, text: &str) {
     stream.write_all(text.as_bytes()).await.unwrap();
 }
 
-#[tokio::test]
-async fn hop_by_hop_headers_stop_and_forwarding_headers_are_true() {
+/// Sends a request with hop-by-hop and forwarding headers, whose answer has a hop-by-hop header too. Checks what holds
+/// under any policy, and returns the request as it reached the upstream.
+async fn forwarded_under(policy: &str) -> Seen {
     let upstream = Upstream::start().await;
     upstream
         .script(|_| Answer::status(302).header("location", "/b").header("connection", "x-hop").header("x-hop", "1"));
     let request = "GET http://other.example/a HTTP/1.1\r\nconnection: close, x-private\r\nx-private: 1\r\nx-kept: 1\r\n\
                    upgrade: h2c\r\nx-forwarded-for: 203.0.113.9\r\nx-forwarded-proto: https\r\nx-request-id: mine\r\n\r\n";
-    for (policy, chain, scheme, is_mine) in [
-        ("", "127.0.0.1", "http", false),
-        ("server.trusted_proxies = ['127.0.0.1']", "203.0.113.9, 127.0.0.1", "https", true),
-    ] {
-        let gateway = Paceline::serve(policy, &upstream.url).await;
-        let response = read_until(&mut connect(gateway.address(), request).await, "").await;
-        let seen = upstream.seen().pop().unwrap();
-        assert_eq!(seen.head.uri, "/a");
-        assert_eq!(["x-private", "upgrade", "connection", "x-kept"].map(|name| seen.header(name)), ["", "", "", "1"]);
-        assert_eq!(
-            ["for", "proto", "host"].map(|f| seen.header(&format!("x-forwarded-{f}"))),
-            [chain, scheme, "other.example"]
-        );
-        assert!(upstream.url.ends_with(seen.header("host")));
-        assert_eq!(seen.header("x-request-id") == "mine", is_mine);
-        assert!(
-            response.contains("302") && response.contains(seen.header("x-request-id")) && !response.contains("x-hop")
-        );
+    let gateway = Paceline::serve(policy, &upstream.url).await;
+    let response = read_until(&mut connect(gateway.address(), request).await, "").await;
+    let seen = upstream.seen().pop().unwrap();
+    assert_eq!(seen.head.uri, "/a");
+    for name in ["x-private", "upgrade", "connection"] {
+        assert_eq!(seen.header(name), "", "{name} is hop-by-hop");
     }
+    assert_eq!(seen.header("x-kept"), "1");
+    assert_eq!(seen.header("x-forwarded-host"), "other.example");
+    assert_eq!(format!("http://{}", seen.header("host")), upstream.url);
+    assert_ne!(seen.header("x-request-id"), "");
+    assert_contains!(response, "HTTP/1.1 302");
+    assert_contains!(response, seen.header("x-request-id"));
+    assert_lacks!(response, "x-hop");
+    seen
+}
+
+#[tokio::test]
+async fn forwarding_headers_from_an_untrusted_client_are_replaced() {
+    let seen = forwarded_under("").await;
+    assert_eq!(seen.header("x-forwarded-for"), "127.0.0.1");
+    assert_eq!(seen.header("x-forwarded-proto"), "http");
+    assert_ne!(seen.header("x-request-id"), "mine");
+}
+
+#[tokio::test]
+async fn forwarding_headers_from_a_trusted_proxy_are_kept() {
+    let seen = forwarded_under("server.trusted_proxies = ['127.0.0.1']").await;
+    assert_eq!(seen.header("x-forwarded-for"), "203.0.113.9, 127.0.0.1");
+    assert_eq!(seen.header("x-forwarded-proto"), "https");
+    assert_eq!(seen.header("x-request-id"), "mine");
 }
 
 #[tokio::test]
 async fn bodies_stream_both_ways_past_max_body() {
     let request = "GET / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n5\r\nfirst\r\n";
     let (_gateway, mut client, mut upstream) = bare("server.max_body = 2", request).await;
-    assert!(read_until(&mut upstream, "first").await.contains("transfer-encoding: chunked"));
+    assert_contains!(read_until(&mut upstream, "first").await, "transfer-encoding: chunked");
     write(&mut upstream, "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n5\r\nearly\r\n").await;
-    assert!(read_until(&mut client, "early").await.ends_with("early"));
+    assert_contains!(read_until(&mut client, "early").await, "early");
     write(&mut client, "6\r\nsecond\r\n0\r\n\r\n").await;
-    assert!(read_until(&mut upstream, "0\r\n\r\n").await.contains("second"));
+    assert_contains!(read_until(&mut upstream, "0\r\n\r\n").await, "second");
     drop(upstream);
-    assert!(!read_until(&mut client, "").await.contains("0\r\n\r\n"), "a body cut short must not look whole");
+    assert_lacks!(read_until(&mut client, "").await, "0\r\n\r\n", "a body cut short must not look whole");
 }
 
 #[tokio::test]
@@ -66,21 +81,21 @@ async fn a_recorded_answer_that_is_cut_short_still_shows_its_status() {
     write(&mut upstream, "HTTP/1.1 200 OK\r\ncontent-length: 50\r\n\r\nhalf").await;
     drop(upstream);
     let answer = read_until(&mut client, "").await;
-    assert!(answer.starts_with("HTTP/1.1 200") && answer.ends_with("half"), "{answer}");
+    assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
+    assert!(answer.ends_with("half"), "{answer}");
 }
 
 #[tokio::test]
 async fn a_websocket_carries_bytes_both_ways() {
     let request = "GET / HTTP/1.1\r\nx-api-key: k\r\nconnection: keep-alive, Upgrade\r\nupgrade: WebSocket\r\n\r\n";
     let (_gateway, mut client, mut upstream) = bare(&hourly(5), request).await;
-    assert!(read_until(&mut upstream, "\r\n\r\n").await.contains("upgrade: websocket"));
+    assert_contains!(read_until(&mut upstream, "\r\n\r\n").await, "upgrade: websocket");
     write(&mut upstream, "HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\nhello")
         .await;
     let answer = read_until(&mut client, "hello").await;
-    assert!(
-        answer.contains(" 101 ") && answer.contains("ratelimit-remaining: 4") && answer.ends_with("hello"),
-        "{answer}"
-    );
+    assert_contains!(answer, " 101 ");
+    assert_contains!(answer, "ratelimit-remaining: 4");
+    assert!(answer.ends_with("hello"), "{answer}");
     write(&mut client, "goodbye").await;
     drop(client);
     assert_eq!(read_until(&mut upstream, "").await, "goodbye");
@@ -95,10 +110,12 @@ async fn http_2_goes_in_and_out() {
     {
         let gateway = Paceline::serve(policy, &upstream.url).await;
         let request = client.post(format!("{}/a?b", gateway.url)).header("cookie", "a=1").header("cookie", "b=2");
-        assert_eq!(Reply::to(request.body("x".repeat(3 << 20))).await.status, 200);
+        assert_eq!(Reply::to(request.body("x".repeat(3 << 20))).await.status, 200, "to an upstream of {version:?}");
         let seen = upstream.seen().pop().unwrap();
-        assert_eq!((seen.head.version, seen.header("cookie"), seen.body.len()), (version, cookie, 3 << 20));
-        assert_eq!(seen.head.uri.path_and_query().unwrap(), "/a?b");
+        assert_eq!(seen.head.version, version, "to an upstream of {version:?}");
+        assert_eq!(seen.header("cookie"), cookie, "to an upstream of {version:?}");
+        assert_eq!(seen.body.len(), 3 << 20, "to an upstream of {version:?}");
+        assert_eq!(seen.head.uri.path_and_query().unwrap(), "/a?b", "to an upstream of {version:?}");
     }
 }
 
@@ -109,23 +126,30 @@ async fn a_failing_upstream_is_502_or_504_and_nothing_is_sent_twice() {
     upstream.answers([Answer::ok(), Answer::hang_up(), Answer::ok().after_millis(600_000)]);
     for expected in [200, 502, 504] {
         let reply = Reply::to(gateway.request(Method::POST, "/").body("x")).await;
-        assert!(reply.status == expected && !reply.header("ratelimit-remaining").is_empty(), "{reply:?}");
+        assert_eq!(reply.status, expected, "{reply:?}");
+        assert!(!reply.header("ratelimit-remaining").is_empty(), "{reply:?}");
     }
     assert_eq!(upstream.seen().len(), 3);
+}
 
+#[tokio::test]
+async fn an_upstream_that_refuses_the_connection_is_502() {
     let closed = TcpListener::bind("127.0.0.1:0").await.unwrap().local_addr().unwrap();
     assert_eq!(Paceline::serve("", &format!("http://{closed}")).await.get("/").await.status, 502);
 }
 
 #[tokio::test]
-async fn a_client_that_stalls_is_let_go() {
+async fn a_client_that_stalls_in_its_head_is_disconnected() {
     let gateway = Paceline::serve(&format!("{PRESET}server.client_timeout = '1s'"), "sandbox").await;
     let mut no_head = connect(gateway.address(), "GET / HTTP/1.1\r\nx-slow").await;
-    let mut no_body =
-        connect(gateway.address(), &format!("POST {DIRECT} HTTP/1.1\r\nx-api-key: k\r\ncontent-length: 9\r\n\r\n{{"))
-            .await;
-    assert!(read_until(&mut no_body, "\r\n").await.contains("408"));
     assert_eq!(read_until(&mut no_head, "").await, "");
+}
+
+#[tokio::test]
+async fn a_client_that_stalls_in_its_body_gets_408() {
+    let gateway = Paceline::serve(&format!("{PRESET}server.client_timeout = '1s'"), "sandbox").await;
+    let request = format!("POST {DIRECT} HTTP/1.1\r\nx-api-key: k\r\ncontent-length: 9\r\n\r\n{{");
+    assert_contains!(read_until(&mut connect(gateway.address(), &request).await, "\r\n").await, "408");
 }
 
 #[tokio::test]
@@ -143,24 +167,26 @@ async fn what_could_be_read_in_two_ways_is_not_passed_on() {
         "GET /a/../b HTTP/1.1\r\n\r\n",
         "CONNECT 127.0.0.1:1 HTTP/1.1\r\n\r\n",
     ] {
-        assert!(read_until(&mut connect(gateway.address(), request).await, "\r\n").await.contains("400"), "{request}");
+        assert_contains!(read_until(&mut connect(gateway.address(), request).await, "\r\n").await, "400", "{request}");
     }
-    assert!(upstream.seen().is_empty());
+    assert_eq!(upstream.seen().len(), 0, "nothing may reach the upstream");
 }
 
 #[tokio::test]
 async fn framing_is_judged_for_each_request_on_a_connection() {
     let upstream = Upstream::start().await;
     let gateway = Paceline::serve("", &upstream.url).await;
-    let (sized, chunked) =
-        ("POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}", "POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n");
+    let sized = "POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}";
+    let chunked = "POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n";
     let mut client = connect(gateway.address(), "").await;
     for request in [sized, &format!("{chunked}\r\n0\r\n\r\n")].repeat(2) {
         write(&mut client, request).await;
-        assert!(read_until(&mut client, "}").await.starts_with("HTTP/1.1 200"), "{request}");
+        let response = read_until(&mut client, "}").await;
+        assert!(response.starts_with("HTTP/1.1 200"), "{request}\n{response}");
     }
     write(&mut client, &format!("{sized}{chunked}content-length: 5\r\n\r\n0\r\n\r\n")).await;
-    assert!(read_until(&mut client, "").await.contains("HTTP/1.1 400") && upstream.seen().len() == 5);
+    assert_contains!(read_until(&mut client, "").await, "HTTP/1.1 400");
+    assert_eq!(upstream.seen().len(), 5);
 }
 
 #[tokio::test]
@@ -172,8 +198,10 @@ async fn many_small_answers_reach_a_client_that_reads_late() {
         // Long enough for every buffer on the way to fill.
         tokio::time::sleep(std::time::Duration::from_secs(4)).await;
         let mut text = String::new();
-        tokio::io::AsyncReadExt::read_to_string(&mut answers, &mut text).await.map(|_| text).unwrap()
+        tokio::io::AsyncReadExt::read_to_string(&mut answers, &mut text).await.unwrap();
+        text
     };
     let (text, _) = tokio::join!(read, requests.write_all(flood.as_bytes()));
-    assert_eq!((text.matches("HTTP/1.1 401").count(), text.ends_with('}')), (30_001, true));
+    assert_eq!(text.matches("HTTP/1.1 401").count(), 30_001);
+    assert!(text.ends_with('}'), "the last answer was cut short");
 }

@@ -1,11 +1,13 @@
 //! `send` guesses nothing about a recipient or a text, and gives nobody a message twice.
 
+use std::path::PathBuf;
 use std::process::Stdio;
 
-use rust_xlsxwriter::{Format, Formula};
+use rust_xlsxwriter::{ConditionalFormatCell, ConditionalFormatCellRule, Format, Formula};
 
 use crate::harness::*;
 
+/// The `to` of each delivered message, sorted.
 fn recipients(campaign: &Campaign) -> Vec<String> {
     campaign.delivered().into_iter().map(|(to, _)| to).collect()
 }
@@ -14,7 +16,9 @@ fn recipients(campaign: &Campaign) -> Vec<String> {
 async fn a_number_without_a_plus_needs_its_country() {
     let campaign = Campaign::new("phone,name\n131 2555 0142,a\n8613125550143,b\n+44 0161 496 0123,c\n").await;
     let said = campaign.send(&[], 1, "row 2: \"131 2555 0142\" has no +").await;
-    assert!(said.contains("row 3") && said.contains("--country") && !said.contains("row 4"), "{said}");
+    assert_contains!(said, "row 3");
+    assert_contains!(said, "--country");
+    assert_lacks!(said, "row 4");
     campaign.send(&["--country", "UK"], 2, "GB").await;
     campaign.send(&["--country", "CN"], 0, "3 of 3").await;
     assert_eq!(recipients(&campaign), ["+441614960123", "+8613125550142", "+8613125550143"]);
@@ -41,7 +45,7 @@ async fn a_line_of_json_has_its_recipient_read_too() {
     campaign.send(&[], 1, "row 1: \"13125550142\" has no +").await;
     campaign.send(&["--country", "CN"], 0, "1 of 1").await;
     assert_eq!(recipients(&campaign), ["+8613125550142"]);
-    assert!(String::from_utf8_lossy(&campaign.upstream.posts()[0].body).contains(r#""price":1.10"#));
+    assert_contains!(String::from_utf8_lossy(&campaign.upstream.posts()[0].body), r#""price":1.10"#);
 }
 
 #[tokio::test]
@@ -58,7 +62,9 @@ async fn only_the_apostrophe_that_marks_digits_as_text_is_dropped() {
 async fn a_cell_whose_value_the_workbook_does_not_show_is_refused() {
     let campaign = Campaign::new("").await;
     campaign.workbook(|sheet| {
-        (3..9).for_each(|row| _ = sheet.write(row, 1, format!("+1555020000{row}")).unwrap());
+        for row in 3..9 {
+            sheet.write(row, 1, format!("+1555020000{row}")).unwrap();
+        }
         sheet.write(3, 2, Formula::new("=D4*2")).unwrap();
         sheet.write_array_formula(4, 2, 5, 2, "=D4:D5*2").unwrap();
         sheet.write_with_format(6, 2, 46_000, &Format::new().set_num_format_index(71)).unwrap();
@@ -69,7 +75,7 @@ async fn a_cell_whose_value_the_workbook_does_not_show_is_refused() {
     for (row, fault) in
         [(4, "is a formula"), (5, "is a formula"), (6, "is a formula"), (7, "is a date"), (8, "has a format")]
     {
-        assert!(said.contains(&format!("row {row}: `name` {fault}")), "{said}");
+        assert_contains!(said, format!("row {row}: `name` {fault}"));
     }
 }
 
@@ -81,10 +87,9 @@ async fn the_same_message_to_one_person_stops_the_run() {
         .setup
         .write("template.json", r#"{"from":"1","to":"{{phone}}","externalId":"{{id}}","text":{"body":"{{name}}"}}"#);
     let said = campaign.send(&[], 1, "row 3: it gives the same person the same message as row 2").await;
-    assert!(
-        said.contains("row 5") && said.contains("--allow-repeats") && campaign.upstream.seen().is_empty(),
-        "{said}"
-    );
+    assert_contains!(said, "row 5");
+    assert_contains!(said, "--allow-repeats");
+    assert_eq!(campaign.upstream.seen().len(), 0, "nothing may reach the upstream");
     campaign.send(&["--skip-invalid"], 3, "3 of 5").await;
 
     let mut reversed: Vec<&str> = rows.lines().collect();
@@ -139,31 +144,42 @@ async fn a_row_that_an_operator_cancels_stays_cancelled_whenever_that_happens() 
     assert_eq!(std::fs::read_to_string(campaign.setup.path("report.csv")).unwrap().matches(",cancelled,").count(), 3);
 }
 
+/// Kills a campaign of 150 rows, lets `damage` at the folder of its queue, and runs it again with a new key. Asserts
+/// that nobody gets a message twice, and returns how many people got one.
+async fn resume_after_a_crash(damage: impl FnOnce(PathBuf)) -> usize {
+    let campaign = Campaign::new(sheet(0..150)).await;
+    campaign.interrupt(&[], 20, "KILL").await;
+    damage(campaign.setup.path("paceline-data/send/queue"));
+    let (_, said) = run(campaign.command(&[]).env("PACELINE_API_KEY", "the-new-key")).await;
+    let mut distinct = campaign.recipients();
+    distinct.dedup();
+    assert_eq!(distinct.len(), campaign.upstream.posts().len(), "somebody got a message twice:\n{said}");
+    assert_contains!(said, " of 150 rows are sent");
+    distinct.len()
+}
+
 #[tokio::test]
-async fn an_interrupted_campaign_goes_on_with_a_new_key_and_repeats_nothing_if_its_queue_is_damaged() {
-    for lost in [None, Some("queue.db-wal"), Some("")] {
-        let campaign = Campaign::new(sheet(0..150)).await;
-        campaign.interrupt(&[], 20, "KILL").await;
-        match lost.map(|name| campaign.setup.path("paceline-data/send/queue").join(name)) {
-            Some(folder) if folder.is_dir() => std::fs::remove_dir_all(folder).unwrap(),
-            file => file.into_iter().for_each(|file| std::fs::remove_file(file).unwrap()),
-        }
-        let (_, said) = run(campaign.command(&[]).env("PACELINE_API_KEY", "the-new-key")).await;
-        let mut distinct = campaign.recipients();
-        distinct.dedup();
-        assert_eq!(distinct.len(), campaign.upstream.posts().len(), "{said}");
-        assert!(said.contains(" of 150 rows are sent") && (lost.is_some() || distinct.len() > 130), "{said}");
-    }
+async fn an_interrupted_campaign_goes_on_with_a_new_key() {
+    let reached = resume_after_a_crash(|_| ()).await;
+    assert!(reached > 130, "only {reached} of 150 people got their message");
+}
+
+#[tokio::test]
+async fn an_interrupted_campaign_repeats_nothing_if_its_queue_loses_its_write_ahead_log() {
+    resume_after_a_crash(|queue| std::fs::remove_file(queue.join("queue.db-wal")).unwrap()).await;
+}
+
+#[tokio::test]
+async fn an_interrupted_campaign_repeats_nothing_if_its_queue_is_deleted() {
+    resume_after_a_crash(|queue| std::fs::remove_dir_all(queue).unwrap()).await;
 }
 
 #[tokio::test]
 async fn a_retry_and_an_accent_hide_no_repeat() {
     let campaign = Campaign::new("phone,name\n+15550200001,Zo\u{eb}\n+15550200001,Zoe\u{308}\n").await;
     campaign.send(&[], 1, "same message as row 2").await;
-    campaign.upstream.script(|seen| match seen.body.is_empty() {
-        true => Answer::ok(),
-        false => Answer::json(400, &serde_json::json!({ "error": { "code": "PARAM_INVALID" } })),
-    });
+    let invalid = Answer::json(400, &serde_json::json!({ "error": { "code": "PARAM_INVALID" } }));
+    campaign.upstream.script(move |seen| if seen.body.is_empty() { Answer::ok() } else { invalid.clone() });
     campaign.send(&["--allow-repeats"], 1, "2 failed").await;
     campaign.send(&["--retry-failed"], 1, "same message as row 2").await;
     assert_eq!(campaign.recipients(), [1, 1]);
@@ -171,7 +187,6 @@ async fn a_retry_and_an_accent_hide_no_repeat() {
 
 #[tokio::test]
 async fn a_number_that_the_sheet_shows_by_a_rule_is_refused() {
-    use rust_xlsxwriter::{ConditionalFormatCell, ConditionalFormatCellRule, Format};
     let campaign = Campaign::new("").await;
     let rule =
         |format| ConditionalFormatCell::new().set_rule(ConditionalFormatCellRule::GreaterThan(1)).set_format(format);

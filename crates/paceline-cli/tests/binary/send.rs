@@ -1,3 +1,5 @@
+//! `send`: how it reads a file of rows, what it reports, and how it resumes after an interruption.
+
 use std::process::Stdio;
 
 use rust_xlsxwriter::{ExcelDateTime, Format};
@@ -15,12 +17,17 @@ async fn a_cell_is_sent_as_typed_and_is_inert_in_the_report() {
         r#"{"from":"+15550100001","to":"{{phone}}","externalId":"{{name}}","text":{"body":"{{ Name }}"}}"#,
     );
     campaign.send(&["--report", "report.csv"], 0, "3 of 3 rows are sent").await;
-    assert!(campaign.delivered().iter().map(|(_, text)| text).eq(["a \"b\"\nc\\", "{{phone}}", "=SUM(A1)"]));
+    let texts: Vec<String> = campaign.delivered().into_iter().map(|(_, text)| text).collect();
+    assert_eq!(texts, ["a \"b\"\nc\\", "{{phone}}", "=SUM(A1)"]);
     let report = std::fs::read_to_string(campaign.setup.path("report.csv")).unwrap();
-    assert!(
-        report.lines().nth(3).is_some_and(|line| line.starts_with("4,sent,up") && line.ends_with(",'=SUM(A1),")),
-        "{report}"
-    );
+    let last_row = report.lines().nth(3).unwrap_or_default();
+    assert!(last_row.starts_with("4,sent,up"), "{report}");
+    assert!(last_row.ends_with(",'=SUM(A1),"), "{report}");
+}
+
+#[tokio::test]
+async fn the_report_may_not_overwrite_the_rows() {
+    let campaign = Campaign::new(sheet(0..3)).await;
     campaign.send(&["--report", "./rows"], 2, "would overwrite").await;
 }
 
@@ -32,7 +39,8 @@ async fn files_as_people_save_them_give_the_same_messages() {
         said.lines().filter_map(|line| Some(line.split_once(": ")?.1.to_owned())).collect::<Vec<_>>()
     };
     let clean = bodies().await;
-    assert!(clean[0].contains(r#""to":"+15550200001""#) && clean[0].contains(r#""externalId":"pl-"#), "{clean:?}");
+    assert_contains!(clean[0], r#""to":"+15550200001""#);
+    assert_contains!(clean[0], r#""externalId":"pl-"#);
     for variant in [
         "\u{feff}\"Phone\"; NAME \r\n15550200001;Zoë\r\n;\r\n\r\n+1 (555) 020-0002;\"美咲,\r\nsan\"",
         "Customers, January\n\nid\tname\tphone\n1\t Zoë \t15550200001.0\n2\t\"美咲,\nsan\"\t'0015550200002\n",
@@ -50,13 +58,15 @@ async fn files_as_people_save_them_give_the_same_messages() {
         sheet.write(7, 1, 15_550_200_002_u64).unwrap().write(7, 2, "美咲,\nsan").unwrap();
     });
     assert_eq!(bodies().await, clean);
-    assert!(!campaign.setup.path("paceline-data").exists() && campaign.upstream.seen().is_empty());
+    assert!(!campaign.setup.path("paceline-data").exists(), "a dry run created the state folder");
+    assert_eq!(campaign.upstream.seen().len(), 0, "nothing may reach the upstream");
 }
 
 #[tokio::test]
-async fn what_is_ambiguous_or_damaged_is_named_before_anything_is_sent() {
+async fn an_ambiguous_or_damaged_row_is_named_before_anything_is_sent() {
     let campaign = Campaign::new("").await;
-    let (long, endless) = ([b"+15550200001,".as_slice(), &[b'x'; 70_000]].concat(), vec![b'x'; 2 << 20]);
+    let long = [b"+15550200001,".as_slice(), &[b'x'; 70_000]].concat();
+    let endless = vec![b'x'; 2 << 20];
     for (row, expected) in [
         (&b"1.55502E+10,a"[..], "row 4: `phone` is 1.55502E+10, a number in scientific notation"),
         (b"+15550200001,Zo\xeb", "row 4: `name` has bytes that are not UTF-8"),
@@ -81,6 +91,12 @@ async fn what_is_ambiguous_or_damaged_is_named_before_anything_is_sent() {
         campaign.setup.write("rows", [b"phone,name\r\n+15550200000,\"a\nb\"\r\n\r\n", row].concat());
         campaign.send(&[], 1, expected).await;
     }
+    assert_eq!(campaign.upstream.seen().len(), 0, "nothing may reach the upstream");
+}
+
+#[tokio::test]
+async fn a_file_without_a_usable_header_or_rows_is_refused() {
+    let campaign = Campaign::new("").await;
     for (rows, expected) in [
         (&b"phone;nom\n1;a"[..], "no column is called `name`; row 1 has: phone | nom"),
         (b"phone,name,Name\n", "more than one column is called `name`"),
@@ -91,9 +107,15 @@ async fn what_is_ambiguous_or_damaged_is_named_before_anything_is_sent() {
         campaign.setup.write("rows", rows);
         campaign.send(&[], 1, expected).await;
     }
+    assert_eq!(campaign.upstream.seen().len(), 0, "nothing may reach the upstream");
+}
+
+#[tokio::test]
+async fn a_template_with_a_broken_mark_is_refused() {
+    let campaign = Campaign::new(sheet(0..1)).await;
     campaign.template("{{name}");
     campaign.send(&[], 2, "broken mark").await;
-    assert!(campaign.upstream.seen().is_empty());
+    assert_eq!(campaign.upstream.seen().len(), 0, "nothing may reach the upstream");
 }
 
 #[tokio::test]
@@ -113,42 +135,60 @@ async fn a_number_in_a_workbook_is_sent_as_it_is_shown_or_not_at_all() {
         (1_234.0, "#,##0", 1, "a number with a format"),
         (1e17, "0", 1, "over 15 digits"),
     ] {
+        println!("case: {number} in the format {format}");
+        let format = Format::new().set_num_format(format);
         campaign.workbook(|sheet| {
-            _ = sheet.write(3, 1, SENDER).unwrap().write_with_format(
-                3,
-                2,
-                number,
-                &Format::new().set_num_format(format),
-            )
+            sheet.write(3, 1, SENDER).unwrap();
+            sheet.write_with_format(3, 2, number, &format).unwrap();
         });
         campaign.send(&["--dry-run"], code, expected).await;
     }
-    let (date, format) = (ExcelDateTime::from_ymd(2030, 1, 2).unwrap(), Format::new().set_num_format("d/m/yy"));
-    campaign.workbook(|sheet| _ = sheet.write(3, 1, SENDER).unwrap().write_with_format(3, 2, &date, &format));
-    campaign.send(&["--dry-run"], 1, "is a date").await;
 }
 
 #[tokio::test]
-async fn after_any_interruption_it_sends_only_what_has_not_gone() {
-    for uses_pace in [false, true] {
-        let campaign = Campaign::new(sheet(0..200)).await;
-        let proxy = campaign.setup.start().await;
-        let flags = if uses_pace { vec!["--via", &proxy.url] } else { vec![] };
-        assert_eq!(campaign.interrupt(&flags, 20, "INT").await, Some(3));
-        assert!(campaign.recipients().len() < 150 && proxy.count("waiting").await == 0);
-        assert_eq!(campaign.interrupt(&flags, 10, "KILL").await, None);
+async fn a_date_in_a_workbook_is_refused() {
+    let campaign = Campaign::new("").await;
+    let date = ExcelDateTime::from_ymd(2030, 1, 2).unwrap();
+    let format = Format::new().set_num_format("d/m/yy");
+    campaign.workbook(|sheet| {
+        sheet.write(3, 1, SENDER).unwrap();
+        sheet.write_with_format(3, 2, &date, &format).unwrap();
+    });
+    campaign.send(&["--dry-run"], 1, "is a date").await;
+}
 
-        campaign.setup.write("rows", sheet((0..190).rev()));
-        let (_, said) = run(&mut campaign.command(&flags)).await;
-        let (mut recipients, delivered) = (campaign.recipients(), campaign.recipients().len());
-        recipients.dedup();
-        let unknown = said.lines().find_map(|line| line.split_once(" unknown:")?.0.parse().ok()).unwrap_or(0);
-        assert!(
-            said.contains("went in an earlier run") && said.contains(&format!("{} of 190", 190 - unknown)),
-            "{said}"
-        );
-        assert!(recipients.len() == delivered && delivered + unknown >= 190 && recipients.last() < Some(&190));
-    }
+/// Interrupts a campaign, kills its second run, and runs it to its end on a shorter sheet in another order.
+async fn assert_resumes_after_interruptions(uses_pace: bool) {
+    let campaign = Campaign::new(sheet(0..200)).await;
+    let proxy = campaign.setup.start().await;
+    let flags = if uses_pace { vec!["--via", &proxy.url] } else { vec![] };
+    assert_eq!(campaign.interrupt(&flags, 20, "INT").await, Some(3));
+    let delivered = campaign.recipients().len();
+    assert!(delivered < 150, "{delivered} rows went despite the interruption");
+    assert_eq!(proxy.count("waiting").await, 0, "the interruption left rows with the proxy");
+    assert_eq!(campaign.interrupt(&flags, 10, "KILL").await, None);
+
+    campaign.setup.write("rows", sheet((0..190).rev()));
+    let (_, said) = run(&mut campaign.command(&flags)).await;
+    let mut recipients = campaign.recipients();
+    let delivered = campaign.recipients().len();
+    recipients.dedup();
+    let unknown = said.lines().find_map(|line| line.split_once(" unknown:")?.0.parse().ok()).unwrap_or(0);
+    assert_contains!(said, "went in an earlier run");
+    assert_contains!(said, format!("{} of 190", 190 - unknown));
+    assert_eq!(recipients.len(), delivered, "somebody got a message twice");
+    assert!(delivered + unknown >= 190, "only {delivered} are delivered and {unknown} unknown");
+    assert!(recipients.last() < Some(&190), "a row that was taken out of the sheet went: {recipients:?}");
+}
+
+#[tokio::test]
+async fn after_any_interruption_send_sends_only_what_has_not_gone() {
+    assert_resumes_after_interruptions(false).await;
+}
+
+#[tokio::test]
+async fn after_any_interruption_send_via_pace_sends_only_what_has_not_gone() {
+    assert_resumes_after_interruptions(true).await;
 }
 
 #[tokio::test]
@@ -160,15 +200,19 @@ async fn a_template_mended_halfway_writes_to_nobody_twice() {
     campaign.send(&[], 1, "--id-column").await;
     campaign.setup.write("rows", sheet(0..10).replace('+', ""));
     campaign.send(&["--id-column", "PHONE", "--country", "any"], 0, "4 rows went in an earlier run").await;
-    assert!(campaign.recipients().into_iter().eq(0..10));
+    assert_eq!(campaign.recipients(), Vec::from_iter(0..10));
     campaign.send(&["--campaign", "again", "--country", "any"], 0, "10 of 10").await;
     assert_eq!(campaign.recipients().len(), 20);
-    campaign.setup.write("rows", sheet([1, 2, 1]));
+}
+
+#[tokio::test]
+async fn an_id_column_may_not_repeat_a_value() {
+    let campaign = Campaign::new(sheet([1, 2, 1])).await;
     campaign.send(&["--id-column", "phone"], 1, "row 4: `phone` is the same as in row 2").await;
 }
 
 #[tokio::test]
-async fn it_says_what_failed_was_skipped_and_is_unknown_and_retries_only_the_failed() {
+async fn send_says_what_failed_was_skipped_and_is_unknown_and_retries_only_the_failed() {
     let campaign = Campaign::new(sheet([0, 1, 2, 3]) + "none,x\n").await;
     campaign.upstream.script(|seen| match seen.body.iter().rev().find(|byte| byte.is_ascii_digit()) {
         Some(b'0') => Answer::json(400, &json!({ "error": { "code": "PARAM_INVALID" } })),
@@ -176,7 +220,9 @@ async fn it_says_what_failed_was_skipped_and_is_unknown_and_retries_only_the_fai
         _ => Answer::ok(),
     });
     let said = campaign.send(&["--skip-invalid"], 3, "2 of 5 rows are sent").await;
-    assert!(["1 failed", "PARAM_INVALID", "1 unknown", "1 skipped"].iter().all(|part| said.contains(part)), "{said}");
+    for part in ["1 failed", "PARAM_INVALID", "1 unknown", "1 skipped"] {
+        assert_contains!(said, part);
+    }
     campaign.upstream.answers([]);
     campaign.send(&["--skip-invalid"], 3, "2 of 5").await;
     campaign.send(&["--skip-invalid", "--retry-failed"], 3, "3 of 5").await;
@@ -190,7 +236,7 @@ async fn a_halted_account_or_a_wrong_key_leaves_the_rows_waiting() {
     campaign.send(&[], 1, "does not accept this credential").await;
     let empty = Answer::json(403, &json!({ "error": { "code": "BALANCE_INSUFFICIENT" } }));
     campaign.upstream.answers(vec![Answer::ok(); 6].into_iter().chain(vec![empty; 100]));
-    assert!(campaign.send(&[], 3, "BALANCE_INSUFFICIENT").await.contains("25 waiting"));
+    assert_contains!(campaign.send(&[], 3, "BALANCE_INSUFFICIENT").await, "25 waiting");
     let before = campaign.upstream.posts().len();
     campaign.upstream.answers([]);
     campaign.send(&[], 0, "30 of 30").await;
@@ -203,20 +249,12 @@ async fn a_line_of_json_lines_is_a_body_and_one_recipients_keep_their_order() {
         |number| format!("{{\"from\":\"{SENDER}\",\"to\":\"{SENDER}\",\"big\":1.10,\"externalId\":\"m{number}\"}}\r\n");
     let campaign = Campaign::new(format!("\u{feff}{}\n{{\"to\":1}}\n[", (0..20).map(line).collect::<String>())).await;
     std::fs::remove_file(campaign.setup.path("template.json")).unwrap();
-    assert!(
-        campaign
-            .send(&["--skip-invalid", "--allow-repeats"], 3, "row 22: The request needs the field /from")
-            .await
-            .contains("row 23: it is not a JSON")
-    );
-    assert!(
-        campaign
-            .upstream
-            .posts()
-            .iter()
-            .map(|seen| seen.body.clone())
-            .eq((0..20).map(|number| line(number).trim().to_owned()))
-    );
+    let said =
+        campaign.send(&["--skip-invalid", "--allow-repeats"], 3, "row 22: The request needs the field /from").await;
+    assert_contains!(said, "row 23: it is not a JSON");
+    let bodies: Vec<_> = campaign.upstream.posts().into_iter().map(|seen| seen.body).collect();
+    let lines: Vec<_> = (0..20).map(|number| line(number).trim().to_owned()).collect();
+    assert_eq!(bodies, lines);
 }
 
 #[tokio::test]
@@ -224,7 +262,7 @@ async fn via_must_be_a_pace() {
     let campaign = Campaign::new(sheet(0..3)).await;
     let gateway = Paceline::serve(PRESET, &campaign.upstream.url).await;
     campaign.send(&["--via", &gateway.url], 1, "is not a `paceline pace`").await;
-    assert!(campaign.upstream.seen().is_empty());
+    assert_eq!(campaign.upstream.seen().len(), 0, "nothing may reach the upstream");
 }
 
 #[tokio::test]
@@ -259,8 +297,8 @@ async fn rows_that_went_by_one_route_do_not_pass_for_sent_by_another() {
     campaign.send(&[], 0, "1 of 1").await;
     let mut other = command(&campaign.setup.path(""));
     other.args(["send", "rows", "--preset=ycloud", "--route=POST /v2/voices", "--template=template.json"]);
-    let (code, said) = run(other.args(["--upstream", &campaign.upstream.url]).env("PACELINE_API_KEY", KEY)).await;
-    assert!(code == 1 && said.contains("by POST /v2/voices"), "{said}");
+    other.args(["--upstream", &campaign.upstream.url]).env("PACELINE_API_KEY", KEY);
+    assert_exits(&mut other, 1, "by POST /v2/voices").await;
 }
 
 #[tokio::test]
@@ -292,14 +330,18 @@ async fn an_interruption_withdraws_all_that_waits_in_one_step() {
     child.wait().await.unwrap();
     let page = proxy.admin_get("/api/queue/messages?state=cancelled&limit=1000").await.json();
     let cancelled = page["messages"].as_array().unwrap();
-    assert!(cancelled.len() == 100 && cancelled.iter().all(|one| one["updateTime"] == cancelled[0]["updateTime"]));
+    assert_eq!(cancelled.len(), 100);
+    let withdrawn_at = cancelled[0]["updateTime"].as_str().unwrap();
+    for message in cancelled {
+        assert_eq!(message["updateTime"], withdrawn_at, "{message}");
+    }
 }
 
 #[tokio::test]
-async fn a_rehearsal_after_a_crash_counts_no_waiting_row_as_gone() {
+async fn a_dry_run_after_a_crash_counts_no_waiting_row_as_gone() {
     let campaign = Campaign::new(sheet(0..300)).await;
     campaign.interrupt(&[], 5, "KILL").await;
-    assert!(!campaign.send(&["--dry-run"], 0, "rows with the queue").await.contains("300 rows went"));
+    assert_lacks!(campaign.send(&["--dry-run"], 0, "rows with the queue").await, "300 rows went");
 }
 
 #[tokio::test]
@@ -312,7 +354,12 @@ async fn a_rehearsal_or_a_run_that_could_not_start_marks_nothing_as_sent() {
     campaign.upstream.answers([]);
     campaign.send(&["--report", "/dev/stdout"], 0, "4,sent,").await;
     assert_eq!(campaign.recipients(), [0, 1, 2]);
+}
 
+#[tokio::test]
+async fn a_campaign_goes_on_at_another_upstream_only_with_upstream_moved() {
+    let campaign = Campaign::new(sheet(0..3)).await;
+    campaign.send(&[], 0, "3 of 3").await;
     let elsewhere = Setup::new("pace", PRESET, &campaign.upstream.url.replace("127.0.0.1", "localhost")).start().await;
     campaign.send(&["--via", &elsewhere.url], 1, "have gone to 127.0.0.1").await;
     campaign.send(&["--via", &elsewhere.url, "--upstream-moved"], 0, "3 rows went in an earlier run").await;
@@ -322,11 +369,15 @@ async fn a_rehearsal_or_a_run_that_could_not_start_marks_nothing_as_sent() {
 async fn a_hidden_row_is_neither_sent_nor_left_out_in_silence() {
     let campaign = Campaign::new("").await;
     campaign.workbook(|sheet| {
-        (0..3).for_each(|row| _ = sheet.write_row(3 + row, 1, [format!("+1555020000{row}"), "n".into()]).unwrap());
+        for row in 0..3 {
+            sheet.write_row(3 + row, 1, [format!("+1555020000{row}"), "n".into()]).unwrap();
+        }
         sheet.set_name("A & B").unwrap().set_row_hidden(4).unwrap();
     });
     let (code, said) = run(&mut campaign.command(&[])).await;
-    assert!(code != 0 && said.contains("hidden or filtered") && campaign.upstream.posts().is_empty(), "{said}");
+    assert_ne!(code, 0, "{said}");
+    assert_contains!(said, "hidden or filtered");
+    assert_eq!(campaign.upstream.posts().len(), 0, "nothing may reach the upstream");
     run(&mut campaign.command(&["--skip-invalid"])).await;
     assert_eq!(campaign.recipients(), [0, 2]);
 }

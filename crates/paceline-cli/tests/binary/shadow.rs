@@ -18,21 +18,30 @@ async fn shadow_mode_forwards_everything_and_counts_what_it_would_refuse() {
     .start()
     .await;
     let keyless = gateway.client.post(format!("{}/v2/sms", gateway.url));
-    for request in
-        [keyless].into_iter().chain(["/v2/sms", "/v2/sms", QUEUED].map(|path| gateway.request(Method::POST, path)))
-    {
+    let requests = [
+        ("without a key", keyless),
+        ("within the limit", gateway.request(Method::POST, "/v2/sms")),
+        ("over the limit", gateway.request(Method::POST, "/v2/sms")),
+        ("on a queued route", gateway.request(Method::POST, QUEUED)),
+    ];
+    for (case, request) in requests {
+        let before = upstream.posts().len();
         let reply = Reply::to(request.body("{")).await;
-        assert_eq!(
-            (reply.status, reply.header("ratelimit-limit"), &upstream.seen().pop().unwrap().body[..]),
-            (200, "", &b"{"[..])
-        );
+        assert_eq!(reply.status, 200, "{case}");
+        assert_eq!(reply.header("ratelimit-limit"), "", "{case}");
+        assert_eq!(upstream.posts().len(), before + 1, "a request {case} was not forwarded");
+        assert_eq!(upstream.posts()[before].body, "{", "{case}");
     }
-    assert!(
-        gateway.admin_get("/metrics").await.text.contains(r#"paceline_shadow_refusals_total{route="POST /v2/sms"} 2"#)
-    );
+    let metrics = gateway.admin_get("/metrics").await.text;
+    assert_contains!(metrics, r#"paceline_shadow_refusals_total{route="POST /v2/sms"} 2"#);
+}
 
+#[tokio::test]
+async fn a_shadow_quota_counts_but_does_not_refuse() {
+    let upstream = Upstream::start().await;
     let gateway = Paceline::serve(&format!("{}quotas.api.shadow = true", hourly(1)), &upstream.url).await;
-    assert_eq!([gateway.get("/").await.status, gateway.get("/").await.status], [200; 2]);
+    assert_eq!(gateway.get("/").await.status, 200);
+    assert_eq!(gateway.get("/").await.status, 200);
     assert_eq!(gateway.admin_get("/api/overview").await.json()["tightest"][0]["used"], 100);
 }
 
@@ -45,23 +54,26 @@ async fn a_shadow_quotas_key_is_no_reason_to_refuse() {
         routes.'/*'.enforce = ['trial', 'api']";
     let gateway = Paceline::serve(policy, &upstream.url).await;
     for body in ["{}".into(), "{".into(), r#"{"team":[]}"#.into(), "x".repeat(2 << 20)] {
-        assert_eq!(Reply::to(gateway.request(Method::POST, "/").body(body.clone())).await.status, 200);
-        assert_eq!(upstream.seen().pop().unwrap().body.len(), body.len());
+        assert_eq!(Reply::to(gateway.request(Method::POST, "/").body(body.clone())).await.status, 200, "{body:.20}");
+        assert_eq!(upstream.seen().pop().unwrap().body.len(), body.len(), "{body:.20}");
     }
     assert_eq!(gateway.get("/").await.status, 429, "the other quota has counted them");
 }
 
 #[tokio::test]
-async fn a_store_that_is_away_denies_nothing_in_the_shadow() {
-    let (mut redis, upstream) = (Redis::start(&[]), Upstream::start().await);
+async fn shadow_mode_denies_nothing_while_redis_is_down() {
+    let mut redis = Redis::start(&[]);
+    let upstream = Upstream::start().await;
     let node = |more: &str| {
         let policy = format!("{}counters.on_failure = 'deny'\n{more}", hourly(9));
         Setup::new("serve", &policy, &upstream.url).env("PACELINE_COUNTERS", &redis.url)
     };
-    let nodes = [node("").arg("--shadow").start().await, node("quotas.api.shadow = true").start().await];
+    let by_flag = node("").arg("--shadow").start().await;
+    let by_policy = node("quotas.api.shadow = true").start().await;
     redis.kill();
-    for node in nodes {
-        assert_eq!([node.get("/").await.status, node.get("/").await.status], [200; 2]);
+    for (case, node) in [("--shadow", by_flag), ("shadow = true", by_policy)] {
+        assert_eq!(node.get("/").await.status, 200, "{case}");
+        assert_eq!(node.get("/").await.status, 200, "{case}");
     }
 }
 
@@ -72,5 +84,6 @@ async fn half_a_body_is_not_forwarded_as_a_whole_one() {
     let head = format!("POST {DIRECT} HTTP/1.1\r\nx-api-key: k\r\ntransfer-encoding: chunked\r\n\r\n");
     let mut client = connect(gateway.address(), &format!("{head}2\r\n{{}}\r\n")).await;
     client.write_all(b"no chunk\r\n").await.unwrap();
-    assert!(read_until(&mut client, "\r\n").await.contains("400") && upstream.seen().is_empty());
+    assert_contains!(read_until(&mut client, "\r\n").await, "400");
+    assert_eq!(upstream.seen().len(), 0, "nothing may reach the upstream");
 }
