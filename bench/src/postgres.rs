@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use paceline::Clock;
 use paceline_core::time::Span;
+use paceline_engine::Clock;
 use paceline_queue::message::{Lane, NewMessage, Payload, Routing};
 use paceline_queue::store::postgres::Postgres;
 use paceline_queue::store::{Accepted, Capacity, MessageStore};
@@ -32,7 +32,13 @@ fn message(senders: u32) -> NewMessage {
     let keys = vec![("sender".into(), sender.as_str().into()), ("recipient".into(), to.as_str().into())];
     NewMessage {
         lane: Lane { account: "acme".into(), route: "POST /v2/whatsapp/messages".into(), sender: sender.into() },
-        routing: Routing { method: "POST".into(), path: "/v2/whatsapp/messages".into(), keys, had_limits: Some(true) },
+        routing: Routing {
+            method: "POST".into(),
+            path: "/v2/whatsapp/messages".into(),
+            keys,
+            had_limits: Some(true),
+            costs: Vec::new(),
+        },
         urgency: 5,
         order: Some(to.as_str().into()),
         external_id: Some(to),

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::Result;
-use paceline::engine::{Counters, SHARDS};
-use paceline::{Clock, Dialect, Limit};
+use paceline::Limit;
 use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_engine::Clock;
+use paceline_engine::store::{Counters, SHARDS};
 
 use crate::limiter::{self, key};
 use crate::table_head;
@@ -26,14 +27,14 @@ pub fn run() -> Result<()> {
     ]);
     let limits =
         vec![Limit::token_bucket(1_000_000_000, Duration::from_secs(1)), Limit::fixed_window(1_000_000_000, HOUR)];
-    let allowance = &Arc::new(Allowance::new("api", &["key"], limits, Dialect::default())?);
+    let allowance = &Arc::new(Allowance::new("api", &["key"], limits)?);
     for keys in [500_000, 5_000_000] {
         let clock = Clock::manual(UNIX_EPOCH);
         let counters = Counters::new(keys, clock.clone());
         let take = |number| {
-            let parts = [Part { allowance, key: key(number).into() }].into_iter().collect();
-            let (claim, began) = (Claim { cost: 1, owner: Owner::named("", true), parts }, Instant::now());
-            assert!(!counters.take(&claim).0.refused);
+            let claim = Claim::single(Owner::named("", true), Part::new(allowance, key(number).into(), 1));
+            let began = Instant::now();
+            assert!(!counters.take(&claim).decision.refused);
             began.elapsed()
         };
         let growing = (0..keys).map(take).max().unwrap_or_default();

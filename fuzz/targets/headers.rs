@@ -4,22 +4,24 @@
 use std::sync::LazyLock;
 
 use http::{HeaderMap, Method, StatusCode};
-use paceline::Policy;
+use paceline_core::answer::AnswerHead;
 use paceline_core::headers::Wishes;
-use paceline_core::judge::{Attempt, Judgement};
+use paceline_core::judge::{Attempt, Judge};
+use paceline_core::policy::Policy;
 use paceline_core::schedule::{Arrival, Bounds, Scheduler, Ticket};
 use paceline_core::time::{Mono, Now, Span};
 
-static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline::parse_policy("preset = 'ycloud'").unwrap().for_caller());
+static POLICY: LazyLock<Policy> =
+    LazyLock::new(|| paceline_engine::parse_policy("preset = 'ycloud'").unwrap().for_caller());
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let (mut scheduler, mut now) = (Scheduler::new(Bounds::of(&POLICY)), Now::at(1_800_000_000_000_000));
-    let request = POLICY.reclassify(&Method::GET, "/v2/balance", "acme", &[]);
+    let request = POLICY.reclassify(&Method::GET, "/v2/balance", "acme", &[], &[]);
     let claim = request.claim(&request.route.pace, &Default::default());
     for (number, response) in (0..).zip(text.split("\n\n")) {
         let lines = response.lines().filter_map(|line| line.split_once(": "));
         let headers: HeaderMap = lines.filter_map(|(name, value)| name.parse().ok().zip(value.parse().ok())).collect();
-        let ticket = Ticket::new(Wishes::read(&headers).urgency_on(request.route), number);
+        let ticket = Ticket::new(request.route.urgency(Wishes::read(&headers)), number);
         let arrival = Arrival {
             ticket,
             not_before: Mono(0),
@@ -36,7 +38,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         let Some(Ok(mut grant)) = answer else { return };
         scheduler.depart(&mut grant, now);
         let status = if response.starts_with("429") { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK };
-        let judgement = Judgement::of(Attempt::Answered { status, headers: &headers, body: b"" }, &claim, now.wall);
+        let attempt = Attempt::Answered { head: AnswerHead { status, headers: &headers }, body: b"" };
+        let judgement = Judge { claim: &claim, policy: Some(&POLICY) }.judge(attempt, now.wall);
         scheduler.learn(&grant, &judgement, now);
         scheduler.shared_gates(&grant, now);
         scheduler.release(grant, now);

@@ -3,17 +3,17 @@
 
 use std::sync::LazyLock;
 
-use paceline::Policy;
 use paceline_core::classify::{Account, Facts};
+use paceline_core::policy::Policy;
 use serde_json::Value;
 
 const TEXT: &str =
     "keys.k.json = ['/from', '/a/1/b']\nquotas.q = { per = ['k'], limits = [] }\nroutes.'/*'.enforce = ['q']";
-static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline::parse_policy(TEXT).unwrap());
+static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline_engine::parse_policy(TEXT).unwrap());
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     let (head, ()) = http::Request::new(()).into_parts();
-    let facts = Facts { head: &head, body, account: &Account::anonymous(), peer: None };
+    let facts = Facts { head: &head, body: Some(body), account: &Account::anonymous(), peer: None };
     let (Ok(request), Ok(json)) = (POLICY.classify(&POLICY.routes[0], facts), serde_json::from_slice::<Value>(body))
     else {
         return;

@@ -3,9 +3,9 @@
 
 use std::sync::LazyLock;
 
-use paceline::Policy;
+use paceline_core::policy::Policy;
 
-static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline::parse_policy("preset = 'ycloud'").unwrap());
+static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline_engine::parse_policy("preset = 'ycloud'").unwrap());
 
 libfuzzer_sys::fuzz_target!(|path: &str| {
     let route = |path: &str| POLICY.route(&http::Method::POST, path, &Default::default()).map(|route| route.index).ok();

@@ -12,7 +12,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let Ok(bucket) = text.parse::<Limit>() else { return };
     let (quantity, period) = (bucket.quantity(), bucket.period());
     for limit in [bucket, Limit::fixed_window(quantity, period), Limit::sliding_window(quantity, period)] {
-        let Ok(allowance) = Allowance::new("api", &[], vec![limit], Default::default()) else { continue };
+        let Ok(allowance) = Allowance::new("api", &[], vec![limit]) else { continue };
         let (mut usage, mut now) = (Usage::default(), Now::at(1_800_000_000_000_000));
         for _ in 0..3 {
             let mut decision = Decision::default();

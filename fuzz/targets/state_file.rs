@@ -9,13 +9,14 @@ use std::io::{Seek, Write};
 use std::sync::LazyLock;
 use std::time::{Duration, UNIX_EPOCH};
 
-use paceline::engine::{Counters, Saved};
-use paceline::{Clock, Policy};
+use paceline_core::policy::Policy;
 use paceline_core::time::{Now, Span};
+use paceline_engine::Clock;
+use paceline_engine::store::{Counters, Saved};
 
 const TEXT: &str = "routes.'/*'.enforce = ['q']\nquotas.q = { per = [], limits = [{ rate = '9/s' }, \
     { rate = '9/min', algorithm = 'fixed_window' }, { rate = '9/min', algorithm = 'sliding_window' }] }";
-static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline::parse_policy(TEXT).unwrap());
+static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline_engine::parse_policy(TEXT).unwrap());
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut file = tempfile::tempfile().unwrap();
@@ -27,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok((then, keys)) = postcard::from_bytes::<(Now, Vec<Saved>)>(bytes) else { return };
     let counters = Counters::new(1_000, Clock::manual(UNIX_EPOCH + Duration::from_secs(1_800_000_000)));
     keys.into_iter().for_each(|key| counters.restore(key, then, Span::ZERO, counters.clock().now()));
-    let request = POLICY.reclassify(&http::Method::GET, "/", "", &[]);
+    let request = POLICY.reclassify(&http::Method::GET, "/", "", &[], &[]);
     drop(counters.take(&request.claim(&request.route.enforce, &Default::default())));
     counters.sweep();
 });

@@ -2,8 +2,13 @@
 #![no_main]
 
 use paceline_core::time::Wall;
-use paceline_queue::ycloud::{Fields, event, is_signed};
+#[allow(dead_code, reason = "the gateway uses the rest")]
+#[path = "../../crates/paceline-server/src/provider/ycloud.rs"]
+mod ycloud;
+
+use paceline_core::request::Fields;
 use ring::hmac;
+use ycloud::{event, is_signed};
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
     let ((signature, body), now) = (text.split_once('\n').unwrap_or((text, "")), Wall(1_800_000_000_000_000));

@@ -41,8 +41,8 @@ impl From<anyhow::Error> for Failure {
     }
 }
 
-impl From<paceline::LoadError> for Failure {
-    fn from(error: paceline::LoadError) -> Self {
+impl From<paceline_engine::LoadError> for Failure {
+    fn from(error: paceline_engine::LoadError) -> Self {
         Self::Usage(error.to_string())
     }
 }

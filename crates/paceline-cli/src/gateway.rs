@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::builder::BoolishValueParser;
-use paceline::Policy;
+use paceline_core::policy::Policy;
 use paceline_core::policy::Side;
 use paceline_server::{Destination, Gateway, Mode, Options, PolicySource, Started};
 use tokio::signal::unix::{SignalKind, signal};

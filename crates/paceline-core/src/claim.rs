@@ -1,27 +1,45 @@
 //! What a request asks of the counters.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use compact_str::CompactString;
 use http::HeaderValue;
 use sha2::{Digest, Sha256};
 use smallvec::SmallVec;
 
-use crate::headers::{self, Dialect};
+use crate::answer::{AnswerMatch, SettleRule};
 use crate::limit::{Algorithm, InvalidLimit, Limit};
-use crate::policy::BodyMatch;
 use crate::problem::Wording;
-use crate::time::Span;
 
-/// A cost, and the counters that it touches. It is taken all or not at all.
+/// The units that a request asks of each of its quotas. It is taken all or not at all.
 #[derive(Clone, Debug)]
 pub struct Claim<'p> {
-    /// The units to take from every limit.
-    pub cost: u32,
     /// Who answers for the counters that it creates.
     pub owner: Owner,
     /// One part for each quota that applies.
     pub parts: SmallVec<[Part<'p>; 2]>,
+}
+
+impl<'p> Claim<'p> {
+    /// A claim on one quota.
+    pub fn single(owner: Owner, part: Part<'p>) -> Self {
+        Self { owner, parts: [part].into_iter().collect() }
+    }
+
+    /// Whether the answer will decide what any of its parts costs.
+    pub fn has_settle_rules(&self) -> bool {
+        self.parts.iter().any(|part| part.allowance.settle_rule.is_some())
+    }
+
+    /// Lowers each part's cost to the most that its limits ever admit. A caller's cost is only an estimate, and the
+    /// provider is the one to refuse it.
+    #[must_use]
+    pub fn capped(mut self) -> Self {
+        for part in &mut self.parts {
+            part.cost = part.allowance.limits.iter().map(Limit::burst).fold(part.cost, u32::min);
+        }
+        self
+    }
 }
 
 /// One quota's share of a claim.
@@ -31,6 +49,23 @@ pub struct Part<'p, K = CompactString> {
     pub allowance: &'p Arc<Allowance>,
     /// The values of the quota's keys, joined by [`KEY_SEPARATOR`].
     pub key: K,
+    /// The units to take from each of the quota's limits.
+    pub cost: u32,
+    /// Whether the cost is expected to change once the request has been answered.
+    pub is_estimate: bool,
+}
+
+impl<'p, K> Part<'p, K> {
+    /// A share of `cost` units, which is an estimate if the quota is settled by the answer.
+    #[inline]
+    pub fn new(allowance: &'p Arc<Allowance>, key: K, cost: u32) -> Self {
+        Self { allowance, key, cost, is_estimate: allowance.settle_rule.is_some() }
+    }
+
+    /// Whether its cost is more than one of its limits ever admits.
+    pub fn can_never_fit(&self) -> bool {
+        self.allowance.limits.iter().any(|limit| limit.burst() < self.cost)
+    }
 }
 
 /// Stands between the values in [`Part::key`]. No value contains it.
@@ -66,6 +101,12 @@ pub fn has_room(max: usize, total: usize, held: usize, more: usize) -> bool {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct QuotaId(pub u32);
 
+impl QuotaId {
+    fn of(description: &str) -> Self {
+        Self(u32::from_be_bytes(*Sha256::digest(description).first_chunk().expect("a digest has 32 bytes")))
+    }
+}
+
 pub(crate) const NAME_FORM: &str = "a name is a letter, then up to 63 letters, digits, `_` and `-`";
 
 /// Whether `name` can go into headers and metrics as it is.
@@ -89,19 +130,22 @@ pub struct Allowance {
     pub limits: Vec<Limit>,
     /// Whether any limit is on requests in flight.
     pub limits_concurrency: bool,
-    /// The error bodies by which the upstream says that it is used up, and the least wait after one.
-    pub throttled_by: Option<(BodyMatch, Span)>,
+    /// The answers by which the upstream says that the quota is used up.
+    pub throttled_by: Option<AnswerMatch>,
+    /// How the answer decides what a request costs, if it does.
+    pub settle_rule: Option<SettleRule>,
     /// Which of its keys places it in a cluster's shard. Without one, all its counters share a shard.
     pub shard_key: Option<usize>,
     /// For each limit, what a refused caller is told.
     pub(crate) refusals: Vec<Wording>,
-    /// `RateLimit-Policy` for a claim of this quota alone, unless that depends on the decision.
-    pub(crate) policy_header: Option<(Dialect, HeaderValue)>,
+    /// `RateLimit-Policy` for a claim of this quota alone, cached for each of the two drafts. It is `None` if it depends
+    /// on the decision.
+    pub(crate) policy_headers: [OnceLock<Option<HeaderValue>>; 2],
 }
 
 impl Allowance {
     /// Checks `limits` for the quota `name`, which counts for each value of the keys `per`.
-    pub fn new(name: &str, per: &[&str], limits: Vec<Limit>, dialect: Dialect) -> Result<Self, InvalidLimit> {
+    pub fn new(name: &str, per: &[&str], limits: Vec<Limit>) -> Result<Self, InvalidLimit> {
         if !is_name(name) {
             return Err(InvalidLimit(NAME_FORM.into()));
         }
@@ -111,13 +155,13 @@ impl Allowance {
                 return Err(InvalidLimit(format!("{twin} and {limit} count the same thing; keep the lower one")));
             }
         }
-        let digest = Sha256::digest(format!("{name}/{}", per.join("/")));
-        let mut allowance = Self {
-            id: QuotaId(u32::from_be_bytes([digest[0], digest[1], digest[2], digest[3]])),
+        Ok(Self {
+            id: QuotaId::of(&format!("{name}/{}", per.join("/"))),
             name: name.into(),
             level: per.last().copied().unwrap_or("global").into(),
             shadow: false,
             throttled_by: None,
+            settle_rule: None,
             shard_key: (!per.is_empty()).then_some(0),
             limits_concurrency: limits.iter().any(|limit| limit.algorithm == Algorithm::InFlight),
             refusals: limits
@@ -125,9 +169,23 @@ impl Allowance {
                 .map(|limit| Wording::new(format!("The {name} limit of {limit} is used up.")))
                 .collect(),
             limits,
-            policy_header: None,
-        };
-        allowance.policy_header = headers::prepare_policy(&allowance, dialect).map(|value| (dialect, value));
+            policy_headers: Default::default(),
+        })
+    }
+
+    /// The limits of a limiter or a pacer that a program builds. One with no `name` is known in stores by its limits, so
+    /// that two which differ never share their counters.
+    pub fn keyed(name: Option<&str>, limits: Vec<Limit>) -> Result<Self, InvalidLimit> {
+        let mut allowance = Self::new(name.unwrap_or("default"), &["key"], limits)?;
+        if name.is_none() {
+            // This text names counters in Redis, so it must not change with the way that limits are displayed.
+            let describe = |limit: &Limit| {
+                format!("{} {} {} {}", limit.algorithm.name(), limit.quantity, limit.capacity, limit.seconds())
+            };
+            let mut limits: Vec<String> = allowance.limits.iter().map(describe).collect();
+            limits.sort_unstable();
+            allowance.id = QuotaId::of(&limits.join(","));
+        }
         Ok(allowance)
     }
 }

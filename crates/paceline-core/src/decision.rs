@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::claim::Allowance;
+use crate::claim::{Allowance, Part};
 use crate::limit::{Algorithm, Limit, Usage};
 use crate::problem::{Kind, Problem};
 use crate::time::{Mono, Now, Span};
@@ -85,9 +85,10 @@ impl<'p> Standing<'p> {
 }
 
 impl<'p> Decision<'p> {
-    /// The first step, for each part of the claim: finds out whether `cost` fits.
+    /// The first step, for each part of the claim: finds out whether its cost fits. `position` is its index in the claim.
     #[inline(always)]
-    pub fn check(&mut self, part: usize, allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Now) {
+    pub fn check<K>(&mut self, position: usize, part: &Part<'p, K>, usage: &mut Usage, now: Now) {
+        let Part { allowance, cost, .. } = *part;
         usage.advance(&allowance.limits, now);
         for (index, (limit, counter)) in allowance.limits.iter().zip(usage.counters()).enumerate() {
             let wait = counter.wait(limit, cost, now.mono);
@@ -95,7 +96,7 @@ impl<'p> Decision<'p> {
                 continue;
             }
             if allowance.shadow {
-                self.shadowed |= 1 << part;
+                self.shadowed |= 1 << position;
                 continue;
             }
             let new = Standing { allowance, index: index as u32, remaining: counter.remaining(limit), reset: wait };
@@ -114,7 +115,8 @@ impl<'p> Decision<'p> {
 
     /// The second step, for each part that it [`charges`](Self::charges). Returns when the part is whole again.
     #[inline(always)]
-    pub fn charge(&mut self, allowance: &'p Allowance, usage: &mut Usage, cost: u32, now: Mono) -> Mono {
+    pub fn charge<K>(&mut self, part: &Part<'p, K>, usage: &mut Usage, now: Mono) -> Mono {
+        let Part { allowance, cost, is_estimate, .. } = *part;
         let mut whole_in = Span::ZERO;
         for (index, (limit, counter)) in allowance.limits.iter().zip(usage.counters_mut()).enumerate() {
             counter.charge(limit, cost, now);
@@ -123,7 +125,8 @@ impl<'p> Decision<'p> {
             if allowance.shadow {
                 continue;
             }
-            if remaining < cost && limit.algorithm != Algorithm::InFlight {
+            // Units in flight and estimates may come back at any moment, so no wait is announced for them.
+            if remaining < cost && limit.algorithm != Algorithm::InFlight && !is_estimate {
                 self.wait = self.wait.max(counter.wait(limit, cost, now));
             }
             let new = Standing { allowance, index: index as u32, remaining, reset };
@@ -153,16 +156,42 @@ impl<'p> Decision<'p> {
         Self { refused: true, wait: Span::secs(5), ..Self::default() }
     }
 
-    /// The 429, if the claim was refused.
+    /// Whether the claim was refused because its cost is more than a limit ever admits.
+    #[inline]
+    pub fn can_never_fit(&self) -> bool {
+        self.refused && self.wait == Span::FOREVER
+    }
+
+    /// Makes an admission show that `part` has come to cost `units`.
+    pub fn amend(&mut self, part: &Part, units: u32) {
+        if units < part.cost {
+            self.wait = Span::ZERO;
+        }
+        if let Some(standing) = self.standing.as_mut().filter(|standing| standing.allowance.id == part.allowance.id) {
+            standing.remaining = standing.remaining.saturating_add(part.cost).saturating_sub(units);
+        }
+    }
+
+    /// The 429 or the 413, if the claim was refused.
     pub fn problem(&self) -> Option<Problem<'p>> {
-        self.refused.then(|| match &self.standing {
-            Some(standing) => Problem::refusal(standing),
+        self.refused.then(|| match self.standing {
+            Some(standing) if self.can_never_fit() => {
+                let (name, limit) = (&standing.allowance.name, standing.limit());
+                Problem::new(
+                    Kind::TooLarge,
+                    format!("This request costs more than the {name} limit of {limit} ever admits."),
+                )
+            }
+            Some(Standing { allowance, index, .. }) => Problem::worded(&allowance.refusals[index as usize])
+                .of_quota(&allowance.name)
+                .at_level(&allowance.level),
             None => Problem::new(Kind::TooManyRequests, "Too many different keys are in use.").retry_after(self.wait),
         })
     }
 
-    /// The seconds for `Retry-After`: on a refusal, and on a success after which the next must wait over a second.
+    /// The seconds for `Retry-After`: on a refusal that ends, and on a success after which the next must wait over a second.
     pub fn retry_after(&self) -> Option<u64> {
-        (self.refused || self.wait > Span::SECOND).then(|| self.wait.ceil_secs())
+        let must_wait = self.refused || self.wait > Span::SECOND;
+        (must_wait && !self.can_never_fit()).then(|| self.wait.ceil_secs())
     }
 }

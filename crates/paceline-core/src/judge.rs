@@ -1,11 +1,15 @@
 //! What an attempt means: what became of the request, what the pacer should learn, and whether to try again.
 
+use std::sync::LazyLock;
+
 use compact_str::{CompactString, ToCompactString};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
+use http::{HeaderName, HeaderValue, StatusCode};
 use serde_json::Value;
 
+use crate::answer::{AnswerHead, AnswerMatch};
 use crate::claim::Claim;
 use crate::headers::Report;
+use crate::policy::{ErrorFields, Policy};
 use crate::time::{Span, Wall};
 
 /// Says what became of a request that did not succeed.
@@ -20,13 +24,15 @@ pub enum Attempt<'a> {
     MaybeSent,
     /// The upstream answered.
     Answered {
-        /// The status.
-        status: StatusCode,
-        /// The headers.
-        headers: &'a HeaderMap,
-        /// The body of an error, if it is at hand. A success's is not looked at.
+        /// The status and the headers.
+        head: AnswerHead<'a>,
+        /// The beginning of the body, if the judge [needs it](Judge::needs_body).
         body: &'a [u8],
     },
+    /// A program's own call, which it says has succeeded or failed for good.
+    Done,
+    /// A program's own call, which it says was throttled, perhaps with a time to wait.
+    Throttled(Option<Span>),
 }
 
 /// What became of a request.
@@ -52,11 +58,6 @@ impl Outcome {
             Self::Unknown => Some(HeaderValue::from_static("unknown")),
         }
     }
-}
-
-/// Whether sending a request with `method` twice is harmless, unless its route says otherwise.
-pub fn is_idempotent(method: &Method) -> bool {
-    [Method::GET, Method::HEAD, Method::PUT, Method::DELETE].contains(method)
 }
 
 /// Which outcomes allow another attempt. One that was certainly not sent always does.
@@ -88,43 +89,132 @@ pub struct Judgement {
     pub throttle: Option<Throttle>,
     /// What the headers say about limits.
     pub report: Report,
-    /// The error body, if it is JSON.
-    pub error: Option<Value>,
+    /// Whether the answer matches the policy's `halt_on`.
+    pub halts: bool,
+    /// The code in an error's body.
+    pub code: Option<CompactString>,
+    /// The upstream's id for a request that failed.
+    pub request_id: Option<CompactString>,
+    /// Whether an error's body is JSON of a kind that the API itself would send, and no gateway in front of it.
+    has_body_of_api: bool,
 }
 
-impl Judgement {
-    /// An outcome, with nothing more to learn.
-    pub fn bare(outcome: Outcome) -> Self {
-        Self { outcome, status: None, throttle: None, report: Report::default(), error: None }
+/// Judges the attempts of one request.
+#[derive(Clone, Copy)]
+pub struct Judge<'j, 'p> {
+    /// The claim that they are made under.
+    pub claim: &'j Claim<'p>,
+    /// The policy, unless a program has given the limits itself.
+    pub policy: Option<&'j Policy>,
+}
+
+impl Judge<'_, '_> {
+    fn halt_on(&self) -> Option<&AnswerMatch> {
+        self.policy?.upstream.halt_on.as_ref()
     }
 
-    /// Judges an attempt that was made under `claim`.
-    pub fn of(attempt: Attempt, claim: &Claim, now: Wall) -> Self {
-        let (status, headers, body) = match attempt {
-            Attempt::NotSent => return Self::bare(Outcome::NotSent),
-            Attempt::MaybeSent => return Self::bare(Outcome::Unknown),
-            Attempt::Answered { status, headers, body } => (status, headers, body),
+    /// Whether the beginning of an answer's body must be read before it is judged. A success is held back for that only
+    /// if a match names its status, and an event stream never is.
+    pub fn needs_body(&self, head: AnswerHead) -> bool {
+        let of_quotas = self.claim.parts.iter().filter_map(|part| part.allowance.throttled_by.as_ref());
+        let mut matches = of_quotas.chain(self.halt_on());
+        head.status.as_u16() >= 400 || matches.any(|rule| rule.pointers(head).count() > 0) && !head.is_event_stream()
+    }
+
+    /// Judges one attempt.
+    pub fn judge(&self, attempt: Attempt, now: Wall) -> Judgement {
+        match attempt {
+            Attempt::NotSent => Judgement::bare(Outcome::NotSent),
+            Attempt::MaybeSent => Judgement::bare(Outcome::Unknown),
+            Attempt::Done => Judgement::done(),
+            Attempt::Throttled(retry_after) => Judgement::throttled(retry_after),
+            Attempt::Answered { head, body } => self.judge_answer(head, body, now),
+        }
+    }
+
+    fn judge_answer(&self, head: AnswerHead, body: &[u8], now: Wall) -> Judgement {
+        let AnswerHead { status, headers } = head;
+        let by_match = self.claim.parts.iter().enumerate().find_map(|(index, part)| {
+            let pause = part.allowance.throttled_by.as_ref()?.find(head, body)?;
+            Some(Throttle { part: Some(index), pause })
+        });
+        let answered = Judgement {
+            status: Some(status),
+            throttle: by_match.or((status == StatusCode::TOO_MANY_REQUESTS).then_some(Throttle::default())),
+            report: Report::read(headers, now),
+            halts: self.halt_on().is_some_and(|rule| rule.find(head, body).is_some()),
+            ..Judgement::bare(Outcome::Succeeded)
         };
-        let answered =
-            Self { status: Some(status), report: Report::read(headers, now), ..Self::bare(Outcome::Succeeded) };
-        if status.as_u16() < 400 {
+        if status.as_u16() < 400 && answered.throttle.is_none() && !answered.halts {
             return answered;
         }
 
-        let error: Option<Value> = serde_json::from_slice(body).ok();
-        let by_code = claim.parts.iter().enumerate().find_map(|(index, part)| {
-            let (codes, pause) = part.allowance.throttled_by.as_ref()?;
-            codes.matches(error.as_ref()?).then_some(Throttle { part: Some(index), pause: *pause })
-        });
-        let throttle = by_code.or((status == StatusCode::TOO_MANY_REQUESTS).then_some(Throttle::default()));
         // Another paceline further on knows better than its status can tell.
         let outcome = match headers.get(&OUTCOME_HEADER).map(HeaderValue::as_bytes) {
             Some(b"not-sent") => Outcome::NotSent,
             Some(b"unknown") => Outcome::Unknown,
-            _ if throttle.is_none() && !status.is_client_error() => Outcome::Unknown,
+            _ if answered.throttle.is_none() && status.as_u16() >= 500 => Outcome::Unknown,
             _ => Outcome::Refused,
         };
-        Self { outcome, throttle, error, ..answered }
+        static USUAL_FIELDS: LazyLock<ErrorFields> = LazyLock::new(ErrorFields::default);
+        let fields = self.policy.map_or(&*USUAL_FIELDS, |policy| &policy.upstream.error_fields);
+        let error: Value = serde_json::from_slice(body).unwrap_or_default();
+        let code = word_at(&error, &fields.code).map(|code| match word_at(&error, &fields.subcode) {
+            Some(subcode) => code + "/" + &subcode,
+            None => code,
+        });
+        let id_header = self.policy.map_or("x-request-id", |policy| policy.responses.request_id.as_str());
+        let request_id = word_at(&error, &fields.request_id).or_else(|| word(headers.get(id_header)?.to_str().ok()?));
+        Judgement { outcome, code, request_id, has_body_of_api: is_body_of_api(&error), ..answered }
+    }
+}
+
+/// Gateways that answer in JSON, such as Kong and Amazon's, give only a message and perhaps a request id.
+fn is_body_of_api(body: &Value) -> bool {
+    match body {
+        Value::Object(fields) => fields.keys().any(|name| !["message", "request_id"].contains(&name.as_str())),
+        other => other.is_array(),
+    }
+}
+
+/// The first of some fields that is present, if it is a number or one short word.
+fn word_at(body: &Value, pointers: &[String]) -> Option<CompactString> {
+    match pointers.iter().find_map(|pointer| body.pointer(pointer))? {
+        Value::String(text) => word(text),
+        other => other.as_u64().map(|number| number.to_compact_string()),
+    }
+}
+
+/// Anything but one short word might be personal, or break a log line.
+fn word(text: &str) -> Option<CompactString> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:=".contains(&byte));
+    (is_plain && text.len() <= 128).then(|| text.into())
+}
+
+impl Judgement {
+    /// An outcome, with nothing more to learn.
+    fn bare(outcome: Outcome) -> Self {
+        Self {
+            outcome,
+            status: None,
+            throttle: None,
+            report: Report::default(),
+            halts: false,
+            code: None,
+            request_id: None,
+            has_body_of_api: false,
+        }
+    }
+
+    /// That of a program's own call that has succeeded, or failed for good.
+    pub fn done() -> Self {
+        Self::bare(Outcome::Succeeded)
+    }
+
+    /// That of a program's own call that was throttled.
+    pub fn throttled(retry_after: Option<Span>) -> Self {
+        let report = Report { retry_after, ..Report::default() };
+        Self { throttle: Some(Throttle::default()), report, ..Self::bare(Outcome::Refused) }
     }
 
     /// Whether another attempt is both safe and worth making.
@@ -139,15 +229,10 @@ impl Judgement {
 
     /// Whether it is a refusal that an ingress may have given in the API's place, as one does during a deploy.
     pub fn may_be_from_an_ingress(&self) -> bool {
-        // Gateways that answer in JSON, such as Kong and Amazon's, give only a message and perhaps a request id.
-        let is_from_the_api = |body: &Value| match body {
-            Value::Object(fields) => fields.keys().any(|name| !["message", "request_id"].contains(&name.as_str())),
-            other => other.is_array(),
-        };
         self.outcome == Outcome::Refused
             && self.throttle.is_none()
             && self.status.is_some_and(|status| matches!(status.as_u16(), 403 | 404 | 408))
-            && !self.error.as_ref().is_some_and(is_from_the_api)
+            && !self.has_body_of_api
     }
 
     /// The wait before the next attempt, after `attempts` of them: full jitter, and never less than the upstream asks.
@@ -156,26 +241,5 @@ impl Judgement {
             (Span::millis(50), Span::millis(500 << attempts.saturating_sub(1).min(6)).min(Span::secs(30)));
         let jittered = least + Span(random % (most - least).0);
         jittered.max(self.report.retry_after.unwrap_or_default()).max(self.throttle.unwrap_or_default().pause)
-    }
-
-    /// The error's code, with Meta's own where YCloud passes it on.
-    pub fn code(&self) -> Option<CompactString> {
-        let code = self.word(&["/error/code", "/code"])?;
-        Some(self.word(&["/error/whatsappApiError/code"]).map_or(code.clone(), |inner| code + "/" + &inner))
-    }
-
-    /// The upstream's id for the request, from the error body.
-    pub fn request_id(&self) -> Option<CompactString> {
-        self.word(&["/error/requestId", "/requestId", "/error/fbtrace_id"])
-    }
-
-    /// The first of some fields that is one short word: anything else might be personal, or break a log line.
-    fn word(&self, pointers: &[&str]) -> Option<CompactString> {
-        let text = match pointers.iter().find_map(|pointer| self.error.as_ref()?.pointer(pointer))? {
-            Value::String(text) => text.to_compact_string(),
-            other => other.as_u64()?.to_compact_string(),
-        };
-        (text.len() <= 64 && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte)))
-            .then_some(text)
     }
 }

@@ -1,13 +1,28 @@
 //! The decisions behind paceline. Nothing here does I/O, reads a clock or draws a random number: time, seeds and
 //! the environment are arguments, so every behaviour can be tested on a virtual clock.
 //!
-//! A request is [`classify`]-ed under a [`policy`] into a [`claim`]. Counters take the claim against their
-//! [`limit`]s and give a [`decision`], which [`headers`] and [`problem`] put into words. On the way out,
-//! [`schedule`] says when a request may go, and [`judge`] what its answer means.
+//! The modules are layers. Each uses only those above it in this table, and a test keeps that so.
+//!
+//! | Module | Knows |
+//! |---|---|
+//! | [`time`] | Durations, and instants on the monotonic and the wall clock. |
+//! | [`limit`] | The algorithms, and the counter of one limit for one key. |
+//! | [`problem`] | paceline's own errors, and their bodies. |
+//! | [`request`] | How to read a path, a JSON body, a credential, an address and a phone number. |
+//! | [`answer`] | How to recognise an answer, and to read a request's true cost from it. |
+//! | [`claim`] | What a request asks of the counters. |
+//! | [`decision`] | Whether a claim fits. |
+//! | [`headers`] | The rate-limit headers, in both directions. |
+//! | [`plans`] | The plans that are given out while running. |
+//! | [`policy`] | The policy file. |
+//! | [`classify`] | How a policy turns a request into a claim. |
+//! | [`judge`] | What the result of an attempt means. |
+//! | [`schedule`] | When a paced request may go. |
 //!
 //! Programs should depend on the `paceline` crate, which adds clocks, storage and middleware. This crate's API
 //! serves that one, and changes with it.
 
+pub mod answer;
 pub mod claim;
 pub mod classify;
 pub mod decision;
@@ -17,5 +32,6 @@ pub mod limit;
 pub mod plans;
 pub mod policy;
 pub mod problem;
+pub mod request;
 pub mod schedule;
 pub mod time;

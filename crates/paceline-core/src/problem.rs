@@ -1,36 +1,49 @@
-//! The one place where paceline's own refusals and failures become responses.
+//! The one place where paceline's own refusals and failures get their status and their body.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
-use http::{HeaderMap, HeaderValue, Response, StatusCode};
-use serde::Serialize;
+use http::{HeaderValue, StatusCode};
+use serde::{Deserialize, Serialize};
 
-use crate::decision::Standing;
-use crate::policy::Responses;
 use crate::time::Span;
 
 /// The shape of error bodies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub enum ErrorStyle {
     /// RFC 9457 problem details.
     #[default]
     Problem,
-    /// YCloud's `{"error": {…}}`.
-    YCloud,
+    /// A provider's own shape.
+    Template(Box<ErrorTemplate>),
+}
+
+/// A provider's JSON errors, as a file in `presets/errors` describes them.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ErrorTemplate {
+    /// The body, with the marks `{status}`, `{code}`, `{message}` and `{request_id}`.
+    body: String,
+    codes: HashMap<Kind, String>,
+    /// The code of a 429, by the last key of the quota that refuses.
+    codes_by_key: HashMap<String, String>,
 }
 
 impl ErrorStyle {
-    /// What follows the request's id.
-    fn closing(self) -> &'static [u8] {
-        if self == Self::YCloud { b"\"}}" } else { b"\"}" }
+    /// The value of `Content-Type`.
+    pub fn content_type(&self) -> HeaderValue {
+        match self {
+            Self::Problem => const { HeaderValue::from_static("application/problem+json") },
+            Self::Template(_) => const { HeaderValue::from_static("application/json") },
+        }
     }
 }
 
 /// What went wrong, in the terms that decide the status and the code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "each is named after its status or code")]
 pub enum Kind {
     BadRequest,
@@ -44,8 +57,6 @@ pub enum Kind {
     TooLarge,
     UnsupportedEncoding,
     Unprocessable,
-    AccountLimited,
-    SenderLimited,
     TooManyRequests,
     BadGateway,
     Unavailable,
@@ -53,50 +64,43 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// The status, and YCloud's code.
-    fn wire(self) -> (StatusCode, &'static str) {
+    fn status(self) -> StatusCode {
         match self {
-            Self::BadRequest => (StatusCode::BAD_REQUEST, "BAD_REQUEST"),
-            Self::KeyMissing => (StatusCode::BAD_REQUEST, "PARAM_MISSING"),
-            Self::KeyInvalid => (StatusCode::BAD_REQUEST, "PARAM_INVALID"),
-            Self::Unauthorized => (StatusCode::UNAUTHORIZED, "UNAUTHORIZED"),
-            Self::Forbidden => (StatusCode::FORBIDDEN, "FORBIDDEN"),
-            Self::NotFound => (StatusCode::NOT_FOUND, "NOT_FOUND"),
-            Self::RequestTimeout => (StatusCode::REQUEST_TIMEOUT, "BAD_REQUEST"),
-            Self::Conflict => (StatusCode::CONFLICT, "ALREADY_EXISTS"),
-            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "CONTENT_TOO_LARGE"),
-            Self::UnsupportedEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "BAD_REQUEST"),
-            Self::Unprocessable => (StatusCode::UNPROCESSABLE_ENTITY, "PARAM_INVALID"),
-            Self::AccountLimited => (StatusCode::TOO_MANY_REQUESTS, "ACCOUNT_RATE_LIMITED"),
-            Self::SenderLimited => (StatusCode::TOO_MANY_REQUESTS, "SENDER_RATE_LIMITED"),
-            Self::TooManyRequests => (StatusCode::TOO_MANY_REQUESTS, "TOO_MANY_REQUESTS"),
-            Self::BadGateway => (StatusCode::BAD_GATEWAY, "SERVICE_UNAVAILABLE"),
-            Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "SERVICE_UNAVAILABLE"),
-            Self::GatewayTimeout => (StatusCode::GATEWAY_TIMEOUT, "SERVICE_UNAVAILABLE"),
-        }
-    }
-
-    /// The kind of 429 for a quota whose last key is `level`.
-    pub fn limited_at(level: &str) -> Self {
-        match level {
-            "account" => Self::AccountLimited,
-            "sender" => Self::SenderLimited,
-            _ => Self::TooManyRequests,
+            Self::BadRequest | Self::KeyMissing | Self::KeyInvalid => StatusCode::BAD_REQUEST,
+            Self::Unauthorized => StatusCode::UNAUTHORIZED,
+            Self::Forbidden => StatusCode::FORBIDDEN,
+            Self::NotFound => StatusCode::NOT_FOUND,
+            Self::RequestTimeout => StatusCode::REQUEST_TIMEOUT,
+            Self::Conflict => StatusCode::CONFLICT,
+            Self::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Self::UnsupportedEncoding => StatusCode::UNSUPPORTED_MEDIA_TYPE,
+            Self::Unprocessable => StatusCode::UNPROCESSABLE_ENTITY,
+            Self::TooManyRequests => StatusCode::TOO_MANY_REQUESTS,
+            Self::BadGateway => StatusCode::BAD_GATEWAY,
+            Self::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+            Self::GatewayTimeout => StatusCode::GATEWAY_TIMEOUT,
         }
     }
 }
 
-/// The message of a refusal, and its body in each style once that has been needed: a flood of refusals is the load
-/// that a limiter must bear best.
+/// An error's body, cut in two where the request's id goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct SplitBody {
+    before_id: String,
+    after_id: String,
+}
+
+/// The message of one limit's 429, with its body cached after the first use: a flood of refusals is the load that a
+/// limiter must bear best. A limit belongs to one policy, so its body is only ever needed in one style.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Wording {
     message: String,
-    bodies: [OnceLock<Vec<u8>>; 2],
+    body: OnceLock<SplitBody>,
 }
 
 impl Wording {
     pub(crate) fn new(message: String) -> Self {
-        Self { message, bodies: Default::default() }
+        Self { message, body: OnceLock::new() }
     }
 }
 
@@ -110,23 +114,22 @@ pub struct Problem<'p> {
     pub message: Cow<'p, str>,
     /// The quota that is used up.
     pub quota: Option<&'p str>,
+    /// For a 429, the name of the key whose value has had too much.
+    pub level: Option<&'p str>,
     /// When to come back.
     pub retry_after: Option<Span>,
-    pub(crate) wording: Option<&'p Wording>,
+    wording: Option<&'p Wording>,
 }
 
 impl<'p> Problem<'p> {
     /// A problem of `kind`.
     pub fn new(kind: Kind, message: impl Into<Cow<'p, str>>) -> Self {
-        Self { kind, message: message.into(), quota: None, retry_after: None, wording: None }
+        Self { kind, message: message.into(), quota: None, level: None, retry_after: None, wording: None }
     }
 
-    /// The 429 for a limit that is used up.
-    pub fn refusal(standing: &Standing<'p>) -> Self {
-        let Standing { allowance, index, .. } = *standing;
-        let wording = &allowance.refusals[index as usize];
-        let problem = Self::new(Kind::limited_at(&allowance.level), &wording.message);
-        Self { quota: Some(&allowance.name), wording: Some(wording), ..problem }
+    /// A 429 whose body is cached in `wording`.
+    pub(crate) fn worded(wording: &'p Wording) -> Self {
+        Self { wording: Some(wording), ..Self::new(Kind::TooManyRequests, &wording.message) }
     }
 
     /// The 503 while the shared counters cannot be reached, and the policy denies.
@@ -145,59 +148,65 @@ impl<'p> Problem<'p> {
         Self { retry_after: Some(wait), ..self }
     }
 
-    /// The HTTP status.
-    pub fn status(&self) -> StatusCode {
-        self.kind.wire().0
+    /// Names the quota that is used up.
+    #[must_use]
+    pub fn of_quota(self, quota: &'p str) -> Self {
+        Self { quota: Some(quota), ..self }
     }
 
-    /// The body up to the value of its last field, which is the request's id.
-    fn opening(&self, style: ErrorStyle) -> Vec<u8> {
-        let ((status, code), message, request_id) = (self.kind.wire(), &*self.message, "");
-        let body = match style {
-            ErrorStyle::YCloud => serde_json::to_vec(&YCloudBody {
-                error: YCloudError { status: status.as_u16(), code, message, request_id },
-            }),
-            ErrorStyle::Problem => serde_json::to_vec(&Details {
-                r#type: if self.quota.is_some() { QUOTA_EXCEEDED } else { "about:blank" },
-                title: status.canonical_reason().unwrap_or_default(),
-                status: status.as_u16(),
-                detail: message,
-                violated_policies: self.quota.map(|quota| [quota]),
-                request_id,
-            }),
-        };
-        let mut body = body.expect("strings and numbers always serialise");
-        body.truncate(body.len() - style.closing().len());
-        body
+    /// Names the key whose value has had too much.
+    #[must_use]
+    pub fn at_level(self, key: &'p str) -> Self {
+        Self { level: Some(key), ..self }
+    }
+
+    /// The HTTP status.
+    pub fn status(&self) -> StatusCode {
+        self.kind.status()
     }
 
     /// The response's body. A request id has no character that JSON escapes.
-    pub fn body(&self, style: ErrorStyle, request_id: &[u8]) -> Bytes {
-        let opening: Cow<[u8]> = match self.wording {
-            Some(wording) => wording.bodies[style as usize].get_or_init(|| self.opening(style)).into(),
-            None => self.opening(style).into(),
+    pub fn body(&self, style: &ErrorStyle, request_id: &[u8]) -> Bytes {
+        let body = match self.wording {
+            Some(wording) => wording.body.get_or_init(|| self.render(style)),
+            None => &self.render(style),
         };
-        [&opening, request_id, style.closing()].concat().into()
+        [body.before_id.as_bytes(), request_id, body.after_id.as_bytes()].concat().into()
     }
 
-    /// The whole response.
-    pub fn response(&self, style: &Responses, request_id: &[u8]) -> Response<Bytes> {
-        let content_type = match style.errors {
-            ErrorStyle::YCloud => const { HeaderValue::from_static("application/json") },
-            ErrorStyle::Problem => const { HeaderValue::from_static("application/problem+json") },
-        };
+    fn render(&self, style: &ErrorStyle) -> SplitBody {
+        match style {
+            ErrorStyle::Problem => self.render_details(),
+            ErrorStyle::Template(template) => self.render_template(template),
+        }
+    }
 
-        let mut headers = HeaderMap::with_capacity(8);
-        headers.insert(CONTENT_TYPE, content_type);
-        if let Some(wait) = self.retry_after {
-            headers.insert(RETRY_AFTER, wait.ceil_secs().max(1).into());
-        }
-        if self.kind == Kind::Unauthorized {
-            headers.insert(WWW_AUTHENTICATE, style.challenge.clone());
-        }
-        let mut response = Response::new(self.body(style.errors, request_id));
-        (*response.status_mut(), *response.headers_mut()) = (self.status(), headers);
-        response
+    fn render_details(&self) -> SplitBody {
+        let details = Details {
+            r#type: if self.quota.is_some() { QUOTA_EXCEEDED } else { "about:blank" },
+            title: self.status().canonical_reason().unwrap_or_default(),
+            status: self.status().as_u16(),
+            detail: &self.message,
+            violated_policies: self.quota.map(|quota| [quota]),
+            request_id: "",
+        };
+        let mut before_id = serde_json::to_string(&details).expect("strings and numbers always serialise");
+        // The id is the last field, so only its closing quote and the brace follow it.
+        let after_id = before_id.split_off(before_id.len() - 2);
+        SplitBody { before_id, after_id }
+    }
+
+    fn render_template(&self, template: &ErrorTemplate) -> SplitBody {
+        let by_key = self.level.and_then(|key| template.codes_by_key.get(key));
+        let code = by_key.or(template.codes.get(&self.kind)).map_or("", String::as_str);
+        let quoted = serde_json::Value::from(&*self.message).to_string();
+        let message = &quoted[1..quoted.len() - 1];
+        // The message goes in last, so that nothing in it is taken for a mark.
+        let fill = |text: &str| {
+            text.replace("{status}", self.status().as_str()).replace("{code}", code).replace("{message}", message)
+        };
+        let (before_id, after_id) = template.body.split_once("{request_id}").expect("every template has the mark");
+        SplitBody { before_id: fill(before_id), after_id: fill(after_id) }
     }
 }
 
@@ -212,19 +221,5 @@ struct Details<'a> {
     #[serde(rename = "violated-policies", skip_serializing_if = "Option::is_none")]
     violated_policies: Option<[&'a str; 1]>,
     #[serde(rename = "requestId")]
-    request_id: &'a str,
-}
-
-#[derive(Serialize)]
-struct YCloudBody<'a> {
-    error: YCloudError<'a>,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct YCloudError<'a> {
-    status: u16,
-    code: &'a str,
-    message: &'a str,
     request_id: &'a str,
 }

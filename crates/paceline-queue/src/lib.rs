@@ -14,7 +14,6 @@ pub mod rekey;
 mod seal;
 pub mod settings;
 pub mod store;
-pub mod ycloud;
 
 pub use queue::{Queue, Submission};
 pub use seal::Secret;

@@ -17,6 +17,11 @@ use sha2::{Digest, Sha256};
 /// A message's sequence number in its store. Later messages have higher numbers.
 pub type Seq = i64;
 
+/// Returns a time as the APIs show it: RFC 3339, in milliseconds.
+pub fn timestamp(time: Wall) -> String {
+    format!("{:.3}", jiff::Timestamp::from_microsecond(time.0 as i64).unwrap_or(jiff::Timestamp::MAX))
+}
+
 /// Returns when a message was accepted. A message's number is that time, made unique.
 pub fn accepted_at(seq: Seq) -> Wall {
     Wall(seq.unsigned_abs())
@@ -133,6 +138,8 @@ pub struct Routing {
     pub keys: Vec<(CompactString, CompactString)>,
     /// Whether its route queued or paced when it was accepted. Format versions 1 and 2 did not record that.
     pub had_limits: Option<bool>,
+    /// What it costs each quota that has its own `cost`, by the quota's name. Its body is not at hand when its turn is asked for.
+    pub costs: Vec<(CompactString, u32)>,
 }
 
 impl Routing {
@@ -149,8 +156,8 @@ impl Routing {
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> postcard::Result<Self> {
-        // The earlier formats end before the last field, and a zero byte there reads as `None`.
-        postcard::from_bytes(bytes).or_else(|_| postcard::from_bytes(&[bytes, &[0]].concat()))
+        // The earlier formats end before the last two fields, and zero bytes there read as `None` and an empty list.
+        postcard::from_bytes(bytes).or_else(|_| postcard::from_bytes(&[bytes, &[0, 0]].concat()))
     }
 }
 

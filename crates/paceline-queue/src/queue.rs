@@ -6,21 +6,21 @@ use std::sync::Arc;
 use bytes::Bytes;
 use compact_str::CompactString;
 use http::{Request, StatusCode};
-use paceline::Policy;
 use paceline_core::claim::QuotaId;
 use paceline_core::classify::Classified;
 use paceline_core::policy::ACCOUNT;
+use paceline_core::policy::Policy;
 use paceline_core::time::Wall;
 use serde_json::{Value, json};
 
 use crate::Secret;
 use crate::businesses::Businesses;
 use crate::drain::{Board, Spares};
+use crate::message::timestamp;
 use crate::message::{
     Change, Idempotency, Lane, Message, NewMessage, Payload, Routing, Selection, State, StoredThrottle,
 };
 use crate::store::{Accepted, Backlog, Capacity, Filter, QueueStore, Result};
-use crate::ycloud::timestamp;
 
 /// How many lanes one call of the store is given.
 const LANES_AT_ONCE: usize = 500;
@@ -81,6 +81,11 @@ impl Queue {
                 path: request.uri().path().into(),
                 keys,
                 had_limits: Some(route.holds_back()),
+                costs: classified
+                    .costs
+                    .iter()
+                    .map(|&(quota, units)| (policy.quotas[quota].base.name.as_str().into(), units))
+                    .collect(),
             },
             urgency,
             order: route.queue.as_ref().and_then(|queue| classified.value(queue.ordered_by?)).map(CompactString::from),

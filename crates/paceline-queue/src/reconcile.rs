@@ -1,9 +1,9 @@
 //! Settling an unknown message by the provider's word, and never by a guess.
 
+use paceline_core::request::{Fields, phone};
 use serde::{Deserialize, Serialize};
 
 use crate::message::{Message, Seq, State};
-use crate::ycloud;
 
 /// The provider's word that it has a message. Whatever status it reports, it proves that the message arrived.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -48,11 +48,27 @@ impl Event {
             _ => false,
         };
         let suspects: Vec<&Message> =
-            namesakes.iter().filter(may_have_arrived).filter(|m| ycloud::could_be_about(self, m)).collect();
+            namesakes.iter().filter(may_have_arrived).filter(|m| could_be_about(self, m)).collect();
         match suspects[..] {
             _ if suspects.iter().any(|message| message.state == State::Sending) => Proof::NotYet,
             [only] if only.state == State::Unknown => Proof::Settles(only.seq),
             _ => Proof::Nothing,
         }
     }
+}
+
+/// Whether `message` has the event's endpoint, sender and recipient.
+fn could_be_about(event: &Event, message: &Message) -> bool {
+    let Some(fields) = Fields::of(&message.body) else { return false };
+    let address = |text: &str| {
+        let bare = text.rsplit('<').next().unwrap_or(text).trim().trim_end_matches('>');
+        phone(bare).unwrap_or_else(|| bare.to_lowercase().into())
+    };
+    let to = fields.text("to").or_else(|| fields.text("recipient")).unwrap_or_default();
+    message.routing.path.to_ascii_lowercase().contains(&event.endpoint)
+        && event
+            .sender
+            .as_deref()
+            .is_none_or(|sender| fields.text("from").is_some_and(|from| address(&from) == address(sender)))
+        && to.split(',').any(|to| event.recipients.iter().any(|recipient| address(recipient) == address(to)))
 }

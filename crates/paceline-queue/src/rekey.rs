@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use paceline::Policy;
 use paceline_core::policy::Auth;
+use paceline_core::policy::Policy;
 use paceline_core::time::Wall;
 
 use crate::Queue;

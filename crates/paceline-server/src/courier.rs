@@ -6,15 +6,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderMap, Request, Response};
-use paceline::Policy;
-use paceline::engine::{Course, Enforcer, Turns};
 use paceline_core::judge::Outcome;
+use paceline_core::policy::Policy;
+use paceline_engine::Engine;
+use paceline_engine::pacing::Course;
 use paceline_queue::{Queue, drain};
 use tokio_util::sync::CancellationToken;
 
+use crate::listener::Watched;
 use crate::metrics::{Fate, Record, Recorder};
 use crate::node::Node;
-use crate::upstream::{Pool, Target};
+use crate::provider;
+use crate::upstream::{Body, Pool, Target};
 
 struct Courier {
     node: Arc<Node>,
@@ -27,6 +30,8 @@ pub(crate) async fn drain(node: Arc<Node>, target: Arc<Target>, stopping: Cancel
 }
 
 impl drain::Courier for Courier {
+    type Body = Watched;
+
     fn queue(&self) -> &Queue {
         &self.node.queue
     }
@@ -35,16 +40,17 @@ impl drain::Courier for Courier {
         self.node.policy.load_full()
     }
 
-    fn turns(&self) -> &Turns {
-        &self.node.turns
+    fn engine(&self) -> &Engine {
+        &self.node.engine
     }
 
-    fn enforcer(&self) -> &Enforcer {
-        &self.node.enforcer
+    fn ids_in(&self, reply: &[u8]) -> drain::ProviderIds {
+        provider::ids_in(reply)
     }
 
     fn attempted(&self, policy: &Arc<Policy>, course: &Course, took: Duration) {
-        let (Some((request, _)), mut record) = (course.under_policy, Record::default()) else { return };
+        let Some(request) = course.request() else { return };
+        let mut record = Record::default();
         record.fate = Fate::Drained;
         record.classified(request);
         record.paced(course);
@@ -59,9 +65,9 @@ impl drain::Courier for Courier {
         &self,
         request: Request<Bytes>,
         departing: impl FnMut() -> bool,
-    ) -> Result<Response<Bytes>, (Outcome, String)> {
+    ) -> Result<Response<Body>, (Outcome, String)> {
         self.pool
-            .fetch(request, &self.policy().upstream, departing)
+            .send(request.map(Body::from), &self.policy().upstream, None, departing)
             .await
             .map_err(|failure| (failure.outcome(), failure.cause))
     }

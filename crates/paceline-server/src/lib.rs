@@ -11,6 +11,7 @@ mod node;
 mod options;
 mod outbox;
 mod pipeline;
+mod provider;
 mod rekey;
 mod reload;
 mod run;

@@ -5,14 +5,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
-use paceline::Policy;
-use paceline::engine::{Enforcer, Turns};
+use paceline_core::policy::Policy;
+use paceline_engine::Engine;
+use paceline_engine::identity::SingleFlight;
 use paceline_queue::Queue;
 use paceline_queue::drain::Verification;
 
 use crate::metrics::{History, Metrics};
 use crate::options::{Destination, Mode, PolicySource};
-use crate::pipeline::{Flights, Lookups};
 use crate::state::{PlanFile, SaveRequests};
 use crate::upstream::Target;
 
@@ -27,17 +27,15 @@ pub(crate) struct Node {
     pub target: OnceLock<Arc<Target>>,
     pub state_folder: PathBuf,
 
-    pub enforcer: Enforcer,
+    pub engine: Engine,
     pub plan_file: PlanFile,
     pub saves: SaveRequests,
-    pub turns: Turns,
     pub queue: Queue,
     pub webhook_secret: Option<String>,
 
     /// The `auth.verify` calls under way, by account.
-    pub verifications: Flights<Option<Verification>>,
+    pub verifications: SingleFlight<Option<Verification>>,
     pub lookup_target: Option<Arc<Target>>,
-    pub lookups: Lookups,
 
     pub metrics: Metrics,
     pub history: parking_lot::Mutex<History>,
@@ -53,6 +51,6 @@ pub(crate) struct Node {
 
 impl Node {
     pub fn save_plans(&self) -> std::io::Result<()> {
-        self.plan_file.save(&self.enforcer.plans)
+        self.plan_file.save(&self.engine.plans)
     }
 }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use http::Uri;
-use paceline::{LoadError, Policy};
+use paceline_core::policy::Policy;
+use paceline_engine::LoadError;
 use paceline_queue::Secret;
 pub use paceline_queue::store::postgres::Url as QueueUrl;
 
@@ -107,9 +108,9 @@ impl PolicySource {
     pub fn load(&self) -> Result<Policy, LoadError> {
         match self {
             // Parsing takes many times a file's size, which the allocator would keep until this thread needs more.
-            Self::File(path) => (paceline::load_policy(path), mimalloc::collect(true)).0,
+            Self::File(path) => (paceline_engine::load_policy(path), mimalloc::collect(true)).0,
             Self::Learned => Ok(Policy::learning()),
-            Self::Preset(name) => Ok(paceline::parse_policy(&format!("preset = {name:?}"))?),
+            Self::Preset(name) => Ok(paceline_engine::parse_policy(&format!("preset = {name:?}"))?),
         }
     }
 }

@@ -44,7 +44,7 @@ impl Node {
         if verification == Some(Verification::Unauthorized) {
             return Err(NotRekeyed::Refused);
         }
-        let moved = self.queue.rekey(&policy, replacement, self.turns.now().wall).await;
+        let moved = self.queue.rekey(&policy, replacement, self.engine.now().wall).await;
         let moved = moved.map_err(|error| NotRekeyed::Unfit(error.into()))?;
         tracing::info!(from = ?account, to = ?heir, messages = moved.moved, "messages have a new credential");
         let mut moved_before_to = self.queue.board.settings.read().successors(account);

@@ -43,12 +43,12 @@ impl Node {
 
     /// Shortens the stored pauses that began under a longer `max_pause`.
     pub async fn keep_to_max_pause(&self) -> Result<(), StoreError> {
-        let latest = self.turns.now().wall + self.policy.load().upstream.max_pause;
+        let latest = self.engine.now().wall + self.policy.load().upstream.max_pause;
         self.queue.shorten_pauses(latest, |_, _| true, |_| true).await
     }
 
     pub async fn follow_renamed_accounts(&self) -> Result<(), StoreError> {
-        self.queue.follow_renamed_accounts(&self.policy.load_full(), self.turns.now().wall).await
+        self.queue.follow_renamed_accounts(&self.policy.load_full(), self.engine.now().wall).await
     }
 
     pub async fn warn_of_lost_routes(&self) -> Result<Vec<String>, StoreError> {
@@ -75,12 +75,11 @@ impl Node {
         }
         self.mode.allows(&new)?;
         let mut warnings = new.warnings_after(&old);
-        if self.enforcer.store.get().is_some_and(paceline::redis::Store::is_cluster) {
+        if self.engine.store.get().is_some_and(paceline_engine::store::redis::Store::is_cluster) {
             let moved = |quota| format!("{quota} is now linked to other quotas, and starts afresh in other shards");
             warnings.extend(new.resharded_since(&old).map(moved));
         }
-        self.enforcer.counters.set_policy(&new);
-        self.turns.with(|scheduler, now| scheduler.set_policy(&new, now));
+        self.engine.set_policy(&new);
         self.policy.store(Arc::new(new));
         Ok(warnings)
     }

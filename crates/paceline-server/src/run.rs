@@ -10,9 +10,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use http::Uri;
-use paceline::engine::{Counters, Enforcer, Turns};
-use paceline::{Clock, Policy};
-use paceline_core::policy::Upstream;
+use paceline_core::policy::{Policy, Upstream};
+use paceline_engine::{Clock, Engine};
 use tokio::net::{TcpListener, TcpSocket};
 
 use crate::node::Node;
@@ -73,8 +72,8 @@ impl Gateway {
             queue.mark_restored().await?;
         }
         let (saves, save_inbox) = SaveRequests::new();
-        let enforcer = Enforcer::new(Counters::under(&policy, Clock::default()));
-        *enforcer.plans.write() = plans;
+        let engine = Engine::new(&policy, Clock::default());
+        *engine.plans.write() = plans;
         let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
         let node = Arc::new(Node {
             lookup_target: policy
@@ -83,7 +82,6 @@ impl Gateway {
                 .as_ref()
                 .map(|url| Target::new(url, &lookup_settings).map(Arc::new))
                 .transpose()?,
-            turns: Turns::under(&policy),
             policy: ArcSwap::from_pointee(policy),
             source: options.source,
             mode: options.mode,
@@ -91,13 +89,12 @@ impl Gateway {
             url: url.clone(),
             target: Default::default(),
             state_folder: options.state,
-            enforcer,
+            engine,
             plan_file,
             saves,
             queue,
             webhook_secret: options.webhook_secret,
             verifications: Default::default(),
-            lookups: Default::default(),
             metrics: Default::default(),
             history: Default::default(),
             connections: 0.into(),
@@ -117,7 +114,7 @@ impl Gateway {
             tracing::warn!(%error, "the names of the policy's accounts could not be stored");
         }
         node.warn_of_lost_routes().await?.iter().for_each(|warning| tracing::warn!("{warning}"));
-        paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.turns, &node.enforcer).await?;
+        paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.engine).await?;
         let upstream = match options.destination {
             Destination::Url(url) => url,
             Destination::Sandbox => sandbox::start(node.clone()).await?,
@@ -140,14 +137,14 @@ impl Gateway {
 
     /// Lets the queue store messages for an account whose credential the upstream has not seen.
     pub fn vouch_for(&self, account: &str) {
-        self.node.enforcer.prove(account);
+        self.node.engine.prove(account);
     }
 
     /// Gives the stored messages of `account` to the account of `key`.
     pub async fn rekey(&self, account: &str, key: &str) -> Result<()> {
         let (queue, policy) = (&self.node.queue, self.node.policy.load_full());
         let replacement = queue.replacement(&policy, account, key).await?;
-        queue.rekey(&policy, replacement, self.node.turns.now().wall).await?;
+        queue.rekey(&policy, replacement, self.node.engine.now().wall).await?;
         Ok(())
     }
 
@@ -178,7 +175,7 @@ impl Gateway {
         }
         self.threads.stop();
         self.node.queue.store.close().await;
-        if let Some(store) = self.node.enforcer.store.get() {
+        if let Some(store) = self.node.engine.store.get() {
             // So that the last pauses, plans and places in flight reach the other nodes.
             _ = store.publish().await;
         }

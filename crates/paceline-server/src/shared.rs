@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use paceline::redis::Store;
-use paceline::{Clock, Policy};
+use paceline_core::policy::Policy;
 use paceline_core::policy::Side;
+use paceline_engine::Clock;
+use paceline_engine::store::redis::Store;
 use paceline_queue::store::postgres::{Postgres, Url};
 use paceline_queue::{Queue, Secret};
 
@@ -32,7 +33,7 @@ pub(crate) async fn share_counters(node: &Arc<Node>, store: Store) -> Result<()>
     store.on_reset(move |key, value| {
         let Some(node) = weak.upgrade() else { return };
         if key == Store::PROOF {
-            node.enforcer.revoke_here(value);
+            node.engine.revoke_here(value);
             return;
         }
         let policy = node.policy.load_full();
@@ -42,8 +43,7 @@ pub(crate) async fn share_counters(node: &Arc<Node>, store: Store) -> Result<()>
         // This node may have deferred a message again before it heard of the reset.
         tokio::spawn(async move { node.release_messages(&subject).await });
     });
-    node.turns.share(store.clone());
-    node.enforcer.share(store.clone());
+    node.engine.share(store.clone());
     store.publish().await.context("cannot use the store in --counters")
 }
 

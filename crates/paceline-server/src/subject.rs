@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use paceline::Policy;
 use paceline_core::claim::{Allowance, KEY_SEPARATOR, QuotaId};
-use paceline_core::classify::ALL_ACCOUNTS;
 use paceline_core::plans::Plans;
+use paceline_core::policy::ALL_ACCOUNTS;
+use paceline_core::policy::Policy;
 use paceline_core::policy::{ACCOUNT, KeyIndex, Side};
 use paceline_core::time::Wall;
 use paceline_queue::message::Lane;
@@ -62,8 +62,8 @@ impl Subject {
 impl Node {
     /// Forgets the subject's usage and pauses on this node. It goes through every key.
     pub fn forget(&self, subject: &Subject) {
-        self.enforcer.counters.reset(|id, joined| subject.has(id, joined));
-        self.turns.paused(|id, joined| subject.has(id, joined));
+        self.engine.counters.reset(|id, joined| subject.has(id, joined));
+        self.engine.turns.paused(|id, joined| subject.has(id, joined));
     }
 
     /// Ends the subject's pauses in the queue's store, and the waits of the messages that they may have held.

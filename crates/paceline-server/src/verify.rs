@@ -3,10 +3,12 @@
 use std::rc::Rc;
 
 use http::{HeaderMap, StatusCode};
-use paceline::engine::{Course, terms};
+use paceline_core::answer::AnswerHead;
 use paceline_core::judge::{Attempt, Outcome};
 use paceline_core::schedule::Terms;
 use paceline_core::time::Span;
+use paceline_engine::BodyObserver;
+use paceline_engine::pacing::terms;
 use paceline_queue::drain::Verification;
 
 use crate::node::Node;
@@ -21,26 +23,35 @@ impl Node {
         let policy = self.policy.load_full();
         let request = policy.auth.verification(headers)?;
         let method = request.method().clone();
-        let classified = policy.reclassify(&method, request.uri().path(), account, &[]);
+        let classified = policy.reclassify(&method, request.uri().path(), account, &[], &[]);
         let terms =
             Terms { max_attempts: 1, max_wait: MAX_WAIT, ..terms(&classified, &method, request.headers(), Some(0)) };
-        let mut course = Course::under_policy(&self.turns, &classified, &self.enforcer.plans, method, terms);
+        let mut course = self.engine.pace(&classified, method, terms);
         let mut turn = match course.turn().await {
             Ok(turn) => turn,
             Err(refusal) => return Some(Verification::Throttled(refusal.retry_after)),
         };
 
-        let sent_at = self.turns.now().mono;
+        let sent_at = self.engine.now().mono;
         let depart = || {
             turn.depart();
             true
         };
-        let Ok(response) = pool.fetch(request, &policy.upstream, depart).await else {
-            return Some(Verification::Failed);
+        let response = match pool.fetch(request, &policy.upstream, depart).await {
+            Ok(response) => response,
+            Err(failure) => {
+                if !failure.maybe_sent {
+                    turn.cancel();
+                }
+                return Some(Verification::Failed);
+            }
         };
-        let status = response.status();
-        let (_, judgement) =
-            course.settle(&mut turn, Attempt::Answered { status, headers: response.headers(), body: response.body() });
+        let head = AnswerHead::of(&response);
+        let status = head.status;
+        let (_, judgement) = course.settle(&mut turn, Attempt::Answered { head, body: response.body() });
+        let mut meter = course.meter(&mut turn, head);
+        meter.on_data(response.body());
+        meter.on_end();
         Some(match judgement.outcome {
             _ if judgement.throttle.is_some() => {
                 Verification::Throttled(judgement.report.retry_after.unwrap_or(Span::SECOND))

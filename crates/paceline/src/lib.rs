@@ -20,6 +20,7 @@
 //! | To | Use |
 //! |---|---|
 //! | decide for a key | [`Limiter`] |
+//! | charge an estimate, and settle it later | [`Limiter::reserve`] |
 //! | protect an axum, hyper or tonic service | [`tower::LimitLayer`], or [`tower::PolicyLayer`] with a policy file |
 //! | stay inside another's limit | [`Pacer`] for any async call, or [`reqwest::Pace`] with the feature `reqwest` |
 //! | share any of these between nodes | [`redis::Store`], with the feature `redis` |
@@ -27,38 +28,30 @@
 
 mod body;
 mod clock;
-mod counters;
-mod enforcer;
 mod limiter;
 mod limits;
-mod pacing;
-mod policy_file;
-mod proven;
+mod pacer;
+mod policy;
 #[cfg(feature = "redis")]
 pub mod redis;
-mod request_id;
 #[cfg(feature = "reqwest")]
 pub mod reqwest;
+mod reservation;
 #[cfg(feature = "tower")]
 pub mod tower;
+mod verdict;
 
 pub use body::Body;
 pub use clock::Clock;
 #[cfg(feature = "redis")]
 pub use limiter::SharedLimiter;
-pub use limiter::{Limiter, LimiterBuilder, Verdict};
+pub use limiter::{Limiter, LimiterBuilder};
 pub use paceline_core::headers::Dialect;
 pub use paceline_core::judge::Outcome;
 pub use paceline_core::limit::{Algorithm, InvalidLimit, Limit};
-pub use paceline_core::policy::{Policy, PolicyError};
-pub use pacing::{Call, NoTurn, Pacer, PacerBuilder, Tried, Turn};
-pub use policy_file::{LoadError, load_policy, parse_policy};
-
-/// What the gateway is assembled from. It changes with the gateway, without notice.
-#[doc(hidden)]
-pub mod engine {
-    pub use crate::counters::{Counters, Permit, SHARDS, Saved};
-    pub use crate::enforcer::{Enforced, Enforcer, KnownCaller};
-    pub use crate::pacing::{Course, MAX_ERROR_BODY, Turns, terms, wants_plain_errors};
-    pub use crate::request_id::RequestId;
-}
+pub use paceline_core::policy::PolicyError;
+pub use paceline_engine::LoadError;
+pub use pacer::{Call, NoTurn, Pacer, PacerBuilder, Tried, Turn};
+pub use policy::{Policy, load_policy, parse_policy};
+pub use reservation::Reservation;
+pub use verdict::Verdict;

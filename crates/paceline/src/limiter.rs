@@ -1,31 +1,26 @@
 //! The keyed limiter.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use http::HeaderMap;
-use paceline_core::claim::{Allowance, Owner, Part};
-use paceline_core::classify::MAX_VALUE;
-use paceline_core::decision::Decision;
-use paceline_core::headers::{self, Dialect};
-use paceline_core::limit::{InvalidLimit, Limit};
-use paceline_core::policy::Policy;
+use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::request::MAX_VALUE;
+use paceline_engine::store::{Counters, OpenCharge, Taken};
 
-use crate::Clock;
-use crate::counters::{ClaimRef, Counters, Permit};
 use crate::limits::Limits;
 #[cfg(feature = "redis")]
 use crate::redis::{Store, Unreachable};
+use crate::verdict::HeaderStyle;
+use crate::{Clock, Dialect, InvalidLimit, Limit, Policy, Reservation, Verdict};
 
 /// Counts each key against the same limits, all or nothing. Clones share the counts.
 ///
 /// Keys that are whole again are dropped by themselves, and a key in use is never evicted.
 #[derive(Clone)]
-pub struct Limiter(Arc<Shared>);
+pub struct Limiter(Arc<Inner>);
 
-struct Shared {
+struct Inner {
     counters: Counters,
-    dialect: Dialect,
+    style: HeaderStyle,
     limits: Limits,
 }
 
@@ -35,9 +30,8 @@ const OWNER: Owner = Owner { slot: 0, proven: true };
 impl Limiter {
     /// Starts a limiter with no limits.
     pub fn builder() -> LimiterBuilder {
-        let name = "default".into();
         LimiterBuilder {
-            name,
+            name: None,
             limits: Vec::new(),
             max_keys: 5_000_000,
             dialect: Dialect::default(),
@@ -48,8 +42,13 @@ impl Limiter {
     /// A limiter for one quota of a policy, if it has that quota. A key is a value of the last key in the quota's
     /// `per`: its `format` and `[assign]` apply.
     pub fn from_policy(policy: Policy, quota: &str) -> Option<Self> {
-        let (counters, dialect) = (Counters::new(policy.server.max_keys, Clock::default()), policy.responses.headers);
-        Some(Self(Arc::new(Shared { counters, dialect, limits: Limits::of_quota(policy, quota)? })))
+        let (max_keys, dialect) = (policy.0.server.max_keys, policy.0.responses.headers);
+        Some(Self::new(Limits::of_quota(policy.0, quota)?, max_keys, dialect, Clock::default()))
+    }
+
+    fn new(limits: Limits, max_keys: usize, dialect: Dialect, Clock(clock): Clock) -> Self {
+        let counters = Counters::new(max_keys, clock.clone());
+        Self(Arc::new(Inner { counters, style: HeaderStyle { dialect, clock }, limits }))
     }
 
     /// Takes one unit for `key`.
@@ -65,13 +64,39 @@ impl Limiter {
         let (allowance, key) = match &self.0.limits {
             Limits::Fixed(allowance) if key.len() <= MAX_VALUE => (allowance, key),
             limits => {
-                prepared = limits.part(key);
+                prepared = limits.part(key, cost);
                 (prepared.allowance, prepared.key.as_str())
             }
         };
-        let (decision, permit) =
-            self.0.counters.take_ref(ClaimRef { cost, owner: OWNER, parts: &[Part { allowance, key }] });
-        Verdict { limiter: &self.0, allowance, decision, permit }
+        let part = Part { allowance, key, cost, is_estimate: false };
+        let (decision, permit) = self.0.counters.take_for_good(OWNER, part);
+        Verdict { style: &self.0.style, allowance, decision, permit }
+    }
+
+    /// Takes `cost` units for `key`, as an estimate that can be settled or cancelled later.
+    ///
+    /// ```
+    /// let limiter = paceline::Limiter::builder().limit("1000/day".parse()?).build()?;
+    ///
+    /// let reservation = limiter.reserve("alice", 900);
+    /// assert!(reservation.is_admitted());
+    /// assert!(!limiter.check_cost("alice", 500).is_admitted());
+    /// reservation.settle(42);
+    /// assert!(limiter.check_cost("alice", 500).is_admitted());
+    /// # Ok::<(), paceline::InvalidLimit>(())
+    /// ```
+    pub fn reserve(&self, key: &str, cost: u32) -> Reservation {
+        let claim = self.estimate(key, cost);
+        self.reservation(&claim, self.0.counters.take(&claim))
+    }
+
+    fn estimate(&self, key: &str, cost: u32) -> Claim<'_> {
+        Claim::single(OWNER, Part { is_estimate: true, ..self.0.limits.part(key, cost) })
+    }
+
+    fn reservation<'l>(&'l self, claim: &Claim<'l>, Taken { decision, permit, receipt }: Taken<'l>) -> Reservation {
+        let verdict = Verdict { style: &self.0.style, allowance: claim.parts[0].allowance, decision, permit };
+        Reservation { verdict: verdict.into(), charge: OpenCharge::new(&self.0.counters, claim, receipt) }
     }
 
     /// How many keys it holds now.
@@ -87,7 +112,8 @@ pub struct SharedLimiter(Limiter, Store);
 
 #[cfg(feature = "redis")]
 impl Limiter {
-    /// Counts in `store`, together with every limiter that uses one of the same name.
+    /// Counts in `store`, together with the other nodes' limiters of the same [name](LimiterBuilder::name). One with no
+    /// name counts with those that have no name and the same limits.
     pub fn shared(self, store: Store) -> SharedLimiter {
         SharedLimiter(self, store)
     }
@@ -103,18 +129,24 @@ impl SharedLimiter {
     /// Takes `cost` units for `key`.
     pub async fn check_cost(&self, key: &str, cost: u32) -> Result<Verdict<'_>, Unreachable> {
         let Self(Limiter(limiter), store) = self;
-        let part = limiter.limits.part(key);
-        let (allowance, claim) =
-            (part.allowance, paceline_core::claim::Claim { cost, owner: OWNER, parts: [part].into_iter().collect() });
-        let (decision, permit) = store.take(&limiter.counters, &claim).await?;
-        Ok(Verdict { limiter, allowance, decision, permit })
+        let claim = Claim::single(OWNER, limiter.limits.part(key, cost));
+        let Taken { decision, permit, .. } = store.0.take(&limiter.counters, &claim).await?;
+        Ok(Verdict { style: &limiter.style, allowance: claim.parts[0].allowance, decision, permit })
+    }
+
+    /// Takes `cost` units for `key`, as an estimate that can be settled or cancelled later.
+    pub async fn reserve(&self, key: &str, cost: u32) -> Result<Reservation, Unreachable> {
+        let Self(limiter, store) = self;
+        let claim = limiter.estimate(key, cost);
+        let taken = store.0.take(&limiter.0.counters, &claim).await?;
+        Ok(limiter.reservation(&claim, taken))
     }
 }
 
 /// Sets up a [`Limiter`].
 #[must_use]
 pub struct LimiterBuilder {
-    name: String,
+    name: Option<String>,
     limits: Vec<Limit>,
     max_keys: usize,
     dialect: Dialect,
@@ -128,9 +160,10 @@ impl LimiterBuilder {
         self
     }
 
-    /// The quota's name in headers and errors: a letter, then letters, digits, `_` and `-`.
+    /// The quota's name in headers, errors and a shared store: a letter, then letters, digits, `_` and `-`. With a name,
+    /// its usage in a store outlasts a change of its limits.
     pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: name.into(), ..self }
+        Self { name: Some(name.into()), ..self }
     }
 
     /// The most keys to hold, 5,000,000 by default. Past it, new keys are refused until others are whole again.
@@ -150,89 +183,7 @@ impl LimiterBuilder {
 
     /// Checks the limits.
     pub fn build(self) -> Result<Limiter, InvalidLimit> {
-        let limits = Limits::Fixed(Allowance::new(&self.name, &["key"], self.limits, self.dialect)?.into());
-        Ok(Limiter(Arc::new(Shared {
-            counters: Counters::new(self.max_keys, self.clock),
-            dialect: self.dialect,
-            limits,
-        })))
-    }
-}
-
-/// A limiter's answer. Under [`Limit::in_flight`], an admitted request is in flight until this is dropped.
-#[must_use]
-pub struct Verdict<'l> {
-    limiter: &'l Shared,
-    allowance: &'l Arc<Allowance>,
-    pub(crate) decision: Decision<'l>,
-    #[cfg_attr(not(feature = "tower"), expect(dead_code, reason = "it is held for its drop"))]
-    permit: Option<Permit>,
-}
-
-impl Verdict<'_> {
-    /// Whether the request may go. If not, it was charged nothing.
-    #[inline]
-    pub fn is_admitted(&self) -> bool {
-        !self.decision.refused
-    }
-
-    /// How long the same request would have to wait now.
-    pub fn retry_after(&self) -> Duration {
-        self.decision.wait.into()
-    }
-
-    /// If admitted, the limit with the least remaining; if refused, the one with the longest wait.
-    pub fn limit(&self) -> Option<&Limit> {
-        self.decision.standing.map(|standing| standing.limit())
-    }
-
-    /// The units left of that limit.
-    pub fn remaining(&self) -> Option<u32> {
-        self.decision.standing.map(|standing| standing.remaining)
-    }
-
-    /// If admitted, the time until that limit is whole again; if refused, the wait.
-    pub fn reset(&self) -> Option<Duration> {
-        self.decision.standing.map(|standing| standing.reset.into())
-    }
-
-    /// Adds the `RateLimit` headers, and `Retry-After` where it applies, to a response's.
-    pub fn write_headers(&self, headers: &mut HeaderMap) {
-        let now = || self.limiter.counters.clock().now().wall;
-        headers::write(headers, self.limiter.dialect, &[self.allowance], &self.decision, now);
-    }
-}
-
-impl std::fmt::Debug for Verdict<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        (f.debug_struct("Verdict").field("admitted", &self.is_admitted()).field("limit", &self.limit()))
-            .field("remaining", &self.remaining())
-            .field("retry_after", &self.retry_after())
-            .finish()
-    }
-}
-
-/// An admitting verdict that borrows nothing, for a future to keep until there is a response.
-#[cfg(feature = "tower")]
-pub(crate) struct Admission {
-    allowance: Arc<Allowance>,
-    dialect: Dialect,
-    ruling: paceline_core::decision::Ruling,
-    permit: Option<Permit>,
-}
-
-#[cfg(feature = "tower")]
-impl From<Verdict<'_>> for Admission {
-    fn from(Verdict { limiter, allowance, decision, permit }: Verdict) -> Self {
-        Self { allowance: allowance.clone(), dialect: limiter.dialect, ruling: decision.detach(|_| Some(0)), permit }
-    }
-}
-
-#[cfg(feature = "tower")]
-impl Admission {
-    pub fn write_headers(self, headers: &mut HeaderMap) -> Option<Permit> {
-        let (decision, now) = (self.ruling.attach(|_| &self.allowance), || Clock::default().now().wall);
-        headers::write(headers, self.dialect, &[&self.allowance], &decision, now);
-        self.permit
+        let limits = Limits::Fixed(Allowance::keyed(self.name.as_deref(), self.limits)?.into());
+        Ok(Limiter::new(limits, self.max_keys, self.dialect, self.clock))
     }
 }

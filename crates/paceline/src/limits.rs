@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use paceline_core::claim::{Allowance, Part};
-use paceline_core::classify::{MAX_VALUE, shorten};
 use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
+use paceline_core::request::{MAX_VALUE, shorten};
 
 pub(crate) enum Limits {
     Fixed(Arc<Allowance>),
@@ -13,20 +13,22 @@ pub(crate) enum Limits {
 }
 
 impl Limits {
-    pub fn of_quota(policy: Policy, name: &str) -> Option<Self> {
+    pub fn of_quota(policy: Box<Policy>, name: &str) -> Option<Self> {
         let quota = policy.quotas.iter().position(|known| known.base.name == name)?;
-        Some(Self::OfQuota(policy.into(), quota))
+        Some(Self::OfQuota(policy, quota))
     }
 
+    /// The claim of `cost` units on `key`.
     #[inline(never)]
-    pub fn part(&self, key: &str) -> Part<'_> {
+    pub fn part(&self, key: &str, cost: u32) -> Part<'_> {
         let key = if key.len() > MAX_VALUE { shorten(key) } else { key.into() };
         let (policy, quota) = match self {
-            Self::Fixed(allowance) => return Part { allowance, key },
+            Self::Fixed(allowance) => return Part::new(allowance, key, cost),
             Self::OfQuota(policy, quota) => (policy, &policy.quotas[*quota]),
         };
-        let Some(&last) = quota.per.last() else { return Part { allowance: &quota.base, key: "".into() } };
+        let Some(&last) = quota.per.last() else { return Part::new(&quota.base, "".into(), cost) };
         let key = policy.keys[last].canonical(&key);
-        Part { allowance: policy.allowance(quota, |index| (index == last).then_some(&key), &Plans::default()), key }
+        let allowance = policy.allowance(quota, |index| (index == last).then_some(&key), &Plans::default());
+        Part::new(allowance, key, cost)
     }
 }

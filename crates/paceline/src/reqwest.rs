@@ -1,26 +1,27 @@
 //! A reqwest middleware that paces and retries, as `paceline pace` does.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use http::Extensions;
-use paceline_core::classify::{Account, Classified, Facts};
+use http::request::Parts;
+use paceline_core::answer::AnswerHead;
 use paceline_core::headers::Wishes;
-use paceline_core::judge::{Attempt, OUTCOME_HEADER, Outcome, is_idempotent};
-use paceline_core::plans::Plans;
-use paceline_core::policy::{Policy, Responses};
+use paceline_core::judge::{Attempt, Judge, OUTCOME_HEADER, Outcome};
+use paceline_core::policy::{self, Responses, is_idempotent};
 use paceline_core::problem::{Kind, Problem};
-use paceline_core::schedule::Step;
-use parking_lot::RwLock;
+use paceline_core::time::Span;
+use paceline_engine::pacing::{Course, MAX_ERROR_BODY, NoReply, Sender, Turn, terms};
+use paceline_engine::{Body, Denial, Engine, RequestId, RequestView};
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next, Result};
 
-use crate::pacing::{Course, MAX_ERROR_BODY, Turns, terms, wants_plain_errors};
-use crate::request_id::RequestId;
-use crate::{Body, Call, Pacer};
+use crate::{Call, Pacer, Policy};
 
 /// Paces a client's requests, obeys the upstream's headers, and retries what is safe to retry. Clones share one quota.
+///
+/// A request is in flight until its response has been read or dropped.
 ///
 /// A request that cannot go in time gets a 429 of the middleware's own making. Every response that is no success has
 /// the header `Paceline-Outcome`, and after an error the request's extensions hold its [`Outcome`].
@@ -41,7 +42,7 @@ type KeyOf = Box<dyn Fn(&Request) -> String + Send + Sync>;
 
 enum Rules {
     Keyed(Pacer, KeyOf),
-    Policy(Box<Policy>, Turns, Arc<RwLock<Plans>>),
+    Policy(Box<policy::Policy>, Box<Engine>),
 }
 
 impl Pace {
@@ -52,11 +53,9 @@ impl Pace {
 
     /// Reads the provider's policy as a caller: a route's `enforce` and `pace` quotas are all paced.
     pub fn from_policy(policy: Policy) -> Self {
-        let turns = Turns::under(&policy);
-        Self {
-            rules: Rules::Policy(policy.for_caller().into(), turns, Arc::default()).into(),
-            follows_no_redirect: false,
-        }
+        let policy = policy.0.for_caller();
+        let engine = Engine::new(&policy, Default::default());
+        Self { rules: Rules::Policy(policy.into(), engine.into()).into(), follows_no_redirect: false }
     }
 
     /// Shares its rates, pauses and plans with other nodes.
@@ -65,10 +64,7 @@ impl Pace {
     pub fn shared(self, store: crate::redis::Store) -> Self {
         match &*self.rules {
             Rules::Keyed(pacer, _) => pacer.share(store),
-            Rules::Policy(_, turns, plans) => {
-                store.share_plans(plans);
-                turns.share(store);
-            }
+            Rules::Policy(_, engine) => engine.share(store.0),
         }
         self
     }
@@ -88,37 +84,77 @@ impl Pace {
         next: Next<'_>,
         style: &Responses,
     ) -> Result<Response> {
-        wants_plain_errors(&course.claim, request.headers_mut());
-        let (url, mut request, mut last) = (request.url().clone(), Some(request), None);
-        let mut answer = loop {
-            let mut turn = match course.turn().await {
-                Ok(turn) => turn,
-                Err(refusal) => break last.unwrap_or_else(|| Ok(made_up(&refusal.problem(), style, url))),
-            };
-            let copy = request.as_ref().and_then(Request::try_clone).or_else(|| request.take());
-            turn.depart();
-            let (answer, error_body) = match next.clone().run(copy.expect("a stream has one attempt"), extensions).await
-            {
-                Ok(response) if response.status().as_u16() >= 400 => peek(response).await,
-                answer => (answer, Bytes::new()),
-            };
-            let attempt = match &answer {
-                Ok(response) => {
-                    Attempt::Answered { status: response.status(), headers: response.headers(), body: &error_body }
-                }
-                Err(Error::Reqwest(error)) if error.is_connect() && self.follows_no_redirect => Attempt::NotSent,
-                Err(_) => Attempt::MaybeSent,
-            };
-            match course.settle(&mut turn, attempt).0 {
-                Step::Retry(_) => last = Some(answer),
-                Step::Done | Step::GiveUp(_) => break answer,
-            }
-        };
+        course.negotiate_encoding(request.headers_mut());
+        let url = request.url().clone();
+        let mut sender =
+            NextMiddleware { next, request: Some(request), extensions, follows_no_redirect: self.follows_no_redirect };
+        let ran = course.run(&mut sender).await;
         extensions.insert(course.attempts.outcome);
-        if let (Ok(response), Some(outcome)) = (&mut answer, course.attempts.outcome.header()) {
+        let (Received { mut response, url, .. }, turn) = match ran {
+            Ok((received, turn)) => (received?, turn),
+            Err(NoReply::Refused(refusal)) => return Ok(made_up(&refusal.problem(), style, url)),
+            Err(NoReply::Abandoned) => unreachable!("a request is abandoned only by dropping it"),
+        };
+        if let Some(turn) = turn {
+            course.hold(turn, &mut response);
+        }
+        if let Some(outcome) = course.attempts.outcome.header() {
             response.headers_mut().insert(&OUTCOME_HEADER, outcome);
         }
-        answer
+        Ok(at(url, response.map(reqwest::Body::wrap)))
+    }
+}
+
+/// The rest of the client's middleware, as the retry driver's way to make attempts.
+struct NextMiddleware<'n, 'e> {
+    next: Next<'n>,
+    /// `None` once a request that cannot be cloned has been sent.
+    request: Option<Request>,
+    extensions: &'e mut Extensions,
+    follows_no_redirect: bool,
+}
+
+/// A response, with as much of its body as the judge needs.
+struct Received {
+    response: http::Response<Body<reqwest::Body>>,
+    url: Url,
+    beginning: Bytes,
+}
+
+/// An attempt that got no response.
+struct Failed {
+    error: Error,
+    maybe_sent: bool,
+}
+
+impl From<Failed> for Error {
+    fn from(failed: Failed) -> Self {
+        failed.error
+    }
+}
+
+impl Sender for NextMiddleware<'_, '_> {
+    type Reply = std::result::Result<Received, Failed>;
+
+    async fn send(&mut self, turn: &mut Turn, judge: Judge<'_, '_>) -> Self::Reply {
+        let request = self.request.as_ref().and_then(Request::try_clone).or_else(|| self.request.take());
+        turn.depart();
+        let sent = self.next.clone().run(request.expect("a stream has one attempt"), self.extensions).await;
+        let response =
+            sent.map_err(|error| Failed { maybe_sent: !(error.is_connect() && self.follows_no_redirect), error })?;
+        let url = response.url().clone();
+        let mut response = http::Response::from(response).map(Body::streaming);
+        let needs_body = judge.needs_body(AnswerHead::of(&response));
+        let beginning = if needs_body { response.body_mut().peek(MAX_ERROR_BODY).await } else { Bytes::new() };
+        Ok(Received { response, url, beginning })
+    }
+
+    fn attempt(reply: &Self::Reply) -> Option<Attempt<'_>> {
+        Some(match reply {
+            Ok(received) => Attempt::Answered { head: AnswerHead::of(&received.response), body: &received.beginning },
+            Err(failed) if failed.maybe_sent => Attempt::MaybeSent,
+            Err(_) => Attempt::NotSent,
+        })
     }
 }
 
@@ -138,47 +174,74 @@ impl Middleware for Pace {
                 });
                 self.send(course, request, extensions, next, &Responses::default()).await
             }
-            Rules::Policy(policy, turns, plans) => match classify(policy, &request, body) {
-                Ok(classified) => {
-                    let terms = terms(&classified, &method, request.headers(), body.map(<[u8]>::len));
-                    let course = Course::under_policy(turns, &classified, plans, method, terms);
-                    self.send(course, request, extensions, next, &policy.responses).await
-                }
-                Err(problem) => Ok(made_up(&problem, &policy.responses, request.url().clone())),
-            },
+            Rules::Policy(policy, engine) => {
+                let refuse = |problem: &Problem| Ok(made_up(problem, &policy.responses, request.url().clone()));
+                let Some(mut view) = Outgoing::of(&request, body) else {
+                    return refuse(&Problem::new(Kind::BadRequest, "The URL is not valid."));
+                };
+                let reservation = match engine.admit(policy, &mut view).await {
+                    Ok(reservation) => reservation,
+                    Err(Denial::Rejected { problem, .. }) => return refuse(&problem),
+                    Err(Denial::OverQuota(_)) => unreachable!("a caller enforces no quota"),
+                };
+                let classified = &reservation.evaluation.request;
+                let terms = terms(classified, &method, request.headers(), body.map(<[u8]>::len));
+                self.send(engine.pace(classified, method, terms), request, extensions, next, &policy.responses).await
+            }
         }
     }
 }
 
-fn classify<'p>(
-    policy: &'p Policy,
-    request: &Request,
-    body: Option<&[u8]>,
-) -> std::result::Result<Classified<'p>, Problem<'static>> {
-    let (mut head, ()) = http::Request::new(()).into_parts();
-    head.uri = request.url().as_str().parse().map_err(|_| Problem::new(Kind::BadRequest, "The URL is not valid."))?;
-    head.headers = request.headers().clone();
-    let route = policy.route(request.method(), head.uri.path(), &head.headers)?;
-    // A client's default headers are added below any middleware, so a credential may be there unseen.
-    let account = policy.auth.credential(route, &head.headers).ok().flatten().and_then(|key| policy.auth.account(key));
-    let account = &account.unwrap_or_else(Account::anonymous);
-    let streamed = || Problem::new(Kind::BadRequest, "This route has a key in its body, which cannot be a stream.");
-    route.or_without_shadow_keys(|route| {
-        let body = body.or((!route.reads_body()).then_some(&[])).ok_or_else(streamed)?;
-        policy.classify(route, Facts { head: &head, body, account, peer: Some(Ipv4Addr::LOCALHOST.into()) })
-    })
+/// A client's request, as the engine sees it.
+struct Outgoing<'r> {
+    head: Parts,
+    /// `None` if it is a stream.
+    body: Option<&'r [u8]>,
 }
 
-/// The beginning of an error's body, and the response as it was.
-async fn peek(response: Response) -> (Result<Response>, Bytes) {
-    let url = response.url().clone();
-    let (head, mut body) = http::Response::from(response).map(Body::streaming).into_parts();
-    let beginning = body.peek(MAX_ERROR_BODY).await;
-    (Ok(at(url, http::Response::from_parts(head, reqwest::Body::wrap(body)))), beginning)
+impl<'r> Outgoing<'r> {
+    fn of(request: &Request, body: Option<&'r [u8]>) -> Option<Self> {
+        let (mut head, ()) = http::Request::new(()).into_parts();
+        head.method = request.method().clone();
+        head.uri = request.url().as_str().parse().ok()?;
+        head.headers = request.headers().clone();
+        Some(Self { head, body })
+    }
+}
+
+impl RequestView for Outgoing<'_> {
+    fn head(&self) -> &Parts {
+        &self.head
+    }
+
+    fn peer(&self) -> Option<IpAddr> {
+        Some(Ipv4Addr::LOCALHOST.into())
+    }
+
+    async fn read_body(&mut self) -> std::result::Result<(), Problem<'static>> {
+        Ok(())
+    }
+
+    fn body(&self) -> Option<&[u8]> {
+        self.body
+    }
+
+    async fn call_lookup(
+        &mut self,
+        _: http::Request<Bytes>,
+        _: Span,
+    ) -> std::result::Result<http::Response<Bytes>, String> {
+        Err("a caller cannot ask the provider's own service".into())
+    }
+
+    /// A client's default headers are added below any middleware, so a credential may be there unseen.
+    fn may_gain_a_credential(&self) -> bool {
+        true
+    }
 }
 
 fn made_up(problem: &Problem, style: &Responses, url: Url) -> Response {
-    let mut response = problem.response(style, RequestId::random().as_bytes());
+    let mut response = style.error(problem, RequestId::random().as_bytes());
     response.headers_mut().extend(Outcome::NotSent.header().map(|value| (OUTCOME_HEADER.clone(), value)));
     at(url, response)
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use http::request::Parts;
 use http::{HeaderMap, Request, Uri};
-use paceline::Policy;
+use paceline_core::policy::Policy;
 use paceline_core::policy::{Auth, KeyFormat};
 use paceline_server::{Destination, PolicySource};
 

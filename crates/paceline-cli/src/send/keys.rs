@@ -3,9 +3,9 @@
 //! The digests are part of the ledger's stored format. If a change to the way rows are read altered a digest, a row
 //! that was already sent would look new and would be sent again.
 
-use paceline_core::classify::phone;
+use paceline_core::request::Fields;
+use paceline_core::request::phone;
 use paceline_queue::message::digest;
-use paceline_queue::ycloud::Fields;
 
 use super::address::without_fraction;
 use super::sheet::Cell;

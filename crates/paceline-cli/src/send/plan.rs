@@ -6,8 +6,8 @@
 use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use paceline_core::request::Fields;
 use paceline_queue::message::State;
-use paceline_queue::ycloud::Fields;
 
 use super::address::{self, Country};
 use super::args::Args;

@@ -12,9 +12,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use http::request::Parts;
 use icu_normalizer::ComposingNormalizerBorrowed;
-use paceline::Policy;
 use paceline_core::classify::{Account, Classified, Facts};
-use paceline_queue::ycloud::Fields;
+use paceline_core::policy::Policy;
+use paceline_core::request::Fields;
 use serde_json::{Map, Value};
 
 use super::address::{self, Country};
@@ -197,7 +197,8 @@ impl Source<'_> {
     fn classify(&self, body: &[u8]) -> Result<Classified<'_>, String> {
         let policy = self.policy;
         let head = &self.head;
-        let facts = Facts { head, body, account: &Account::anonymous(), peer: Some(Ipv4Addr::LOCALHOST.into()) };
+        let facts =
+            Facts { head, body: Some(body), account: &Account::anonymous(), peer: Some(Ipv4Addr::LOCALHOST.into()) };
         let route = policy.route(&head.method, head.uri.path(), &head.headers);
         route.and_then(|route| policy.classify(route, facts)).map_err(|problem| problem.to_string())
     }

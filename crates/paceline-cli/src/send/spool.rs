@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use paceline_core::plans::Plans;
+use paceline_core::request::Fields;
 use paceline_queue::message::State;
-use paceline_queue::ycloud::Fields;
 
 use super::Args;
 use super::keys::key_of;
@@ -51,12 +51,12 @@ impl Spool {
                     !plan.orphaned.contains(&row.keys.body),
                     "row {number} was sent before under another id; have the ids changed?"
                 );
-                let claim = row.classified.claim(&row.classified.route.pace, &plans);
+                let claim = row.classified.claim(&row.classified.route.pace, &plans).capped();
                 for part in claim.parts.into_iter().filter(|part| !part.allowance.limits.is_empty()) {
                     let scopes = loads.entry(part.allowance.id).or_default();
                     if scopes.len() < MAX_SCOPES || scopes.contains_key(&part.key) {
                         let (_, units) = scopes.entry(part.key).or_insert_with(|| (part.allowance.clone(), 0));
-                        *units += u64::from(claim.cost);
+                        *units += u64::from(part.cost);
                     }
                 }
                 count += 1;

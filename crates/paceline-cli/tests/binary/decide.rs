@@ -87,7 +87,7 @@ async fn without_forwarding_headers_the_request_itself_is_decided() {
 #[tokio::test]
 async fn a_policy_that_needs_the_body_or_an_untrusted_address_is_refused() {
     let by_address = "quotas.q = { per = ['client_ip'], limits = [] }\nroutes.'/*'.enforce = ['q']";
-    for (policy, expected) in [(PRESET, "has a key in the body"), (by_address, "trusted_proxies")] {
+    for (policy, expected) in [(PRESET, "has a key or a cost in the body"), (by_address, "trusted_proxies")] {
         assert_exits(&mut Setup::new("serve", policy, "sandbox").arg("--decide").command(), 2, expected).await;
     }
 }

@@ -1,6 +1,8 @@
 //! The real binary, end to end, against servers on loopback.
 
+mod adapters;
 mod backlog;
+mod charges;
 mod commands;
 mod dashboard;
 mod decide;

@@ -159,8 +159,6 @@ async fn what_could_be_read_in_two_ways_is_not_passed_on() {
     for request in [
         "POST / HTTP/1.1\r\ncontent-length: 3\r\ncontent-length: 4\r\n\r\nabcd",
         "POST / HTTP/1.1\r\ntransfer-encoding: gzip, chunked\r\n\r\n0\r\n\r\n",
-        "POST / HTTP/1.1\r\ncontent-length: 5\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n",
-        "POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\nContent-Length: 5\r\n\r\n0\r\n\r\n",
         "POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n",
         "POST / HTTP/1.1\r\ntransfer-encoding : chunked\r\n\r\n0\r\n\r\n",
         "POST / HTTP/1.0\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n",
@@ -173,20 +171,31 @@ async fn what_could_be_read_in_two_ways_is_not_passed_on() {
 }
 
 #[tokio::test]
-async fn framing_is_judged_for_each_request_on_a_connection() {
+async fn a_length_beside_chunked_is_dropped_and_ends_the_connection() {
+    let upstream = Upstream::start().await;
+    let policy = "routes.'/*'.enforce = ['bytes']\n\
+                  quotas.bytes = { per = [], limits = [{ rate = '100/day' }], cost = { body_bytes = 1 } }";
+    let gateway = Paceline::serve(policy, &upstream.url).await;
+    let orders = ["content-length: 1\r\ntransfer-encoding: chunked", "Transfer-Encoding: chunked\r\nContent-Length: 1"];
+    for (framing, remaining) in orders.into_iter().zip([95, 90]) {
+        let request =
+            format!("POST / HTTP/1.1\r\n{framing}\r\n\r\n5\r\nhello\r\n0\r\n\r\nGET /smuggled HTTP/1.1\r\n\r\n");
+        let response = read_until(&mut connect(gateway.address(), &request).await, "").await;
+        assert_contains!(response, format!("ratelimit-remaining: {remaining}\r\n"), "{framing}");
+        assert_eq!(upstream.posts().pop().unwrap().body, "hello", "{framing}");
+    }
+    assert_eq!(upstream.paths(), ["/", "/"]);
+}
+
+#[tokio::test]
+async fn chunked_requests_may_be_pipelined() {
     let upstream = Upstream::start().await;
     let gateway = Paceline::serve("", &upstream.url).await;
-    let sized = "POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n{}";
-    let chunked = "POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n";
-    let mut client = connect(gateway.address(), "").await;
-    for request in [sized, &format!("{chunked}\r\n0\r\n\r\n")].repeat(2) {
-        write(&mut client, request).await;
-        let response = read_until(&mut client, "}").await;
-        assert!(response.starts_with("HTTP/1.1 200"), "{request}\n{response}");
+    let chunked = "POST / HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n";
+    let mut client = connect(gateway.address(), &chunked.repeat(3)).await;
+    for _ in 0..3 {
+        assert_contains!(read_until(&mut client, "}").await, "HTTP/1.1 200");
     }
-    write(&mut client, &format!("{sized}{chunked}content-length: 5\r\n\r\n0\r\n\r\n")).await;
-    assert_contains!(read_until(&mut client, "").await, "HTTP/1.1 400");
-    assert_eq!(upstream.seen().len(), 5);
 }
 
 #[tokio::test]

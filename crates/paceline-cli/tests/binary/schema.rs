@@ -23,8 +23,8 @@ fn tables(schema: &Value, root: &Value, wrap: &dyn Fn(&str) -> String, found: &m
     if let Some(reference) = schema["$ref"].as_str() {
         return tables(root.pointer(&reference[1..]).unwrap(), root, wrap, found);
     }
-    if let Some(first) = schema["anyOf"].get(0) {
-        tables(first, root, wrap, found);
+    for choice in schema["anyOf"].as_array().into_iter().flatten() {
+        tables(choice, root, wrap, found);
     }
     if let Some(fields) = schema["properties"].as_object().filter(|fields| !fields.is_empty()) {
         found.push(Table { policy: wrap("{ zzzz = 1 }"), fields: fields.keys().cloned().collect() });
@@ -46,7 +46,7 @@ async fn the_schema_has_the_same_fields_as_the_parser() {
     found.retain(|table| !table.policy.starts_with("{ plans"));
     assert!(found.len() >= 15, "the schema has only {} tables", found.len());
     for Table { policy, fields } in found {
-        let error = paceline::parse_policy(policy[1..policy.len() - 1].trim()).unwrap_err().to_string();
+        let error = paceline_engine::parse_policy(policy[1..policy.len() - 1].trim()).unwrap_err().to_string();
         assert_contains!(error, format!("the choices are `{}`\n", fields.join("`, `")), "{policy}");
     }
 }

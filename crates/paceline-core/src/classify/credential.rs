@@ -1,23 +1,15 @@
-//! Who is calling. Past this module a credential exists only as a digest.
+//! Who is calling: from a request's credential to its account.
 
 use base64::Engine;
-use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use bytes::Bytes;
 use compact_str::CompactString;
 use http::header::AUTHORIZATION;
 use http::{HeaderMap, HeaderName, HeaderValue, Request};
-use sha2::{Digest, Sha256};
 
 use crate::claim::Owner;
-use crate::policy::{Auth, Route};
+use crate::policy::{ANONYMOUS, Auth, Route};
 use crate::problem::{Kind, Problem};
-
-/// The account of all requests that need no credential and have none.
-pub const ANONYMOUS: &str = "anonymous";
-/// Stands for the account in the counters of a quota that a caller counts `across_accounts`.
-pub const ALL_ACCOUNTS: &str = "(all)";
-/// Begins the name of an account that is known only by its key.
-pub const DIGEST_PREFIX: &str = "key_";
+use crate::request::credential::{LENIENT_BASE64, digest, digest_name};
 
 static USUAL_HEADERS: [HeaderName; 8] = [
     AUTHORIZATION,
@@ -44,13 +36,6 @@ impl Account {
     pub fn new(name: impl Into<CompactString>, proven: bool) -> Self {
         let name = name.into();
         Self { owner: Owner::named(&name, proven), name }
-    }
-
-    /// Whether an account may have this name.
-    pub fn can_be_called(name: &str) -> bool {
-        (1..=super::MAX_VALUE).contains(&name.len())
-            && !name.contains(char::is_control)
-            && ![ANONYMOUS, ALL_ACCOUNTS].contains(&name)
     }
 
     /// The account of requests without a credential.
@@ -152,33 +137,4 @@ impl Auth {
             _ => Ok(Account::anonymous()),
         }
     }
-}
-
-/// Servers differ in how strictly they decode, and a second spelling of a key must not be a second account.
-const LENIENT_BASE64: GeneralPurpose = GeneralPurpose::new(
-    &base64::alphabet::STANDARD,
-    GeneralPurposeConfig::new()
-        .with_decode_allow_trailing_bits(true)
-        .with_decode_padding_mode(DecodePaddingMode::Indifferent),
-);
-
-/// The SHA-256 of the key in a header's value. A key is the same key under `Bearer`, and as half of `Basic`.
-pub(super) fn digest(value: &[u8], has_scheme: bool) -> [u8; 32] {
-    let value = value.trim_ascii();
-    let (scheme, rest) = value.split_at(value.iter().position(u8::is_ascii_whitespace).unwrap_or(0));
-    if has_scheme && scheme.eq_ignore_ascii_case(b"bearer") {
-        return Sha256::digest(rest.trim_ascii()).into();
-    }
-    if has_scheme
-        && scheme.eq_ignore_ascii_case(b"basic")
-        && let Ok(pair) = LENIENT_BASE64.decode(rest.trim_ascii())
-    {
-        return Sha256::digest(pair.strip_suffix(b":").or(pair.strip_prefix(b":")).unwrap_or(&pair)).into();
-    }
-    Sha256::digest(value).into()
-}
-
-/// Half of the digest: nobody can find a second key for 128 bits.
-pub(super) fn digest_name(digest: &[u8; 32]) -> CompactString {
-    CompactString::from(DIGEST_PREFIX) + &hex::encode(&digest[..16])
 }

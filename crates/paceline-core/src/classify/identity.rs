@@ -7,8 +7,8 @@ use http::header::COOKIE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::policy::{KeyFormat, KeySource, Policy};
+use crate::request::credential::{SECRET_WORDS, names_a_secret};
 
-const SECRET_WORDS: [&str; 7] = ["auth", "key", "token", "secret", "cookie", "session", "password"];
 /// `user` and `context` alone would also match headers that only describe the client or a trace.
 const ACCOUNT_WORDS: [&str; 10] = [
     "account",
@@ -39,12 +39,6 @@ const ATTEMPT_WORDS: [&str; 13] = [
     "csrf",
     "xsrf",
 ];
-
-/// Whether a header or a parameter with this name is likely to hold a secret.
-pub(crate) fn names_a_secret(name: &str) -> bool {
-    let name = name.to_ascii_lowercase();
-    SECRET_WORDS.iter().any(|word| name.contains(word))
-}
 
 fn describes_an_attempt(name: &str) -> bool {
     name.ends_with("request-id") || name.split(['-', '_']).any(|word| ATTEMPT_WORDS.contains(&word))

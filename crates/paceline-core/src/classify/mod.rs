@@ -1,40 +1,35 @@
-//! From a request to a claim: its route, its account, its keys' values, and the limits of its plans.
+//! From a request to a claim: its route, its account, its keys' values, its costs, and the limits of its plans.
 
 mod client_ip;
+mod cost;
 mod credential;
 mod identity;
-mod json;
-mod path;
-mod router;
 mod values;
 
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use compact_str::{CompactString, CompactStringExt};
-pub use credential::{ALL_ACCOUNTS, ANONYMOUS, Account, DIGEST_PREFIX};
-use http::header::{ACCESS_CONTROL_REQUEST_METHOD, ORIGIN};
+pub use credential::Account;
+use http::header::{ACCESS_CONTROL_REQUEST_METHOD, CONTENT_ENCODING, ORIGIN};
+use http::request::Parts;
 use http::{HeaderMap, Method};
-pub(crate) use identity::names_a_secret;
-pub(crate) use json::{JsonKeys, Pointer};
-pub use path::below;
-pub(crate) use router::{Pattern, Router};
 use smallvec::SmallVec;
-pub use values::{MAX_VALUE, mask_phone, phone, shorten};
 
 use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part};
 use crate::headers::Advertised;
 use crate::plans::{Plans, Source};
-use crate::policy::{ACCOUNT, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route, Side};
+use crate::policy::{ACCOUNT, ALL_ACCOUNTS, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route, Side};
 use crate::problem::{Kind, Problem};
+use crate::request::path;
 
 /// The parts of a request that keys are read from.
 #[derive(Clone, Copy, Debug)]
 pub struct Facts<'r> {
     /// The request's head, with the path that the upstream will see.
-    pub head: &'r http::request::Parts,
-    /// The body, if the route [reads it](Route::reads_body).
-    pub body: &'r [u8],
+    pub head: &'r Parts,
+    /// The body, if all of it is in hand. It should have been read if the route [needs it](Route::needs_body).
+    pub body: Option<&'r [u8]>,
     /// Who sent it.
     pub account: &'r Account,
     /// The other end of the connection.
@@ -52,6 +47,19 @@ pub struct Classified<'p> {
     pub owner: Owner,
     /// The values of the route's keys. An absent optional key has none.
     pub values: SmallVec<[(KeyIndex, CompactString); 3]>,
+    /// What it costs each quota that has its own `cost`, by the quota's place in the policy.
+    pub costs: Vec<(usize, u32)>,
+}
+
+fn refuse_compressed(head: &Parts) -> Result<(), Problem<'static>> {
+    if head.headers.get_all(CONTENT_ENCODING).iter().any(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity")) {
+        return Err(Problem::new(Kind::UnsupportedEncoding, "This route cannot take a compressed body."));
+    }
+    Ok(())
+}
+
+fn not_in_hand(policy: &Policy) -> Problem<'static> {
+    Problem::new(Kind::TooLarge, format!("This route takes a body of at most {} bytes.", policy.server.max_body))
 }
 
 impl Policy {
@@ -88,6 +96,7 @@ impl Policy {
         path: &str,
         account: &str,
         keys: &[(CompactString, CompactString)],
+        costs: &[(CompactString, u32)],
     ) -> Classified<'_> {
         let route = self.route_of_stored(method, path);
         let value = |&index: &KeyIndex| match keys.iter().find(|(name, _)| *name == self.keys[index].name) {
@@ -95,9 +104,15 @@ impl Policy {
             Some((_, value)) => Some((index, value.clone())),
             None => (!self.keys[index].optional).then(|| (index, CompactString::default())),
         };
+        let cost = |&index: &usize| {
+            let quota = &self.quotas[index];
+            let stored = costs.iter().find(|(name, _)| *name == quota.base.name).map(|&(_, units)| units);
+            Some((index, stored.unwrap_or(quota.cost.as_ref()?.assumed())))
+        };
         Classified {
             policy: self,
             route,
+            costs: route.costed_quotas.iter().filter_map(cost).collect(),
             owner: Owner::named(account, true),
             values: route.keys.iter().filter_map(value).collect(),
         }
@@ -108,10 +123,27 @@ impl Policy {
         route.pace.iter().map(|&quota| &self.quotas[quota]).find(|quota| !quota.base.limits.is_empty())
     }
 
-    /// Reads the values of the route's keys.
+    /// The bytes of a body that must be understood, not just passed on. `body` is `None` if it is not all in hand.
+    pub fn readable_body<'b, B: ?Sized>(&self, head: &Parts, body: Option<&'b B>) -> Result<&'b B, Problem<'static>> {
+        refuse_compressed(head)?;
+        body.ok_or_else(|| not_in_hand(self))
+    }
+
+    /// Reads the route's keys and costs. Where the request cannot give those that only shadow quotas use, it goes on
+    /// without them.
     pub fn classify<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
+        self.classify_wholly(route, facts).or_else(|problem| match &route.without_shadow_keys {
+            Some(route) => self.classify_wholly(route, facts),
+            None => Err(problem),
+        })
+    }
+
+    fn classify_wholly<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
         let mut values = SmallVec::new();
-        let in_body = route.json.as_ref().map(|json| json.read(facts.body)).transpose()?;
+        let in_body = match &route.json {
+            Some(json) => Some(json.read(self.readable_body(facts.head, facts.body)?)?),
+            None => None,
+        };
         for &index in &route.keys {
             let key = &self.keys[index];
             match key.read(self, route, &facts, || in_body.as_ref()?.value(index))? {
@@ -120,7 +152,14 @@ impl Policy {
                 None => return Err(Problem::new(Kind::KeyMissing, format!("The request needs {}.", key.source))),
             }
         }
-        let mut classified = Classified { policy: self, route, owner: facts.account.owner, values };
+        let mut classified = Classified { policy: self, route, owner: facts.account.owner, values, costs: Vec::new() };
+        for &index in &route.costed_quotas {
+            let quota = &self.quotas[index];
+            // A quota whose optional key is absent does not apply, and so asks nothing of the request.
+            if let Some(cost) = quota.cost.as_ref().filter(|_| classified.counter_key(quota).is_some()) {
+                classified.costs.push((index, cost.read(self, &facts, in_body.as_ref())?));
+            }
+        }
         if facts.account.is_anonymous()
             && let Some(address) = classified.value(CLIENT_IP)
         {
@@ -181,12 +220,21 @@ impl<'p> Classified<'p> {
     /// The claim on `quotas`: the route's `enforce` or its `pace`.
     pub fn claim(&self, quotas: &[usize], plans: &Plans) -> Claim<'p> {
         let mut parts = SmallVec::new();
-        for quota in quotas.iter().map(|&index| &self.policy.quotas[index]) {
-            if let Some(key) = self.counter_key(quota) {
-                parts.push(Part { allowance: self.policy.allowance(quota, |key| self.value(key), plans), key });
+        for &index in quotas {
+            let quota = &self.policy.quotas[index];
+            if let (Some(key), Some(cost)) = (self.counter_key(quota), self.cost(index)) {
+                parts.push(Part::new(self.policy.allowance(quota, |key| self.value(key), plans), key, cost));
             }
         }
-        Claim { cost: self.route.cost, owner: self.owner, parts }
+        Claim { owner: self.owner, parts }
+    }
+
+    /// What it costs a quota. `None` if that is a shadow quota whose cost could not be read.
+    fn cost(&self, quota: usize) -> Option<u32> {
+        match self.policy.quotas[quota].cost {
+            Some(_) => self.costs.iter().find(|(index, _)| *index == quota).map(|&(_, units)| units),
+            None => Some(self.route.cost),
+        }
     }
 
     /// The change of plan that an advertised limit implies: the key, and the plan or `None` for the base limits.

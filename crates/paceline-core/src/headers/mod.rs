@@ -7,7 +7,6 @@ mod write;
 use http::HeaderName;
 pub use prefer::Wishes;
 pub use read::{Advertised, Budget, Report};
-pub(crate) use write::prepare_policy;
 pub use write::write;
 
 /// The set of headers that tells callers where they stand.

@@ -61,11 +61,6 @@ impl Wishes {
             headers.insert(&PREFER, others.join(&b", "[..]).try_into().expect("each piece was valid"));
         }
     }
-
-    /// The urgency, which on a route with `queue` is low by default.
-    pub fn urgency_on(&self, route: &crate::policy::Route) -> u8 {
-        self.urgency.unwrap_or(if route.queue.is_some() { Self::QUEUED_URGENCY } else { 3 })
-    }
 }
 
 /// The items of a `Prefer` line. A comma inside a quoted string separates nothing.

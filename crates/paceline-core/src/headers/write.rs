@@ -32,7 +32,8 @@ pub fn write(
     decision: &Decision,
     now: impl Fn() -> Wall,
 ) {
-    let Some(standing) = &decision.standing else { return };
+    // A request that can never fit has no reset to wait for.
+    let Some(standing) = decision.standing.as_ref().filter(|_| !decision.can_never_fit()) else { return };
     if let Some(seconds) = decision.retry_after() {
         let theirs = headers.contains_key(RETRY_AFTER).then(|| Report::read(headers, now()).retry_after).flatten();
         if theirs.is_none_or(|theirs| theirs < Span::secs(seconds)) {
@@ -74,15 +75,16 @@ fn displace(headers: &mut HeaderMap, ours: &Standing, now: Wall) -> bool {
 }
 
 /// `RateLimit-Policy` for a claim of one quota, unless two of its limits have the same quantity.
-pub(crate) fn prepare_policy(allowance: &Allowance, dialect: Dialect) -> Option<HeaderValue> {
+fn prepare_policy(allowance: &Allowance, dialect: Dialect) -> Option<HeaderValue> {
     let limits = &allowance.limits;
     let twins = limits.iter().enumerate().any(|(i, a)| limits[..i].iter().any(|b| a.quantity == b.quantity));
     (!twins).then(|| render_policy(dialect, limits.iter().map(|limit| (allowance, limit))))
 }
 
 fn policy(dialect: Dialect, quotas: &[&Allowance], standing: &Standing) -> HeaderValue {
-    if let ([_], Some((prepared_for, value))) = (quotas, &standing.allowance.policy_header)
-        && *prepared_for == dialect
+    let cache = &standing.allowance.policy_headers[usize::from(dialect == Dialect::Draft10)];
+    if quotas.len() == 1
+        && let Some(value) = cache.get_or_init(|| prepare_policy(standing.allowance, dialect))
     {
         return value.clone();
     }

@@ -100,19 +100,10 @@ impl Counter {
     pub fn charge(&mut self, limit: &Limit, cost: u32, now: Mono) {
         let cost = u64::from(cost);
         match self {
-            Self::Bucket { used, .. } => *used += cost * limit.period.0,
+            Self::Bucket { used, .. } => *used = used.saturating_add(cost.saturating_mul(limit.period.0)),
             Self::Window { used, .. } | Self::InFlight { used } => *used += cost,
-            Self::Sliding { log, .. } => log.push(now, cost),
-            Self::Unused => {}
-        }
-    }
-
-    /// Gives back `cost` units of a bucket or a fixed window that were just charged.
-    pub(crate) fn refund(&mut self, limit: &Limit, cost: u32) {
-        match self {
-            Self::Bucket { used, .. } => *used = used.saturating_sub(u64::from(cost) * limit.period.0),
-            Self::Window { used, .. } => *used = used.saturating_sub(cost.into()),
-            Self::Sliding { .. } | Self::InFlight { .. } | Self::Unused => {}
+            Self::Sliding { log, .. } if cost > 0 => log.push(now, cost),
+            Self::Sliding { .. } | Self::Unused => {}
         }
     }
 

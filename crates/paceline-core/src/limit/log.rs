@@ -50,6 +50,24 @@ impl Log {
         }
     }
 
+    /// Adds `change` units to the charge that was made `at` that time. It takes a step for each later charge.
+    pub(super) fn amend(&mut self, at: Mono, change: i64) {
+        // A copy of a shared store's log may have the charge merged into a later one.
+        let index = self.charges.partition_point(|&(time, _)| time < at);
+        let before = index.checked_sub(1).map_or(self.expired, |previous| self.charges[previous].1);
+        if change > 0 && self.charges.get(index).is_none_or(|&(time, _)| time != at) {
+            self.charges.insert(index, (at, before));
+        }
+        let Some(&(_, total)) = self.charges.get(index) else { return };
+        let change = change.max(-((total - before) as i64));
+        for (_, total) in self.charges.range_mut(index..) {
+            *total = total.saturating_add_signed(change);
+        }
+        if self.charges[index].1 == before {
+            self.charges.remove(index);
+        }
+    }
+
     #[inline(never)]
     pub(super) fn expire(&mut self, period: Span, now: Mono) {
         while let Some((_, total)) = self.charges.pop_front_if(|(at, _)| *at + period <= now) {
@@ -85,9 +103,11 @@ impl Log {
         self.expired > 0
     }
 
-    /// Adds what a later part of the same log has beyond this one, moved in time by `shift`.
+    /// Takes on a later part of the same log, moved in time by `shift`. Where the two overlap the later part counts,
+    /// because a charge may have been amended since.
     pub(crate) fn append(&mut self, later: &Self, shift: impl Fn(Mono) -> Mono) {
-        if later.expired > self.total() {
+        while self.charges.pop_back_if(|(_, total)| *total > later.expired).is_some() {}
+        if self.total() != later.expired {
             *self = Self { charges: VecDeque::new(), expired: later.expired };
         }
         for &(at, total) in &later.charges {

@@ -1,18 +1,18 @@
 //! Limits, and the arithmetic of counting against them.
 
+mod charge;
 mod counter;
 mod log;
 mod parse;
-mod refill;
 mod usage;
 
 use std::fmt;
 use std::time::Duration;
 
+pub use charge::{Charge, Charges, MAX_DEBT};
 pub use counter::Counter;
 pub use log::Log;
 pub use parse::parse_span;
-pub use refill::Refills;
 pub use usage::Usage;
 
 use crate::time::Span;
@@ -125,7 +125,6 @@ impl Limit {
     }
 
     /// About how long a caller takes to use `units`, starting from a whole limit.
-    #[doc(hidden)]
     pub fn time_for(&self, units: u64) -> Duration {
         let periods = match self.algorithm {
             Algorithm::InFlight => 0.0,
@@ -139,12 +138,11 @@ impl Limit {
     }
 
     /// Whether two limits would count on one counter.
-    #[doc(hidden)]
     pub fn shares_counter_with(&self, other: &Self) -> bool {
         (self.algorithm, self.period) == (other.algorithm, other.period)
     }
 
-    #[doc(hidden)]
+    /// The period in seconds, of which it always has a whole number.
     #[inline]
     pub fn seconds(&self) -> u32 {
         (self.period.0 / Span::SECOND.0) as u32

@@ -1,6 +1,6 @@
 //! All the counters of one key under one quota, kept together so that a decision costs one look-up.
 
-use super::{Counter, Limit};
+use super::{Charge, Charges, Counter, Limit};
 use crate::time::{Mono, Now};
 
 /// One key's counters. Those of limits that no longer apply stay behind the others, in case the plan comes back.
@@ -76,6 +76,24 @@ impl Usage {
         counters.push(Counter::Unused);
         self.0 = Slots::Spilled(counters);
         self.counters().len() - 1
+    }
+
+    /// Adds to `charges` those that have just been made on `limits`, for a claim's `part`.
+    #[inline]
+    pub fn note_charges(&self, part: usize, limits: &[Limit], now: Mono, charges: &mut Charges) {
+        for (limit, counter) in limits.iter().zip(self.counters()) {
+            if let Some(charge) = counter.last_charge(part, limit, now) {
+                charges.push(charge);
+            }
+        }
+    }
+
+    /// Adds `change` units to an earlier charge. Returns when that limit's counter is whole again.
+    pub fn amend(&mut self, charge: &Charge, change: i64, now: Now) -> Mono {
+        self.advance(&[charge.limit], now);
+        let counter = &mut self.counters_mut()[0];
+        counter.amend(charge, change, now);
+        now.mono + counter.reset(&charge.limit, now.mono)
     }
 
     /// Gives back `cost` units that were in flight.

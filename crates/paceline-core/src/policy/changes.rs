@@ -54,7 +54,11 @@ impl Policy {
         for route in self.declared_routes() {
             let mut limits = route.enforce.iter().flat_map(|&quota| all_limits(&self.quotas[quota]));
             let obstacle = match () {
-                () if route.reads_body() => "has a key in the body, which the asking proxy does not send",
+                () if route.parses_body() => "has a key or a cost in the body, which the asking proxy does not send",
+                () if route.counts_body_bytes => "counts the bytes of the body, which the asking proxy does not send",
+                () if route.enforce.iter().any(|&quota| self.quotas[quota].base.settle_rule.is_some()) => {
+                    "has a quota with `settle` or `count`, and the upstream's answer is never seen"
+                }
                 () if route.holds_back() => "paces or queues, which takes forwarding",
                 () if limits.any(|limit| limit.algorithm() == crate::limit::Algorithm::InFlight) => {
                     "limits requests in flight, whose end is never seen"

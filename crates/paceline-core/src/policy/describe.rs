@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{Policy, Quota, Route};
+use crate::answer::TrueCost;
 use crate::claim::Allowance;
 
 /// Each route with its limits.
@@ -66,11 +67,30 @@ impl Policy {
             (true, None) => writeln!(f, "  sets no limit for {whom} [{name}]")?,
             (false, _) => writeln!(f, "  {verb} {}, for {whom} [{name}]", limits(&quota.base))?,
         }
+        describe_charge(f, quota)?;
         quota
             .plans
             .iter()
             .try_for_each(|(plan, allowance)| writeln!(f, "    on the plan {plan}: {}", limits(allowance)))
     }
+}
+
+fn describe_charge(f: &mut Formatter<'_>, quota: &Quota) -> fmt::Result {
+    if let Some(cost) = &quota.cost {
+        writeln!(f, "    a request costs {cost}")?;
+    }
+    let Some(rule) = &quota.base.settle_rule else { return Ok(()) };
+    match &rule.true_cost {
+        Some(TrueCost::Json(pointers)) => {
+            writeln!(f, "    it is settled at {} of the answer", pointers.join(" plus "))?
+        }
+        Some(TrueCost::Header(name)) => writeln!(f, "    it is settled at the answer's header {name}")?,
+        None => {}
+    }
+    if let Some(count) = &rule.count {
+        writeln!(f, "    it counts only if the answer has {count}")?;
+    }
+    Ok(())
 }
 
 fn limits(allowance: &Allowance) -> String {

@@ -135,8 +135,8 @@ impl<'d> Field<'d> {
 
     /// A field that must be there. `example` is a value for it.
     pub fn require(self, name: &str, example: &str) -> Option<Self> {
-        let is_table = matches!(self.node.value, Value::Table(_));
-        self.get(name).or_else(|| is_table.then(|| self.fail_name(format!("this needs `{name} = {example}`")))?)
+        self.get(name)
+            .or_else(|| self.is_table().then(|| self.fail_name(format!("this needs `{name} = {example}`")))?)
     }
 
     /// The items of a list. A lone value counts as a list of one.
@@ -152,6 +152,27 @@ impl<'d> Field<'d> {
     /// A string or a number, as text.
     pub fn code(self) -> Option<String> {
         if let Value::Integer(Some(n)) = self.node.value { Some(n.to_string()) } else { self.text().map(Into::into) }
+    }
+
+    /// A string, a number or a Boolean, as text.
+    pub fn scalar(self) -> Option<String> {
+        if let Value::Boolean(flag) = self.node.value { Some(flag.to_string()) } else { self.code() }
+    }
+
+    pub fn is_table(self) -> bool {
+        matches!(self.node.value, Value::Table(_))
+    }
+
+    pub fn is_text(self) -> bool {
+        matches!(self.node.value, Value::Text(_))
+    }
+
+    /// The items of a list that must have some. `what` describes one.
+    pub fn some_items(self, what: &str) -> impl Iterator<Item = Self> + use<'d> {
+        if self.items().next().is_none() {
+            self.expected::<()>(&format!("at least one {what}"));
+        }
+        self.items()
     }
 
     /// A string that `parse` accepts. `what` describes one.

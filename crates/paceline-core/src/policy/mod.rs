@@ -2,25 +2,37 @@
 
 mod caller;
 mod changes;
+mod cost;
 mod describe;
 mod document;
 mod faults;
+mod key;
 mod presets;
 mod read;
+mod refill;
 mod settings;
 
 use std::sync::Arc;
 
-use ahash::HashMap;
 pub use caller::Side;
 use compact_str::CompactString;
+pub use cost::Cost;
+pub(crate) use cost::{CostSource, CostTerm};
 pub use faults::PolicyError;
-use http::{HeaderName, Method};
+use http::header::CONTENT_LENGTH;
+use http::{HeaderMap, Method};
+pub(crate) use key::KeySource;
+pub use key::{ACCOUNT, CLIENT_IP, Key, KeyFormat, KeyIndex};
 pub use presets::{PRESETS, preset};
-pub use settings::{Auth, BodyMatch, CounterSettings, QueueSettings, Responses, Server, Tls, Upstream};
+pub use refill::Refills;
+pub use settings::{
+    ALL_ACCOUNTS, ANONYMOUS, Auth, CounterSettings, ErrorFields, QueueSettings, Responses, Server, Tls, Upstream,
+};
 
 use crate::claim::Allowance;
-use crate::classify::{JsonKeys, Pointer, Router};
+use crate::headers::Wishes;
+use crate::request::json::JsonKeys;
+use crate::request::router::Router;
 
 /// A checked policy.
 #[derive(Debug)]
@@ -49,52 +61,13 @@ pub struct Policy {
     pub routes: Vec<Route>,
     /// Whose side it is read from.
     pub side: Side,
-    has_queued_routes: bool,
-    has_ycloud_routes: bool,
+    /// Each `reply` that a queued route has.
+    queued_replies: Vec<Option<&'static str>>,
+    /// `[metrics] sender`: the key whose values have series of their own.
+    pub sender_label: Option<KeyIndex>,
     pub(crate) router: Router,
     /// Finds the queued route whose `status_at` a path is.
     pub(crate) status_router: Router,
-}
-
-/// A key's place in [`Policy::keys`].
-pub type KeyIndex = usize;
-/// The built-in key `account`.
-pub const ACCOUNT: KeyIndex = 0;
-/// The built-in key `client_ip`.
-pub const CLIENT_IP: KeyIndex = 1;
-
-/// A value that requests are counted by.
-#[derive(Debug)]
-pub struct Key {
-    /// Its name.
-    pub name: String,
-    pub(crate) source: KeySource,
-    /// How its values are made comparable.
-    pub format: KeyFormat,
-    pub(crate) optional: bool,
-    /// Plan names by value, from `[assign]`.
-    pub(crate) assigned: HashMap<CompactString, CompactString>,
-}
-
-#[derive(Debug)]
-pub(crate) enum KeySource {
-    Account,
-    ClientIp,
-    Header(HeaderName),
-    Query(String),
-    Path(String),
-    Json(Vec<Pointer>),
-}
-
-/// How a key's values are made comparable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum KeyFormat {
-    /// As it is.
-    Text,
-    /// A phone number in any common spelling.
-    Phone,
-    /// A credential, of which only a digest is kept.
-    Secret,
 }
 
 /// A named set of limits, counted for each combination of its keys' values.
@@ -104,6 +77,8 @@ pub struct Quota {
     pub per: Vec<KeyIndex>,
     /// Whether a caller counts it for all of its accounts together, as a limit on a phone number needs.
     pub across_accounts: bool,
+    /// What a request reserves, in place of its route's `cost`.
+    pub cost: Option<Cost>,
     /// The limits without a plan.
     pub base: Arc<Allowance>,
     /// The limits under each plan that names this quota.
@@ -123,7 +98,7 @@ pub struct Route {
     pub pace: Vec<usize>,
     /// How its requests are queued.
     pub queue: Option<Queueing>,
-    /// The units that one request takes.
+    /// The units that one request takes of a quota that has no `cost` of its own.
     pub cost: u32,
     /// Whether a credential is needed, where the policy has any.
     pub auth: bool,
@@ -135,9 +110,13 @@ pub struct Route {
     pub(crate) keys: Vec<KeyIndex>,
     /// For each segment of the pattern, the parameter's name.
     pub(crate) parameters: Vec<Option<String>>,
+    /// The quotas whose own `cost` is read from its requests.
+    pub(crate) costed_quotas: Vec<usize>,
+    /// Whether one of those costs follows the size of the body.
+    counts_body_bytes: bool,
     pub(crate) json: Option<JsonKeys>,
-    /// The same route without the keys that only shadow quotas use.
-    without_shadow_keys: Option<Box<Route>>,
+    /// The same route without the keys and costs that only shadow quotas use.
+    pub(crate) without_shadow_keys: Option<Box<Route>>,
 }
 
 impl Route {
@@ -154,6 +133,8 @@ impl Route {
             retry_throttled: true,
             keys: Vec::new(),
             parameters: Vec::new(),
+            costed_quotas: Vec::new(),
+            counts_body_bytes: false,
             json: None,
             without_shadow_keys: None,
         }
@@ -161,7 +142,12 @@ impl Route {
 
     /// Whether sending a request twice is harmless.
     pub fn is_idempotent(&self, method: &Method) -> bool {
-        self.idempotent.unwrap_or(crate::judge::is_idempotent(method))
+        self.idempotent.unwrap_or(is_idempotent(method))
+    }
+
+    /// The urgency of a request, which on a route with `queue` is low by default.
+    pub fn urgency(&self, wishes: Wishes) -> u8 {
+        wishes.urgency.unwrap_or(if self.queue.is_some() { Wishes::QUEUED_URGENCY } else { 3 })
     }
 
     /// Whether it queues or paces its requests.
@@ -169,23 +155,27 @@ impl Route {
         self.queue.is_some() || !self.pace.is_empty()
     }
 
-    /// Reads a request's keys. Where it cannot give those that only shadow quotas use, it goes on without them.
-    #[inline]
-    pub fn or_without_shadow_keys<'r, T, E>(&'r self, read: impl Fn(&'r Self) -> Result<T, E>) -> Result<T, E> {
-        read(self).or_else(|problem| self.without_shadow_keys.as_deref().map_or(Err(problem), read))
-    }
-
-    /// Whether a key is in the body, so that it must be read before the request is decided.
-    pub fn reads_body(&self) -> bool {
+    /// Whether a key or a cost is in the JSON body.
+    pub fn parses_body(&self) -> bool {
         self.json.is_some()
     }
+
+    /// Whether the body of a request with these `headers` must be read before the request is decided.
+    pub fn needs_body(&self, headers: &HeaderMap) -> bool {
+        self.parses_body() || self.counts_body_bytes && !headers.contains_key(CONTENT_LENGTH)
+    }
+}
+
+/// Whether sending a request with `method` twice is harmless, unless its route says otherwise.
+pub fn is_idempotent(method: &Method) -> bool {
+    [Method::GET, Method::HEAD, Method::PUT, Method::DELETE].contains(method)
 }
 
 /// A route's `queue`.
 #[derive(Clone, Debug)]
 pub struct Queueing {
-    /// Whether the answer has YCloud's shape.
-    pub ycloud_reply: bool,
+    /// The provider whose shape the answer has, if it is not paceline's own 202.
+    pub reply: Option<&'static str>,
     /// The path at which a message is shown, with `{id}` in it.
     pub status_at: Option<String>,
     /// The key whose equal values go one at a time.
@@ -205,12 +195,12 @@ impl Policy {
 
     /// Whether any request can be queued.
     pub fn may_queue(&self) -> bool {
-        self.side == Side::Caller || self.has_queued_routes
+        self.side == Side::Caller || !self.queued_replies.is_empty()
     }
 
-    /// Whether any route answers in YCloud's shape.
-    pub fn has_ycloud_replies(&self) -> bool {
-        self.side == Side::Owner && self.has_ycloud_routes
+    /// Whether any route answers for its queue in the shape of `provider`.
+    pub fn replies_as(&self, provider: &str) -> bool {
+        self.side == Side::Owner && self.queued_replies.contains(&Some(provider))
     }
 
     /// The JSON pointers of the keys that hold a phone number.

@@ -1,10 +1,16 @@
-//! The built-in policies.
+//! The built-in policies and error bodies. They are data, and this list is all that the core knows of any provider.
 
 /// Each preset's name and text.
 pub const PRESETS: &[(&str, &str)] = &[
     ("ycloud", include_str!("../../presets/ycloud.toml")),
     ("whatsapp-cloud", include_str!("../../presets/whatsapp-cloud.toml")),
 ];
+
+/// The name and the template of each provider's shape for `[responses] errors`.
+pub(super) const ERROR_TEMPLATES: &[(&str, &str)] = &[("ycloud", include_str!("../../presets/errors/ycloud.toml"))];
+
+/// The providers in whose shape the gateway can answer for a queued request.
+pub(super) const QUEUED_REPLIES: &[&str] = &["ycloud"];
 
 /// The text of the preset called `name`.
 pub fn preset(name: &str) -> Option<&'static str> {

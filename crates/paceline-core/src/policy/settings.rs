@@ -1,14 +1,22 @@
 //! The policy's tables of plain settings.
 
 use ahash::HashMap;
+use bytes::Bytes;
 use compact_str::CompactString;
-use http::{HeaderName, HeaderValue, Method, Uri};
+use http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, Uri};
 use ipnet::IpNet;
-use serde_json::Value;
 
+use crate::answer::AnswerMatch;
 use crate::headers::Dialect;
-use crate::problem::ErrorStyle;
+use crate::problem::{ErrorStyle, Kind, Problem};
+use crate::request::MAX_VALUE;
 use crate::time::Span;
+
+/// The account of all requests that need no credential and have none.
+pub const ANONYMOUS: &str = "anonymous";
+/// Stands for the account in the counters of a quota that a caller counts `across_accounts`.
+pub const ALL_ACCOUNTS: &str = "(all)";
 
 /// `[server]`.
 #[derive(Clone, Debug)]
@@ -67,8 +75,10 @@ pub struct Upstream {
     pub max_attempts: u32,
     /// The longest that an answer can pause a scope.
     pub max_pause: Span,
-    /// The error bodies that halt an account's queue.
-    pub halt_on: Option<BodyMatch>,
+    /// The answers that halt an account's queue.
+    pub halt_on: Option<AnswerMatch>,
+    /// Where its error bodies have what is worth logging.
+    pub error_fields: ErrorFields,
     /// Whether the upstream honours `Idempotency-Key` itself, so that a live request's is only passed on.
     pub honours_idempotency: bool,
 }
@@ -105,6 +115,15 @@ pub struct Auth {
     pub accounts: HashMap<[u8; 32], CompactString>,
 }
 
+impl Auth {
+    /// Whether an account may have this name.
+    pub fn is_account_name(name: &str) -> bool {
+        (1..=MAX_VALUE).contains(&name.len())
+            && !name.contains(char::is_control)
+            && ![ANONYMOUS, ALL_ACCOUNTS].contains(&name)
+    }
+}
+
 /// `[responses]`.
 #[derive(Clone, Debug)]
 pub struct Responses {
@@ -123,6 +142,24 @@ impl Default for Responses {
         let request_id = HeaderName::from_static("x-request-id");
         let challenge = HeaderValue::from_static("APIKey");
         Self { headers: Dialect::default(), errors: ErrorStyle::default(), request_id, challenge }
+    }
+}
+
+impl Responses {
+    /// The whole response for one of paceline's own errors.
+    pub fn error(&self, problem: &Problem, request_id: &[u8]) -> Response<Bytes> {
+        let mut headers = HeaderMap::with_capacity(8);
+        headers.insert(CONTENT_TYPE, self.errors.content_type());
+        if let Some(wait) = problem.retry_after {
+            headers.insert(RETRY_AFTER, wait.ceil_secs().max(1).into());
+        }
+        if problem.kind == Kind::Unauthorized {
+            headers.insert(WWW_AUTHENTICATE, self.challenge.clone());
+        }
+        let mut response = Response::new(problem.body(&self.errors, request_id));
+        *response.status_mut() = problem.status();
+        *response.headers_mut() = headers;
+        response
     }
 }
 
@@ -158,20 +195,21 @@ impl Default for CounterSettings {
     }
 }
 
-/// Recognises an error by a code in its JSON body.
+/// `[upstream] error_fields`: JSON pointers into the upstream's error bodies. In each list the first that is present counts.
 #[derive(Clone, Debug)]
-pub struct BodyMatch {
-    pub(crate) pointers: Vec<String>,
-    pub(crate) values: Vec<String>,
+pub struct ErrorFields {
+    pub(crate) code: Vec<String>,
+    /// A further code, such as one that the upstream passes on from a service behind it.
+    pub(crate) subcode: Vec<String>,
+    pub(crate) request_id: Vec<String>,
 }
 
-impl BodyMatch {
-    /// Whether any of the pointers holds one of the values, as a string or as a number.
-    pub fn matches(&self, body: &Value) -> bool {
-        self.pointers.iter().filter_map(|pointer| body.pointer(pointer)).any(|found| match found {
-            Value::String(text) => self.values.contains(text),
-            Value::Number(number) => self.values.contains(&number.to_string()),
-            _ => false,
-        })
+impl Default for ErrorFields {
+    fn default() -> Self {
+        Self {
+            code: vec!["/error/code".into(), "/code".into()],
+            subcode: Vec::new(),
+            request_id: vec!["/error/requestId".into(), "/requestId".into()],
+        }
     }
 }

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{Scheduler, ScopeId, Ticket};
+use super::{Demand, Scheduler, ScopeId, Ticket};
 use crate::time::Now;
 
 /// The promise is one turn in twenty. The other three cover the moments in which a backlog has no message in line.
@@ -27,9 +27,9 @@ impl<T> Scheduler<T> {
     }
 
     /// The ticket with which a request enters the lines.
-    pub(super) fn entry_ticket(&self, scopes: &[ScopeId], ticket: Ticket) -> Ticket {
-        let is_owed = |&scope: &ScopeId| self.scopes[scope].passed_over >= Some(MOST_PASSED_OVER);
-        if ticket.is_queued() && scopes.iter().any(is_owed) { ticket.promoted() } else { ticket }
+    pub(super) fn entry_ticket(&self, demands: &[Demand], ticket: Ticket) -> Ticket {
+        let is_owed = |demand: &Demand| self.scopes[demand.scope].passed_over >= Some(MOST_PASSED_OVER);
+        if ticket.is_queued() && demands.iter().any(is_owed) { ticket.promoted() } else { ticket }
     }
 
     /// The most turns that `scope` gives to direct requests before it gives one to a backlog.
@@ -38,8 +38,8 @@ impl<T> Scheduler<T> {
     }
 
     /// Counts a turn that has been given to `ticket`.
-    pub(super) fn count_turn(&mut self, scopes: &[ScopeId], ticket: Ticket, now: Now) {
-        for &id in scopes {
+    pub(super) fn count_turn(&mut self, demands: &[Demand], ticket: Ticket, now: Now) {
+        for &Demand { scope: id, .. } in demands {
             let Some(passed_over) = &mut self.scopes[id].passed_over else { continue };
             *passed_over = if ticket.is_queued() { 0 } else { MOST_PASSED_OVER.min(*passed_over + 1) };
             let is_owed = *passed_over == MOST_PASSED_OVER;

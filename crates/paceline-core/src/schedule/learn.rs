@@ -6,7 +6,7 @@ use compact_str::CompactString;
 use smallvec::SmallVec;
 
 use super::scope::Scope;
-use super::{Grant, Scheduler, ScopeId};
+use super::{Demand, Grant, Scheduler};
 use crate::claim::{Allowance, Claim, KEY_SEPARATOR, QuotaId};
 use crate::headers::{Advertised, Budget};
 use crate::judge::{Judgement, Outcome};
@@ -22,41 +22,43 @@ pub type Paused = (Arc<Allowance>, CompactString, Span);
 impl<T> Scheduler<T> {
     /// Learns from the answer to a request. Call it before the grant is released.
     pub fn learn(&mut self, grant: &Grant, judgement: &Judgement, now: Now) {
-        let (report, own) = (&judgement.report, &grant.scopes[1..]);
+        let (report, own) = (&judgement.report, grant.own());
         let max_pause = self.bounds.max_pause;
         if judgement.status.is_some() || judgement.outcome == Outcome::Succeeded {
-            for &id in own {
-                self.scopes[id].probes_from.take_if(|from| *from < grant.at);
+            for demand in own {
+                self.scopes[demand.scope].probes_from.take_if(|from| *from < grant.at);
             }
         }
         for limit in &report.limits {
-            if let Some(id) = self.meant(own, limit.scope.as_deref(), Some(limit.quantity.into()), limit.window) {
-                self.scopes[id].advertise(limit, now);
+            if let Some(demand) = self.meant(own, limit.scope.as_deref(), Some(limit.quantity.into()), limit.window) {
+                self.scopes[demand.scope].advertise(limit, now);
             }
         }
         for budget in &report.budgets {
-            if let Some(id) = self.meant(own, budget.scope.as_deref(), budget.quantity, budget.window) {
+            if let Some(Demand { scope: id, units, .. }) =
+                self.meant(own, budget.scope.as_deref(), budget.quantity, budget.window)
+            {
                 // With nothing left, `Retry-After` beats `Reset`.
-                let reset = report.retry_after.filter(|_| budget.remaining < grant.cost.into());
-                self.scopes[id].note_budget(budget, reset, grant, max_pause, now);
+                let reset = report.retry_after.filter(|_| budget.remaining < units.into());
+                self.scopes[id].note_budget(budget, reset, units, grant.at, max_pause, now);
             }
         }
 
         let throttle = judgement.throttle;
         if throttle.is_some() || report.retry_after.is_some() {
-            for id in self.spent(grant, judgement) {
+            for Demand { scope: id, units, .. } in self.spent(grant, judgement) {
                 let scope = &mut self.scopes[id];
                 let backoff = throttle.map(|throttle| {
-                    scope.slowdown.throttled(grant.cost, grant.at, scope.gates.rate(), now.mono).max(throttle.pause)
+                    scope.slowdown.throttled(units, grant.at, scope.gates.rate(), now.mono).max(throttle.pause)
                 });
                 scope.pause(now.mono + backoff.max(report.retry_after).unwrap_or_default(), max_pause, now.mono);
             }
         }
-        for &id in own {
+        for &Demand { scope: id, units, .. } in own {
             let scope = &mut self.scopes[id];
             if throttle.is_none() && matches!(judgement.outcome, Outcome::Succeeded | Outcome::Refused) {
                 let limit = scope.slowdown.is_active().then(|| scope.gates.rate()).flatten();
-                scope.slowdown.succeeded(grant.cost, grant.at, limit, now.mono);
+                scope.slowdown.succeeded(units, grant.at, limit, now.mono);
             }
             self.wake(id);
         }
@@ -70,7 +72,7 @@ impl<T> Scheduler<T> {
 
     /// Pauses the scopes of a claim, as a throttle did before a restart.
     pub fn pause(&mut self, claim: &Claim, until: Mono, now: Now) {
-        for &id in self.pin_scopes(claim, false, now).iter().flatten().skip(1) {
+        for &Demand { scope: id, .. } in self.pin_scopes(claim, false, now).iter().flatten().skip(1) {
             self.scopes[id].pause(until, self.bounds.max_pause, now.mono);
             self.wake(id);
             self.unpin(id, now);
@@ -94,7 +96,7 @@ impl<T> Scheduler<T> {
 
     /// For each part of a granted claim, when the upstream has said that it may go on.
     pub fn pauses<'s>(&'s self, grant: &'s Grant) -> impl Iterator<Item = Mono> + 's {
-        grant.scopes[1..].iter().map(|&id| self.scopes[id].closed_until())
+        grant.own().iter().map(|demand| self.scopes[demand.scope].closed_until())
     }
 
     /// The paused scopes among a `batch` of them, with the time left; `None` past the last batch. Those that `forget`
@@ -122,15 +124,9 @@ impl<T> Scheduler<T> {
     }
 
     /// The scope that a header speaks of: by name, else by window and number, else by window, else the route's first.
-    fn meant(
-        &self,
-        own: &[ScopeId],
-        name: Option<&str>,
-        quantity: Option<u64>,
-        window: Option<Span>,
-    ) -> Option<ScopeId> {
-        let likeness = |&id: &ScopeId| {
-            let scope = &self.scopes[id];
+    fn meant(&self, own: &[Demand], name: Option<&str>, quantity: Option<u64>, window: Option<Span>) -> Option<Demand> {
+        let likeness = |demand: &Demand| {
+            let scope = &self.scopes[demand.scope];
             let in_window =
                 || scope.configured().iter().filter(|limit| window.is_none_or(|window| limit.period == window));
             (
@@ -144,22 +140,24 @@ impl<T> Scheduler<T> {
     }
 
     /// The scopes that a throttle or a `Retry-After` is about.
-    fn spent(&self, grant: &Grant, judgement: &Judgement) -> SmallVec<[ScopeId; 4]> {
-        let own = || grant.scopes[1..].iter().copied();
+    fn spent(&self, grant: &Grant, judgement: &Judgement) -> SmallVec<[Demand; 4]> {
+        let own = || grant.own().iter().copied();
         let by_code = judgement.throttle.and_then(|throttle| own().nth(throttle.part?));
-        let exhausted = || judgement.report.budgets.iter().filter(|budget| budget.remaining < grant.cost.into());
-        let by_name = || own().find(|&id| exhausted().any(|budget| self.scopes[id].is_named(budget.scope.as_deref())));
-        if let Some(id) = by_code.or_else(by_name) {
-            return SmallVec::from_elem(id, 1);
+        let is_named_as_spent = |demand: &Demand| {
+            let mut spent = judgement.report.budgets.iter().filter(|budget| budget.remaining < demand.units.into());
+            spent.any(|budget| self.scopes[demand.scope].is_named(budget.scope.as_deref()))
+        };
+        if let Some(demand) = by_code.or_else(|| own().find(is_named_as_spent)) {
+            return SmallVec::from_elem(demand, 1);
         }
-        let most = own().map(|id| self.scopes[id].generality()).max();
-        let mut general: SmallVec<[ScopeId; 4]> =
-            own().filter(|&id| Some(self.scopes[id].generality()) == most).collect();
+        let generality = |demand: &Demand| self.scopes[demand.scope].generality();
+        let most = grant.own().iter().map(generality).max();
+        let mut general: SmallVec<[Demand; 4]> = own().filter(|demand| Some(generality(demand)) == most).collect();
         // The first one's pause already holds a narrower scope, such as one recipient's. Cutting that scope's rate too
         // would blame the recipient for a throttle of the sender.
-        let keys = |id: ScopeId| self.scopes[id].key.matches(KEY_SEPARATOR).count();
-        let keys_of_first = general.first().map_or(0, |&id| keys(id));
-        general.retain(|id| keys(*id) <= keys_of_first);
+        let keys = |demand: &Demand| self.scopes[demand.scope].key.matches(KEY_SEPARATOR).count();
+        let keys_of_first = general.first().map_or(0, keys);
+        general.retain(|demand| keys(demand) <= keys_of_first);
         general
     }
 }
@@ -212,10 +210,18 @@ impl Scope {
         self.rebuild_gates(now);
     }
 
-    fn note_budget(&mut self, budget: &Budget, retry_after: Option<Span>, grant: &Grant, max_pause: Span, now: Now) {
+    fn note_budget(
+        &mut self,
+        budget: &Budget,
+        retry_after: Option<Span>,
+        units: u32,
+        sent_at: Mono,
+        max_pause: Span,
+        now: Now,
+    ) {
         let Some(reset) = retry_after.or(budget.reset) else { return };
         // Requests that are still in flight may not have been counted, even if they left earlier.
-        let uncounted = self.in_flight - u64::from(grant.cost);
+        let uncounted = self.in_flight - u64::from(units);
         let same_size = self.configured().iter().find(|limit| Some(limit.quantity.into()) == budget.quantity);
         let window = budget.window.or(same_size.map(|limit| limit.period)).unwrap_or(reset.max(Span::SECOND));
         if let Some(own) = self.gates.own_remaining(window)
@@ -229,9 +235,9 @@ impl Scope {
                 budget.quantity.map(|quantity| quantity.saturating_sub(budget.remaining).saturating_add(uncounted));
             self.gates.align(window, reset, used, now);
         }
-        if budget.remaining < grant.cost.into() && reset > max_pause {
+        if budget.remaining < units.into() && reset > max_pause {
             self.pause(now.mono + reset, max_pause, now.mono);
         }
-        self.budgets.note(budget, reset.min(max_pause), self.granted - uncounted, grant.at, now.mono);
+        self.budgets.note(budget, reset.min(max_pause), self.granted - uncounted, sent_at, now.mono);
     }
 }

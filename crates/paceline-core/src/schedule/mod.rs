@@ -4,6 +4,7 @@
 //! sleep and check again, which loses their order. Each is parked on the scope that blocked it, each scope has one
 //! timer, and only the head of its line tries.
 
+mod amend;
 mod attempts;
 mod backlog;
 mod budget;
@@ -37,8 +38,8 @@ use smallvec::SmallVec;
 pub use ticket::{Class, Ticket};
 
 use crate::claim::{Allowance, Claim, Part, QuotaId, has_room};
-use crate::limit::Refills;
-use crate::policy::Policy;
+use crate::limit::Charges;
+use crate::policy::{Policy, Refills};
 use crate::problem::{Kind, Problem};
 use crate::time::{Mono, Now, Span};
 
@@ -97,12 +98,25 @@ pub struct Arrival {
 #[must_use]
 pub struct Grant {
     /// The global scope, then one for each part of the claim.
-    scopes: Scopes,
-    cost: u32,
+    demands: Demands,
+    /// What it has charged the scopes' gates, for amending that.
+    charges: Charges,
     at: Mono,
     departed: bool,
     /// Whether it is a backlog's guaranteed turn.
     was_owed: bool,
+}
+
+impl Grant {
+    /// The demand of each part of the claim, without the global scope's.
+    fn own(&self) -> &[Demand] {
+        &self.demands[1..]
+    }
+
+    /// Whether its request has been written, or is being.
+    pub fn has_departed(&self) -> bool {
+        self.departed
+    }
 }
 
 /// Why a request gets no turn.
@@ -142,7 +156,7 @@ impl Refusal {
             Some(quota) => {
                 let message =
                     format!("The {} quota has no room for this request in time. It was not sent.", quota.name);
-                Problem { quota: Some(&quota.name), ..Problem::new(Kind::limited_at(&quota.level), message) }
+                Problem::new(Kind::TooManyRequests, message).of_quota(&quota.name).at_level(&quota.level)
             }
             None if self.cause == Cause::StoreAway => Problem::counters_away(),
             None if self.is_full() => {
@@ -155,20 +169,33 @@ impl Refusal {
 }
 
 type ScopeId = usize;
-type Scopes = SmallVec<[ScopeId; 6]>;
+type Demands = SmallVec<[Demand; 3]>;
+
+/// The units that one request needs of one scope.
+#[derive(Clone, Copy, Debug)]
+struct Demand {
+    scope: ScopeId,
+    units: u32,
+    /// The units that the scope's gates count for it now. They differ from `units` once it has been amended.
+    charged: u32,
+    /// When the scope's spacing lets the next request follow it.
+    spaced_until: Mono,
+}
+
+impl Demand {
+    fn new(scope: ScopeId, units: u32) -> Self {
+        Self { scope, units, charged: units, spaced_until: Mono(0) }
+    }
+}
 
 /// Every request has this scope, which keeps `max_in_flight`.
 const GLOBAL: ScopeId = 0;
 
-/// The global scope counts requests, not units.
-fn units(scope: ScopeId, cost: u32) -> u32 {
-    if scope == GLOBAL { 1 } else { cost }
-}
-
 struct Waiter<T> {
     token: T,
-    scopes: Scopes,
-    cost: u32,
+    demands: Demands,
+    /// The least units that it needs of any quota. It counts for this much in whichever line it stands.
+    weight: u32,
     deadline: Mono,
     /// `None` until its `not_before`.
     place: Option<Place>,
@@ -250,19 +277,19 @@ impl<T> Scheduler<T> {
     ) -> Option<Result<Grant, Refusal>> {
         self.advance(now);
         let Arrival { ticket, not_before, deadline, bytes, is_back } = arrival;
-        let Some(scopes) = self.pin_scopes(claim, is_back, now) else { return Some(Err(Refusal::FULL)) };
-        let ticket = self.entry_ticket(&scopes, ticket);
+        let Some(demands) = self.pin_scopes(claim, is_back, now) else { return Some(Err(Refusal::FULL)) };
+        let ticket = self.entry_ticket(&demands, ticket);
         let hurried = deadline <= now.mono;
-        if not_before <= now.mono && self.obstacle(&scopes, ticket, claim.cost, hurried, now).is_none() {
-            let grant = self.grant(&scopes, ticket, claim.cost, false, now);
+        if not_before <= now.mono && self.obstacle(&demands, ticket, hurried, now).is_none() {
+            let grant = self.grant(demands, ticket, false, now);
             self.advance(now);
             return Some(Ok(grant));
         }
-        let (blocker, least_wait) = self.least_wait(&scopes, ticket, claim.cost, now);
+        let (blocker, least_wait) = self.least_wait(&demands, ticket, now);
         if not_before.max(now.mono + least_wait) > deadline {
             let quota = self.scopes[blocker].allowance.clone();
             self.note_blocked(blocker, ticket);
-            scopes.iter().for_each(|&scope| self.unpin(scope, now));
+            self.unpin_all(&demands, now);
             return Some(Err(Refusal::too_late(quota, least_wait.max(not_before - now.mono))));
         }
 
@@ -270,8 +297,8 @@ impl<T> Scheduler<T> {
         held.inspect(|&(owner, bytes)| self.held.add(owner, ticket, bytes, &self.bounds));
         let timer = not_before.max(now.mono);
         self.timers.insert((timer, Timer::Waiter(ticket)));
-        let waiter =
-            Waiter { token: token(), scopes, cost: claim.cost, deadline, place: None, hurried: false, timer, held };
+        let weight = claim.parts.iter().map(|part| part.cost).min().unwrap_or(1);
+        let waiter = Waiter { token: token(), demands, weight, deadline, place: None, hurried: false, timer, held };
         self.waiters.insert(ticket, waiter);
         while let Some(surplus) = self.held.surplus(&self.bounds) {
             self.refuse(surplus, Refusal::FULL, now);
@@ -281,16 +308,16 @@ impl<T> Scheduler<T> {
     }
 
     /// How long one part of a claim would keep it waiting, whatever the lines.
-    pub fn wait_for(&mut self, part: &Part, cost: u32, now: Now) -> Span {
+    pub fn wait_for(&mut self, part: &Part, now: Now) -> Span {
         self.by_key
             .get(&(part.allowance.id, part.key.clone()))
-            .map_or(Span::ZERO, |&id| self.scopes[id].firm_wait(cost, now))
+            .map_or(Span::ZERO, |&id| self.scopes[id].certain_wait(part.cost, now))
     }
 
     /// Takes a waiter out of line. It was never charged.
     pub fn cancel(&mut self, ticket: Ticket, now: Now) {
         if let Some(waiter) = self.remove(ticket).or_else(|| self.remove(ticket.promoted())) {
-            waiter.scopes.iter().for_each(|&scope| self.unpin(scope, now));
+            self.unpin_all(&waiter.demands, now);
             self.advance(now);
         }
     }
@@ -299,16 +326,18 @@ impl<T> Scheduler<T> {
     pub fn depart(&mut self, grant: &mut Grant, now: Now) {
         if !std::mem::replace(&mut grant.departed, true) {
             grant.at = now.mono;
-            grant.scopes.iter().for_each(|&scope| self.scopes[scope].gates.depart(units(scope, grant.cost), now));
+            for (index, demand) in grant.demands.iter().enumerate() {
+                self.scopes[demand.scope].gates.depart(index, demand.units, now, &mut grant.charges);
+            }
         }
     }
 
     /// Ends a turn.
     pub fn release(&mut self, grant: Grant, now: Now) {
-        for id in grant.scopes {
-            self.scopes[id].release(units(id, grant.cost), grant.departed);
-            self.wake(id);
-            self.unpin(id, now);
+        for Demand { scope, units, .. } in grant.demands {
+            self.scopes[scope].release(units, grant.departed);
+            self.wake(scope);
+            self.unpin(scope, now);
         }
         self.advance(now);
     }
@@ -334,7 +363,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Finds or makes a claim's scopes, and keeps them from being forgotten.
-    fn pin_scopes(&mut self, claim: &Claim, keeps_limits: bool, now: Now) -> Option<Scopes> {
+    fn pin_scopes(&mut self, claim: &Claim, keeps_limits: bool, now: Now) -> Option<Demands> {
         let keys = claim.parts.iter().map(|part| (part.allowance.id, part.key.clone()));
         let (owner, scopes) = (claim.owner.slot, self.by_key.len());
         let held = || self.scopes_of.get(&owner).copied().unwrap_or(0);
@@ -342,7 +371,8 @@ impl<T> Scheduler<T> {
         if scopes >= self.bounds.max_scopes && new() > 0 && !has_room(self.bounds.max_scopes, scopes, held(), new()) {
             return None;
         }
-        let mut ids = SmallVec::from_elem(GLOBAL, 1);
+        // The global scope counts requests, not units.
+        let mut demands = SmallVec::from_elem(Demand::new(GLOBAL, 1), 1);
         for (key, part) in keys.zip(&claim.parts) {
             let id = *self.by_key.entry(key).or_insert_with(|| {
                 *self.scopes_of.entry(owner).or_default() += 1;
@@ -353,10 +383,17 @@ impl<T> Scheduler<T> {
                 self.wake(id);
             }
             self.scopes[id].pins += 1;
+            self.scopes[id].has_estimates |= part.is_estimate;
             self.touched.add(id);
-            ids.push(id);
+            demands.push(Demand::new(id, part.cost));
         }
-        Some(ids)
+        Some(demands)
+    }
+
+    fn unpin_all(&mut self, demands: &[Demand], now: Now) {
+        for demand in demands {
+            self.unpin(demand.scope, now);
+        }
     }
 
     fn unpin(&mut self, id: ScopeId, now: Now) {

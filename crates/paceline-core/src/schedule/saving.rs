@@ -85,17 +85,15 @@ impl<T> Scheduler<T> {
         let then_here = now.mono - (now.wall - then.wall);
         let shift = |time: Mono| then_here + (time - then.mono) - (then.mono - time);
         let allowance = policy.allowance_of_counter(quota, &saved.key, plans);
-        let parts = [Part { allowance, key: saved.key }].into_iter().collect();
-        let Some(ids) = self.pin_scopes(&Claim { cost: 1, owner: Owner::named("", true), parts }, false, now) else {
-            return;
-        };
-        let scope = &mut self.scopes[ids[1]];
+        let claim = Claim::single(Owner::named("", true), Part::new(allowance, saved.key, 0));
+        let Some(id) = self.pin_scopes(&claim, false, now).map(|demands| demands[1].scope) else { return };
+        let scope = &mut self.scopes[id];
         scope.pause(shift(saved.paused_until), self.bounds.max_pause, now.mono);
         scope.saved_at = Some(Mono(0));
         saved
             .counters
             .iter()
             .for_each(|counter| scope.gates.restore(counter, self.refills.limits(saved.quota), shift, now));
-        self.unpin(ids[1], now);
+        self.unpin(id, now);
     }
 }

@@ -10,7 +10,8 @@ use super::gates::Gates;
 use super::sharing::Asking;
 use super::slowdown::Slowdown;
 use crate::claim::Allowance;
-use crate::limit::{Limit, Refills};
+use crate::limit::Limit;
+use crate::policy::Refills;
 use crate::time::{Mono, Now, Span};
 
 /// How long what was learned outlives a scope's last request.
@@ -55,6 +56,8 @@ pub(super) struct Scope {
     pub granted: u64,
     pub in_flight: u64,
     pub last_granted: Mono,
+    /// Whether its requests reserve an estimate, and may give some of that back when they are answered.
+    pub has_estimates: bool,
 
     /// The waiters and turns that use it.
     pub pins: u32,
@@ -112,11 +115,20 @@ impl Scope {
         }
     }
 
-    /// The part of the wait that nothing but time shortens.
-    pub fn firm_wait(&mut self, cost: u32, now: Now) -> Span {
-        let budget = self.budgets.wait(self.granted, cost, now.mono);
+    /// The wait that the upstream's own word causes: a pause, or nothing remaining.
+    fn upstream_wait(&mut self, cost: u32, now: Now) -> Span {
+        self.budgets.wait(self.granted, cost, now.mono).max(self.paused_until - now.mono)
+    }
+
+    /// The wait under the limits, if no charge is amended.
+    fn firm_wait(&mut self, cost: u32, now: Now) -> Span {
         let taken_until = if cost >= self.taken_for { self.taken_until } else { Mono(0) };
-        self.gates.wait(cost, now).max(budget).max(self.paused_until.max(taken_until) - now.mono)
+        self.gates.wait(cost, now).max(taken_until - now.mono).max(self.upstream_wait(cost, now))
+    }
+
+    /// The part of the wait that nothing but time shortens. Only this is a reason to refuse a request early.
+    pub fn certain_wait(&mut self, cost: u32, now: Now) -> Span {
+        if self.has_estimates && self.in_flight > 0 { self.upstream_wait(cost, now) } else { self.firm_wait(cost, now) }
     }
 
     pub fn wait(&mut self, ticket: Ticket, cost: u32, hurried: bool, now: Now) -> Wait {

@@ -1,7 +1,8 @@
 //! Moving the lines along.
 
 use super::scope::Wait;
-use super::{CATCH_UP, Grant, Refusal, Scheduler, ScopeId, Ticket, Timer, Waiter, units};
+use super::{CATCH_UP, Demand, Demands, Grant, Refusal, Scheduler, ScopeId, Ticket, Timer, Waiter};
+use crate::limit::Charges;
 use crate::time::{Mono, Now, Span};
 
 /// How long a scope is kept for a waiter that needs a place in flight elsewhere, whose wait nobody knows.
@@ -45,9 +46,9 @@ impl<T> Scheduler<T> {
     /// A waiter's own timer: it enters the lines, then reaches half its time, then its deadline.
     pub(super) fn attend(&mut self, ticket: Ticket, now: Now) {
         let waiter = self.waiters.get_mut(&ticket).expect("its timer goes when it does");
-        let (scopes, cost) = (waiter.scopes.clone(), waiter.cost);
+        let demands = waiter.demands.clone();
         if waiter.hurried {
-            let (blocker, wait) = self.least_wait(&scopes, ticket, cost, now);
+            let (blocker, wait) = self.least_wait(&demands, ticket, now);
             let quota = self.scopes[blocker].allowance.clone();
             return self.refuse(ticket, Refusal::too_late(quota, wait.max(Span::SECOND)), now);
         }
@@ -56,11 +57,11 @@ impl<T> Scheduler<T> {
             if waiter.hurried { waiter.deadline } else { now.mono + Span((waiter.deadline - now.mono).0 / 2) };
         self.timers.insert((waiter.timer, Timer::Waiter(ticket)));
         if waiter.hurried {
-            for scope in scopes {
+            for Demand { scope, .. } in demands {
                 self.scopes[scope].hurried += 1;
                 self.wake(scope);
             }
-        } else if let Some((scope, _)) = self.obstacle(&scopes, ticket, cost, false, now) {
+        } else if let Some((scope, _)) = self.obstacle(&demands, ticket, false, now) {
             self.park(ticket, scope);
         } else {
             self.admit(ticket, false, now);
@@ -69,8 +70,9 @@ impl<T> Scheduler<T> {
 
     fn serve(&mut self, scope: ScopeId, now: Now) {
         while let Some(ticket) = self.lines.head(scope) {
-            let (scopes, cost) = (self.waiters[&ticket].scopes.clone(), self.waiters[&ticket].cost);
-            match self.obstacle(&scopes, ticket, cost, false, now) {
+            let demands = self.waiters[&ticket].demands.clone();
+            let cost = demands.iter().find(|demand| demand.scope == scope).map_or(0, |demand| demand.units);
+            match self.obstacle(&demands, ticket, false, now) {
                 None => self.admit(ticket, true, now),
                 Some((blocker, wait)) if blocker != scope => {
                     if self.park(ticket, blocker) {
@@ -90,35 +92,36 @@ impl<T> Scheduler<T> {
     /// The scope that keeps a request waiting longest.
     pub(super) fn obstacle(
         &mut self,
-        scopes: &[ScopeId],
+        demands: &[Demand],
         ticket: Ticket,
-        cost: u32,
         hurried: bool,
         now: Now,
     ) -> Option<(ScopeId, Wait)> {
-        let wait = |&id: &ScopeId| match self.scopes[id].wait(ticket, units(id, cost), hurried, now) {
+        let wait = |&Demand { scope: id, units, .. }: &Demand| match self.scopes[id].wait(ticket, units, hurried, now) {
             Wait::None if self.lines.head(id).is_some_and(|head| head < ticket) => (id, Wait::Line),
             wait => (id, wait),
         };
-        scopes.iter().map(wait).max_by_key(|&(_, wait)| wait).filter(|&(_, wait)| wait != Wait::None)
+        demands.iter().map(wait).max_by_key(|&(_, wait)| wait).filter(|&(_, wait)| wait != Wait::None)
     }
 
     /// The wait that a request faces at the least, unless those ahead of it hang up, and the scope that causes it.
-    pub(super) fn least_wait(&mut self, scopes: &[ScopeId], ticket: Ticket, cost: u32, now: Now) -> (ScopeId, Span) {
-        let wait = |&id: &ScopeId| {
+    pub(super) fn least_wait(&mut self, demands: &[Demand], ticket: Ticket, now: Now) -> (ScopeId, Span) {
+        let wait = |&Demand { scope: id, units, .. }: &Demand| {
             let most_ahead = if ticket.is_queued() { self.turns_until_owed(id).into() } else { u64::MAX };
             let ahead = self.lines.units_ahead(id, ticket).min(most_ahead);
             let scope = &mut self.scopes[id];
-            (scope.firm_wait(units(id, cost), now) + scope.gates.time_for(ahead), scope.in_flight > 0, id)
+            // Estimates ahead of it may come to nothing.
+            let time_for_others = if scope.has_estimates { Span::ZERO } else { scope.gates.time_for(ahead) };
+            (scope.certain_wait(units, now) + time_for_others, scope.in_flight > 0, id)
         };
-        let (wait, _, id) = scopes.iter().map(wait).max().expect("there is always the global scope");
+        let (wait, _, id) = demands.iter().map(wait).max().expect("there is always the global scope");
         (id, wait)
     }
 
     /// Puts a waiter in `scope`'s line. Returns whether it keeps being sent from one line to another.
     fn park(&mut self, ticket: Ticket, scope: ScopeId) -> bool {
         let waiter = self.waiters.get_mut(&ticket).expect("it is waiting");
-        let (parked_on, is_bouncing) = self.lines.park(ticket, waiter.cost, &mut waiter.place, scope);
+        let (parked_on, is_bouncing) = self.lines.park(ticket, waiter.weight, &mut waiter.place, scope);
         if self.lines.head(parked_on) == Some(ticket) {
             self.due.push(parked_on);
         }
@@ -144,15 +147,20 @@ impl<T> Scheduler<T> {
     /// After a long wait begins, those who cannot outlast it are told at once.
     fn refuse_the_hopeless(&mut self, id: ScopeId, cost: u32, now: Now) {
         let scope = &mut self.scopes[id];
-        let retry_after = scope.firm_wait(units(id, cost), now);
+        let retry_after = scope.certain_wait(cost, now);
         let opens = now.mono + retry_after;
         if retry_after <= Span::SECOND || opens <= scope.waiters_outlast + Span::SECOND {
             return;
         }
         scope.waiters_outlast = opens;
         let quota = scope.allowance.clone();
-        let hopeless: Vec<Ticket> =
-            self.lines.parked_on(id).filter(|ticket| self.waiters[ticket].deadline < opens).collect();
+        // If the head of the line goes, a cheaper request behind it may still be in time.
+        let mut is_hopeless = |ticket: &Ticket| {
+            let waiter = &self.waiters[ticket];
+            let own = waiter.demands.iter().find(|demand| demand.scope == id).map_or(0, |demand| demand.units);
+            waiter.deadline < now.mono + scope.certain_wait(own.min(cost), now)
+        };
+        let hopeless: Vec<Ticket> = self.lines.parked_on(id).filter(&mut is_hopeless).collect();
         for ticket in hopeless {
             self.refuse(ticket, Refusal::too_late(quota.clone(), retry_after), now);
         }
@@ -160,19 +168,25 @@ impl<T> Scheduler<T> {
 
     fn admit(&mut self, ticket: Ticket, waited: bool, now: Now) {
         let waiter = self.remove(ticket).expect("it is waiting");
-        let grant = self.grant(&waiter.scopes, ticket, waiter.cost, waited, now);
+        let grant = self.grant(waiter.demands, ticket, waited, now);
         self.answers.push((waiter.token, Ok(grant)));
     }
 
-    pub(super) fn grant(&mut self, scopes: &[ScopeId], ticket: Ticket, cost: u32, waited: bool, now: Now) -> Grant {
-        scopes.iter().for_each(|&id| self.scopes[id].charge(units(id, cost), waited, now));
-        self.count_turn(scopes, ticket, now);
-        Grant { scopes: scopes.into(), cost, at: now.mono, departed: false, was_owed: ticket == ticket.promoted() }
+    pub(super) fn grant(&mut self, mut demands: Demands, ticket: Ticket, waited: bool, now: Now) -> Grant {
+        let mut charges = Charges::new();
+        for (index, demand) in demands.iter_mut().enumerate() {
+            let scope = &mut self.scopes[demand.scope];
+            scope.charge(demand.units, waited, now);
+            scope.gates.note_charges(index, now.mono, &mut charges);
+            demand.spaced_until = scope.gates.spaced_until();
+        }
+        self.count_turn(&demands, ticket, now);
+        Grant { demands, charges, at: now.mono, departed: false, was_owed: ticket == ticket.promoted() }
     }
 
     pub(super) fn refuse(&mut self, ticket: Ticket, refusal: Refusal, now: Now) {
         let waiter = self.remove(ticket).expect("it is waiting");
-        waiter.scopes.iter().for_each(|&scope| self.unpin(scope, now));
+        self.unpin_all(&waiter.demands, now);
         self.answers.push((waiter.token, Err(refusal)));
     }
 
@@ -183,10 +197,10 @@ impl<T> Scheduler<T> {
         if let Some((owner, bytes)) = waiter.held {
             self.held.remove(owner, ticket, bytes);
         }
-        if let Some(scope) = waiter.place.and_then(|place| self.lines.leave(ticket, waiter.cost, place)) {
+        if let Some(scope) = waiter.place.and_then(|place| self.lines.leave(ticket, waiter.weight, place)) {
             self.due.push(scope);
         }
-        for &id in &waiter.scopes {
+        for &Demand { scope: id, .. } in &waiter.demands {
             if ticket.is_queued() {
                 self.blocked.remove(&(id, ticket));
             }

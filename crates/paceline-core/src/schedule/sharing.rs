@@ -5,9 +5,8 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use super::backlog::MOST_PASSED_OVER;
 use super::scope::Scope;
-use super::{Arrival, GLOBAL, Grant, Refusal, Scheduler, units};
+use super::{Arrival, Demand, Grant, Refusal, Scheduler};
 use crate::claim::Allowance;
 use crate::limit::{Algorithm, Counter, Limit, Usage};
 use crate::time::{Mono, Now, Span};
@@ -62,12 +61,12 @@ const RATE_IS_NEWS: Span = Span::secs(5);
 impl<T> Scheduler<T> {
     /// For each part of a granted claim, what the store must check.
     pub fn shared_gates(&self, grant: &Grant, now: Now) -> Vec<SharedGates> {
-        let gates = |&id: &usize| {
+        let gates = |&Demand { scope: id, .. }: &Demand| {
             let (mut gates, slowed) = (self.scopes[id].gates.shared(now.mono), self.scopes[id].slowdown.rate());
             gates.interval = gates.interval.max(slowed.map_or(0, |rate| (1e9 / rate) as u64));
             gates
         };
-        grant.scopes[1..].iter().map(gates).collect()
+        grant.own().iter().map(gates).collect()
     }
 
     /// The longest that the store may keep a scope paused.
@@ -77,10 +76,11 @@ impl<T> Scheduler<T> {
 
     /// Notes the store's word on each part of a grant.
     pub fn hear(&mut self, grant: &Grant, words: impl IntoIterator<Item = StoreSays>, now: Now) {
-        for (&id, StoreSays { is_taken, ask_at, paused_until }) in grant.scopes[1..].iter().zip(words) {
+        for (demand, StoreSays { is_taken, ask_at, paused_until }) in grant.own().iter().zip(words) {
+            let id = demand.scope;
             let scope = &mut self.scopes[id];
             scope.asking = if is_taken { Asking::HeadOnly } else { Asking::Anyone };
-            let for_cost = if is_taken { grant.cost } else { 1 };
+            let for_cost = if is_taken { demand.units } else { 0 };
             let known =
                 if std::mem::replace(&mut scope.taken_for, for_cost) == for_cost { scope.taken_until } else { Mono(0) };
             scope.taken_until = known.max(ask_at);
@@ -94,8 +94,15 @@ impl<T> Scheduler<T> {
 
     /// Notes what all nodes had used of one part of a grant, before the store confirmed it.
     pub fn note_usage(&mut self, grant: &Grant, part: usize, usage: &Usage, now: Now) {
-        let gates = &mut self.scopes[grant.scopes[part + 1]].gates;
-        usage.counters().iter().for_each(|counter| gates.follow(counter, grant.cost, now));
+        let demand = grant.own()[part];
+        let scope = &mut self.scopes[demand.scope];
+        // This node would never hear what the others give back, and would wait for room that the store has.
+        if scope.has_estimates {
+            return;
+        }
+        for counter in usage.counters() {
+            scope.gates.follow(counter, demand.units, now);
+        }
     }
 
     /// What a store that has been away may lack of a `batch` of scopes, among those that are closed or have had a turn
@@ -112,34 +119,21 @@ impl<T> Scheduler<T> {
 
     /// Whether the upstream has paused any part of a grant.
     pub fn is_paused(&self, grant: &Grant, now: Now) -> bool {
-        grant.scopes.iter().any(|&id| self.scopes[id].paused_until > now.mono)
-    }
-
-    /// Undoes the charges of a grant that the store did not confirm, or that nobody took. It must still be released.
-    pub fn take_back(&mut self, grant: &Grant) {
-        for &id in &grant.scopes {
-            let (scope, cost) = (&mut self.scopes[id], units(id, grant.cost));
-            scope.gates.refund(cost);
-            scope.slowdown.refund(cost);
-            scope.granted -= u64::from(cost);
-            if grant.was_owed && id != GLOBAL {
-                scope.passed_over = Some(MOST_PASSED_OVER);
-            }
-        }
+        grant.demands.iter().any(|demand| self.scopes[demand.scope].paused_until > now.mono)
     }
 
     /// The refusal for a request whose grant was taken back, if its time is up. Asking again might never end: this node
     /// may have room each time that the store has none.
     pub fn overdue(&mut self, grant: &Grant, arrival: Arrival, now: Now) -> Option<Refusal> {
         (arrival.deadline <= now.mono).then(|| {
-            let (blocker, wait) = self.least_wait(&grant.scopes, arrival.ticket, grant.cost, now);
+            let (blocker, wait) = self.least_wait(&grant.demands, arrival.ticket, now);
             Refusal::too_late(self.scopes[blocker].allowance.clone(), wait)
         })
     }
 
     /// What is known of one part of a grant, and until when the upstream has closed it.
     pub fn lesson(&self, grant: &Grant, part: usize) -> (Lesson, Mono) {
-        let scope = &self.scopes[grant.scopes[part + 1]];
+        let scope = &self.scopes[grant.own()[part].scope];
         let told = |limit: &Limit| (limit.algorithm.name().into(), limit.quantity, limit.capacity, limit.seconds());
         (
             Lesson { limits: scope.advertised.iter().map(told).collect(), rate: scope.slowdown.rate() },
@@ -149,7 +143,7 @@ impl<T> Scheduler<T> {
 
     /// Takes in, once, what a node learned `age` ago. `stamp` tells one lesson from the next.
     pub fn follow(&mut self, grant: &Grant, part: usize, (stamp, age, lesson): (u64, Span, &Lesson), now: Now) {
-        let scope = &mut self.scopes[grant.scopes[part + 1]];
+        let scope = &mut self.scopes[grant.own()[part].scope];
         if std::mem::replace(&mut scope.last_lesson, stamp) == stamp {
             return;
         }

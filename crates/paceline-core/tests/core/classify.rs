@@ -14,8 +14,9 @@ fn classify(policy: &Policy, plans: &Plans, line: &str, headers: &[(&str, &str)]
     let run = || {
         let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
         let account = &policy.auth.identify(route, &head.headers, |key| policy.auth.account(key))?;
-        let claim =
-            policy.classify(route, Facts { head, body: body.as_bytes(), account, peer })?.claim(&route.enforce, plans);
+        let claim = policy
+            .classify(route, Facts { head, body: Some(body.as_bytes()), account, peer })?
+            .claim(&route.enforce, plans);
         let parts = claim.parts.iter().map(|part| format!(" {}={}", part.key, part.allowance.limits[0].quantity()));
         Ok(parts.fold(route.pattern.clone(), |text, part| text + &part.replace('\u{1f}', ",")))
     };

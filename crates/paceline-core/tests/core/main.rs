@@ -1,7 +1,10 @@
 //! The core's behaviour, from policy text and requests to values.
 
+mod answers;
 mod classify;
+mod costs;
 mod headers;
+mod layers;
 mod policy;
 
 use paceline_core::policy::Policy;

@@ -58,8 +58,8 @@ impl Node {
     /// How many of so many requests go at once.
     fn sends(&mut self, requests: usize) -> usize {
         let allowance = self.policy.allowance_of_counter(&self.policy.quotas[0], "key", &self.plans);
-        let parts = [Part { allowance, key: "key".into() }].into_iter().collect();
-        let (claim, at) = (Claim { cost: 1, owner: Owner::named("acme", true), parts }, self.now.mono);
+        let claim = Claim::single(Owner::named("acme", true), Part::new(allowance, "key".into(), 1));
+        let at = self.now.mono;
         let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: false };
         let send = |_| {
             let mut grant = self.scheduler.arrive(&claim, arrival, || (), self.now)?.ok()?;
@@ -142,8 +142,8 @@ fn a_request_that_the_store_sent_back_does_not_bring_back_old_limits() {
     let allowance = node.policy.quotas[0].base.clone();
     node.edit("{ rate = '10/day' }");
     assert_eq!(node.sends(9), 5);
-    let parts = [Part { allowance: &allowance, key: "key".into() }].into_iter().collect();
-    let (claim, at) = (Claim { cost: 1, owner: Owner::named("acme", true), parts }, node.now.mono);
+    let claim = Claim::single(Owner::named("acme", true), Part::new(&allowance, "key".into(), 1));
+    let at = node.now.mono;
     let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: true };
     assert!(node.scheduler.arrive(&claim, arrival, || (), node.now).unwrap().is_err());
 }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 
 use http::{HeaderMap, Request, StatusCode};
+use paceline_core::answer::AnswerHead;
 use paceline_core::claim::Claim;
 use paceline_core::classify::{Account, Facts};
-use paceline_core::judge::{Attempt, Judgement, Outcome, Retries};
+use paceline_core::judge::{Attempt, Judge, Outcome, Retries};
 use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
 use paceline_core::schedule::{Attempts, Bounds, Class, Grant, Refusal, Scheduler, Step, Terms, Ticket};
@@ -159,7 +160,7 @@ impl World {
             let (head, account) =
                 (&Request::post(&call.uri).body(()).unwrap().into_parts().0, &Account::new(call.account, true));
             let route = self.policy.route(&head.method, head.uri.path(), &head.headers).unwrap();
-            let request = self.policy.classify(route, Facts { head, body: b"", account, peer: None }).unwrap();
+            let request = self.policy.classify(route, Facts { head, body: None, account, peer: None }).unwrap();
             self.states.push((
                 request.claim(&route.pace, &Plans::default()),
                 Attempts::new(call.terms, index as u64),
@@ -225,10 +226,13 @@ impl World {
             }
             Event::Return(answer) => {
                 let (claim, attempts, grant, _) = &mut self.states[call];
-                let attempt = answer.as_ref().map_or(Attempt::MaybeSent, |Answer { status, headers, body }| {
-                    Attempt::Answered { status: StatusCode::from_u16(*status).unwrap(), headers, body: body.as_bytes() }
-                });
-                let (judgement, grant) = (Judgement::of(attempt, claim, now.wall), grant.take().unwrap());
+                let attempt =
+                    answer.as_ref().map_or(Attempt::MaybeSent, |Answer { status, headers, body }| Attempt::Answered {
+                        head: AnswerHead { status: StatusCode::from_u16(*status).unwrap(), headers },
+                        body: body.as_bytes(),
+                    });
+                let judgement = Judge { claim, policy: Some(self.policy) }.judge(attempt, now.wall);
+                let grant = grant.take().unwrap();
                 self.scheduler.learn(&grant, &judgement, now);
                 self.scheduler.release(grant, now);
                 match attempts.settle(&judgement, self.random.u64(..), now.mono) {

@@ -6,26 +6,26 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Method, Request, Response};
-use paceline::engine::Course;
-use paceline::{Policy, Turn};
+use http_body_util::BodyExt;
+use paceline_core::answer::AnswerHead;
 use paceline_core::claim::Allowance;
-use paceline_core::classify::{ANONYMOUS, Classified};
+use paceline_core::classify::Classified;
 use paceline_core::judge::{Attempt, Judgement, Outcome, Retries};
-use paceline_core::policy::{ACCOUNT, Side};
+use paceline_core::policy::{ACCOUNT, ANONYMOUS, Policy, Side};
 use paceline_core::schedule::{Class, Step, Terms};
 use paceline_core::time::{Span, Wall};
-use serde_json::Value;
+use paceline_engine::BodyObserver;
+use paceline_engine::pacing::{Course, MAX_ERROR_BODY, Turn};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::credentials::identity;
 use super::lane::LaneState;
 use super::outage::Slot;
 use super::verdict::Sent;
-use super::{Courier, Drain, STORE_PAUSE, Verification};
+use super::{Courier, Drain, ProviderIds, STORE_PAUSE, Verification};
 use crate::message::{Payload, Ready, Receipt, Seq, Settlement, State, StoredThrottle};
 use crate::store::StartedAttempt;
-use crate::ycloud::{BUSINESS_FIELD, Fields};
 
 static MESSAGE_ID: HeaderName = HeaderName::from_static("paceline-message-id");
 
@@ -40,7 +40,7 @@ pub(super) enum Start {
     /// The lane may go on to its next message.
     Next,
     /// The whole lane has to wait about this long.
-    Blocked(Ready, Duration),
+    Blocked(Duration),
 }
 
 /// A message that has its turn, and its place among those at the upstream.
@@ -74,22 +74,20 @@ impl<C: Courier> Drain<C> {
             return lane.look_again();
         }
         let method: Method = routing.method.parse().unwrap_or_default();
-        let request = policy.reclassify(&method, &routing.path, &lane.names.account, &routing.keys);
+        let request = policy.reclassify(&method, &routing.path, &lane.names.account, &routing.keys, &routing.costs);
         let unknown = request.route.is_idempotent(&method) && message.attempts + 1 < policy.upstream.max_attempts;
         let retries = Retries { throttled: request.route.retry_throttled, unknown };
         // An owner's callers must not be able to put their queued messages before other callers' direct ones.
         let class = if policy.side == Side::Owner { Class::QueuedBehindDirect } else { Class::Queued };
         let terms =
             Terms { class, urgency: message.urgency, retries, max_attempts: u32::MAX, max_wait: MAX_WAIT, bytes: None };
-        let mut course =
-            Course::under_policy(self.courier.turns(), &request, &self.courier.enforcer().plans, method.clone(), terms);
+        let mut course = self.courier.engine().pace(&request, method.clone(), terms);
         course.attempts.made = message.attempts;
 
         // A wait that concerns one recipient is spent in the store, where it holds up nobody else.
-        let (turns, claim) = (self.courier.turns(), &course.claim);
+        let (turns, claim) = (&self.courier.engine().turns, &course.claim);
         let own_parts = claim.parts.iter().filter(|part| is_about_one_recipient(part.allowance, &request));
-        let own_wait =
-            own_parts.map(|part| turns.with(|scheduler, now| scheduler.wait_for(part, claim.cost, now))).max();
+        let own_wait = own_parts.map(|part| turns.with(|scheduler, now| scheduler.wait_for(part, now))).max();
         let turn = match own_wait.filter(|&wait| wait > SHORT_WAIT) {
             Some(wait) => Err((wait, true)),
             None => tokio::select! {
@@ -115,13 +113,13 @@ impl<C: Courier> Drain<C> {
             }
             Err((wait, false)) => {
                 let wait = (wait - Span::SECOND).clamp(Span::millis(100), Span::secs(30));
-                _ = started.send(Start::Blocked(message.clone(), wait.into()));
+                _ = started.send(Start::Blocked(wait.into()));
                 return;
             }
         };
         let slot = tokio::select! {
             biased;
-            () = started.closed() => return turn.refund(),
+            () = started.closed() => return,
             slot = self.health.slot(is_probe) => slot,
         };
         drop(early);
@@ -156,8 +154,7 @@ impl<C: Courier> Drain<C> {
             _ = async { started.send(Start::Next) } => begin.await,
         };
         let Ok(Some(begun)) = begun else {
-            cleared.turn.refund();
-            drop(cleared.slot);
+            drop(cleared);
             if begun.is_err() {
                 sleep(STORE_PAUSE).await;
                 lane.stir(Some(7));
@@ -207,28 +204,29 @@ impl<C: Courier> Drain<C> {
             request.headers_mut().insert(name, spare);
         }
 
-        let left_at = self.courier.turns().now().mono;
+        let left_at = self.courier.engine().now().mono;
         let sent_at = Instant::now();
         let may_write = || {
             turn.depart();
             send_by.is_none_or(|by| std::time::Instant::now() < by) && (is_probe || !self.health.outage.is_open())
         };
-        let mut answer = self.courier.send(request, may_write).await;
+        let mut answer = match self.courier.send(request, may_write).await {
+            Ok(response) => Ok(read_answer(response, course, turn, policy.upstream.timeout).await),
+            Err(failure) => Err(failure),
+        };
         if let Ok(response) = &mut answer {
             for credential in own_credential.iter().chain(&spare) {
                 redact(response.body_mut(), credential);
             }
-            if let Some((request, _)) = course.under_policy {
-                self.courier.enforcer().take_plan(request, &lane.names.account, response.headers_mut());
+            if let Some(request) = course.request() {
+                self.courier.engine().take_plan(request, &lane.names.account, response.headers_mut());
             }
             if response.status().is_success() {
                 self.courier.queue().board.note_acceptance(left_at);
             }
         }
         let attempt = match &answer {
-            Ok(response) => {
-                Attempt::Answered { status: response.status(), headers: response.headers(), body: response.body() }
-            }
+            Ok(response) => Attempt::Answered { head: AnswerHead::of(response), body: response.body() },
             Err((Outcome::NotSent, _)) => Attempt::NotSent,
             Err(_) => Attempt::MaybeSent,
         };
@@ -237,17 +235,17 @@ impl<C: Courier> Drain<C> {
 
         let cause = || cause(&judgement, &answer);
         let sent = Sent { lane, message, is_probe, slot, sent_at, identity, own_credential, spare };
-        let reprieve = self.take_stock(sent, &judgement, &cause, policy);
+        let reprieve = self.take_stock(sent, &judgement, &cause);
         let (state, wait) = match (step, reprieve) {
             (Step::Retry(wait) | Step::GiveUp(wait), _) | (Step::Done, Some(wait)) => (State::Waiting, wait),
             (Step::Done, None) => (final_state(&judgement), Span::ZERO),
         };
-        let now = self.courier.turns().now().wall;
+        let now = self.courier.engine().now().wall;
         let note = (state != State::Sent).then(cause);
         let reply = answer.ok().map(|response| (response.status().as_u16(), response.into_body()));
-        let (provider_id, business) = match &reply {
-            Some((_, body)) if state == State::Sent => provider_ids(body),
-            _ => (None, None),
+        let ProviderIds { message: provider_id, business } = match &reply {
+            Some((_, body)) if state == State::Sent => self.courier.ids_in(body),
+            _ => ProviderIds::default(),
         };
         let settlement = Settlement {
             state,
@@ -259,7 +257,7 @@ impl<C: Courier> Drain<C> {
     }
 
     async fn defer(&self, seq: Seq, wait: Span) {
-        if self.courier.queue().store.defer(seq, self.courier.turns().now().wall + wait).await.is_err() {
+        if self.courier.queue().store.defer(seq, self.courier.engine().now().wall + wait).await.is_err() {
             sleep(STORE_PAUSE).await;
         }
     }
@@ -279,6 +277,28 @@ impl<C: Courier> Drain<C> {
         *request.headers_mut() = headers;
         Some(request)
     }
+}
+
+/// Reads the beginning of an answer, which is what is judged and stored. The rest is read only if it settles the turn.
+async fn read_answer<B: http_body::Body<Data = Bytes> + Unpin>(
+    mut response: Response<paceline_engine::Body<B>>,
+    course: &Course<'_>,
+    turn: &mut Turn,
+    patience: Span,
+) -> Response<Bytes> {
+    let mut meter = course.meter(turn, AnswerHead::of(&response));
+    let body = response.body_mut();
+    let beginning = timeout(patience.into(), body.peek(MAX_ERROR_BODY)).await.unwrap_or_default();
+    // A copy, because the bytes themselves would keep the connection's buffer alive.
+    let beginning = Bytes::copy_from_slice(&beginning[..beginning.len().min(MAX_ERROR_BODY)]);
+    while meter.needs_body() {
+        match timeout(patience.into(), body.frame()).await {
+            Ok(Some(Ok(frame))) => meter.on_data(frame.data_ref().map_or(&[], |data| data)),
+            Ok(None) => meter.on_end(),
+            Ok(Some(Err(_))) | Err(_) => break,
+        }
+    }
+    response.map(|_| beginning)
 }
 
 /// The end of an attempt in which nothing was written.
@@ -329,14 +349,9 @@ fn redact(body: &mut Bytes, credential: &HeaderValue) {
 
 fn cause(judgement: &Judgement, answer: &Answer) -> String {
     match answer {
-        Ok(response) => judgement.code().map_or_else(|| format!("HTTP {}", response.status().as_u16()), Into::into),
+        Ok(response) => {
+            judgement.code.as_deref().map_or_else(|| format!("HTTP {}", response.status().as_u16()), Into::into)
+        }
         Err((_, cause)) => cause.clone(),
     }
-}
-
-/// The message's id, which is `id` or the first of Meta's `messages`; and the id of its sender's business.
-fn provider_ids(body: &[u8]) -> (Option<String>, Option<String>) {
-    let Some(fields) = Fields::of(body) else { return (None, None) };
-    let of_meta = || Some(serde_json::from_slice::<Value>(body).ok()?.pointer("/messages/0/id")?.as_str()?.into());
-    (fields.text("id").or_else(of_meta), fields.text(BUSINESS_FIELD))
 }

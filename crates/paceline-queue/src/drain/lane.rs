@@ -132,7 +132,7 @@ impl LaneState {
 pub(super) enum Launched {
     Gone,
     /// Its quotas have no room for about this long.
-    Blocked(Ready, Duration),
+    Blocked(Duration),
     /// It left the pacer's line, and is still waiting in the store.
     Withdrawn,
 }
@@ -155,8 +155,10 @@ impl<C: Courier> Drain<C> {
             } else if let Some(head) = window.pop_front() {
                 match self.launch(&lane, head, false).await {
                     Launched::Gone => {}
-                    Launched::Blocked(head, wait) => {
-                        window.push_front(head);
+                    Launched::Blocked(wait) => {
+                        // The message may be cancelled meanwhile, and a cheaper one behind it may then have room.
+                        window.clear();
+                        size = 1;
                         lane.stirred_or(Some(Instant::now() + wait)).await;
                     }
                     Launched::Withdrawn => window.clear(),
@@ -194,7 +196,7 @@ impl<C: Courier> Drain<C> {
             self.courier.queue().board.set_parked(lane.id, None);
         }
         let due = front.next_due.map(|due| {
-            Instant::now() + Duration::from(due - self.courier.turns().now().wall).min(Duration::from_secs(3_600))
+            Instant::now() + Duration::from(due - self.courier.engine().now().wall).min(Duration::from_secs(3_600))
         });
         // With light traffic a lane is often empty, and must not forget that its last attempts failed.
         let lingers_until = (lane.strikes.get() > 0 || lane.account.halt.is_open()).then(|| Instant::now() + LINGER);
@@ -240,6 +242,6 @@ impl<C: Courier> Drain<C> {
             start = start => start,
             () = called_off() => return Launched::Withdrawn,
         };
-        if let Ok(Start::Blocked(head, wait)) = start { Launched::Blocked(head, wait) } else { Launched::Gone }
+        if let Ok(Start::Blocked(wait)) = start { Launched::Blocked(wait) } else { Launched::Gone }
     }
 }

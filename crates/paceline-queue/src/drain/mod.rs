@@ -26,11 +26,12 @@ use credentials::AccountState;
 use http::{HeaderMap, Request, Response, StatusCode};
 use lane::LaneState;
 use outage::Health;
-use paceline::Policy;
-use paceline::engine::{Course, Enforcer, Turns};
 use paceline_core::claim::{Claim, Owner, Part};
 use paceline_core::judge::Outcome;
+use paceline_core::policy::Policy;
 use paceline_core::time::Span;
+use paceline_engine::pacing::Course;
+use paceline_engine::{Body, Engine};
 pub use spares::Spares;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_local;
@@ -64,16 +65,28 @@ pub enum Verification {
     Failed,
 }
 
+/// What the provider calls the things in its reply to a send.
+#[derive(Default)]
+pub struct ProviderIds {
+    /// The message's id.
+    pub message: Option<String>,
+    /// The id of its sender's business.
+    pub business: Option<String>,
+}
+
 /// The drain's way to the upstream, and to the rest of the gateway.
 pub trait Courier: 'static {
+    /// The body of the upstream's answers.
+    type Body: http_body::Body<Data = Bytes> + Unpin;
+
     /// The queue.
     fn queue(&self) -> &Queue;
     /// The policy in force.
     fn policy(&self) -> Arc<Policy>;
-    /// The pacer.
-    fn turns(&self) -> &Turns;
-    /// The plans, and the proven credentials.
-    fn enforcer(&self) -> &Enforcer;
+    /// The pacer, the plans, and the proven credentials.
+    fn engine(&self) -> &Engine;
+    /// Reads the provider's reply to a message that it has accepted.
+    fn ids_in(&self, reply: &[u8]) -> ProviderIds;
     /// Hears of each attempt, and how long it took.
     fn attempted(&self, policy: &Arc<Policy>, course: &Course, took: Duration);
     /// Makes the call `auth.verify` with the credential in `headers`. `None` if the policy has no such call.
@@ -83,7 +96,7 @@ pub trait Courier: 'static {
         &self,
         request: Request<Bytes>,
         departing: impl FnMut() -> bool,
-    ) -> impl Future<Output = std::result::Result<Response<Bytes>, (Outcome, String)>>;
+    ) -> impl Future<Output = std::result::Result<Response<Body<Self::Body>>, (Outcome, String)>>;
 }
 
 struct Drain<C> {
@@ -111,18 +124,17 @@ pub async fn run(courier: impl Courier, stopping: CancellationToken) {
     drain.courier.queue().store.hand_over_lanes().await;
 }
 
-/// Gives the pacer back the pauses that the upstream asked for before a restart, and the enforcer the credentials
+/// Gives the pacer back the pauses that the upstream asked for before a restart, and the engine the credentials
 /// that have been good for a message.
-pub async fn restore(queue: &Queue, policy: &Policy, turns: &Turns, enforcer: &Enforcer) -> Result<()> {
-    let now = turns.now().wall;
+pub async fn restore(queue: &Queue, policy: &Policy, engine: &Engine) -> Result<()> {
+    let now = engine.now().wall;
     queue.read_businesses(now).await?;
     for throttle in queue.store.throttles().await? {
         let Some(quota) = policy.quotas.iter().find(|quota| quota.base.id == throttle.quota) else { continue };
-        let parts = [Part { allowance: &quota.base, key: throttle.key }].into_iter().collect();
-        let claim = Claim { cost: 1, owner: Owner::named("", true), parts };
-        turns.with(|scheduler, now| scheduler.pause(&claim, now.mono + (throttle.until - now.wall), now));
+        let claim = Claim::single(Owner::named("", true), Part::new(&quota.base, throttle.key, 0));
+        engine.turns.with(|scheduler, now| scheduler.pause(&claim, now.mono + (throttle.until - now.wall), now));
     }
-    queue.store.proven_accounts().await?.iter().for_each(|account| enforcer.prove(account));
+    queue.store.proven_accounts().await?.iter().for_each(|account| engine.prove(account));
     Ok(())
 }
 
@@ -182,7 +194,7 @@ impl<C: Courier> Drain<C> {
     async fn catch_up(&self) {
         loop {
             tokio::time::sleep(CATCH_UP_EVERY).await;
-            let (queue, now) = (self.courier.queue(), self.courier.turns().now());
+            let (queue, now) = (self.courier.queue(), self.courier.engine().now());
             self.health.forget_old_refusals(&queue.board, now.mono);
             _ = queue.catch_up(now.wall).await;
         }

@@ -45,7 +45,7 @@ impl<C: Courier> Drain<C> {
             if lane.losses.get() == losses {
                 self.health.budget.borrow_mut().refund(source);
             }
-            if let Launched::Blocked(_, wait) = launched {
+            if let Launched::Blocked(wait) = launched {
                 // Another lane's quotas may have room.
                 drop(prober);
                 lane.stirred_or(Some(Instant::now() + wait)).await;

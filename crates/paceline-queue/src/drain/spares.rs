@@ -4,7 +4,7 @@
 use ahash::HashMap;
 use compact_str::CompactString;
 use http::HeaderValue;
-use paceline::Policy;
+use paceline_core::policy::Policy;
 use parking_lot::RwLock;
 
 const MAX_ACCOUNTS: usize = 100_000;

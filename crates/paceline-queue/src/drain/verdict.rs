@@ -4,9 +4,9 @@
 use std::rc::Rc;
 
 use http::{HeaderValue, StatusCode};
-use paceline::Policy;
-use paceline_core::classify::{ANONYMOUS, mask_phone};
 use paceline_core::judge::{Judgement, Outcome};
+use paceline_core::policy::ANONYMOUS;
+use paceline_core::request::mask_phone;
 use paceline_core::time::Span;
 use tokio::time::Instant;
 
@@ -40,26 +40,24 @@ impl<C: Courier> Drain<C> {
         sent: Sent,
         judgement: &Judgement,
         cause: &dyn Fn() -> String,
-        policy: &Policy,
     ) -> Option<Span> {
         let board = &self.courier.queue().board;
         let backoff = || judgement.backoff(sent.message.attempts + 1, fastrand::u64(..));
-        let halts = policy.upstream.halt_on.as_ref().zip(judgement.error.as_ref());
-        let halts = halts.is_some_and(|(codes, body)| codes.matches(body));
+        let halts = judgement.halts;
 
         let is_redirect = judgement.status.is_some_and(|status| status.is_redirection());
         let may_have_arrived = is_redirect || judgement.outcome == Outcome::Unknown;
         let is_unanswered = (may_have_arrived || judgement.outcome == Outcome::NotSent) && judgement.throttle.is_none();
         let is_from_an_ingress = judgement.may_be_from_an_ingress()
             && !halts
-            && !self.health.is_own_refusal(sent.message.seq, board, self.courier.turns().now().mono);
+            && !self.health.is_own_refusal(sent.message.seq, board, self.courier.engine().now().mono);
         if is_unanswered || is_from_an_ingress {
             self.note_failure(&sent, may_have_arrived, cause);
             return is_from_an_ingress.then(backoff);
         }
         self.note_answer(&sent);
         if judgement.outcome == Outcome::Succeeded && sent.message.attempts > 0 {
-            self.health.note_accepted(sent.message.seq, self.courier.turns().now().mono);
+            self.health.note_accepted(sent.message.seq, self.courier.engine().now().mono);
         }
 
         let account = &sent.lane.account;
@@ -130,8 +128,8 @@ impl<C: Courier> Drain<C> {
         let account = &lane.names.account;
         if is_unauthorized {
             // It was good when its message was accepted, perhaps by a node that must now hear of this.
-            self.courier.enforcer().prove(account);
-            self.courier.enforcer().revoke(account);
+            self.courier.engine().prove(account);
+            self.courier.engine().revoke(account);
         }
         if lane.account.halt.trip() {
             tracing::warn!(?account, reason = cause(), "the account's queue is halted; its messages keep waiting");
@@ -146,11 +144,11 @@ impl<C: Courier> Drain<C> {
             tracing::info!(account = ?account.name, "the account's queue goes on");
             self.courier.queue().board.set_halted(&account.name, None);
         }
-        let enforcer = self.courier.enforcer();
+        let engine = self.courier.engine();
         match sent.identity {
             Some(identity) if sent.spare.is_none() => self.note_accepted(account, identity, sent.sent_at),
-            None if judgement.outcome == Outcome::Succeeded && !enforcer.is_proven(&account.name) => {
-                enforcer.prove(&account.name);
+            None if judgement.outcome == Outcome::Succeeded && !engine.is_proven(&account.name) => {
+                engine.prove(&account.name);
             }
             _ => {}
         }

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, UNIX_EPOCH};
 
-use paceline::Clock;
 use paceline_core::time::{Span, Wall};
+use paceline_engine::Clock;
 use paceline_queue::message::*;
 use paceline_queue::store::{Accepted, Capacity, QueueStore};
 
@@ -55,6 +55,7 @@ impl<P: Backend> Fixture<P> {
                 path: "/v2/whatsapp/messages".into(),
                 keys: vec![("recipient".into(), to.into())],
                 had_limits: Some(true),
+                costs: Vec::new(),
             },
             urgency: 5,
             order: Some(to.into()),

@@ -7,7 +7,7 @@ mod fixture;
 mod nodes;
 mod suite;
 
-use paceline::Clock;
+use paceline_engine::Clock;
 use paceline_queue::store::QueueStore;
 use paceline_queue::store::sqlite::Sqlite;
 

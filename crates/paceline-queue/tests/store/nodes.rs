@@ -1,8 +1,8 @@
 //! What only a store with several nodes must do: fencing, failover, and races between nodes.
 
 use futures_util::future::join_all;
-use paceline::Clock;
 use paceline_core::time::Wall;
+use paceline_engine::Clock;
 use paceline_queue::message::*;
 use paceline_queue::reconcile::Event;
 use paceline_queue::store::postgres::Postgres;

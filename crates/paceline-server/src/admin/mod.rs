@@ -80,8 +80,8 @@ impl From<StoreError> for Refusal {
     }
 }
 
-impl From<paceline::redis::Unreachable> for Refusal {
-    fn from(_: paceline::redis::Unreachable) -> Self {
+impl From<paceline_engine::store::redis::Unreachable> for Refusal {
+    fn from(_: paceline_engine::store::redis::Unreachable) -> Self {
         Self(StatusCode::SERVICE_UNAVAILABLE, "The shared counters cannot be reached just now.".into())
     }
 }

@@ -8,12 +8,12 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use bytes::Bytes;
 use http::StatusCode;
-use paceline_core::classify::phone;
 use paceline_core::policy::{ACCOUNT, KeyFormat};
+use paceline_core::request::phone;
+use paceline_queue::message::timestamp;
 use paceline_queue::message::{self, Change, Lane, Message, Selection};
 use paceline_queue::rekey::ReplacementError;
 use paceline_queue::store::{Backlog, Filter};
-use paceline_queue::ycloud::timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -67,7 +67,7 @@ pub(super) async fn senders_up_to(node: &Node, limit: usize) -> Answer {
 
 /// At the full rate of the quotas that all of the lane's messages share.
 fn time_to_drain(node: &Node, lane: &Lane, messages: u64) -> Duration {
-    let (policy, plans) = (node.policy.load(), node.enforcer.plans.read());
+    let (policy, plans) = (node.policy.load(), node.engine.plans.read());
     let Some(route) = policy.routes.iter().find(|route| route.pattern == lane.route) else { return Duration::ZERO };
     let shared = policy.rate_quota(route).map_or(&[][..], |quota| &quota.per);
     let quotas = route
@@ -83,7 +83,10 @@ fn time_to_drain(node: &Node, lane: &Lane, messages: u64) -> Duration {
 
 /// A sender as an operator types it.
 fn canonical(node: &Node, selection: Selection) -> Selection {
-    let has_phones = node.policy.load().keys.iter().any(|key| key.format == KeyFormat::Phone && key.name == "sender");
+    let policy = node.policy.load();
+    let mut sender_keys =
+        policy.routes.iter().filter_map(|route| policy.rate_quota(route)).flat_map(|quota| &quota.per);
+    let has_phones = sender_keys.any(|&key| policy.keys[key].format == KeyFormat::Phone);
     let sender = selection.sender.map(|sender| phone(&sender).filter(|_| has_phones).map_or(sender, Into::into));
     Selection { sender, ..selection }
 }
@@ -168,7 +171,7 @@ async fn show(node: State<Arc<Node>>, Path(id): Path<String>) -> Answer {
 }
 
 async fn retry(node: State<Arc<Node>>, Path(id): Path<String>) -> Answer {
-    let expires = node.turns.now().wall + node.policy.load().queue.ttl;
+    let expires = node.engine.now().wall + node.policy.load().queue.ttl;
     change(&node, &id, Change::Retry(expires)).await
 }
 

@@ -8,12 +8,12 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use compact_str::CompactString;
 use http::StatusCode;
-use paceline::Policy;
 use paceline_core::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part, QuotaId};
-use paceline_core::classify::DIGEST_PREFIX;
 use paceline_core::limit::Usage;
 use paceline_core::plans::Source;
 use paceline_core::policy::ACCOUNT;
+use paceline_core::policy::Policy;
+use paceline_core::request::DIGEST_PREFIX;
 use paceline_core::time::Span;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -57,7 +57,7 @@ pub(super) fn check_account(policy: &Policy, value: &str) -> Result<(), Refusal>
         true => policy.auth.lookup.is_some() || is_digest,
         false => policy.auth.accounts.values().any(|name| name == value),
     };
-    if !is_account && value != paceline_core::classify::ANONYMOUS {
+    if !is_account && value != paceline_core::policy::ANONYMOUS {
         // Not repeated, because it may well be a credential.
         let form = "An account is called by its name or, where it has none, key_ and the first 32 hex digits of its key's SHA-256.";
         return Err(Refusal::new(StatusCode::NOT_FOUND, format!("There is no such account. {form}")));
@@ -81,12 +81,12 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) 
 
 async fn show(State(node): State<Arc<Node>>, named: Named) -> Answer {
     let subject = subject(&node, named)?;
-    if let Some(store) = node.enforcer.store.get() {
+    if let Some(store) = node.engine.store.get() {
         let found = store.find(&subject.value, |id, joined| subject.has(id, joined)).await?;
         let look = |(id, key): (QuotaId, CompactString)| {
-            let allowance = subject.allowance(id, &key, &node.enforcer.plans.read())?;
-            let (owner, parts) = (Owner::named(&subject.value, true), [Part { allowance, key }].into_iter().collect());
-            Some(store.look(&node.enforcer.counters, &Claim { cost: 1, owner, parts }))
+            let allowance = subject.allowance(id, &key, &node.engine.plans.read())?;
+            let claim = Claim::single(Owner::named(&subject.value, true), Part::new(allowance, key, 1));
+            Some(store.look(&node.engine.counters, &claim))
         };
         for look in found.into_iter().take(MAX_LISTED).filter_map(look).collect::<Vec<_>>() {
             look.await;
@@ -96,11 +96,11 @@ async fn show(State(node): State<Arc<Node>>, named: Named) -> Answer {
 }
 
 fn usage(node: &Node, subject: &Subject) -> Value {
-    let (policy, now) = (&subject.policy, node.turns.now());
-    let found = node.enforcer.counters.find(|id, joined| subject.has(id, joined), MAX_LISTED);
-    let pauses = node.turns.paused(|_, _| false);
+    let (policy, now) = (&subject.policy, node.engine.now());
+    let found = node.engine.counters.find(|id, joined| subject.has(id, joined), MAX_LISTED);
+    let pauses = node.engine.turns.paused(|_, _| false);
     let pauses = pauses.iter().filter(|(allowance, joined, _)| subject.has(allowance.id, joined)).take(MAX_LISTED);
-    let plans = node.enforcer.plans.read();
+    let plans = node.engine.plans.read();
     let counter = |(id, joined, mut usage): (QuotaId, CompactString, Usage)| {
         let allowance = subject.allowance(id, &joined, &plans)?;
         usage.advance(&allowance.limits, now);
@@ -124,9 +124,9 @@ fn usage(node: &Node, subject: &Subject) -> Value {
 async fn reset(State(node): State<Arc<Node>>, named: Named) -> Answer {
     let subject = subject(&node, named)?;
     for source in [Source::Operator, Source::Upstream] {
-        node.enforcer.plans.write().set(source, subject.key_name(), &subject.value, None);
+        node.engine.plans.write().set(source, subject.key_name(), &subject.value, None);
     }
-    if let Some(store) = node.enforcer.store.get() {
+    if let Some(store) = node.engine.store.get() {
         for value in subject.values() {
             store.reset(subject.key_name(), value, |id, joined| subject.has(id, joined)).await?;
         }
@@ -162,7 +162,7 @@ async fn set_plan(node: &Arc<Node>, named: Named, plan: Option<String>) -> Answe
         Some(plan) if !policy.plan_applies_to(plan, key) => {
             Some(format!("No quota of the plan {plan} is counted by {name}."))
         }
-        _ if !node.enforcer.plans.write().set(Source::Operator, name, &value, plan.as_deref()) => {
+        _ if !node.engine.plans.write().set(Source::Operator, name, &value, plan.as_deref()) => {
             Some("Too many plans are given out.".into())
         }
         _ => None,
@@ -172,7 +172,7 @@ async fn set_plan(node: &Arc<Node>, named: Named, plan: Option<String>) -> Answe
     }
     let saving = node.clone();
     blocking(move || saving.save_plans()).await?;
-    if let Some(store) = node.enforcer.store.get() {
+    if let Some(store) = node.engine.store.get() {
         let unshared = "The change is in force here, and reaches the other nodes when the shared counters are back.";
         store.publish().await.map_err(|_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, unshared))?;
     }

@@ -11,7 +11,6 @@ use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use super::link::{Link, Order};
-use super::tape::Taped;
 use crate::outbox::Socket;
 use crate::pipeline;
 use crate::upstream::OnThisThread;
@@ -19,7 +18,7 @@ use crate::upstream::OnThisThread;
 pub(super) type Http = Builder<OnThisThread>;
 
 /// The most bytes in a request's line and headers.
-pub(super) const MAX_HEAD: usize = 64 << 10;
+const MAX_HEAD: usize = 64 << 10;
 
 pub(super) fn http() -> Http {
     let mut http = Builder::new(OnThisThread);
@@ -49,8 +48,7 @@ async fn speak(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, lin
         let link = link.clone();
         move |request| pipeline::handle(request, link.clone())
     });
-    let mut connection =
-        pin!(link.worker.http.serve_connection_with_upgrades(TokioIo::new(Taped(stream, link.tape.clone())), service));
+    let mut connection = pin!(link.worker.http.serve_connection_with_upgrades(TokioIo::new(stream), service));
     poll_fn(|cx| {
         match link.poll_order(cx) {
             Poll::Ready(Order::Close) => return Poll::Ready(()),

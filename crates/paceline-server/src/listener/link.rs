@@ -9,19 +9,14 @@ use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Method, Version};
+use http::{HeaderValue, Version};
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
-use paceline::Policy;
-use paceline::engine::KnownCaller;
-use paceline_core::classify::Account;
-use paceline_core::policy::Route;
-use paceline_core::problem::Problem;
-use parking_lot::Mutex;
+use paceline_core::policy::Policy;
+use paceline_engine::identity::KnownCaller;
 use tokio::sync::mpsc;
 
 use super::Worker;
-use super::tape::Tape;
 use crate::hush;
 
 /// What the thread wants of a connection.
@@ -36,7 +31,6 @@ pub(crate) struct Link {
     pub worker: Rc<Worker>,
     pub peer: IpAddr,
     pub peer_header: HeaderValue,
-    pub(super) tape: Arc<Mutex<Tape>>,
     known: RefCell<(Weak<Policy>, KnownCaller)>,
     /// Seconds without progress.
     stalled_for: Cell<u64>,
@@ -54,7 +48,6 @@ impl Link {
             worker,
             peer,
             peer_header: peer.to_string().try_into().expect("an address is valid in a header"),
-            tape: Arc::default(),
             known: RefCell::default(),
             stalled_for: 0.into(),
             busy: 0.into(),
@@ -67,31 +60,19 @@ impl Link {
         self.worker.tls.is_some()
     }
 
-    /// Who sent a request on this connection.
-    pub fn identify(
-        &self,
-        policy: &Arc<Policy>,
-        route: &Route,
-        headers: &HeaderMap,
-    ) -> Result<Account, Problem<'static>> {
+    /// Lends out the connection's last credential, which is forgotten when the policy changes.
+    pub fn with_known_caller<R>(&self, policy: &Arc<Policy>, act: impl FnOnce(&mut KnownCaller) -> R) -> R {
         let (under, known) = &mut *self.known.borrow_mut();
         if under.as_ptr() != Arc::as_ptr(policy) {
             (*under, *known) = (Arc::downgrade(policy), KnownCaller::default());
         }
-        self.worker.node.enforcer.identify(policy, route, headers, known)
+        act(known)
     }
 
     /// Keeps the connection open for as long as the guard lives.
     pub fn busy(&self) -> Busy<'_> {
         self.busy.update(|busy| busy + 1);
-        let mut tape = self.tape.lock();
-        (tape.is_paused, tape.is_used) = (true, true);
         Busy(self)
-    }
-
-    /// Whether the chunked request that has just arrived is certain to have had no `Content-Length`.
-    pub fn had_no_length(&self, method: &Method) -> bool {
-        self.tape.lock().shows_no_length(method)
     }
 
     pub(super) fn tick(&self, patience: u64) {
@@ -131,7 +112,6 @@ impl Drop for Busy<'_> {
     fn drop(&mut self) {
         self.0.busy.update(|busy| busy - 1);
         self.0.stalled_for.set(0);
-        self.0.tape.lock().is_paused = self.0.busy.get() > 0;
     }
 }
 
@@ -184,9 +164,6 @@ impl Body for Watched {
         });
         if let Some(link) = &self.link {
             link.stalled_for.set(0);
-            if link.busy.get() == 0 {
-                link.tape.lock().is_used = true;
-            }
         }
         if let Some(frames) = &self.frames {
             frames.update(|frames| frames + 1);

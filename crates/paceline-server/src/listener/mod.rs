@@ -5,7 +5,6 @@
 
 mod connection;
 mod link;
-mod tape;
 mod worker;
 
 use std::sync::Arc;

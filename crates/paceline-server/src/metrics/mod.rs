@@ -10,11 +10,13 @@ use std::sync::Arc;
 use ahash::HashMap;
 use compact_str::CompactString;
 pub(crate) use history::History;
-use paceline::Policy;
-use paceline::engine::{Course, Enforced};
-use paceline_core::classify::{Classified, mask_phone};
+use paceline_core::classify::Classified;
+use paceline_core::policy::Policy;
 use paceline_core::policy::Route;
+use paceline_core::request::mask_phone;
 use paceline_core::time::{Mono, Span};
+use paceline_engine::Evaluation;
+use paceline_engine::pacing::Course;
 use parking_lot::Mutex;
 pub(crate) use text::exposition;
 pub(crate) use tightest::Tight;
@@ -56,8 +58,7 @@ pub(crate) struct Record {
 
 impl Record {
     pub fn classified(&mut self, request: &Classified) {
-        let sender = request.values.iter().find(|(key, _)| request.policy.keys[*key].name == "sender");
-        self.sender = sender.map(|(_, value)| value.clone());
+        self.sender = request.policy.sender_label.and_then(|key| request.value(key)).map(CompactString::from);
     }
 
     pub fn paced(&mut self, course: &Course) {
@@ -201,8 +202,8 @@ impl Recorder {
     }
 
     /// Notes a decision, if it was a close one.
-    pub fn watch(&self, enforced: &Enforced, now: Mono) {
-        if let Some(sighting) = tightest::sighting(enforced) {
+    pub fn watch(&self, evaluation: &Evaluation, now: Mono) {
+        if let Some(sighting) = tightest::sighting(evaluation) {
             self.sheet.lock().tightest.note(sighting, now);
         }
     }

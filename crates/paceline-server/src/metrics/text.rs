@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 
-use paceline::redis::Store;
-use paceline_core::classify::mask_phone;
+use paceline_core::request::mask_phone;
+use paceline_engine::store::redis::Store;
 use paceline_queue::message::State;
 
 use super::{Counts, FATES, LATENCY_BOUNDS_MS, MAX_SENDERS};
@@ -77,17 +77,17 @@ pub(crate) async fn exposition(node: &Node) -> String {
     page.traffic("", "route", &totals.routes);
     page.traffic("sender_", "sender", &totals.senders);
 
-    let (waiting, in_flight, _) = node.turns.with(|scheduler, _| scheduler.load());
+    let (waiting, in_flight, _) = node.engine.turns.with(|scheduler, _| scheduler.load());
     page.gauge("connections", "Open client connections.", node.connections.load(Relaxed));
-    page.gauge("keys", "Keys being counted.", node.enforcer.counters.keys());
+    page.gauge("keys", "Keys being counted.", node.engine.counters.keys());
     page.gauge("waiting_requests", "Requests waiting for a turn.", waiting);
     page.gauge("in_flight_requests", "Paced requests at the upstream.", in_flight);
-    page.gauge("paused_scopes", "Scopes that the upstream has paused.", node.turns.paused(|_, _| false).len());
+    page.gauge("paused_scopes", "Scopes that the upstream has paused.", node.engine.turns.paused(|_, _| false).len());
     page.gauge("policy_reload_failed", "1 if the last reload was refused.", u8::from(node.reload_failed.load(Relaxed)));
 
     let store = &node.queue.store;
     let (counts, mut backlogs) = (store.counts().await.ok(), store.backlogs().await.unwrap_or_default());
-    let counters_are_up = node.enforcer.store.get().map_or(!node.saving_fails.load(Relaxed), Store::is_reachable);
+    let counters_are_up = node.engine.store.get().map_or(!node.saving_fails.load(Relaxed), Store::is_reachable);
     page.family("store_up", "gauge", "1 if the store's last write worked.");
     page.series("store_up", &[("store", "counters")], u8::from(counters_are_up));
     page.series("store_up", &[("store", "queue")], u8::from(counts.is_some_and(|counts| !counts.is_failing)));
@@ -97,7 +97,7 @@ pub(crate) async fn exposition(node: &Node) -> String {
         .iter()
         .zip(counts.by_state)
         .for_each(|(state, count)| page.series("queue_messages", &[("state", state.name())], count));
-    let age = counts.oldest.map_or(0.0, |oldest| (node.turns.now().wall - oldest).as_secs_f64());
+    let age = counts.oldest.map_or(0.0, |oldest| (node.engine.now().wall - oldest).as_secs_f64());
     page.gauge("queue_oldest_age_seconds", "The age of the oldest message in line.", age);
     let held = backlogs.iter().filter(|backlog| node.queue.board.hold(&backlog.lane, true).is_some()).count();
     page.gauge("queue_held_senders", "Senders whose drain is held, in whole or in part.", held);

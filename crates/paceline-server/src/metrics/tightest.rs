@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use paceline::engine::Enforced;
 use paceline_core::claim::{Allowance, Owner, Part};
 use paceline_core::time::{Mono, Span};
+use paceline_engine::Evaluation;
 
 const SLOTS: usize = 64;
 /// How long a key is shown after its last request, and how long it keeps its slot from one that is no closer.
@@ -32,7 +32,7 @@ pub(super) struct Sighting<'s> {
 }
 
 /// A decision that used half of a limit or more.
-pub(super) fn sighting<'s>(Enforced { claim, decision, .. }: &'s Enforced) -> Option<Sighting<'s>> {
+pub(super) fn sighting<'s>(Evaluation { claim, decision, .. }: &'s Evaluation) -> Option<Sighting<'s>> {
     if let Some(part) = claim.parts.get(decision.shadowed.trailing_zeros() as usize).filter(|_| !decision.refused) {
         return Some(Sighting { part, limit: None, used: 100, refused: true });
     }
@@ -41,7 +41,7 @@ pub(super) fn sighting<'s>(Enforced { claim, decision, .. }: &'s Enforced) -> Op
     let part = claim.parts.iter().find(|part| {
         (decision.refused || 2 * remaining <= size) && std::ptr::eq(&**part.allowance, standing.allowance)
     })?;
-    let used = if decision.refused { 100 } else { (100 - 100 * remaining / size) as u8 };
+    let used = if decision.refused { 100 } else { (100 - 100 * remaining.min(size) / size) as u8 };
     Some(Sighting { part, limit: Some(standing.index as usize), used, refused: decision.refused })
 }
 

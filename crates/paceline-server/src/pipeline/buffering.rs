@@ -4,7 +4,6 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use paceline::engine::Enforcer;
 use paceline_core::problem::{Kind, Problem};
 use paceline_core::time::Span;
 
@@ -63,6 +62,6 @@ impl Exchange<'_> {
     /// A body that must be understood, not just passed on.
     pub(super) async fn whole_body(&mut self) -> Result<Bytes, Problem<'static>> {
         self.buffer().await?;
-        Enforcer::body_to_read(self.policy, &self.head, &self.body).cloned()
+        self.policy.readable_body(&self.head, self.body.whole()).cloned()
     }
 }

@@ -15,15 +15,16 @@ static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 impl Exchange<'_> {
+    /// Refuses a transfer coding that could not be passed on. A request that has `Content-Length` beside `chunked` is framed
+    /// by the latter: hyper drops the length and closes the connection afterwards, as RFC 9112, section 6.1, allows.
     pub(super) fn check_framing(&self) -> Result<(), Problem<'static>> {
         if self.body.size_hint().exact().is_some() {
             return Ok(());
         }
         let mut codings = self.head.headers.get_all(TRANSFER_ENCODING).iter();
         let Some(coding) = codings.next() else { return Ok(()) };
-        let is_plain = is(coding, "chunked") && codings.next().is_none() && self.link.had_no_length(&self.head.method);
-        let message = "The length of the request's body is ambiguous. A chunked request has no other coding and no \
-                       Content-Length, and is not pipelined.";
+        let is_plain = is(coding, "chunked") && codings.next().is_none();
+        let message = "The length of the request's body is ambiguous. A chunked request has no other transfer coding.";
         is_plain.then_some(()).ok_or_else(|| Problem::new(Kind::BadRequest, message))
     }
 

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use compact_str::CompactString;
 use http::header::COOKIE;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use paceline_core::answer::AnswerHead;
 use paceline_core::classify::Account;
 use paceline_core::problem::{Kind, Problem};
 use paceline_queue::message::{Idempotency, digest};
@@ -61,7 +62,7 @@ impl Exchange<'_> {
     /// The accounts whose messages and keys the caller has inherited.
     pub(super) fn former_names(&self, account: &Account) -> Vec<CompactString> {
         let node = &self.link.worker.node;
-        let mut names = node.queue.board.settings.read().predecessors(&account.name, node.turns.now().wall);
+        let mut names = node.queue.board.settings.read().predecessors(&account.name, node.engine.now().wall);
         // The policy may have given the account its name since they were stored.
         let auth = &self.policy.auth;
         let header = auth.header.as_ref().filter(|_| auth.names_accounts() && !account.is_anonymous());
@@ -72,7 +73,7 @@ impl Exchange<'_> {
     /// The digest under which `key` is stored for this caller, and those under which it may have been stored before.
     pub(super) fn key_digests(&self, account: &Account, key: &[u8]) -> ([u8; 32], Vec<Earlier>) {
         let node = &self.link.worker.node;
-        let now = node.turns.now().wall;
+        let now = node.engine.now().wall;
         let scope = self.scope(account);
         let scoped = |name: &str| digest(&[&[b"scoped", name.as_bytes(), key], &scope[..]].concat());
 
@@ -105,7 +106,7 @@ impl Exchange<'_> {
 
         let (key, earlier) = self.key_digests(account, key);
         let settings = &self.policy.queue;
-        let expires = self.link.worker.node.turns.now().wall + settings.ttl + settings.retention;
+        let expires = self.link.worker.node.engine.now().wall + settings.ttl + settings.retention;
         Ok(Some(Keyed { own: Idempotency { key, request: digest(&request), expires }, earlier }))
     }
 
@@ -137,10 +138,13 @@ impl Exchange<'_> {
     pub(super) async fn free_key_if_refused(&self, key: [u8; 32]) -> Result<bool, StoreError> {
         // Only a route that does not retry throttles lets one fail a message, and there it may have had an effect.
         let is_final = |status: StatusCode, body: &[u8]| {
-            let body = serde_json::from_slice(body).unwrap_or_default();
+            // The answer's headers are not stored, so a match that needs one is taken to have held.
+            let head = AnswerHead { status, headers: &HeaderMap::new() };
             let mut rules =
                 self.route.pace.iter().filter_map(|&quota| self.policy.quotas[quota].base.throttled_by.as_ref());
-            status != StatusCode::TOO_MANY_REQUESTS && !rules.any(|(codes, _)| codes.matches(&body))
+            let was_throttled = status == StatusCode::TOO_MANY_REQUESTS
+                || rules.any(|rule| rule.reads_headers() || rule.find(head, body).is_some());
+            self.route.retry_throttled || !was_throttled
         };
         self.link.worker.node.queue.free_key_if_refused(key, is_final).await
     }

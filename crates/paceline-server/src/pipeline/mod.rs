@@ -1,16 +1,16 @@
-//! The way of every request: classify, enforce, queue, pace, forward, learn.
+//! The gateway's adapter for the engine: each request is admitted, then queued, paced or forwarded, and then settled.
 
 mod buffering;
 mod forwarding;
 mod idempotency;
 mod leftover;
-mod lookup;
 mod own;
 mod pacing;
 mod proof;
 mod queueing;
 mod refusal;
 mod replay;
+mod view;
 mod websocket;
 
 use std::pin::Pin;
@@ -25,15 +25,13 @@ use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
-pub(crate) use lookup::Lookups;
-use paceline::Policy;
-use paceline::engine::{Enforced, Enforcer, RequestId};
-use paceline_core::classify::{Account, Classified, below};
 use paceline_core::judge::{OUTCOME_HEADER, Outcome};
-use paceline_core::policy::{Route, Side};
+use paceline_core::policy::{Policy, Route, Side};
 use paceline_core::problem::{Kind, Problem};
+use paceline_core::request::below;
 use paceline_core::time::{Mono, Span};
-pub(crate) use proof::Flights;
+use paceline_engine::meter::negotiate_encoding;
+use paceline_engine::{Denial, Evaluation, RequestId, Reservation};
 pub(crate) use refusal::LastRefusal;
 use tokio::task::{JoinError, spawn_local};
 use tokio_util::sync::CancellationToken;
@@ -76,7 +74,7 @@ async fn exchange(
 
     let (node, route) = (&link.worker.node, policy.unmatched());
     let (began, trace) = (
-        node.turns.now().mono,
+        node.engine.now().mono,
         node.mode.access_log.then(|| head.headers.get("traceparent").and_then(RequestId::given)).flatten(),
     );
     let (upgrade, upstream_said, record) = Default::default();
@@ -97,7 +95,7 @@ async fn exchange(
         record,
     };
     let mut response = exchange.answer().await.unwrap_or_else(|problem| exchange.turn_away(&problem));
-    let took = node.turns.now().mono - began;
+    let took = node.engine.now().mono - began;
     link.worker.recorder.record(&policy, exchange.route, &exchange.record, took);
     if node.mode.access_log {
         exchange.log(response.status(), took, trace.as_ref());
@@ -148,54 +146,79 @@ impl<'x> Exchange<'x> {
             self.take_as_question()?;
         }
         self.receive()?;
-        let enforcer = &worker.node.enforcer;
-        let decide = async {
-            let (request, account) = self.classify().await?;
-            Ok((enforcer.enforce(&request).await?, request, account))
-        };
-        let (enforced, request, account) = match decide.await {
-            // Half a body would reach the upstream as a whole one.
-            Err(problem) if mode.shadow && problem != Problem::cut_short() => {
-                self.record.would_refuse = true;
-                return Ok(self.forward().await);
+        self.upgrade = self.head.extensions.remove().filter(|_| websocket::is_requested(&self.head));
+
+        let mut reservation = match worker.node.engine.admit(self.policy, self).await {
+            Ok(reservation) => reservation,
+            Err(denial) if mode.shadow => return Box::pin(self.forward_despite(denial)).await,
+            Err(Denial::Rejected { route, problem }) => {
+                self.route = route;
+                return Err(problem);
             }
-            decided => decided?,
+            Err(Denial::OverQuota(refused)) => {
+                self.note(&refused);
+                self.vouch_for_a_question(&refused);
+                return Ok(self.refuse_over_quota(&refused));
+            }
         };
-        worker.recorder.watch(&enforced, self.began);
-        self.record.classified(&request);
-        self.record.would_refuse =
-            if enforced.decision.refused { mode.shadow } else { enforced.decision.shadowed != 0 };
+        self.note(&reservation.evaluation);
+        negotiate_encoding(&reservation.evaluation.claim, &mut self.head.headers);
         // The request's headers go to the upstream, so its credential is taken now, in case that accepts it.
         let credential = self.credential_to_offer();
-        let mut response = match enforced.decision.problem() {
-            _ if mode.shadow => self.forward().await,
-            Some(problem) => {
-                self.vouch_for_a_question(&account, &enforced);
-                return Ok(self.refuse_over_quota(&problem, &enforced));
-            }
-            None => self.serve(&request, &account).await.unwrap_or_else(|problem| self.turn_away(&problem)),
-        };
-        if self.upstream_said.is_some() {
-            enforcer.take_plan(&request, &account.name, response.headers_mut());
-        }
-        if self.upstream_said.is_some_and(|status| status.is_success()) {
+        let mut response = self.serve(&reservation).await.unwrap_or_else(|problem| self.turn_away(&problem));
+
+        let is_accepted = self.upstream_said.is_some_and(|status| status.is_success());
+        if is_accepted {
             worker.node.queue.board.note_acceptance(self.began);
         }
-        let is_good = self.record.fate == Fate::Queued || self.upstream_said.is_some_and(|status| status.is_success());
-        if let Some(credential) = credential.filter(|_| is_good && request.route.auth) {
-            worker.node.queue.spares.offer(&account.name, &credential);
+        let is_good = (is_accepted || self.record.fate == Fate::Queued) && self.route.auth;
+        if let Some(credential) = credential.filter(|_| is_good) {
+            worker.node.queue.spares.offer(&reservation.evaluation.account.name, &credential);
         }
-        // A route that needs no credential may well accept a bad one.
-        match self.upstream_said {
-            Some(status) if status.is_success() && request.route.auth => enforcer.vouch(&account, &enforced.claim),
-            Some(StatusCode::UNAUTHORIZED) => enforcer.revoke(&account.name),
-            None => self.vouch_for_a_question(&account, &enforced),
-            _ => {}
+        if self.upstream_said.is_some() {
+            reservation.settle(&mut response);
+        } else {
+            self.vouch_for_a_question(&reservation.evaluation);
+            reservation.close(&mut response);
         }
         if !mode.shadow {
-            enforcer.write_headers(self.policy, &enforced, response.headers_mut());
+            reservation.write_headers(response.headers_mut());
         }
-        Ok(response.map(|body| body.holding(enforced.permit)))
+        Ok(response)
+    }
+
+    /// Notes what the policy made of the request, for the log and the metrics.
+    fn note(&mut self, evaluation: &Evaluation<'x>) {
+        let decision = &evaluation.decision;
+        self.route = evaluation.request.route;
+        self.link.worker.recorder.watch(evaluation, self.began);
+        self.record.classified(&evaluation.request);
+        self.record.would_refuse =
+            if decision.refused { self.link.worker.node.mode.shadow } else { decision.shadowed != 0 };
+    }
+
+    /// In shadow mode, forwards a request that would have been turned away.
+    async fn forward_despite(&mut self, denial: Denial<'x>) -> Result<Response<Body>, Problem<'static>> {
+        match denial {
+            Denial::Rejected { route, problem } => {
+                self.route = route;
+                // Half a body would reach the upstream as a whole one.
+                if problem == Problem::cut_short() {
+                    return Err(problem);
+                }
+                self.record.would_refuse = true;
+                Ok(self.forward(None).await)
+            }
+            Denial::OverQuota(refused) => {
+                self.note(&refused);
+                let mut response = self.forward(None).await;
+                match self.upstream_said {
+                    Some(_) => refused.learn_from(&self.link.worker.node.engine, &mut response),
+                    None => self.vouch_for_a_question(&refused),
+                }
+                Ok(response)
+            }
+        }
     }
 
     /// The credential, if it could stand in for another of its account's in the queue.
@@ -206,49 +229,36 @@ impl<'x> Exchange<'x> {
     }
 
     /// No upstream will ever vouch for it, and a flood of junk keys must not be a way to have its usage forgotten.
-    fn vouch_for_a_question(&self, account: &Account, enforced: &Enforced) {
+    fn vouch_for_a_question(&self, evaluation: &Evaluation) {
         let node = &self.link.worker.node;
-        if node.mode.decide && enforced.is_repeat() {
-            node.enforcer.vouch(account, &enforced.claim);
+        if node.mode.decide && evaluation.is_repeat() {
+            node.engine.vouch(&evaluation.account, &evaluation.claim);
         }
-    }
-
-    async fn classify(&mut self) -> Result<(Classified<'x>, Account), Problem<'static>> {
-        self.upgrade = self.head.extensions.remove().filter(|_| websocket::is_requested(&self.head));
-        let (policy, head) = (self.policy, &self.head);
-        let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
-        self.route = route;
-        let account = self.identify(route).await?;
-        if route.reads_body() {
-            self.buffer().await?;
-        }
-        let request = Enforcer::classify(policy, route, &self.head, &self.body, &account, Some(self.link.peer))?;
-        if self.hung_up.is_some() && (self.is_paced(route) || route.queue.is_some()) {
-            idempotency::key(&self.head.headers)?;
-        }
-        if self.is_for_the_queue(route) {
-            Box::pin(self.check_for_the_queue(request.route)).await?;
-        }
-        Ok((request, account))
     }
 
     fn is_paced(&self, route: &Route) -> bool {
         !route.pace.is_empty() || self.policy.side == Side::Caller
     }
 
-    /// What happens to a request that its quotas admit.
-    async fn serve(&mut self, request: &Classified<'_>, account: &Account) -> Result<Response<Body>, Problem<'static>> {
+    /// What happens to a request that its quotas admit. Each way out that does not make the reservation depart costs nothing.
+    async fn serve(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
+        let account = &reservation.evaluation.account;
         self.record.fate = Fate::Admitted;
-        if self.is_for_the_queue(request.route) {
-            return Box::pin(self.enqueue(request, account)).await;
+        if self.link.worker.node.mode.shadow {
+            return Ok(self.forward(Some(reservation)).await);
+        }
+        if self.is_for_the_queue(self.route) {
+            return Box::pin(self.enqueue(reservation)).await;
         }
         if self.head.method == Method::GET
             && let Some(response) = self.status(account).await?
         {
+            // For a queued message the gateway is the API, and its answer counts as the upstream's would.
+            reservation.depart();
             return Ok(response);
         }
-        if self.is_paced(request.route) {
-            return Box::pin(self.forward_paced(request, account)).await;
+        if self.is_paced(self.route) {
+            return Box::pin(self.forward_paced(reservation)).await;
         }
         if self.hung_up.is_some()
             && self.link.worker.node.queue.board.has_lost_routes.load(Relaxed)
@@ -256,16 +266,27 @@ impl<'x> Exchange<'x> {
         {
             return Ok(first);
         }
-        Ok(self.forward().await)
+        Ok(self.forward(Some(reservation)).await)
     }
 
-    /// At once, and once.
-    async fn forward(&mut self) -> Response<Body> {
+    /// Forwards the request at once, in one attempt.
+    async fn forward(&mut self, reservation: Option<&Reservation<'_>>) -> Response<Body> {
         self.record.fate = Fate::Admitted;
+        let depart = || {
+            if let Some(reservation) = reservation {
+                reservation.depart();
+            }
+            true
+        };
         if self.link.worker.node.mode.decide {
+            // The proxy that has asked will send it.
+            depart();
             return Response::default();
         }
-        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), || true).await;
+        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), depart).await;
+        if let (Some(reservation), Err(Failure { maybe_sent: false, .. })) = (reservation, &answer) {
+            reservation.return_unsent();
+        }
         self.pass_on(answer)
     }
 
@@ -299,7 +320,7 @@ impl<'x> Exchange<'x> {
     }
 
     fn refuse(&self, problem: &Problem) -> Response<Body> {
-        problem.response(&self.policy.responses, self.id.as_bytes()).map(Body::from)
+        self.policy.responses.error(problem, self.id.as_bytes()).map(Body::from)
     }
 
     /// Refuses a request that has gone nowhere, and says so to whoever might otherwise wonder.

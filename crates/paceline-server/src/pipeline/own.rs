@@ -5,13 +5,13 @@ use paceline_core::classify::Account;
 use paceline_core::policy::Side;
 use paceline_core::problem::{Kind, Problem};
 use paceline_queue::message::{Change, Message, Seq, State};
-use paceline_queue::ycloud;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::queueing::unavailable;
 use super::{Exchange, json_response};
+use crate::provider::ycloud;
 use crate::upstream::Body;
 
 /// Paths below this are never forwarded.
@@ -31,7 +31,10 @@ impl Exchange<'_> {
         match (self.head.method.clone(), &path.iter().map(String::as_str).collect::<Vec<_>>()[..]) {
             (Method::POST, ["webhooks"]) => self.take_webhook().await,
             (Method::POST, ["messages"]) => self.look_up_many().await,
-            (Method::GET, ["messages", id]) => Ok(self.show(&self.own_message(id).await?)),
+            (Method::GET, ["messages", id]) => {
+                let message = self.own_message(id).await?;
+                Ok(self.show(&message))
+            }
             (Method::DELETE, ["messages", id]) => {
                 let seq = self.own_message(id).await?.seq;
                 self.link.worker.node.queue.store.change(seq, Change::Cancel).await.map_err(unavailable)?;
@@ -49,12 +52,13 @@ impl Exchange<'_> {
     }
 
     /// Without a credential it is anonymous, and so sees the messages of routes that need none.
-    async fn caller(&self) -> Result<Account, Problem<'static>> {
+    async fn caller(&mut self) -> Result<Account, Problem<'static>> {
         let has_credential = self.policy.auth.credential(self.policy.preflight(), &self.head.headers)?.is_some();
-        self.identify(if has_credential { self.policy.unmatched() } else { self.policy.preflight() }).await
+        let route = if has_credential { self.policy.unmatched() } else { self.policy.preflight() };
+        self.link.worker.node.engine.identify(self.policy, route, self).await
     }
 
-    async fn own_message(&self, id: &str) -> Result<Message, Problem<'static>> {
+    async fn own_message(&mut self, id: &str) -> Result<Message, Problem<'static>> {
         let (caller, message) =
             (self.caller().await?, self.link.worker.node.queue.find(id).await.map_err(unavailable)?);
         message.filter(|message| self.owns(&caller, message)).ok_or_else(no_such_message)
@@ -127,7 +131,7 @@ impl Exchange<'_> {
         let secret = node.webhook_secret.as_deref().ok_or_else(unset)?;
         let signature =
             self.head.headers.get(ycloud::SIGNATURE_HEADER).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        if !ycloud::is_signed(secret, signature, &body, node.turns.now().wall) {
+        if !ycloud::is_signed(secret, signature, &body, node.engine.now().wall) {
             return Err(Problem::new(
                 Kind::Unauthorized,
                 "The webhook's signature is wrong, or over five minutes old.",
@@ -161,7 +165,8 @@ impl Exchange<'_> {
         let (lane, routing) = (&message.lane, &message.routing);
         let business =
             ycloud::is_whatsapp(&routing.path).then(|| queue.business(&lane.account, &lane.sender).unwrap_or_default());
-        let as_ycloud = queueing.ycloud_reply.then(|| ycloud::shown(&id, &message, business.as_deref())).flatten();
+        let as_ycloud =
+            (queueing.reply == Some(ycloud::NAME)).then(|| ycloud::shown(&id, &message, business.as_deref())).flatten();
         let mut response = as_ycloud.map_or_else(|| self.show(&message), |body| json_response(StatusCode::OK, body));
         response.headers_mut().insert("paceline-state", HeaderValue::from_static(message.state.name()));
         Ok(Some(response))

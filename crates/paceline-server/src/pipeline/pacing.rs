@@ -1,12 +1,13 @@
-//! Forwarding in turn, with retries.
+//! Forwarding in turn: the gateway's adapter for the engine's retry driver.
 
+use http::request::Parts;
 use http::{Request, Response};
-use paceline::engine::{Course, terms, wants_plain_errors};
-use paceline_core::classify::{Account, Classified};
-use paceline_core::judge::Outcome;
+use paceline_core::judge::{Attempt, Judge, Judgement, Outcome};
 use paceline_core::problem::{Kind, Problem};
-use paceline_core::schedule::Step;
+use paceline_engine::pacing::{NoReply, Sender, Turn, terms};
+use paceline_engine::{Evaluation, Reservation};
 
+use super::idempotency::Keyed;
 use super::{Exchange, with_outcome};
 use crate::upstream::{Body, Sent};
 
@@ -14,82 +15,135 @@ impl Exchange<'_> {
     /// Returns the last answer. An error means that nothing was sent.
     pub(super) async fn forward_paced(
         &mut self,
-        request: &Classified<'_>,
-        account: &Account,
+        reservation: &Reservation<'_>,
     ) -> Result<Response<Body>, Problem<'static>> {
-        let (policy, link) = (self.policy, self.link);
+        let Evaluation { request, account, .. } = &reservation.evaluation;
+        let engine = &self.link.worker.node.engine;
         // Read first, so that it can be sent again, and so that a slow client wastes no turn.
         self.buffer().await?;
-        let keyed = if policy.upstream.honours_idempotency { None } else { self.keyed(account, self.body.whole())? };
+        let keyed =
+            if self.policy.upstream.honours_idempotency { None } else { self.keyed(account, self.body.whole())? };
         if let Some(keyed) = &keyed
             && let Some(first) = self.first_answer(account, keyed).await
         {
             return Ok(first);
         }
 
-        let node = &link.worker.node;
         let terms = terms(request, &self.head.method, &self.head.headers, self.body.whole().map(|bytes| bytes.len()));
-        let mut course =
-            Course::under_policy(&node.turns, request, &node.enforcer.plans, self.head.method.clone(), terms);
-        wants_plain_errors(&course.claim, &mut self.head.headers);
-        let (head, mut body) = self.outgoing().into_parts();
-        let (mut last, mut recorded) = (None, None);
-        let (sent, turn) = loop {
-            let turn = match &self.hung_up {
-                Some(hung_up) => hung_up.run_until_cancelled(course.turn()).await,
-                None => Some(course.turn().await),
-            };
-            let mut turn = match (turn, last.take()) {
-                (Some(Ok(turn)), _) => turn,
-                (_, Some(sent)) => break (sent, None),
-                (None, None) => return Err(Problem::new(Kind::RequestTimeout, "The caller has hung up.")),
-                (Some(Err(refusal)), None) => {
-                    self.body = body;
-                    return Ok(with_outcome(self.turn_away(&refusal.problem()), Outcome::NotSent));
-                }
-            };
-            // Only now, so that a crash while it waits leaves the key free.
-            if let Some(keyed) = keyed.as_ref().filter(|_| recorded.is_none()) {
-                if let Some(first) = self.record_key(account, keyed).await {
-                    return Ok(first);
-                }
-                recorded = Some(keyed);
-            }
-
-            let body = body.whole().cloned().map_or_else(|| std::mem::take(&mut body), Body::from);
-            let sent = Sent::in_turn(
-                &link.worker.pool,
-                Request::from_parts(head.clone(), body),
-                &mut turn,
-                &policy.upstream,
-                link,
-            )
-            .await;
-            let (step, judgement) = course.settle(&mut turn, sent.attempt());
-            let had_no_effect = match course.attempts.outcome {
-                Outcome::NotSent => true,
-                Outcome::Refused => judgement.throttle.is_none() || request.route.retry_throttled,
-                Outcome::Succeeded | Outcome::Unknown => false,
-            };
-            if let Some(keyed) = recorded.take_if(|_| had_no_effect) {
-                self.free_key(keyed).await;
-            }
-            match step {
-                Step::Retry(_) => last = Some(sent),
-                Step::Done | Step::GiveUp(_) => break (sent, Some(turn)),
+        let mut course = engine.pace(request, self.head.method.clone(), terms);
+        course.negotiate_encoding(&mut self.head.headers);
+        let (head, body) = self.outgoing().into_parts();
+        let mut sender = Forwarder {
+            exchange: self,
+            reservation,
+            head,
+            body,
+            keyed: keyed.as_ref(),
+            is_recorded: false,
+            was_sent: false,
+            is_in_doubt: false,
+        };
+        let ran = course.run(&mut sender).await;
+        let Forwarder { head, body, is_recorded, .. } = sender;
+        let (sent, turn) = match ran {
+            Ok((Forwarded::Sent(sent), turn)) => (sent, turn),
+            Ok((Forwarded::Replayed(first), _)) => return Ok(first),
+            Err(NoReply::Abandoned) => return Err(Problem::new(Kind::RequestTimeout, "The caller has hung up.")),
+            Err(NoReply::Refused(refusal)) => {
+                self.body = body;
+                return Ok(with_outcome(self.turn_away(&refusal.problem()), Outcome::NotSent));
             }
         };
 
         self.record.paced(&course);
         let mut response = with_outcome(self.pass_on(sent.answer), course.attempts.outcome);
         // Before the answer is kept, so that a repeat does not show it.
-        node.enforcer.take_plan(request, &account.name, response.headers_mut());
+        engine.take_plan(request, &account.name, response.headers_mut());
         if response.status().is_success() {
             self.learn_business(request, account, head.uri.path(), &mut response).await;
         }
-        if let Some(keyed) = recorded {
+        if let Some(turn) = turn.filter(|_| self.upstream_said.is_some()) {
+            course.hold(turn, &mut response);
+        }
+        if let Some(keyed) = keyed.as_ref().filter(|_| is_recorded) {
             self.keep_answer(account, keyed, &mut response).await;
         }
-        Ok(response.map(|body| body.holding(turn)))
+        Ok(response)
+    }
+}
+
+/// Makes the attempts of one paced request, and keeps its reservation and its `Idempotency-Key` in step with them.
+struct Forwarder<'f, 'x, 'p> {
+    exchange: &'f Exchange<'x>,
+    reservation: &'f Reservation<'p>,
+    head: Parts,
+    body: Body,
+    keyed: Option<&'f Keyed>,
+    /// Whether the store has the key as in progress.
+    is_recorded: bool,
+    /// Whether any attempt may have reached the upstream.
+    was_sent: bool,
+    /// Whether any attempt has had an unknown outcome.
+    is_in_doubt: bool,
+}
+
+enum Forwarded {
+    Sent(Sent),
+    /// A twin with the same `Idempotency-Key` came first after all, and this is the answer for that.
+    Replayed(Response<Body>),
+}
+
+impl Sender for Forwarder<'_, '_, '_> {
+    type Reply = Forwarded;
+
+    async fn send(&mut self, turn: &mut Turn, judge: Judge<'_, '_>) -> Forwarded {
+        let Self { exchange, reservation, .. } = *self;
+        // The key is recorded only now, so that a crash while the request waits leaves it free.
+        if let Some(keyed) = self.keyed.filter(|_| !self.is_recorded) {
+            if let Some(first) = exchange.record_key(&reservation.evaluation.account, keyed).await {
+                return Forwarded::Replayed(first);
+            }
+            self.is_recorded = true;
+        }
+        let body = self.body.whole().cloned().map_or_else(|| std::mem::take(&mut self.body), Body::from);
+        let request = Request::from_parts(self.head.clone(), body);
+        let depart = || {
+            turn.depart();
+            reservation.depart();
+        };
+        let link = exchange.link;
+        let sent = Sent::once(&link.worker.pool, request, &exchange.policy.upstream, link, judge, depart).await;
+        self.was_sent |= !matches!(sent.attempt(), Attempt::NotSent);
+        if !self.was_sent {
+            reservation.return_unsent();
+        }
+        Forwarded::Sent(sent)
+    }
+
+    fn attempt(reply: &Forwarded) -> Option<Attempt<'_>> {
+        match reply {
+            Forwarded::Sent(sent) => Some(sent.attempt()),
+            Forwarded::Replayed(_) => None,
+        }
+    }
+
+    async fn unless_abandoned<T>(&mut self, turn: impl Future<Output = T>) -> Option<T> {
+        match &self.exchange.hung_up {
+            Some(hung_up) => hung_up.run_until_cancelled(turn).await,
+            None => Some(turn.await),
+        }
+    }
+
+    async fn on_judged(&mut self, judgement: &Judgement) {
+        self.is_in_doubt |= judgement.outcome == Outcome::Unknown;
+        let had_no_effect = match judgement.outcome {
+            Outcome::NotSent => true,
+            Outcome::Refused => judgement.throttle.is_none() || self.exchange.route.retry_throttled,
+            Outcome::Succeeded | Outcome::Unknown => false,
+        };
+        if let Some(keyed) = self.keyed.filter(|_| self.is_recorded && had_no_effect && !self.is_in_doubt) {
+            self.is_recorded = false;
+            self.exchange.free_key(keyed).await;
+        }
     }
 }

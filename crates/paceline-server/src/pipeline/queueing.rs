@@ -2,17 +2,18 @@
 
 use http::header::{ACCEPT_ENCODING, LOCATION};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
-use paceline::engine::MAX_ERROR_BODY;
 use paceline_core::classify::{Account, Classified};
 use paceline_core::headers::Wishes;
 use paceline_core::judge::Outcome;
 use paceline_core::policy::{Route, Side};
 use paceline_core::problem::{Kind, Problem};
+use paceline_core::request::Fields;
 use paceline_core::time::Span;
+use paceline_engine::pacing::MAX_ERROR_BODY;
+use paceline_engine::{Evaluation, Reservation};
 use paceline_queue::Submission;
 use paceline_queue::message::{Seq, accepted_at};
 use paceline_queue::store::{Accepted, IdempotencyState, StoreError, StoreErrorKind};
-use paceline_queue::ycloud::{self, Fields};
 use serde_json::json;
 
 use super::leftover::within;
@@ -20,6 +21,7 @@ use super::own::MESSAGES;
 use super::replay::replayed;
 use super::{Exchange, idempotency, json_response, with_outcome};
 use crate::metrics::Fate;
+use crate::provider::ycloud;
 use crate::upstream::{Body, join_cookies};
 
 /// A longer `externalId` is sent on, but not kept for searching.
@@ -28,36 +30,34 @@ const MAX_EXTERNAL_ID: usize = 256;
 impl Exchange<'_> {
     pub(super) fn is_for_the_queue(&self, route: &Route) -> bool {
         match self.policy.side {
-            _ if self.link.worker.node.mode.shadow => false,
             Side::Owner => route.queue.is_some(),
             Side::Caller => Wishes::read(&self.head.headers).respond_async,
         }
     }
 
-    /// All that can be wrong with a request for the queue, found before it is charged.
-    pub(super) async fn check_for_the_queue(&mut self, route: &Route) -> Result<(), Problem<'static>> {
+    /// All that can be wrong with a request for the queue, found before its credential is checked with the upstream.
+    async fn check_for_the_queue(&mut self, route: &Route) -> Result<(), Problem<'static>> {
         let body = self.whole_body().await?;
         let starts_an_object = body.trim_ascii_start().starts_with(b"{");
         // A route with a key in the body has had all of it parsed.
-        if self.has_ycloud_reply(route) && !(route.reads_body() && starts_an_object) && Fields::of(&body).is_none() {
+        if self.has_ycloud_reply(route) && !(route.parses_body() && starts_an_object) && Fields::of(&body).is_none() {
             return Err(Problem::new(Kind::BadRequest, "The body must be a JSON object."));
         }
+        idempotency::key(&self.head.headers)?;
         ttl(&self.head.headers).map(drop)
     }
 
-    pub(super) async fn enqueue(
-        &mut self,
-        request: &Classified<'_>,
-        account: &Account,
-    ) -> Result<Response<Body>, Problem<'static>> {
+    pub(super) async fn enqueue(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
+        let Evaluation { request, account, .. } = &reservation.evaluation;
+        self.check_for_the_queue(request.route).await?;
         self.prove(request.route, account).await?;
         let (node, settings) = (&self.link.worker.node, &self.policy.queue);
         let body = self.whole_body().await?;
         let (fields, keyed) = (Fields::of(&body), self.keyed(account, Some(&body))?);
         let is_whatsapp = ycloud::is_whatsapp(self.head.uri.path());
-        let urgency = Wishes::read(&self.head.headers).urgency_on(request.route);
+        let urgency = request.route.urgency(Wishes::read(&self.head.headers));
         let expires =
-            node.turns.now().wall + ttl(&self.head.headers)?.map_or(settings.ttl, |ttl| ttl.min(settings.ttl));
+            node.engine.now().wall + ttl(&self.head.headers)?.map_or(settings.ttl, |ttl| ttl.min(settings.ttl));
         let external_id =
             fields.as_ref().and_then(|fields| fields.text("externalId")).filter(|id| id.len() <= MAX_EXTERNAL_ID);
 
@@ -81,13 +81,19 @@ impl Exchange<'_> {
             expires,
             idempotency: keyed.as_ref().map(|keyed| keyed.own),
         };
+        // If the caller hangs up during the commit, the message is stored all the same.
+        reservation.depart();
         let accepted = match earlier {
             Some((IdempotencyState::Queued(seq), _)) => Ok(Accepted::Repeated(seq)),
             Some(_) => Ok(Accepted::KeyReused),
             None => self.accept(submission).await,
         };
+        let is_in_doubt = accepted.as_ref().is_err_and(|error| error.kind() == StoreErrorKind::InDoubt);
+        if !is_in_doubt && !matches!(accepted, Ok(Accepted::Stored(_))) {
+            reservation.return_unsent();
+        }
         let seq = match accepted {
-            Err(error) if error.kind() == StoreErrorKind::InDoubt => {
+            Err(_) if is_in_doubt => {
                 let message = "The queue's store failed while this was being stored. It may yet be sent.";
                 return Ok(with_outcome(self.turn_away(&Problem::new(Kind::Unavailable, message)), Outcome::Unknown));
             }
@@ -98,7 +104,7 @@ impl Exchange<'_> {
                 let (messages, bytes) = (settings.max_waiting, settings.max_waiting_bytes);
                 let message =
                     format!("This account may have {messages} messages or {bytes} bytes waiting, and no more.");
-                return Err(Problem::new(Kind::AccountLimited, message).retry_after(Span::SECOND));
+                return Err(Problem::new(Kind::TooManyRequests, message).at_level("account").retry_after(Span::SECOND));
             }
             Ok(Accepted::NoSpace) => {
                 return Err(Problem::new(Kind::Unavailable, "The queue's disk is full.").retry_after(Span::SECOND));
@@ -155,7 +161,7 @@ impl Exchange<'_> {
         path: &str,
         response: &mut Response<Body>,
     ) {
-        if !(self.policy.has_ycloud_replies() && self.head.method == Method::POST && ycloud::is_whatsapp(path)) {
+        if !(self.policy.replies_as(ycloud::NAME) && self.head.method == Method::POST && ycloud::is_whatsapp(path)) {
             return;
         }
         let (queue, sender) = (&self.link.worker.node.queue, request.sender());
@@ -170,7 +176,7 @@ impl Exchange<'_> {
     }
 
     fn has_ycloud_reply(&self, route: &Route) -> bool {
-        self.policy.side == Side::Owner && route.queue.as_ref().is_some_and(|queue| queue.ycloud_reply)
+        self.policy.side == Side::Owner && route.queue.as_ref().is_some_and(|queue| queue.reply == Some(ycloud::NAME))
     }
 }
 

@@ -5,10 +5,9 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, Response};
-use paceline::engine::Enforced;
 use paceline_core::claim::Allowance;
 use paceline_core::decision::Standing;
-use paceline_core::problem::Problem;
+use paceline_engine::Evaluation;
 use smallvec::SmallVec;
 
 use super::Exchange;
@@ -29,7 +28,7 @@ struct Likeness {
 }
 
 impl Likeness {
-    fn of(Enforced { claim, decision, .. }: &Enforced) -> Self {
+    fn of(Evaluation { claim, decision, .. }: &Evaluation) -> Self {
         Self {
             quotas: claim.parts.iter().map(|part| Arc::as_ptr(part.allowance)).collect(),
             standing: decision.standing.map(|Standing { allowance, index, remaining, reset }| {
@@ -41,17 +40,22 @@ impl Likeness {
 }
 
 impl Exchange<'_> {
-    pub(super) fn refuse_over_quota(&mut self, problem: &Problem, enforced: &Enforced) -> Response<Body> {
-        let (policy, likeness) = (self.policy, Likeness::of(enforced));
+    pub(super) fn refuse_over_quota(&mut self, refused: &Evaluation) -> Response<Body> {
+        let policy = self.policy;
+        let problem = &refused.problem();
+        if refused.decision.can_never_fit() {
+            return self.turn_away(problem);
+        }
+        let likeness = Likeness::of(refused);
         let mut last = self.last_refusal.0.borrow_mut();
         if let Some((_, headers)) = last.as_ref().filter(|(known, _)| *known == likeness) {
             self.record.fate = Fate::Refused;
-            let mut response = Response::new(problem.body(policy.responses.errors, self.id.as_bytes()).into());
+            let mut response = Response::new(problem.body(&policy.responses.errors, self.id.as_bytes()).into());
             (*response.status_mut(), *response.headers_mut()) = (problem.status(), headers.clone());
             return response;
         }
         let mut response = self.turn_away(problem);
-        self.link.worker.node.enforcer.write_headers(policy, enforced, response.headers_mut());
+        refused.write_headers(&self.link.worker.node.engine, response.headers_mut());
         let mut headers = response.headers().clone();
         // A copy has no room to spare, so it keeps a place for the id.
         headers.insert(&policy.responses.request_id, HeaderValue::from_static(""));

@@ -5,24 +5,34 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use compact_str::CompactString;
-use paceline::{Limit, Limiter};
-use paceline_core::classify::phone;
+use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::limit::Limit;
+use paceline_core::request::phone;
+use paceline_engine::Clock;
+use paceline_engine::store::Counters;
 use parking_lot::Mutex;
 
 use crate::node::Node;
 
 const USUAL_CEILING: u32 = 80;
+const MAX_NUMBERS: usize = 5_000_000;
 const MAX_UPGRADED: usize = 100_000;
 
 pub(super) struct Numbers {
     node: Arc<Node>,
-    by_ceiling: Mutex<HashMap<u32, Limiter>>,
+    counters: Counters,
+    by_ceiling: Mutex<HashMap<u32, Arc<Allowance>>>,
     upgraded: Mutex<HashSet<CompactString>>,
 }
 
 impl Numbers {
     pub fn new(node: Arc<Node>) -> Self {
-        Self { node, by_ceiling: Mutex::default(), upgraded: Mutex::default() }
+        Self {
+            node,
+            counters: Counters::new(MAX_NUMBERS, Clock::default()),
+            by_ceiling: Mutex::default(),
+            upgraded: Mutex::default(),
+        }
     }
 
     /// Returns false if it is no phone number, or too many have been upgraded.
@@ -37,14 +47,15 @@ impl Numbers {
 
     pub fn admits(&self, sender: &str) -> bool {
         let (ceiling, sender) = (self.ceiling(sender), phone(sender).unwrap_or_else(|| sender.into()));
-        let limiter = || Limiter::builder().limit(Limit::token_bucket(ceiling, Duration::from_secs(1))).build();
-        let mut limiters = self.by_ceiling.lock();
-        limiters.entry(ceiling).or_insert_with(|| limiter().expect("a valid limit")).check(&sender).is_admitted()
+        let limits = || Allowance::keyed(None, vec![Limit::token_bucket(ceiling, Duration::from_secs(1))]);
+        let mut by_ceiling = self.by_ceiling.lock();
+        let limits = by_ceiling.entry(ceiling).or_insert_with(|| limits().expect("a valid limit").into());
+        !self.counters.take(&Claim::single(Owner::named("", true), Part::new(limits, sender, 1))).decision.refused
     }
 
     /// A sender's plan is taken at its word, as if Meta had given it.
     fn ceiling(&self, sender: &str) -> u32 {
-        let (policy, plans) = (self.node.policy.load(), self.node.enforcer.plans.read());
+        let (policy, plans) = (self.node.policy.load(), self.node.engine.plans.read());
         match policy.key("sender").and_then(|key| policy.plan(key, &policy.keys[key].canonical(sender), &plans)) {
             _ if self.is_upgraded(sender) => 1_000,
             Some(("high_throughput", _)) => 1_000,

@@ -39,9 +39,9 @@ impl PacedFile {
                     latest.insert(scope.name(), (then, scope));
                 }
             }
-            let plans = node.enforcer.plans.read();
+            let plans = node.engine.plans.read();
             for (then, scope) in latest.into_values() {
-                node.turns.with(|scheduler, now| scheduler.restore(scope, &policy, &plans, then, now));
+                node.engine.turns.with(|scheduler, now| scheduler.restore(scope, &policy, &plans, then, now));
             }
             anyhow::Ok(())
         };
@@ -75,13 +75,13 @@ impl PacedFile {
 }
 
 fn batches(node: &Node, everything: bool) -> impl Iterator<Item = Vec<SavedScope>> {
-    let batch = move |batch| node.turns.with(|scheduler, now| scheduler.save(batch, everything, now));
+    let batch = move |batch| node.engine.turns.with(|scheduler, now| scheduler.save(batch, everything, now));
     (0..).map_while(batch).filter(|scopes| !scopes.is_empty())
 }
 
 fn write(mut journal: Writer, batches: impl Iterator<Item = Vec<SavedScope>>, node: &Node) -> io::Result<Writer> {
     for scopes in batches {
-        journal.append(&postcard::to_stdvec(&(node.turns.now(), scopes)).map_err(io::Error::other)?)?;
+        journal.append(&postcard::to_stdvec(&(node.engine.now(), scopes)).map_err(io::Error::other)?)?;
     }
-    journal.commit(node.turns.now().wall).map(|()| journal)
+    journal.commit(node.engine.now().wall).map(|()| journal)
 }

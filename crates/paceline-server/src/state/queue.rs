@@ -4,7 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 
 use anyhow::{Context, Result, bail};
-use paceline::Clock;
+use paceline_engine::Clock;
 use paceline_queue::store::sqlite::Sqlite;
 use paceline_queue::{Queue, Secret};
 

@@ -14,8 +14,8 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use paceline::engine::{Counters, SHARDS, Saved};
 use paceline_core::time::Now;
+use paceline_engine::store::{Counters, SHARDS, Saved};
 use tokio::sync::oneshot;
 
 use super::journal::{Reader, Writer, outgrown_at};
@@ -64,7 +64,7 @@ impl Saver {
     /// Loads the saved usage, and begins to save it and the plans.
     pub fn start(folder: &Folder, node: Arc<Node>, Inbox(inbox): Inbox) -> Result<Self> {
         let mut paced = PacedFile::open(folder, &node)?;
-        let mut store = Store::open(folder.file("counters"), node.enforcer.counters.clone())?;
+        let mut store = Store::open(folder.file("counters"), node.engine.counters.clone())?;
         let requests = node.saves.0.clone();
         let thread = std::thread::Builder::new().name("paceline-save".into()).spawn(move || {
             loop {

@@ -15,7 +15,7 @@ pub(crate) use target::{Target, join_cookies};
 use crate::listener::Watched;
 
 /// A body in either direction.
-pub(crate) type Body = paceline::Body<Watched>;
+pub(crate) type Body = paceline_engine::Body<Watched>;
 
 /// Why there is no answer.
 #[derive(Debug)]

@@ -4,44 +4,44 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use http::{Request, Response};
-use paceline::Turn;
-use paceline::engine::MAX_ERROR_BODY;
-use paceline_core::judge::Attempt;
+use paceline_core::answer::AnswerHead;
+use paceline_core::judge::{Attempt, Judge};
 use paceline_core::policy::Upstream;
+use paceline_engine::pacing::MAX_ERROR_BODY;
 
 use super::{Body, Failure, Pool};
 use crate::listener::Link;
 
 pub(crate) struct Sent {
     pub answer: Result<Response<Body>, Failure>,
-    error_body: Bytes,
+    beginning: Bytes,
 }
 
 impl Sent {
-    pub async fn in_turn(
+    /// Sends a request once. `depart` is called just before it is written.
+    pub async fn once(
         pool: &Rc<Pool>,
         request: Request<Body>,
-        turn: &mut Turn,
         settings: &Upstream,
         link: &Rc<Link>,
+        judge: Judge<'_, '_>,
+        mut depart: impl FnMut(),
     ) -> Self {
-        let depart = || {
-            turn.depart();
+        let may_write = || {
+            depart();
             true
         };
-        let mut answer = pool.send(request, settings, Some(link), depart).await;
-        let error_body = match &mut answer {
-            Ok(response) if response.status().as_u16() >= 400 => beginning(response, settings).await,
+        let mut answer = pool.send(request, settings, Some(link), may_write).await;
+        let beginning = match &mut answer {
+            Ok(response) if judge.needs_body(AnswerHead::of(response)) => beginning(response, settings).await,
             _ => Bytes::new(),
         };
-        Self { answer, error_body }
+        Self { answer, beginning }
     }
 
     pub fn attempt(&self) -> Attempt<'_> {
         match &self.answer {
-            Ok(response) => {
-                Attempt::Answered { status: response.status(), headers: response.headers(), body: &self.error_body }
-            }
+            Ok(response) => Attempt::Answered { head: AnswerHead::of(response), body: &self.beginning },
             Err(failure) if failure.maybe_sent => Attempt::MaybeSent,
             Err(_) => Attempt::NotSent,
         }

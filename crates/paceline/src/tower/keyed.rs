@@ -10,7 +10,7 @@ use paceline_core::problem::{Kind, Problem};
 use tower::{Layer, Service};
 
 use super::{Enforce, refuse};
-use crate::limiter::Admission;
+use crate::verdict::OwnedVerdict;
 use crate::{Body, Limiter, Verdict};
 
 /// Enforces a [`Limiter`], with a closure for the key. A request without a key gets 400. With the feature `redis`,
@@ -107,7 +107,7 @@ pin_project_lite::pin_project! {
     pub struct LimitFuture<F, B: http_body::Body> {
         #[pin]
         admitted: Option<F>,
-        admission: Option<Admission>,
+        admission: Option<OwnedVerdict>,
         refusal: Option<Box<Response<Body<B>>>>,
     }
 }
@@ -138,8 +138,13 @@ impl<F: Future<Output = Result<Response<B>, E>>, B: http_body::Body, E> Future f
         let Some(admitted) = this.admitted.as_pin_mut() else {
             return Poll::Ready(Ok(*this.refusal.take().expect("it is not polled after its end")));
         };
-        let mut response = ready!(admitted.poll(cx))?;
-        let permit = this.admission.take().and_then(|admission| admission.write_headers(response.headers_mut()));
-        Poll::Ready(Ok(response.map(|body| Body::streaming(body).holding(permit))))
+        let mut response = ready!(admitted.poll(cx))?.map(paceline_engine::Body::streaming);
+        if let Some(admission) = this.admission.take() {
+            admission.view().write_headers(response.headers_mut());
+            if let Some(permit) = admission.permit {
+                response.body_mut().observe(permit);
+            }
+        }
+        Poll::Ready(Ok(response.map(Body)))
     }
 }

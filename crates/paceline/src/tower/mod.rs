@@ -4,6 +4,7 @@
 //! response, so the service's error type is unchanged.
 
 mod keyed;
+mod lookup;
 mod policy;
 
 use std::pin::Pin;
@@ -13,10 +14,10 @@ use http::request::Parts;
 pub use keyed::{LimitFuture, LimitLayer};
 use paceline_core::policy::Responses;
 use paceline_core::problem::Problem;
+use paceline_engine::RequestId;
 pub use policy::PolicyLayer;
 
 use crate::Body;
-use crate::request_id::RequestId;
 
 type Answer<B, E> = Pin<Box<dyn Future<Output = Result<Response<Body<B>>, E>> + Send>>;
 
@@ -38,7 +39,7 @@ impl<S: Clone, L> Enforce<S, L> {
 /// Uses the request id of a layer further out, if there is one.
 fn refuse<B: http_body::Body>(problem: &Problem, style: &Responses, head: &Parts) -> Response<Body<B>> {
     let id = head.headers.get(&style.request_id).and_then(RequestId::given).unwrap_or_else(RequestId::random);
-    let mut response = problem.response(style, id.as_bytes()).map(Body::from);
+    let mut response = style.error(problem, id.as_bytes()).map(Body::from);
     response.headers_mut().insert(&style.request_id, id.into());
     response
 }

@@ -7,17 +7,19 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http::request::Parts;
 use http::{Request, Response};
-use paceline_core::policy::Policy;
+use paceline_core::policy;
 use paceline_core::problem::Problem;
+use paceline_core::time::Span;
+use paceline_engine::meter::negotiate_encoding;
+use paceline_engine::{Denial, Engine, RequestView};
 use tower::{Layer, Service};
 
+use super::lookup::LookupClient;
 use super::{Answer, Enforce, refuse};
-use crate::counters::Counters;
-use crate::enforcer::{Enforcer, KnownCaller};
-use crate::{Body, Clock};
+use crate::{Body, Clock, Policy};
 
-/// Enforces a whole policy, as the gateway does: its routes, keys, accounts and plans. `pace` and `queue` are left
-/// to the gateway.
+/// Enforces a whole policy, as the gateway does: its routes, keys, accounts, plans and costs. `pace` and `queue`
+/// are left to the gateway. An `auth.lookup` at an `https://` URL needs the feature `lookup-tls`.
 ///
 /// ```
 /// use axum::{Router, extract::ConnectInfo};
@@ -31,8 +33,14 @@ use crate::{Body, Clock};
 /// ```
 #[derive(Clone)]
 pub struct PolicyLayer {
-    shared: Arc<(Policy, Enforcer)>,
+    inner: Arc<Inner>,
     peer: fn(&Parts) -> Option<IpAddr>,
+}
+
+struct Inner {
+    policy: Box<policy::Policy>,
+    engine: Engine,
+    lookup_client: LookupClient,
 }
 
 impl PolicyLayer {
@@ -43,15 +51,16 @@ impl PolicyLayer {
 
     /// Enforces `policy` by another clock.
     pub fn with_clock(policy: Policy, clock: Clock) -> Self {
-        let enforcer = Enforcer::new(Counters::under(&policy, clock));
-        Self { shared: Arc::new((policy, enforcer)), peer: |head| head.extensions.get().map(SocketAddr::ip) }
+        let inner =
+            Inner { engine: Engine::new(&policy.0, clock.0), policy: policy.0, lookup_client: LookupClient::new() };
+        Self { inner: inner.into(), peer: |head| head.extensions.get().map(SocketAddr::ip) }
     }
 
     /// Keeps usage and plans in `store`, together with other nodes.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, store: crate::redis::Store) -> Self {
-        self.shared.1.share(store);
+        self.inner.engine.share(store.0);
         self
     }
 
@@ -86,33 +95,57 @@ where
     }
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (PolicyLayer { shared, peer }, mut inner) = (self.layer.clone(), self.take_ready());
+        let layer = self.layer.clone();
+        let mut service = self.take_ready();
         Box::pin(async move {
-            let (policy, enforcer) = &*shared;
-            let (head, mut body) = request.map(Body::streaming).into_parts();
-            let classified = async {
-                let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
-                let account = enforcer.identify(policy, route, &head.headers, &mut KnownCaller::default())?;
-                if route.reads_body() {
-                    body.read_up_to(policy.server.max_body).await.map_err(|_| Problem::cut_short())?;
+            let Inner { policy, engine, .. } = &*layer.inner;
+            let (head, body) = request.map(paceline_engine::Body::streaming).into_parts();
+            let mut request = Incoming { layer: &layer, head, body };
+            let mut reservation = match engine.admit(policy, &mut request).await {
+                Ok(reservation) => reservation,
+                Err(Denial::Rejected { problem, .. }) => return Ok(refuse(&problem, &policy.responses, &request.head)),
+                Err(Denial::OverQuota(refused)) => {
+                    let mut response = refuse(&refused.problem(), &policy.responses, &request.head);
+                    refused.write_headers(engine, response.headers_mut());
+                    return Ok(response);
                 }
-                let request = Enforcer::classify(policy, route, &head, &body, &account, peer(&head))?;
-                Ok((enforcer.enforce(&request).await?, request, account))
             };
-            let (mut enforced, classified, account) = match classified.await {
-                Ok(found) => found,
-                Err(problem) => return Ok(refuse(&problem, &policy.responses, &head)),
-            };
-            let mut response = match enforced.decision.problem() {
-                Some(problem) => refuse(&problem, &policy.responses, &head),
-                None => inner.call(Request::from_parts(head, body)).await?.map(Body::streaming),
-            };
-            if response.status().is_success() {
-                enforcer.vouch(&account, &enforced.claim);
-            }
-            enforcer.take_plan(&classified, &account.name, response.headers_mut());
-            enforcer.write_headers(policy, &enforced, response.headers_mut());
-            Ok(response.map(|body| body.holding(enforced.permit.take())))
+            negotiate_encoding(&reservation.evaluation.claim, &mut request.head.headers);
+            reservation.depart();
+            let response = service.call(Request::from_parts(request.head, Body(request.body))).await?;
+            let mut response = response.map(paceline_engine::Body::streaming);
+            reservation.settle(&mut response);
+            reservation.write_headers(response.headers_mut());
+            Ok(response.map(Body))
         })
+    }
+}
+
+/// A service's request, as the engine sees it.
+struct Incoming<'l, B: http_body::Body> {
+    layer: &'l PolicyLayer,
+    head: Parts,
+    body: paceline_engine::Body<B>,
+}
+
+impl<B: http_body::Body<Data = Bytes> + Unpin> RequestView for Incoming<'_, B> {
+    fn head(&self) -> &Parts {
+        &self.head
+    }
+
+    fn peer(&self) -> Option<IpAddr> {
+        (self.layer.peer)(&self.head)
+    }
+
+    async fn read_body(&mut self) -> Result<(), Problem<'static>> {
+        self.body.read_up_to(self.layer.inner.policy.server.max_body).await.map_err(|_| Problem::cut_short())
+    }
+
+    fn body(&self) -> Option<&[u8]> {
+        self.body.whole().map(|bytes| &bytes[..])
+    }
+
+    async fn call_lookup(&mut self, call: Request<Bytes>, timeout: Span) -> Result<Response<Bytes>, String> {
+        self.layer.inner.lookup_client.call(call, timeout).await
     }
 }

@@ -1,12 +1,11 @@
 //! The library through its public API, on a virtual clock wherever time matters.
 
-mod bounds;
 mod enforcing;
 mod layers;
 mod model;
 mod pacing;
+mod reservations;
 mod shared;
-mod stores;
 mod together;
 
 use std::time::{Duration, UNIX_EPOCH};

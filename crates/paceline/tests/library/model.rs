@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use paceline::{Algorithm, Limit};
+use futures_util::FutureExt;
+use paceline::{Algorithm, Call, Limit, Pacer};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -45,6 +46,47 @@ fn trace() -> impl Strategy<Value = Vec<(u64, u32)>> {
     proptest::collection::vec((gap, 1..4_u32), 1..80)
 }
 
+/// A gap, the units to reserve, and perhaps an earlier reservation to settle, with its true cost.
+type Step = (u64, u32, Option<(usize, u32)>);
+
+fn settling_trace() -> impl Strategy<Value = Vec<Step>> {
+    let settlement = proptest::option::weighted(0.7, (0..4_usize, prop_oneof![Just(0), 0..4_u32, 0..30_u32]));
+    proptest::collection::vec((prop_oneof![Just(0), 0..700_000_u64], 0..4_u32, settlement), 1..60)
+}
+
+/// A bucket as a queue of charges, of which the refill repays the oldest first. Amounts are in units times microseconds.
+#[derive(Default)]
+struct BucketModel {
+    owed: u64,
+    /// The refill so far, whether there was anything to repay or not.
+    refilled: u64,
+    /// For each reservation, what `refilled` will be when its last unit is repaid.
+    repaid_at: Vec<u64>,
+}
+
+impl BucketModel {
+    fn pass(&mut self, limit: &Limit, micros: u64) {
+        let refill = micros * u64::from(limit.quantity());
+        self.owed = self.owed.saturating_sub(refill);
+        self.refilled += refill;
+    }
+
+    fn reserve(&mut self, limit: &Limit, units: u32) {
+        self.owed += scaled(limit, units);
+        self.repaid_at.push(self.refilled + self.owed.next_multiple_of(limit.quantity().into()));
+    }
+
+    fn settle(&mut self, limit: &Limit, index: usize, reserved: u32, actual: u32) {
+        let unpaid = self.repaid_at[index].saturating_sub(self.refilled);
+        self.owed += scaled(limit, actual.saturating_sub(reserved));
+        self.owed = self.owed.saturating_sub(scaled(limit, reserved.saturating_sub(actual)).min(unpaid));
+    }
+}
+
+fn scaled(limit: &Limit, units: u32) -> u64 {
+    u64::from(units) * limit.period().as_micros() as u64
+}
+
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(400) })]
 
@@ -67,6 +109,67 @@ proptest! {
             let wait = verdict.retry_after().as_micros() as u64;
             prop_assert!(all_fit(&history, now + wait, cost));
             prop_assert!(wait == 0 || !all_fit(&history, now + wait - 1, cost));
+        }
+    }
+
+    /// For a window, settling is rewriting history.
+    #[test]
+    fn a_reservation_is_settled_in_the_window_that_it_was_taken_from(limits in limits(), trace in settling_trace()) {
+        let clock = clock();
+        let limiter = limiter(&limits, &clock);
+        let mut buckets: Vec<BucketModel> = limits.iter().map(|_| BucketModel::default()).collect();
+        let mut history = Vec::new();
+        let mut open = Vec::new();
+        let mut now = 0;
+        for (gap, cost, settlement) in trace {
+            clock.advance(Duration::from_micros(gap));
+            now += gap;
+            for (limit, bucket) in limits.iter().zip(&mut buckets) {
+                bucket.pass(limit, gap);
+            }
+            let has_room = limits.iter().zip(&buckets).all(|(limit, bucket)| match limit.algorithm() {
+                Algorithm::TokenBucket => bucket.owed + scaled(limit, cost) <= scaled(limit, limit.burst()),
+                _ => fits(limit, &history, now, cost.into()),
+            });
+            let reservation = limiter.reserve("key", cost);
+            prop_assert_eq!(reservation.is_admitted(), has_room);
+            if has_room {
+                open.push((history.len(), cost, reservation));
+                history.push((now, cost.into()));
+                for (limit, bucket) in limits.iter().zip(&mut buckets) {
+                    bucket.reserve(limit, cost);
+                }
+            }
+            if let Some((which, actual)) = settlement.filter(|_| !open.is_empty()) {
+                let (index, reserved, reservation) = open.remove(which % open.len());
+                reservation.settle(actual);
+                history[index].1 = actual.into();
+                for (limit, bucket) in limits.iter().zip(&mut buckets) {
+                    bucket.settle(limit, index, reserved, actual);
+                }
+            }
+        }
+    }
+
+    /// The upstream counts each call at its true cost. A pacer keeps some room for jitter, so it may be stricter than the
+    /// model, but never laxer.
+    #[test]
+    fn a_pacer_keeps_to_the_true_costs_of_the_turns_that_it_gives(limits in limits(), trace in settling_trace()) {
+        let clock = clock();
+        let builder = limits.iter().fold(Pacer::builder(), |builder, limit| builder.limit(*limit));
+        let pacer = builder.clock(clock.clone()).max_wait(Duration::ZERO).build().unwrap();
+        let mut history = Vec::new();
+        let mut now = 0;
+        for (gap, cost, settlement) in trace {
+            clock.advance(Duration::from_micros(gap));
+            now += gap;
+            let Some(Ok(turn)) = pacer.turn(Call::new("key").estimate(cost)).now_or_never() else { continue };
+            for limit in &limits {
+                prop_assert!(fits(limit, &history, now, cost.into()), "{}", limit);
+            }
+            let actual = settlement.map_or(cost, |(_, actual)| actual);
+            turn.settle(actual);
+            history.push((now, actual.into()));
         }
     }
 

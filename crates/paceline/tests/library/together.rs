@@ -12,7 +12,9 @@ use crate::shared::{connect, connect_from_afar, until};
 use crate::{HOUR, SECOND};
 
 async fn pacers(redis: &Redis, limit: Limit, max_wait: Duration) -> [Pacer; 2] {
-    let pacer = async || Pacer::builder().limit(limit).max_wait(max_wait).build().unwrap().shared(connect(redis).await);
+    let pacer = async || {
+        Pacer::builder().name("api").limit(limit).max_wait(max_wait).build().unwrap().shared(connect(redis).await)
+    };
     [pacer().await, pacer().await]
 }
 
@@ -73,7 +75,8 @@ async fn one_who_waits_for_another_nodes_place_asks_sparingly_and_gives_up_in_ti
 #[tokio::test]
 async fn those_who_cannot_wait_are_not_refused_for_a_shortage_that_is_over() {
     let redis = Redis::start(&[]);
-    let builder = || Pacer::builder().limit(Limit::in_flight(4)).limit(Limit::fixed_window(100, 8_784 * HOUR));
+    let builder =
+        || Pacer::builder().name("api").limit(Limit::in_flight(4)).limit(Limit::fixed_window(100, 8_784 * HOUR));
     let holder = builder().build().unwrap().shared(connect(&redis).await);
     let pacer = builder().max_wait(Duration::ZERO).build().unwrap().shared(connect(&redis).await);
     drop(pacer.turn("key").await.unwrap());
@@ -99,7 +102,7 @@ async fn one_nodes_throttle_pauses_the_other_for_that_key_alone() {
 async fn a_pacer_in_an_outage_goes_by_what_it_saw_and_tells_the_rest_afterwards() {
     let (redis, limit) = (Redis::start(&[]), Limit::fixed_window(10, 8_784 * HOUR));
     let (store, [other, _]) = (connect(&redis).await, pacers(&redis, limit, SECOND).await);
-    let one = Pacer::builder().limit(limit).max_wait(SECOND).build().unwrap().shared(store.clone());
+    let one = Pacer::builder().name("api").limit(limit).max_wait(SECOND).build().unwrap().shared(store.clone());
     let turns =
         async |pacer: &Pacer, key, count| join_all((0..count).map(|_| pacer.turn(key))).await.iter().flatten().count();
     assert_eq!([turns(&other, "seen", 8).await, turns(&one, "seen", 1).await], [8, 1]);
@@ -129,7 +132,7 @@ async fn a_store_that_lost_its_data_gets_back_paced_usage_and_pauses() {
 #[tokio::test]
 async fn one_who_hangs_up_while_the_store_is_asked_is_not_charged() {
     let redis = Redis::start(&[]);
-    let builder = Pacer::builder().limit(Limit::in_flight(1)).limit(Limit::fixed_window(5, 8_784 * HOUR));
+    let builder = Pacer::builder().name("api").limit(Limit::in_flight(1)).limit(Limit::fixed_window(5, 8_784 * HOUR));
     let ([holder, _], store) = (pacers(&redis, Limit::in_flight(1), SECOND).await, connect(&redis).await);
     let (pacer, place) = (builder.build().unwrap().shared(store), holder.turn("key").await.unwrap());
     (0..9).for_each(|_| _ = pacer.turn("key").now_or_never());
@@ -163,8 +166,13 @@ async fn a_busy_node_does_not_starve_another() {
 async fn a_node_far_from_the_store_is_not_starved_by_two_near_it() {
     let (redis, limit) = (Redis::start(&[]), Limit::sliding_window(2, SECOND));
     let near = pacers(&redis, limit, 30 * SECOND).await;
-    let far =
-        Pacer::builder().limit(limit).max_wait(20 * SECOND).build().unwrap().shared(connect_from_afar(&redis).await);
+    let far = Pacer::builder()
+        .name("api")
+        .limit(limit)
+        .max_wait(20 * SECOND)
+        .build()
+        .unwrap()
+        .shared(connect_from_afar(&redis).await);
     let work = async |pacer: &Pacer| loop {
         _ = pacer.turn("key").await;
     };

@@ -11,7 +11,7 @@ mod xlsx;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use paceline_core::classify::phone;
+use paceline_core::request::phone;
 
 use crate::table::printable;
 

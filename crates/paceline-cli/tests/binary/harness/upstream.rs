@@ -46,6 +46,12 @@ impl Answer {
         Self { response: Some(response.body(body.to_string().into()).unwrap()), delay: Duration::ZERO }
     }
 
+    /// A 200 with any body.
+    pub fn bytes(content_type: &str, body: impl Into<Bytes>) -> Self {
+        let response = Response::builder().header("content-type", content_type);
+        Self { response: Some(response.body(body.into()).unwrap()), delay: Duration::ZERO }
+    }
+
     pub fn ok() -> Self {
         Self::json(200, &json!({ "id": format!("up{:016x}", fastrand::u64(..)), "status": "accepted" }))
     }

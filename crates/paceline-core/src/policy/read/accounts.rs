@@ -4,8 +4,8 @@ use sha2::{Digest, Sha256};
 
 use super::settings::header_name;
 use super::{Field, entries, section};
-use crate::classify::{ANONYMOUS, Account, MAX_VALUE};
-use crate::policy::{Auth, Upstream};
+use crate::policy::{ANONYMOUS, Auth, Upstream};
+use crate::request::MAX_VALUE;
 
 pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
     let get = section(root, "auth", &["header", "verify", "lookup"]);
@@ -28,7 +28,7 @@ pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
 
     for account in entries(root, "accounts") {
         let name = account.name();
-        if !Account::can_be_called(name) {
+        if !Auth::is_account_name(name) {
             account
                 .fail_name::<()>(format!("an account's name is 1 to {MAX_VALUE} bytes of text, and not `{ANONYMOUS}`"));
         }

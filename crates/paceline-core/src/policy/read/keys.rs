@@ -2,8 +2,9 @@
 
 use super::settings::header_name;
 use super::{Field, entries};
-use crate::classify::{Pointer, names_a_secret};
 use crate::policy::{Auth, Key, KeyFormat, KeySource};
+use crate::request::credential::names_a_secret;
+use crate::request::json::Pointer;
 
 const SOURCES: [&str; 4] = ["header", "query", "path", "json"];
 
@@ -45,11 +46,15 @@ fn source(table: Field) -> Option<KeySource> {
         "header" => KeySource::Header(header_name(field)?),
         "query" => KeySource::Query(field.text()?.into()),
         "path" => KeySource::Path(field.text()?.trim_matches(['{', '}']).into()),
-        _ if field.items().next().is_none() => return field.expected("at least one JSON pointer"),
-        _ => KeySource::Json(field.items().filter_map(pointer).collect()),
+        _ => KeySource::Json(field.some_items("JSON pointer").filter_map(pointer).collect()),
     })
 }
 
 pub(super) fn pointer(field: Field) -> Option<Pointer> {
     field.parsed("a JSON pointer such as \"/from\" or \"/message/to\"", Pointer::parse)
+}
+
+/// One pointer or a list of them, as text.
+pub(super) fn pointers(field: Field) -> Vec<String> {
+    field.some_items("JSON pointer").filter_map(pointer).map(|pointer| pointer.to_string()).collect()
 }

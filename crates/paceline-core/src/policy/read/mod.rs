@@ -2,6 +2,7 @@
 //! readers after it still run; a policy with any fault is never handed out.
 
 mod accounts;
+mod charges;
 mod keys;
 mod quotas;
 mod routes;
@@ -22,6 +23,7 @@ const TABLES: &[&str] = &[
     "responses",
     "queue",
     "counters",
+    "metrics",
     "keys",
     "quotas",
     "plans",
@@ -54,19 +56,23 @@ fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
     let auth = accounts::auth(root, env);
     let responses = settings::responses(root, auth.header.as_ref());
     let mut keys = keys::keys(root, &auth);
-    let mut quotas = quotas::quotas(root, &keys, &auth, responses.headers);
-    let plans = quotas::plans(root, &mut quotas, &keys, responses.headers);
+    let mut quotas = quotas::quotas(root, &keys, &auth);
+    let plans = quotas::plans(root, &mut quotas, &keys);
+    quotas::check_costs(root, &quotas);
     quotas::assign(root, &mut keys, &quotas, &plans, &auth);
     let (routes, router, status_router) = routes::routes(root, &keys, &quotas);
     shards::place(&mut quotas, &routes, &keys);
+    let mut queued_replies = Vec::from_iter(routes.iter().flat_map(|route| &route.queue).map(|queue| queue.reply));
+    queued_replies.sort_unstable();
+    queued_replies.dedup();
     Policy {
         server: settings::server(root),
         tls: settings::tls(root),
         upstream: settings::upstream(root),
         queue: settings::queue(root),
         counters: settings::counters(root),
-        has_queued_routes: routes.iter().any(|route| route.queue.is_some()),
-        has_ycloud_routes: routes.iter().flat_map(|route| &route.queue).any(|queue| queue.ycloud_reply),
+        queued_replies,
+        sender_label: settings::sender_label(root, &keys),
         auth,
         responses,
         keys,

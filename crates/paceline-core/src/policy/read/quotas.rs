@@ -2,20 +2,20 @@
 
 use ahash::HashSet;
 
-use super::settings::body_match;
-use super::{Field, entries};
+use super::{Field, charges, entries};
 use crate::claim::Allowance;
-use crate::classify::DIGEST_PREFIX;
-use crate::headers::Dialect;
 use crate::limit::{Algorithm, Limit};
 use crate::policy::changes::can_apply;
 use crate::policy::faults::suggest;
 use crate::policy::{ACCOUNT, Auth, Key, KeyIndex, Quota};
+use crate::request::DIGEST_PREFIX;
 
-pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth, dialect: Dialect) -> Vec<Quota> {
+pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth) -> Vec<Quota> {
     let mut ids = HashSet::default();
     let quota = |table: Field| {
-        let name = table.only(&["per", "limits", "throttled_by", "shadow", "across_accounts"]).identifier();
+        let name = table
+            .only(&["per", "limits", "throttled_by", "shadow", "across_accounts", "cost", "settle", "count"])
+            .identifier();
         let mut per = Vec::new();
         for item in table.require("per", "[\"client_ip\"]").into_iter().flat_map(Field::items) {
             match item.one_of("key", keys.iter().map(|key| key.name.as_str())) {
@@ -26,30 +26,49 @@ pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth, dialect: Dialect) -
                 key => key.map(|key| per.push(key)),
             };
         }
-        let mut base = allowance(table.require("limits", "[{ rate = \"100/min\" }]"), name, &per, keys, dialect);
+        let mut base = allowance(table.require("limits", "[{ rate = \"100/min\" }]"), name, &per, keys);
         if !ids.insert(base.id) && name == table.name() {
             table.fail_name::<()>("this name has the same digest as another quota's; rename it");
         }
         base.shadow = table.get("shadow").and_then(Field::boolean).unwrap_or(false);
-        base.throttled_by = table.get("throttled_by").and_then(|field| {
-            let pause = field.only(&["json", "values", "pause"]).get("pause").and_then(Field::span);
-            Some((body_match(field)?, pause.unwrap_or_default()))
-        });
+        base.throttled_by = table.get("throttled_by").map(|field| charges::error_match(field, &["pause"]));
+        base.settle_rule = charges::settle_rule(table);
+        let cost = table.get("cost").map(charges::cost);
         let across_accounts = table.get("across_accounts").and_then(|field| match field.boolean()? {
             true if !per.contains(&ACCOUNT) => field.fail("this needs `account` in `per`"),
             flag => Some(flag),
         });
-        Quota { per, across_accounts: across_accounts.unwrap_or(false), base: base.into(), plans: Vec::new() }
+        Quota { per, across_accounts: across_accounts.unwrap_or(false), cost, base: base.into(), plans: Vec::new() }
     };
     entries(root, "quotas").map(quota).collect()
 }
 
-fn allowance(list: Option<Field>, name: &str, per: &[KeyIndex], keys: &[Key], dialect: Dialect) -> Allowance {
+/// Refuses the field that sets a `cost`, if that is more than one of the quota's limits ever admits.
+pub(super) fn check_that_cost_fits(field: Field, cost: u32, quota: &Quota) {
+    let plans = quota.plans.iter().map(|(plan, allowance)| (format!(" under the plan `{plan}`"), allowance));
+    for (under, allowance) in [(String::new(), &quota.base)].into_iter().chain(plans) {
+        if let Some(limit) = allowance.limits.iter().find(|limit| limit.burst() < cost) {
+            let name = &allowance.name;
+            field.fail::<()>(format!("this can never fit `{name}`{under}: {limit}; lower the cost or raise the limit"));
+        }
+    }
+}
+
+/// Checks the quotas' own costs, once their plans are known.
+pub(super) fn check_costs(root: Field, quotas: &[Quota]) {
+    for (table, quota) in entries(root, "quotas").zip(quotas) {
+        if let (Some(field), Some(cost)) = (table.get("cost"), &quota.cost) {
+            check_that_cost_fits(field, cost.fixed(), quota);
+        }
+    }
+}
+
+fn allowance(list: Option<Field>, name: &str, per: &[KeyIndex], keys: &[Key]) -> Allowance {
     let per: Vec<&str> = per.iter().map(|&key| keys[key].name.as_str()).collect();
     let limits = list.into_iter().flat_map(Field::items).filter_map(limit).collect();
-    Allowance::new(name, &per, limits, dialect).unwrap_or_else(|fault| {
+    Allowance::new(name, &per, limits).unwrap_or_else(|fault| {
         list.and_then(|list| list.fail::<()>(fault.to_string()));
-        Allowance::new(name, &per, Vec::new(), dialect).expect("there are no limits to be wrong")
+        Allowance::new(name, &per, Vec::new()).expect("there are no limits to be wrong")
     })
 }
 
@@ -71,16 +90,22 @@ fn limit(table: Field) -> Option<Limit> {
     limit.validate().map_or_else(|fault| table.fail(fault.to_string()), |()| Some(limit))
 }
 
-pub(super) fn plans(root: Field, quotas: &mut [Quota], keys: &[Key], dialect: Dialect) -> Vec<String> {
+pub(super) fn plans(root: Field, quotas: &mut [Quota], keys: &[Key]) -> Vec<String> {
     let plan = |table: Field| {
         let name = table.identifier();
         for list in table.entries() {
             let Some(index) = list.name_among("quota", quotas.iter().map(|q| q.base.name.as_str())) else { continue };
             let Quota { per, base, plans, .. } = &mut quotas[index];
-            let limits = allowance(Some(list), &base.name, per, keys, dialect);
+            let limits = allowance(Some(list), &base.name, per, keys);
             plans.push((
                 name.into(),
-                Allowance { shadow: base.shadow, throttled_by: base.throttled_by.clone(), ..limits }.into(),
+                Allowance {
+                    shadow: base.shadow,
+                    throttled_by: base.throttled_by.clone(),
+                    settle_rule: base.settle_rule.clone(),
+                    ..limits
+                }
+                .into(),
             ));
         }
         name.into()

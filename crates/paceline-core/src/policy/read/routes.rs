@@ -1,8 +1,10 @@
 //! Reads `[routes]`.
 
+use super::quotas::check_that_cost_fits;
 use super::{Field, entries};
-use crate::classify::{JsonKeys, Pattern, Router};
-use crate::policy::{Key, KeySource, Queueing, Quota, Route};
+use crate::policy::presets::QUEUED_REPLIES;
+use crate::policy::{CostSource, Key, KeySource, Queueing, Quota, Route};
+use crate::request::router::{Pattern, Router};
 
 /// `enforce` and `pace` together must fit the bits of `Decision::shadowed`.
 const MAX_QUOTAS: usize = 16;
@@ -44,16 +46,10 @@ fn route(table: Field, index: usize, keys: &[Key], quotas: &[Quota]) -> Route {
         retry_throttled: flag("retry_throttled").unwrap_or(true),
         ..Route::uncounted(index, table.name(), flag("auth").unwrap_or(true))
     };
-    for quota in route.enforce.iter().chain(&route.pace).map(|&quota| &quotas[quota]) {
-        let plans = quota.plans.iter().map(|(plan, allowance)| (format!(" under the plan `{plan}`"), allowance));
-        for (under, allowance) in [(String::new(), &quota.base)].into_iter().chain(plans) {
-            if let Some((cost, limit)) = table.get("cost").zip(allowance.limits.iter().find(|l| l.burst() < route.cost))
-            {
-                let name = &allowance.name;
-                cost.fail::<()>(format!(
-                    "this can never fit `{name}`{under}: {limit}; lower the cost or raise the limit"
-                ));
-            }
+    if let Some(field) = table.get("cost") {
+        let listed = route.enforce.iter().chain(&route.pace).map(|&quota| &quotas[quota]);
+        for quota in listed.filter(|quota| quota.cost.is_none()) {
+            check_that_cost_fits(field, route.cost, quota);
         }
     }
     route
@@ -75,10 +71,11 @@ fn quota_list(list: Option<Field>, quotas: &[Quota]) -> Vec<usize> {
 
 fn queueing(table: Field, keys: &[Key]) -> Queueing {
     table.only(&["reply", "status_at", "ordered_by"]);
-    let replies = [("accepted", false), ("ycloud", true)];
+    let providers = QUEUED_REPLIES.iter().map(|&provider| (provider, Some(provider)));
+    let replies = Vec::from_iter([("accepted", None)].into_iter().chain(providers));
     let path = |text: &str| status_pattern(text).map(|_| text.trim().to_owned());
     Queueing {
-        ycloud_reply: table.get("reply").and_then(|field| field.choice(&replies)).unwrap_or(false),
+        reply: table.get("reply").and_then(|field| field.choice(&replies)).flatten(),
         status_at: table.get("status_at").and_then(|field| field.parsed("a path such as \"/messages/{id}\"", path)),
         ordered_by: table.get("ordered_by").and_then(|field| field.one_of("key", keys.iter().map(|k| k.name.as_str()))),
     }
@@ -89,10 +86,11 @@ fn status_pattern(path: &str) -> Option<Pattern> {
     (pattern.parameters().iter().flatten().eq(["id"]) && !path.contains('*')).then_some(pattern)
 }
 
-/// Works out which keys a request on `route` must give.
+/// Works out which keys and costs a request on `route` must give.
 fn find_keys(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota]) {
     let (all, unshadowed) = (with_keys(route, keys, quotas, true), with_keys(route, keys, quotas, false));
-    *route = Route { without_shadow_keys: (unshadowed.keys != all.keys).then(|| unshadowed.into()), ..all };
+    let asks_less = unshadowed.keys != all.keys || unshadowed.costed_quotas != all.costed_quotas;
+    *route = Route { without_shadow_keys: asks_less.then(|| unshadowed.into()), ..all };
     for key in route.keys.iter().map(|&index| &keys[index]).filter(|key| !key.optional) {
         if let KeySource::Path(name) = &key.source
             && !route.parameters.iter().flatten().any(|parameter| parameter == name)
@@ -103,15 +101,26 @@ fn find_keys(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota]) {
 }
 
 fn with_keys(route: &Route, keys: &[Key], quotas: &[Quota], of_shadows: bool) -> Route {
-    let listed = route.enforce.iter().chain(&route.pace).map(|&quota| &quotas[quota]);
-    let of_quotas = listed.filter(|quota| of_shadows || !quota.base.shadow).flat_map(|quota| quota.per.iter().copied());
+    let listed =
+        route.enforce.iter().chain(&route.pace).copied().filter(|&quota| of_shadows || !quotas[quota].base.shadow);
+    let of_quotas = listed.clone().flat_map(|quota| quotas[quota].per.iter().copied());
     let used = of_quotas.chain(route.queue.as_ref().and_then(|queue| queue.ordered_by)).collect();
-    let mut route = Route { keys: used, ..route.clone() };
+    let costed_quotas = listed.filter(|&quota| quotas[quota].cost.is_some()).collect();
+    let mut route = Route { keys: used, costed_quotas, ..route.clone() };
     route.keys.sort_unstable();
     route.keys.dedup();
     for &index in &route.keys {
         if let KeySource::Json(pointers) = &keys[index].source {
-            route.json.get_or_insert_with(JsonKeys::default).add(index, pointers);
+            route.json.get_or_insert_default().add_key(index, pointers);
+        }
+    }
+    for term in route.costed_quotas.iter().flat_map(|&quota| &quotas[quota].cost).flat_map(|cost| &cost.0) {
+        match &term.source {
+            CostSource::Json(pointer) | CostSource::Length(pointer) => {
+                route.json.get_or_insert_default().add(pointer);
+            }
+            CostSource::BodyBytes(_) => route.counts_body_bytes = true,
+            CostSource::Fixed(_) | CostSource::Header(_) => {}
         }
     }
     route

@@ -6,11 +6,13 @@ use http::header::AUTHORIZATION;
 use http::{HeaderName, HeaderValue};
 use ipnet::IpNet;
 
-use super::keys::pointer;
+use super::charges::error_match;
+use super::keys::pointers;
 use super::{Field, section};
 use crate::claim::is_name;
 use crate::headers::Dialect;
-use crate::policy::{BodyMatch, CounterSettings, QueueSettings, Responses, Server, Tls, Upstream};
+use crate::policy::presets::ERROR_TEMPLATES;
+use crate::policy::{CounterSettings, ErrorFields, Key, KeyIndex, QueueSettings, Responses, Server, Tls, Upstream};
 use crate::problem::ErrorStyle;
 use crate::time::Span;
 
@@ -53,7 +55,7 @@ pub(super) fn upstream(root: Field) -> Upstream {
     let get = section(root, "upstream", &[
         "url", "provider_url", "ca_file", "http2", "timeout", "connect_timeout", "idle_timeout",
         "max_in_flight", "max_held", "max_held_bytes", "max_wait", "max_attempts", "max_pause", "halt_on",
-        "idempotency",
+        "error_fields", "idempotency",
     ]);
     let url = |field: Field| field.parsed(Upstream::URL_FORM, Upstream::parse_url);
     let idempotency = [("paceline", false), ("upstream", true)];
@@ -72,19 +74,40 @@ pub(super) fn upstream(root: Field) -> Upstream {
         max_wait: get("max_wait").and_then(Field::span),
         max_attempts: get("max_attempts").and_then(|field| field.number(1..=100)).unwrap_or(5),
         max_pause: get("max_pause").and_then(Field::span).unwrap_or(Span::secs(6 * 3_600)),
-        halt_on: get("halt_on").and_then(|field| body_match(field.only(&["json", "values"]))),
+        halt_on: get("halt_on").map(|field| error_match(field, &[])),
+        error_fields: get("error_fields").map(error_fields).unwrap_or_default(),
         honours_idempotency: get("idempotency").and_then(|field| field.choice(&idempotency)).unwrap_or(false),
     }
+}
+
+fn error_fields(table: Field) -> ErrorFields {
+    table.only(&["code", "subcode", "request_id"]);
+    let default = ErrorFields::default();
+    ErrorFields {
+        code: table.get("code").map_or(default.code, pointers),
+        subcode: table.get("subcode").map_or(default.subcode, pointers),
+        request_id: table.get("request_id").map_or(default.request_id, pointers),
+    }
+}
+
+fn error_style(field: Field) -> Option<ErrorStyle> {
+    let templates = ERROR_TEMPLATES.iter().map(|&(name, text)| (name, Some(text)));
+    let styles = Vec::from_iter([("problem", None)].into_iter().chain(templates));
+    let template = |text| ErrorStyle::Template(toml::from_str(text).expect("a test loads each template"));
+    Some(field.choice(&styles)?.map_or(ErrorStyle::Problem, template))
+}
+
+pub(super) fn sender_label(root: Field, keys: &[Key]) -> Option<KeyIndex> {
+    section(root, "metrics", &["sender"])("sender")?.one_of("key", keys.iter().map(|key| key.name.as_str()))
 }
 
 pub(super) fn responses(root: Field, credential: Option<&HeaderName>) -> Responses {
     let (get, default) = (section(root, "responses", &["headers", "errors", "request_id"]), Responses::default());
     let dialects =
         [("draft-06", Dialect::Draft06), ("draft-10", Dialect::Draft10), ("x-ratelimit", Dialect::XRateLimit)];
-    let styles = [("problem", ErrorStyle::Problem), ("ycloud", ErrorStyle::YCloud)];
     Responses {
         headers: get("headers").and_then(|field| field.choice(&dialects)).unwrap_or(default.headers),
-        errors: get("errors").and_then(|field| field.choice(&styles)).unwrap_or(default.errors),
+        errors: get("errors").and_then(error_style).unwrap_or(default.errors),
         request_id: get("request_id").and_then(header_name).unwrap_or(default.request_id),
         challenge: credential.map_or(default.challenge, challenge),
     }
@@ -124,10 +147,4 @@ pub(super) fn counters(root: Field) -> CounterSettings {
 
 pub(super) fn header_name(field: Field) -> Option<HeaderName> {
     field.parsed("a header's name, such as \"X-API-Key\"", |text| text.parse().ok())
-}
-
-pub(super) fn body_match(table: Field) -> Option<BodyMatch> {
-    let (json, values) = (table.require("json", "\"/error/code\""), table.require("values", "[\"CODE\"]"));
-    let pointers = json?.items().filter_map(pointer).map(|pointer| pointer.to_string()).collect();
-    Some(BodyMatch { pointers, values: values?.items().filter_map(Field::code).collect() })
 }

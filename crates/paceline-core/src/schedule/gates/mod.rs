@@ -6,7 +6,7 @@ mod usage;
 use usage::Dormant;
 
 use super::CATCH_UP;
-use crate::limit::{Algorithm, Counter, Limit};
+use crate::limit::{Algorithm, Charge, Charges, Counter, Limit};
 use crate::time::{Mono, Now, Span, Wall};
 
 /// Even spacing, in nanoseconds so that rounding costs nothing at 100,000 a second.
@@ -45,6 +45,12 @@ impl Gate {
     /// Under a hundredth of the period, so that 99% of the rate remains.
     fn margin(&self) -> Span {
         Span(self.limit.period.0 / 128).min(Span::millis(500))
+    }
+
+    /// For a fixed window, how near its end a request may be counted in the next. `Reset` is in whole seconds, so the
+    /// true boundary may be a second before ours.
+    fn doubt(&self) -> Span {
+        (Span::SECOND + self.margin()).min(Span(self.limit.period.0 / 2))
     }
 
     fn advance(&mut self, mut now: Now) {
@@ -170,21 +176,33 @@ impl Gates {
         for gate in self.gates.iter_mut().filter(|gate| gate.limit.algorithm != Algorithm::SlidingWindow) {
             gate.counter.charge(&gate.limit, cost, now.mono);
             let mut whole_in = gate.counter.reset(&gate.limit, now.mono);
-            // `Reset` is in whole seconds, so the true boundary may be a second before ours.
-            let doubt = (Span::SECOND + gate.margin()).min(Span(gate.limit.period.0 / 2));
             if gate.limit.algorithm == Algorithm::FixedWindow {
-                gate.straddling = gate.straddling.saturating_add(if whole_in <= doubt { cost } else { 0 });
+                gate.straddling = gate.straddling.saturating_add(if whole_in <= gate.doubt() { cost } else { 0 });
                 whole_in = whole_in + gate.limit.period;
             }
             self.whole_at = self.whole_at.max(now.mono + whole_in);
         }
     }
 
-    pub fn depart(&mut self, cost: u32, now: Now) {
+    /// Adds to `charges` those that [`Gates::charge`] has just made, under the number `part`.
+    pub fn note_charges(&self, part: usize, now: Mono, charges: &mut Charges) {
+        for gate in self.gates.iter().filter(|gate| gate.limit.algorithm != Algorithm::SlidingWindow) {
+            charges.extend(gate.counter.last_charge(part, &gate.limit, now));
+        }
+    }
+
+    /// When the spacing lets the next request go.
+    pub fn spaced_until(&self) -> Mono {
+        self.spacing.next_at()
+    }
+
+    /// Charges the sliding windows for a request that leaves now, and adds that to `charges`.
+    pub fn depart(&mut self, part: usize, cost: u32, now: Now, charges: &mut Charges) {
         self.stay(cost);
         for gate in self.gates.iter_mut().filter(|gate| gate.limit.algorithm == Algorithm::SlidingWindow) {
             let arrived_by = now.mono + gate.margin();
             gate.counter.charge(&gate.limit, cost, arrived_by);
+            charges.extend(gate.counter.last_charge(part, &gate.limit, arrived_by));
             self.whole_at = self.whole_at.max(arrived_by + gate.limit.period);
         }
     }
@@ -194,12 +212,31 @@ impl Gates {
         self.leaving = self.leaving.saturating_sub(cost);
     }
 
-    /// Undoes [`Gates::charge`], but for the places that [`Gates::stay`] gives back.
-    pub fn refund(&mut self, cost: u32) {
-        self.spacing.refund(self.interval.saturating_mul(cost.into()));
-        for gate in &mut self.gates {
-            gate.counter.refund(&gate.limit, cost);
-            gate.straddling = gate.straddling.saturating_sub(cost);
+    /// Adds `change` units to a charge of a request that left at `sent_at`.
+    pub fn amend(&mut self, charge: &Charge, change: i64, sent_at: Mono, now: Now) {
+        let Some(gate) = self.gates.iter_mut().find(|gate| gate.limit.shares_counter_with(&charge.limit)) else {
+            return;
+        };
+        gate.advance(now);
+        let straddles = gate.limit.algorithm == Algorithm::FixedWindow && charge.expires - sent_at <= gate.doubt();
+        if straddles && charge.expires <= now.mono {
+            // The window that follows has been charged for it too.
+            gate.counter.amend(&Charge { expires: charge.expires + gate.limit.period, ..*charge }, change, now);
+        } else {
+            gate.counter.amend(charge, change, now);
+            if straddles {
+                gate.straddling = (i64::from(gate.straddling) + change).clamp(0, u32::MAX.into()) as u32;
+            }
+        }
+        self.take_stock(now);
+    }
+
+    /// Shortens the gap after a request that has come to cost less, by what is left of that gap at most. A debt does not
+    /// lengthen it, since the counters hold debts, and a window's must end with the window.
+    pub fn amend_spacing(&mut self, change: i64, spaced_until: Mono, now: Mono) {
+        if change < 0 {
+            let left = (spaced_until + self.catch_up - now).0.saturating_mul(1_000);
+            self.spacing.refund(self.interval.saturating_mul(change.unsigned_abs()).min(left));
         }
     }
 

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 
 use ahash::HashMap;
-use paceline::Clock;
+use paceline_engine::Clock;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 

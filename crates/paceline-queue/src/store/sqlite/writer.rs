@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use paceline::Clock;
+use paceline_engine::Clock;
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 

@@ -38,14 +38,14 @@ pub(super) fn page() -> impl IntoResponse {
 
 pub(super) async fn overview(node: State<Arc<Node>>) -> Answer {
     let (counts, Json(senders)) = (queue::counts(node.clone()).await?.0, queue::senders_up_to(&node, ROWS).await?);
-    let (policy, now) = (node.policy.load(), node.turns.now().mono);
+    let (policy, now) = (node.policy.load(), node.engine.now().mono);
     let tight = |Tight { allowance, key, limit, used, refusals, at }: &Tight| {
         let limit = limit.map(|index| allowance.limits[index].to_string());
         let keys = usage::keys_of(&policy, allowance.id, key);
         json!({ "quota": allowance.name, "keys": keys, "limit": limit, "used": used, "refusals": refusals, "shadow": allowance.shadow, "secondsAgo": (now - *at).0 / 1_000_000 })
     };
     let (mut pauses, (waiting, in_flight, _)) =
-        (node.turns.paused(|_, _| false), node.turns.with(|scheduler, _| scheduler.load()));
+        (node.engine.turns.paused(|_, _| false), node.engine.turns.with(|scheduler, _| scheduler.load()));
     pauses.sort_unstable_by_key(|(_, _, left)| std::cmp::Reverse(*left));
     let history = node.history.lock();
     Ok(Json(json!({

@@ -2,9 +2,10 @@ use std::fs;
 use std::path::Path;
 use std::time::UNIX_EPOCH;
 
-use paceline::{Clock, Dialect, Limit};
 use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::limit::Limit;
 use paceline_core::time::Span;
+use paceline_engine::Clock;
 
 use super::*;
 
@@ -17,9 +18,9 @@ fn open_at(path: &Path, seconds: u64) -> Result<Store> {
 
 /// Whether one unit was admitted, what is left, and the wait.
 fn take(store: &Store, limit: Limit, key: &str) -> (bool, u32, Span) {
-    let allowance = &Arc::new(Allowance::new("api", &["key"], vec![limit], Dialect::Draft06).unwrap());
-    let parts = [Part { allowance, key: key.into() }].into_iter().collect();
-    let (decision, _) = store.counters.take(&Claim { cost: 1, owner: Owner::named(key, true), parts });
+    let allowance = &Arc::new(Allowance::new("api", &["key"], vec![limit]).unwrap());
+    let decision =
+        store.counters.take(&Claim::single(Owner::named(key, true), Part::new(allowance, key.into(), 1))).decision;
     (!decision.refused, decision.standing.unwrap().remaining, decision.wait)
 }
 

@@ -1,0 +1,72 @@
+//! Reading what a request costs a quota that has its own `cost`.
+
+use http::HeaderName;
+use http::header::CONTENT_LENGTH;
+
+use super::Facts;
+use crate::policy::{Cost, CostSource, CostTerm, Policy, Side};
+use crate::problem::{Kind, Problem};
+use crate::request::json::{Found, Slot};
+use crate::request::parse_units;
+
+impl Cost {
+    /// The sum of the terms. `json` has what the route's pointers found in the body.
+    pub(super) fn read(&self, policy: &Policy, facts: &Facts, json: Option<&Found>) -> Result<u32, Problem<'static>> {
+        let mut sum = 0_u32;
+        for CostTerm { source, default } in &self.0 {
+            let missing = || Problem::new(Kind::KeyMissing, format!("The request's cost needs {source}."));
+            let units = source.read(policy, facts, json)?.or(*default).ok_or_else(missing)?;
+            sum = sum.saturating_add(units);
+        }
+        Ok(sum)
+    }
+}
+
+impl CostSource {
+    /// The units of one term, or `None` if the request lacks it.
+    fn read(&self, policy: &Policy, facts: &Facts, json: Option<&Found>) -> Result<Option<u32>, Problem<'static>> {
+        let at = |pointer| json.map_or(&Slot::Unseen, |found| found.at(pointer));
+        let units = match self {
+            Self::Fixed(units) => *units,
+            Self::Json(pointer) => match *at(pointer) {
+                Slot::Unseen | Slot::Null => return Ok(None),
+                Slot::Integer(number) if number >= 0 => number.try_into().unwrap_or(u32::MAX),
+                Slot::Float(number) if number >= 0.0 => number.ceil() as u32,
+                _ => return Err(invalid(format!("The field {pointer} of the JSON body must be a number, 0 or more."))),
+            },
+            Self::Length(pointer) => match *at(pointer) {
+                Slot::Unseen | Slot::Null => return Ok(None),
+                Slot::Array(length) => length.try_into().unwrap_or(u32::MAX),
+                _ => return Err(invalid(format!("The field {pointer} of the JSON body must be an array."))),
+            },
+            Self::Header(name) => return in_header(name, facts),
+            Self::BodyBytes(bytes) => {
+                body_size(policy, facts)?.div_ceil((*bytes).into()).try_into().unwrap_or(u32::MAX)
+            }
+        };
+        Ok(Some(units))
+    }
+}
+
+fn invalid(message: String) -> Problem<'static> {
+    Problem::new(Kind::KeyInvalid, message)
+}
+
+fn in_header(name: &HeaderName, facts: &Facts) -> Result<Option<u32>, Problem<'static>> {
+    let mut values = facts.head.headers.get_all(name).iter();
+    let Some(value) = values.next() else { return Ok(None) };
+    match value.to_str().ok().and_then(parse_units) {
+        Some(units) if values.next().is_none() => Ok(Some(units)),
+        _ => Err(invalid(format!("The header {name} must be one number, 0 or more."))),
+    }
+}
+
+/// A body that declares its length is not read for this, and so may be of any size.
+fn body_size(policy: &Policy, facts: &Facts) -> Result<u64, Problem<'static>> {
+    // Compression would buy more quota from an owner. A caller's own estimate may as well be low.
+    if policy.side == Side::Owner {
+        super::refuse_compressed(facts.head)?;
+    }
+    let declared = facts.head.headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.trim().parse().ok());
+    facts.body.map(|body| body.len() as u64).or(declared).ok_or_else(|| super::not_in_hand(policy))
+}

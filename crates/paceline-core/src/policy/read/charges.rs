@@ -1,0 +1,102 @@
+//! Reads a quota's `cost`, `settle` and `count`, and the matches that `throttled_by` and `halt_on` share with `count`.
+
+use std::ops::RangeInclusive;
+
+use super::Field;
+use super::keys::{pointer, pointers};
+use super::settings::header_name;
+use crate::answer::{AnswerMatch, Condition, SettleRule, TrueCost};
+use crate::policy::{Cost, CostSource, CostTerm};
+
+const COST_SOURCES: [&str; 4] = ["json", "length", "header", "body_bytes"];
+const MATCH_FIELDS: [&str; 5] = ["status", "header", "json", "values", "contains"];
+
+pub(super) fn cost(field: Field) -> Cost {
+    Cost(field.some_items("term, such as `{ json = \"/max_tokens\" }`").filter_map(cost_term).collect())
+}
+
+fn cost_term(term: Field) -> Option<CostTerm> {
+    let units = |field: Field| field.number(0..=u32::MAX);
+    if term.is_text() {
+        return term.expected("a number, a term such as `{ json = \"/max_tokens\" }`, or a list of those");
+    }
+    if !term.is_table() {
+        return Some(CostTerm { source: CostSource::Fixed(units(term)?), default: None });
+    }
+    term.only(&["json", "length", "header", "body_bytes", "default"]);
+    let mut given = COST_SOURCES.iter().filter_map(|name| term.get(name));
+    let (Some(field), None) = (given.next(), given.next()) else {
+        return term
+            .fail("a term has exactly one of `json`, `length`, `header` and `body_bytes`; list several to add them");
+    };
+    let source = match field.name() {
+        "json" => CostSource::Json(pointer(field)?),
+        "length" => CostSource::Length(pointer(field)?),
+        "header" => CostSource::Header(header_name(field)?),
+        _ => CostSource::BodyBytes(field.count()?),
+    };
+    if let (CostSource::BodyBytes(_), Some(default)) = (&source, term.get("default")) {
+        return default.fail_name("every request has a size, so `body_bytes` needs no `default`");
+    }
+    Some(CostTerm { source, default: term.get("default").and_then(units) })
+}
+
+pub(super) fn settle_rule(quota: Field) -> Option<SettleRule> {
+    let true_cost = quota.get("settle").and_then(true_cost);
+    let count = quota.get("count").map(|field| answer_match(field, Condition::ANY_STATUS, &[]));
+    (true_cost.is_some() || count.is_some()).then_some(SettleRule { true_cost, count })
+}
+
+fn true_cost(table: Field) -> Option<TrueCost> {
+    table.only(&["json", "header"]);
+    match (table.get("json"), table.get("header")) {
+        (Some(json), None) => Some(TrueCost::Json(pointers(json))),
+        (None, Some(header)) => header_name(header).map(TrueCost::Header),
+        _ if !table.is_table() => None,
+        _ => table.fail("`settle` has either `json = [\"/usage/total_tokens\"]` or `header = \"X-Cost\"`"),
+    }
+}
+
+/// A match of errors, unless its `status` names a success. `further` are the fields that it may have besides the usual.
+pub(super) fn error_match(field: Field, further: &[&str]) -> AnswerMatch {
+    answer_match(field, Condition::ERRORS, further)
+}
+
+fn answer_match(field: Field, usual_statuses: RangeInclusive<u16>, further: &[&str]) -> AnswerMatch {
+    let known = [&MATCH_FIELDS[..], further].concat();
+    let tables = field.some_items("match, such as `{ status = [401, 403] }`");
+    AnswerMatch(tables.map(|table| condition(table.only(&known), &usual_statuses)).collect())
+}
+
+fn condition(table: Field, usual_statuses: &RangeInclusive<u16>) -> Condition {
+    let has_text = table.get("header").or(table.get("json")).is_some();
+    match table.get("values").or(table.get("contains")) {
+        Some(test) if !has_text => {
+            test.fail_name::<()>(format!("`{}` needs `json = \"/error/code\"` or a `header` to look at", test.name()));
+        }
+        None if !has_text && table.is_table() && table.get("status").is_none() => {
+            table.fail::<()>("a match needs `status`, `header` or `json`");
+        }
+        _ => {}
+    }
+    let statuses = table.get("status").map(|list| list.some_items("status").filter_map(status).collect());
+    let values = table.get("values").map(|list| list.some_items("value").filter_map(Field::scalar).collect());
+    Condition {
+        statuses: statuses.unwrap_or_else(|| vec![usual_statuses.clone()]),
+        header: table.get("header").and_then(header_name),
+        pointers: table.get("json").map(pointers).unwrap_or_default(),
+        values: values.unwrap_or_default(),
+        contains: table.get("contains").and_then(Field::text).map(Into::into),
+        pause: table.get("pause").and_then(Field::span).unwrap_or_default(),
+    }
+}
+
+fn status(field: Field) -> Option<RangeInclusive<u16>> {
+    let text = field.code()?.trim().to_ascii_lowercase();
+    let statuses = match text.strip_suffix("xx") {
+        Some(class) => class.parse::<u8>().ok().map(|class| 100 * u16::from(class)).map(|first| first..=first + 99),
+        None => text.parse().ok().map(|status| status..=status),
+    };
+    let statuses = statuses.filter(|statuses| (100..600).contains(statuses.start()));
+    statuses.or_else(|| field.expected("a status from 100 to 599, or a class such as \"5xx\""))
+}

@@ -1,0 +1,73 @@
+//! Paths without their spelling, so that no way of writing one buys a different quota.
+
+use percent_encoding::percent_decode;
+use smallvec::SmallVec;
+
+use crate::problem::{Kind, Problem};
+
+/// A path's segments: decoded, in lower case, without `;parameters`, and none empty.
+#[derive(Default)]
+pub(crate) struct Segments {
+    text: SmallVec<[u8; 128]>,
+    ends: SmallVec<[u32; 12]>,
+}
+
+impl Segments {
+    /// The path as most servers read it: split, then decoded.
+    pub fn of(path: &str) -> Result<Self, Problem<'static>> {
+        let mut segments = Self::default();
+        for segment in path.as_bytes().split(|&byte| byte == b'/').map(without_parameters) {
+            if segment.contains(&b'%') {
+                segments.text.extend(percent_decode(segment));
+            } else {
+                segments.text.extend_from_slice(segment);
+            }
+            segments.close()?;
+        }
+        Ok(segments)
+    }
+
+    /// The path as the other servers read it: decoded, then split, at backslashes too. `None` if that is no different.
+    pub fn decoded_first(path: &str) -> Result<Option<Self>, Problem<'static>> {
+        if !path.bytes().any(|byte| byte == b'%' || byte == b'\\') {
+            return Ok(None);
+        }
+        let (mut segments, decoded) = (Self::default(), percent_decode(path.as_bytes()).collect::<Vec<u8>>());
+        for segment in decoded.split(|byte| b"/\\".contains(byte)) {
+            segments.text.extend_from_slice(without_parameters(segment));
+            segments.close()?;
+        }
+        Ok(Some(segments))
+    }
+
+    fn close(&mut self) -> Result<(), Problem<'static>> {
+        let segment = &mut self.text[self.ends.last().map_or(0, |&end| end as usize)..];
+        segment.make_ascii_lowercase();
+        match &*segment {
+            b"" => {}
+            b"." | b".." => return Err(Problem::new(Kind::BadRequest, "The path has a `.` or `..` segment.")),
+            _ => self.ends.push(self.text.len() as u32),
+        }
+        Ok(())
+    }
+
+    pub fn get(&self, index: usize) -> Option<&[u8]> {
+        let end = *self.ends.get(index)? as usize;
+        Some(&self.text[index.checked_sub(1).map_or(0, |before| self.ends[before] as usize)..end])
+    }
+}
+
+/// The rest of a path, without its spelling, if its first segment is `root`.
+#[inline]
+pub fn below(root: &str, path: &str) -> Option<Vec<String>> {
+    let first = path.bytes().find(|&byte| byte != b'/')?.to_ascii_lowercase();
+    if first != b'%' && Some(first) != root.bytes().next() {
+        return None;
+    }
+    let segments = Segments::of(path).ok().filter(|segments| segments.get(0) == Some(root.as_bytes()))?;
+    Some((1..).map_while(|index| segments.get(index)).map(|text| String::from_utf8_lossy(text).into()).collect())
+}
+
+fn without_parameters(segment: &[u8]) -> &[u8] {
+    segment.iter().position(|&byte| byte == b';').map_or(segment, |end| &segment[..end])
+}

@@ -1,0 +1,182 @@
+//! Settling a reservation by its answer, without holding the answer up.
+//!
+//! What the head decides is settled at once. For the rest a [`Meter`] reads a copy of each piece of the body as it passes
+//! on, and settles when the last has come.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use flate2::write::{MultiGzDecoder, ZlibDecoder};
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+use http::{HeaderMap, HeaderValue, StatusCode};
+use paceline_core::answer::{AnswerHead, BodyScanner};
+use paceline_core::claim::{Allowance, Claim};
+
+use crate::BodyObserver;
+
+/// The content codings that a meter can read.
+const READABLE_CODINGS: [&str; 3] = ["gzip", "deflate", "identity"];
+
+/// A charge whose parts can be changed to their true cost.
+pub trait Amend: Send + Sync {
+    /// Makes the charge for one `part` of its claim `units`.
+    fn amend(&mut self, part: usize, units: u32);
+}
+
+impl<T: Amend> Amend for &mut T {
+    fn amend(&mut self, part: usize, units: u32) {
+        T::amend(self, part, units);
+    }
+}
+
+/// Narrows a request's `Accept-Encoding` to what the quotas of its claim can read of the answer.
+pub fn negotiate_encoding(claim: &Claim, headers: &mut HeaderMap) {
+    let mut rules = claim.parts.iter().filter_map(|part| part.allowance.settle_rule.as_ref());
+    if !rules.any(|rule| rule.reads_bodies()) || !headers.contains_key(ACCEPT_ENCODING) {
+        return;
+    }
+    let is_readable = |item: &&str| {
+        let coding = item.split(';').next().unwrap_or_default().trim();
+        READABLE_CODINGS.iter().any(|known| coding.eq_ignore_ascii_case(known))
+    };
+    let lines = headers.get_all(ACCEPT_ENCODING).iter().filter_map(|line| line.to_str().ok());
+    let readable: Vec<&str> = lines.flat_map(|line| line.split(',')).map(str::trim).filter(is_readable).collect();
+    let value = HeaderValue::try_from(readable.join(", ")).ok().filter(|value| !value.is_empty());
+    headers.insert(ACCEPT_ENCODING, value.unwrap_or(HeaderValue::from_static("identity")));
+}
+
+/// Settles a charge by an answer. Dropped before the body's end, it settles by what it has seen, and never for less.
+pub struct Meter<T: Amend> {
+    charge: T,
+    /// `None` once everything is settled.
+    reading: Option<Box<Reading>>,
+}
+
+/// The parts that wait for the body, and what has been read of it.
+struct Reading {
+    status: StatusCode,
+    headers: HeaderMap,
+    parts: Vec<OpenPart>,
+    decoder: Decoder,
+    /// Whether the body's coding is unknown or broken, so that some of it was not read.
+    is_unreadable: bool,
+}
+
+struct OpenPart {
+    index: usize,
+    allowance: Arc<Allowance>,
+    reserved: u32,
+}
+
+impl<T: Amend> Meter<T> {
+    /// Settles the parts of `claim` that the answer's `head` decides. `on_settled` is told each one's index and units.
+    pub fn new(mut charge: T, claim: &Claim, head: AnswerHead, mut on_settled: impl FnMut(usize, u32)) -> Self {
+        let mut parts = Vec::new();
+        let mut pointers = Vec::new();
+        for (index, part) in claim.parts.iter().enumerate() {
+            let Some(rule) = &part.allowance.settle_rule else { continue };
+            let needed = rule.pointers(head);
+            if needed.is_empty() {
+                let units = rule.units(part.cost, head, &BodyScanner::new([], false), true);
+                charge.amend(index, units);
+                on_settled(index, units);
+            } else {
+                pointers.extend(needed);
+                parts.push(OpenPart { index, allowance: part.allowance.clone(), reserved: part.cost });
+            }
+        }
+        let reading = (!parts.is_empty()).then(|| Box::new(Reading::new(head, parts, pointers)));
+        Self { charge, reading }
+    }
+
+    /// Whether any part waits for the body.
+    pub fn needs_body(&self) -> bool {
+        self.reading.is_some()
+    }
+
+    fn finish(&mut self, has_ended: bool) {
+        let Some(reading) = self.reading.take() else { return };
+        let head = AnswerHead { status: reading.status, headers: &reading.headers };
+        let is_complete = has_ended && !reading.is_unreadable;
+        for OpenPart { index, allowance, reserved } in &reading.parts {
+            if let Some(rule) = &allowance.settle_rule {
+                self.charge.amend(*index, rule.units(*reserved, head, reading.decoder.scanner(), is_complete));
+            }
+        }
+    }
+}
+
+impl<T: Amend> BodyObserver for Meter<T> {
+    fn on_data(&mut self, data: &[u8]) {
+        if let Some(reading) = self.reading.as_mut().filter(|reading| !reading.is_unreadable) {
+            reading.is_unreadable = reading.decoder.feed(data).is_err();
+        }
+    }
+
+    fn on_end(&mut self) {
+        self.finish(true);
+    }
+}
+
+impl<T: Amend> Drop for Meter<T> {
+    fn drop(&mut self) {
+        self.finish(false);
+    }
+}
+
+impl Reading {
+    fn new(head: AnswerHead, parts: Vec<OpenPart>, pointers: Vec<&str>) -> Self {
+        let sink = Sink(BodyScanner::new(pointers, head.is_event_stream()));
+        let coding = head.headers.get(CONTENT_ENCODING).map(|value| value.as_bytes().trim_ascii().to_ascii_lowercase());
+        let (decoder, is_unreadable) = match coding.as_deref() {
+            None | Some(b"identity" | b"") => (Decoder::Identity(sink), false),
+            Some(b"gzip" | b"x-gzip") => (Decoder::Gzip(MultiGzDecoder::new(sink)), false),
+            Some(b"deflate") => (Decoder::Deflate(ZlibDecoder::new(sink)), false),
+            Some(_) => {
+                tracing::warn!("an answer has a Content-Encoding that was not asked for, so its reservation stands");
+                (Decoder::Identity(sink), true)
+            }
+        };
+        Self { status: head.status, headers: head.headers.clone(), parts, decoder, is_unreadable }
+    }
+}
+
+/// Decompresses a body into its scanner.
+enum Decoder {
+    Identity(Sink),
+    Gzip(MultiGzDecoder<Sink>),
+    Deflate(ZlibDecoder<Sink>),
+}
+
+impl Decoder {
+    fn feed(&mut self, data: &[u8]) -> io::Result<()> {
+        let writer: &mut dyn Write = match self {
+            Self::Identity(sink) => sink,
+            Self::Gzip(decoder) => decoder,
+            Self::Deflate(decoder) => decoder,
+        };
+        writer.write_all(data)?;
+        writer.flush()
+    }
+
+    fn scanner(&self) -> &BodyScanner {
+        match self {
+            Self::Identity(sink) => &sink.0,
+            Self::Gzip(decoder) => &decoder.get_ref().0,
+            Self::Deflate(decoder) => &decoder.get_ref().0,
+        }
+    }
+}
+
+struct Sink(BodyScanner);
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.feed(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! One turn: the reservation of a paced request.
+
+use std::sync::Arc;
+
+use paceline_core::judge::Judgement;
+#[cfg(feature = "redis")]
+use paceline_core::schedule::{Arrival, Refusal};
+use paceline_core::schedule::{Grant, Scheduler};
+use paceline_core::time::{Now, Span};
+
+use super::turns::{Reply, Shared};
+use crate::BodyObserver;
+use crate::meter::Amend;
+#[cfg(feature = "redis")]
+use crate::store::redis::SharedTurn;
+
+/// Leave to make one attempt, which is in flight until this is dropped. Dropped before it has
+/// [departed](Self::depart), it is given back.
+#[must_use]
+pub struct Turn(Option<Box<Held>>);
+
+struct Held {
+    shared: Arc<Shared>,
+    grant: Grant,
+    is_cancelled: bool,
+    #[cfg(feature = "redis")]
+    with_others: Option<SharedTurn>,
+}
+
+impl Turn {
+    pub(super) fn new(shared: Arc<Shared>, grant: Grant) -> Self {
+        Self(Some(Box::new(Held {
+            shared,
+            grant,
+            is_cancelled: false,
+            #[cfg(feature = "redis")]
+            with_others: None,
+        })))
+    }
+
+    /// Says that the request is being written now.
+    pub fn depart(&mut self) {
+        self.with(|scheduler, grant, now| scheduler.depart(grant, now));
+    }
+
+    /// Has its charges given back when it is dropped, because nothing was sent after all.
+    pub fn cancel(&mut self) {
+        self.held().is_cancelled = true;
+    }
+
+    /// For each part of the claim, how long the upstream has said that it must wait.
+    pub fn pauses(&mut self) -> Vec<Span> {
+        self.with(|scheduler, grant, now| scheduler.pauses(grant).map(|until| until - now.mono).collect())
+    }
+
+    /// Has the scheduler, and any other nodes, learn from the attempt.
+    pub fn learn(&mut self, judgement: &Judgement) {
+        #[cfg(feature = "redis")]
+        if let Some(with_others) = self.held().with_others.take() {
+            with_others.learn(self, judgement);
+            self.held().with_others = Some(with_others);
+            return;
+        }
+        self.with(|scheduler, grant, now| scheduler.learn(grant, judgement, now));
+    }
+
+    #[cfg(feature = "redis")]
+    pub(super) fn confirmed(mut self, with_others: SharedTurn) -> Self {
+        self.held().with_others = Some(with_others);
+        self
+    }
+
+    /// Undoes a turn that the store did not confirm. Returns the refusal, if its request's time is up.
+    #[cfg(feature = "redis")]
+    pub(super) fn give_back(mut self, arrival: Arrival) -> Option<Refusal> {
+        let Held { shared, mut grant, .. } = *self.0.take()?;
+        shared.with(|scheduler, now| {
+            scheduler.take_back(&mut grant, now);
+            let refusal = scheduler.overdue(&grant, arrival, now);
+            scheduler.release(grant, now);
+            refusal
+        })
+    }
+
+    fn held(&mut self) -> &mut Held {
+        self.0.as_mut().expect("it is taken only when the turn ends")
+    }
+
+    pub(crate) fn with<R>(&mut self, act: impl FnOnce(&mut Scheduler<Reply>, &mut Grant, Now) -> R) -> R {
+        let Held { shared, grant, .. } = self.held();
+        shared.with(|scheduler, now| act(scheduler, grant, now))
+    }
+}
+
+impl Amend for Turn {
+    fn amend(&mut self, part: usize, units: u32) {
+        // The store hears first, because the refund here may wake a request that asks the store at once.
+        #[cfg(feature = "redis")]
+        if let Some(with_others) = &mut self.held().with_others {
+            with_others.amend(part, units);
+        }
+        self.with(|scheduler, grant, now| scheduler.amend(grant, part, units, now));
+    }
+}
+
+impl BodyObserver for Turn {}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let Some(held) = self.0.take() else { return };
+        let was_sent = held.grant.has_departed() && !held.is_cancelled;
+        #[cfg(feature = "redis")]
+        if let Some(with_others) = held.with_others.filter(|_| was_sent) {
+            with_others.keep();
+        }
+        let mut grant = held.grant;
+        held.shared.with(|scheduler, now| {
+            if !was_sent {
+                scheduler.take_back(&mut grant, now);
+            }
+            scheduler.release(grant, now);
+        });
+    }
+}

@@ -1,0 +1,303 @@
+//! Counters in memory: a sharded table with one entry for all of a key's limits.
+
+#[cfg(feature = "redis")]
+mod following;
+mod janitor;
+mod room;
+mod saving;
+mod shard;
+
+use std::hash::{BuildHasher, Hasher};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use compact_str::CompactString;
+#[cfg(feature = "redis")]
+pub(crate) use following::{Copied, Fit};
+use paceline_core::claim::{Claim, Owner, Part, QuotaId};
+use paceline_core::decision::{Decision, Standing};
+use paceline_core::limit::{Charge, Charges, Usage};
+use paceline_core::policy::{Policy, Refills};
+use paceline_core::time::Now;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+use room::Room;
+pub use saving::Saved;
+use shard::{Entry, Shard};
+use smallvec::SmallVec;
+
+use crate::Clock;
+
+/// Enough that growing, sweeping or saving one shard of five million keys holds its lock for about a millisecond.
+pub const SHARDS: usize = 256;
+
+/// How many keys one [`Memory::sweep`] looks at.
+const SWEEP_BUDGET: usize = 400_000;
+
+/// The table.
+pub struct Memory {
+    shards: Box<[Padded; SHARDS]>,
+    hasher: KeyHasher,
+    room: Room,
+    refills: RwLock<Refills>,
+    clock: Clock,
+    next_to_sweep: AtomicUsize,
+}
+
+/// Keeps two shards' locks off one cache line.
+#[derive(Default)]
+#[repr(align(128))]
+struct Padded(Mutex<Shard>);
+
+/// Seeded at random, because callers choose the keys.
+#[derive(Default)]
+struct KeyHasher(ahash::RandomState);
+
+impl KeyHasher {
+    #[inline]
+    fn hash(&self, quota: QuotaId, key: &str) -> u64 {
+        let mut hasher = self.0.build_hasher();
+        hasher.write_u32(quota.0);
+        hasher.write(key.as_bytes());
+        hasher.finish()
+    }
+}
+
+/// From the middle of the hash: the table inside the shard uses both of its ends.
+#[inline]
+fn shard_of(hash: u64) -> usize {
+    (hash >> 40) as usize % SHARDS
+}
+
+impl Memory {
+    pub(super) fn new(max_keys: usize, clock: Clock) -> Arc<Self> {
+        let shards = Box::new(std::array::from_fn(|_| Padded::default()));
+        let (hasher, room, refills) = (KeyHasher::default(), Room::new(max_keys), RwLock::default());
+        let memory = Arc::new(Self { shards, hasher, room, refills, clock, next_to_sweep: 0.into() });
+        janitor::watch(&memory);
+        memory
+    }
+
+    /// The clock that it counts by.
+    pub fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    /// How many keys it holds.
+    pub fn keys(&self) -> usize {
+        self.shards.iter().map(|shard| shard.0.lock().entries.len()).sum()
+    }
+
+    /// Takes a policy's bound on keys, and its rates of refill. The keys that it already holds stay.
+    pub fn set_policy(&self, policy: &Policy) {
+        self.room.set_max(policy.server.max_keys);
+        *self.refills.write() = Refills::of(policy);
+    }
+
+    #[inline]
+    fn lock(&self, hash: u64) -> MutexGuard<'_, Shard> {
+        self.shards[shard_of(hash)].0.lock()
+    }
+
+    /// Takes a claim's `parts`, and describes what it has charged in `charges`, if they are wanted.
+    ///
+    /// Nearly every claim has one part, on a key that is known. That case needs no lists, and runs in registers.
+    #[inline(always)]
+    pub(super) fn take<'p, K: AsRef<str>>(
+        &self,
+        owner: Owner,
+        parts: &[Part<'p, K>],
+        charges: Option<&mut Charges>,
+    ) -> Decision<'p> {
+        if let [part @ Part { allowance, key, .. }] = parts {
+            let hash = self.hasher.hash(allowance.id, key.as_ref());
+            let shard = &mut *self.lock(hash);
+            if let Some(place) = shard.find(hash, allowance.id, key.as_ref()) {
+                let now = self.clock.now().not_before(shard.latest);
+                let mut taking = Taking { decision: Decision::default(), owner, charges, now };
+                shard.latest = now.mono;
+                taking.decision.check(0, part, &mut shard.entries[place].usage, now);
+                taking.apply(0, part, shard, place, &self.room);
+                return taking.decision;
+            }
+        }
+        // Field by field: returned whole, it would put the decision above in memory too, at a fifth of its time.
+        let Decision { refused, standing, wait, shadowed } = self.take_any(owner, parts, charges);
+        let standing = standing.map(|Standing { allowance, index, remaining, reset }| Standing {
+            allowance,
+            index,
+            remaining,
+            reset,
+        });
+        Decision { refused, standing, wait, shadowed }
+    }
+
+    #[inline(never)]
+    fn take_any<'p, K: AsRef<str>>(
+        &self,
+        owner: Owner,
+        parts: &[Part<'p, K>],
+        charges: Option<&mut Charges>,
+    ) -> Decision<'p> {
+        let hash = |part: &Part<K>| self.hasher.hash(part.allowance.id, part.key.as_ref());
+        let hashes: SmallVec<[u64; 4]> = parts.iter().map(hash).collect();
+        let mut shards: SmallVec<[usize; 4]> = hashes.iter().copied().map(shard_of).collect();
+        // Always in one order, so that two claims cannot deadlock.
+        shards.sort_unstable();
+        shards.dedup();
+        let lock_of = |index: usize| shards.partition_point(|&shard| shard < shard_of(hashes[index]));
+        let mut locks: SmallVec<[_; 4]> = shards.iter().map(|&shard| self.shards[shard].0.lock()).collect();
+        let now = locks.iter().fold(self.clock.now(), |now, shard| now.not_before(shard.latest));
+
+        let (mut decision, mut known, mut new) =
+            (Decision::default(), SmallVec::<[_; 4]>::new(), SmallVec::<[_; 2]>::new());
+        for (index, part @ Part { allowance, key, .. }) in parts.iter().enumerate() {
+            let shard = &mut *locks[lock_of(index)];
+            shard.latest = now.mono;
+            if let Some(place) = shard.find(hashes[index], allowance.id, key.as_ref()) {
+                decision.check(index, part, &mut shard.entries[place].usage, now);
+                known.push((index, place));
+            } else if !allowance.limits.is_empty() {
+                let mut entry = Entry::new(allowance.id, key.as_ref().into(), owner);
+                decision.check(index, part, &mut entry.usage, now);
+                new.push((index, entry));
+            }
+        }
+        if decision.refused {
+            new.clear();
+        } else if !new.is_empty() && !self.room.take(owner, new.len()) {
+            if new.iter().any(|(index, _)| !parts[*index].allowance.shadow) {
+                return Decision::no_room();
+            }
+            new.clear();
+        }
+
+        let mut taking = Taking { decision, owner, charges, now };
+        for (index, place) in known {
+            taking.apply(index, &parts[index], &mut locks[lock_of(index)], place, &self.room);
+        }
+        // Last, because adding an entry may evict another and move a third.
+        for (index, entry) in new {
+            let shard = &mut *locks[lock_of(index)];
+            let place = shard.insert(hashes[index], entry, &self.hasher);
+            shard.changed(place, now.mono);
+            taking.apply(index, &parts[index], shard, place, &self.room);
+        }
+        taking.decision
+    }
+
+    /// Adds `change` units to the `charges` that were made for one part of a claim.
+    pub(super) fn amend(&self, part: &Part, owner: Owner, charges: &[Charge], change: i64) {
+        let quota = part.allowance.id;
+        let hash = self.hasher.hash(quota, &part.key);
+        let shard = &mut *self.lock(hash);
+        let place = match shard.find(hash, quota, &part.key) {
+            Some(place) => place,
+            None if change < 0 => return,
+            // The reservation was so small that its key has been swept, but the true cost still counts.
+            None => {
+                self.room.add(owner, 1);
+                shard.insert(hash, Entry::new(quota, part.key.clone(), owner), &self.hasher)
+            }
+        };
+        let now = self.clock.now().not_before(shard.latest);
+        shard.latest = now.mono;
+        for charge in charges {
+            let whole_at = shard.entries[place].usage.amend(charge, change, now);
+            shard.changed(place, whole_at);
+            if let Some(logged_at) = charge.logged_at() {
+                // The journal has the log from there on as it was before.
+                shard.saved_at = shard.saved_at.min(logged_at);
+            }
+        }
+    }
+
+    fn with_entry(&self, quota: QuotaId, key: &str, act: impl FnOnce(&mut Shard, usize)) {
+        let hash = self.hasher.hash(quota, key);
+        let mut shard = self.lock(hash);
+        if let Some(entry) = shard.find(hash, quota, key) {
+            act(&mut shard, entry);
+        }
+    }
+
+    pub(super) fn release(&self, quota: QuotaId, key: &str, cost: u32) {
+        self.with_entry(quota, key, |shard, entry| shard.entries[entry].usage.release(cost));
+    }
+
+    /// Moves a claim's counters out of reach of eviction, now that its credential has proved good.
+    pub fn vouch(&self, claim: &Claim) {
+        let owner = Owner { proven: true, ..claim.owner };
+        for part in &claim.parts {
+            self.with_entry(part.allowance.id, &part.key, |shard, entry| shard.adopt(entry, owner, &self.room));
+        }
+    }
+
+    /// Copies of up to `limit` of the keys that `wanted` picks.
+    pub fn find(&self, wanted: impl Fn(QuotaId, &str) -> bool, limit: usize) -> Vec<(QuotaId, CompactString, Usage)> {
+        let mut found = Vec::new();
+        for shard in self.shards.iter() {
+            let shard = shard.0.lock();
+            let entries =
+                shard.entries.iter().filter(|entry| wanted(entry.quota, &entry.key)).take(limit - found.len());
+            found.extend(entries.map(|entry| (entry.quota, entry.key.clone(), entry.usage.clone())));
+        }
+        found
+    }
+
+    /// Forgets the usage of the keys that `wanted` picks.
+    pub fn reset(&self, wanted: impl Fn(QuotaId, &str) -> bool) {
+        for shard in self.shards.iter() {
+            let shard = &mut *shard.0.lock();
+            for place in 0..shard.entries.len() {
+                let entry = &mut shard.entries[place];
+                if wanted(entry.quota, &entry.key) {
+                    entry.usage.clear();
+                    entry.starts_afresh = shard.unsaved.is_some();
+                    shard.changed(place, shard.latest);
+                }
+            }
+        }
+    }
+
+    /// Drops the keys that are whole again, from as many shards as one short run allows.
+    pub fn sweep(&self) {
+        let (now, mut seen) = (self.clock.now().mono, 0);
+        for _ in 0..SHARDS {
+            let mut shard = self.shards[self.next_to_sweep.fetch_add(1, Relaxed) % SHARDS].0.lock();
+            seen += shard.entries.len();
+            shard.sweep(now, self);
+            if seen >= SWEEP_BUDGET {
+                break;
+            }
+        }
+    }
+}
+
+/// A claim whose parts have all been checked, and whose decision is being applied to their entries.
+struct Taking<'p, 'c> {
+    decision: Decision<'p>,
+    owner: Owner,
+    charges: Option<&'c mut Charges>,
+    now: Now,
+}
+
+impl<'p> Taking<'p, '_> {
+    /// Applies the decision to the entry at `place`, which is that of the claim's part number `index`.
+    #[inline(always)]
+    fn apply<K>(&mut self, index: usize, part: &Part<'p, K>, shard: &mut Shard, place: usize, room: &Room) {
+        let entry = &mut shard.entries[place];
+        if self.decision.charges(index) {
+            let whole_at = self.decision.charge(part, &mut entry.usage, self.now.mono);
+            if let Some(charges) = &mut self.charges {
+                entry.usage.note_charges(index, &part.allowance.limits, self.now.mono, charges);
+            }
+            let is_unproven = !entry.owner.proven;
+            shard.changed(place, whole_at);
+            if is_unproven {
+                shard.adopt(place, self.owner, room);
+            }
+        } else if !self.decision.can_never_fit() {
+            // After a limit is lowered, the wait outlasts the time at which the key was to be whole.
+            entry.keep_until(self.now.mono + self.decision.wait);
+        }
+    }
+}

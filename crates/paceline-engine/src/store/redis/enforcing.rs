@@ -1,0 +1,246 @@
+//! Taking a claim from the store. The script decides; the same arithmetic as in memory then works out what to say.
+
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use ahash::HashMap;
+use paceline_core::claim::{Allowance, Claim, Owner};
+use paceline_core::decision::{Decision, Ruling, Standing};
+use paceline_core::limit::{Algorithm, Charges};
+use paceline_core::time::{Mono, Span};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+
+use super::amending::StoreReceipt;
+use super::call::{Clocks, Form, Found, PartForm};
+use super::inbox::Job;
+use super::leases::Lease;
+use super::names::Scope;
+use super::{Shared, Store, Unreachable};
+use crate::store::amend::OwnedPart;
+use crate::store::memory::Fit;
+use crate::store::{Counters, OpenCharge, Permit, Receipt, Taken};
+
+/// A refusal holds until its wait is over, unless another node gives a charge back or an operator resets the key.
+const REMEMBER_REFUSALS: Span = Span::SECOND;
+/// A caller may have its answer from one node, and be at the next, before the store hears that its place is free.
+const RELEASE_LAG: Span = Span::millis(25);
+/// Under a flood of junk credentials, how long the store keeps a key that the upstream has not accepted.
+const JUNK_KEPT_FOR: Span = Span::secs(60);
+
+/// A claim that can cross threads. Equal ones are decided together.
+#[derive(Clone)]
+pub(super) struct OwnedClaim {
+    /// This node's copy of the usage.
+    pub counters: Counters,
+    owner: Owner,
+    is_junk: bool,
+    parts: SmallVec<[OwnedPart; 2]>,
+}
+
+impl OwnedClaim {
+    pub fn of(counters: &Counters, claim: &Claim) -> Self {
+        let parts = claim.parts.iter().map(OwnedPart::of).collect();
+        Self { counters: counters.clone(), owner: claim.owner, is_junk: false, parts }
+    }
+
+    fn identity(&self) -> impl Iterator<Item = (*const Allowance, &str, u32)> {
+        self.parts.iter().map(|part| (Arc::as_ptr(&part.allowance), part.key.as_str(), part.cost))
+    }
+
+    pub fn borrowed(&self) -> Claim<'_> {
+        Claim { owner: self.owner, parts: self.parts.iter().map(OwnedPart::borrowed).collect() }
+    }
+
+    pub fn scopes(&self) -> SmallVec<[Scope; 2]> {
+        self.borrowed().parts.iter().map(|part| Scope::of(part, false)).collect()
+    }
+
+    pub fn form(&self) -> Form {
+        let part = |OwnedPart { allowance, cost, .. }: &OwnedPart| PartForm {
+            cost: *cost,
+            shadow: allowance.shadow,
+            interval: None,
+            unit_turn: Span::ZERO,
+            limits: allowance.limits.iter().map(|&limit| (limit, Span::ZERO)).collect(),
+        };
+        let (brief, parts) = (self.is_junk.then_some(JUNK_KEPT_FOR), self.parts.iter().map(part).collect());
+        Form { horizon: None, max_pause: Span::ZERO, brief, parts }
+    }
+}
+
+impl PartialEq for OwnedClaim {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity().eq(other.identity())
+    }
+}
+
+impl Eq for OwnedClaim {}
+
+impl Hash for OwnedClaim {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().for_each(|part| part.hash(state));
+    }
+}
+
+/// The store's answer to one claim, on its way to the caller. If the caller has hung up, it gives the charge back.
+pub(super) struct Decided {
+    claim: Arc<OwnedClaim>,
+    ruling: Ruling,
+    permit: Option<Permit>,
+    /// `None` once the caller has it, or if nothing was charged.
+    receipt: Option<Receipt>,
+}
+
+impl Decided {
+    fn receive<'p>(mut self, claim: &Claim<'p>) -> Taken<'p> {
+        let decision = self.ruling.attach(|part| claim.parts[part].allowance);
+        Taken { decision, permit: self.permit.take(), receipt: self.receipt.take().unwrap_or_default() }
+    }
+}
+
+impl Drop for Decided {
+    fn drop(&mut self) {
+        if let Some(receipt) = self.receipt.take() {
+            OpenCharge::new(&self.claim.counters, &self.claim.borrowed(), receipt).refund();
+        }
+    }
+}
+
+/// Recent refusals, and when each was made.
+#[derive(Default)]
+pub(super) struct Refusals(Mutex<HashMap<OwnedClaim, (Ruling, Mono)>>);
+
+impl Refusals {
+    fn recall(&self, claim: &OwnedClaim, now: Mono) -> Option<Ruling> {
+        let (ruling, at) = *self.0.lock().get(claim)?;
+        ruling.after(now - at).filter(|_| now - at < REMEMBER_REFUSALS)
+    }
+
+    pub fn forget_old(&self, now: Mono) {
+        self.0.lock().retain(|_, (_, at)| now - *at < REMEMBER_REFUSALS);
+    }
+
+    pub fn forget_all(&self) {
+        self.0.lock().clear();
+    }
+}
+
+impl Store {
+    /// Takes a claim. `counters` follow the store, and decide while it is away.
+    pub async fn take<'p>(&self, counters: &Counters, claim: &Claim<'p>) -> Result<Taken<'p>, Unreachable> {
+        if claim.parts.iter().all(|part| part.allowance.limits.is_empty()) {
+            return Ok(Taken::default());
+        }
+        // No usage makes a difference to such a claim, so the store need not be asked.
+        if claim.parts.iter().any(|part| part.can_never_fit() && !part.allowance.shadow) {
+            return Ok(counters.take(claim));
+        }
+        let (shared, mut owned) = (self.shared(), OwnedClaim::of(counters, claim));
+        let quota = |part: usize| &**claim.parts[part].allowance;
+        if let Some(ruling) = shared.refusals.recall(&owned, counters.clock().now().mono) {
+            return Ok(Taken { decision: ruling.attach(quota), ..Taken::default() });
+        }
+        match counters.fit(claim) {
+            Fit::No => return Ok(Taken { decision: Decision::no_room(), ..Taken::default() }),
+            fit => owned.is_junk = fit == Fit::ByEvicting,
+        }
+        let ask = |owned| {
+            let (reply, answer) = oneshot::channel();
+            shared.inbox.submit(Job::Take(owned, reply));
+            answer
+        };
+        let counts_in_flight = claim.parts.iter().any(|part| part.allowance.limits_concurrency);
+        let (again, mut answer) = (counts_in_flight.then(|| owned.clone()), ask(owned).await);
+        let lacks_a_place = |decided: &Decided| {
+            let Decision { refused, standing, .. } = decided.ruling.attach(quota);
+            refused && standing.is_some_and(|standing| standing.limit().algorithm() == Algorithm::InFlight)
+        };
+        if let Some(owned) = again.filter(|_| answer.as_ref().is_ok_and(lacks_a_place)) {
+            shared.sleep(RELEASE_LAG).await;
+            answer = ask(owned).await;
+        }
+        match answer {
+            Ok(decided) => Ok(decided.receive(claim)),
+            Err(_) if shared.settings.deny_on_failure && !claim.parts.iter().all(|part| part.allowance.shadow) => {
+                Err(Unreachable)
+            }
+            Err(_) => {
+                let mut taken = counters.take(claim);
+                shared.arrears.lock().note_taken_alone(counters, claim);
+                taken.permit = taken.permit.map(|permit| leased(permit, shared, claim, &taken.decision));
+                taken.receipt.in_store = Some(StoreReceipt { shared: shared.clone(), clocks: None });
+                Ok(taken)
+            }
+        }
+    }
+
+    /// Has the store keep a claim's counters until they are whole, now that its credential has proved good.
+    pub(crate) fn vouch(&self, counters: &Counters, claim: &Claim) {
+        if !claim.parts.is_empty() {
+            self.shared().inbox.submit(Job::Look(OwnedClaim::of(counters, claim), oneshot::channel().0));
+        }
+    }
+}
+
+fn leased(permit: Permit, shared: &Arc<Shared>, claim: &Claim, decision: &Decision) -> Permit {
+    let held =
+        claim.parts.iter().enumerate().filter(|(i, part)| part.allowance.limits_concurrency && decision.charges(*i));
+    permit.along_with(Lease::of(shared, held.map(|(_, part)| (Scope::of(part, false), part.cost))))
+}
+
+/// Answers each of `count` equal claims in turn, from what the script found before the first.
+pub(super) fn decide(shared: &Arc<Shared>, owned: OwnedClaim, count: usize, mut found: Found) -> Vec<Decided> {
+    let owned = Arc::new(owned);
+    let (claim, now) = (owned.borrowed(), found.at);
+    let mut held = SmallVec::<[u64; 2]>::from_elem(0, claim.parts.len());
+    let mut decisions = Vec::with_capacity(count);
+    for position in 0..count {
+        let mut decision = Decision::default();
+        for (index, (part, found)) in claim.parts.iter().zip(&mut found.parts).enumerate() {
+            decision.check(index, part, &mut found.usage, now);
+        }
+        // Lua's numbers round beyond 2^53, and where that makes a difference the script has the last word.
+        match position < found.admitted {
+            true => decision = Decision { shadowed: decision.shadowed, ..Decision::default() },
+            false => (decision.refused, decision.wait) = (true, decision.wait.max(Span(1))),
+        }
+        let mut charges = Charges::new();
+        for (index, (part, found)) in claim.parts.iter().zip(&mut found.parts).enumerate() {
+            if decision.charges(index) {
+                decision.charge(part, &mut found.usage, now.mono);
+                found.usage.note_charges(index, &part.allowance.limits, now.mono, &mut charges);
+                held[index] += u64::from(part.cost);
+            }
+        }
+        decisions.push((decision, charges));
+    }
+
+    for ((part, found), held) in claim.parts.iter().zip(&mut found.parts).zip(held) {
+        found.usage.advance(&part.allowance.limits, now);
+        owned.counters.follow(part, claim.owner, &found.usage, held, now.mono);
+    }
+    let place = |quota: &Allowance| claim.parts.iter().position(|part| part.allowance.id == quota.id);
+    // Places in flight and estimates may come back at any moment, and what is left of a dearer claim's limit grows while
+    // that claim waits.
+    let is_timed = |standing: Standing| {
+        let is_steady =
+            claim.parts.iter().all(|part| part.cost == 1) || standing.limit().algorithm() == Algorithm::FixedWindow;
+        is_steady && !claim.parts.iter().any(|part| part.allowance.limits_concurrency || part.is_estimate)
+    };
+    if let Some((last, _)) = decisions.last().filter(|(last, _)| last.refused && last.standing.is_some_and(is_timed)) {
+        shared.refusals.0.lock().insert(OwnedClaim::clone(&owned), (last.detach(place), now.mono));
+    }
+    let answer = |(decision, charges): (Decision, Charges)| {
+        let permit = owned.counters.permit(&claim.parts, &decision);
+        let in_store = || Some(StoreReceipt { shared: shared.clone(), clocks: Some(Clocks(now)) });
+        Decided {
+            claim: owned.clone(),
+            ruling: decision.detach(place),
+            permit: permit.map(|permit| leased(permit, shared, &claim, &decision)),
+            receipt: (!charges.is_empty()).then(|| Receipt { charges, in_store: in_store() }),
+        }
+    };
+    decisions.into_iter().map(answer).collect()
+}
