@@ -1,24 +1,31 @@
 //! Any limit that is accepted admits a first request, and its advertised wait is enough.
 #![no_main]
 
+use std::sync::Arc;
+
 use paceline::Limit;
-use paceline_core::claim::Allowance;
+use paceline_core::claim::{Allowance, Part};
 use paceline_core::decision::Decision;
 use paceline_core::limit::{Usage, parse_span};
 use paceline_core::time::Now;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    parse_span(text).map(|span| span.to_string());
+    if let Ok(span) = parse_span(text) {
+        assert!(!span.to_string().is_empty());
+    }
     let Ok(bucket) = text.parse::<Limit>() else { return };
-    let (quantity, period) = (bucket.quantity(), bucket.period());
+    let quantity = bucket.quantity();
+    let period = bucket.period();
     for limit in [bucket, Limit::fixed_window(quantity, period), Limit::sliding_window(quantity, period)] {
-        let Ok(allowance) = Allowance::new("api", &[], vec![limit]) else { continue };
-        let (mut usage, mut now) = (Usage::default(), Now::at(1_800_000_000_000_000));
+        let Ok(allowance) = Allowance::new("api", &[], vec![limit]).map(Arc::new) else { continue };
+        let part = Part::new(&allowance, "".into(), quantity);
+        let mut usage = Usage::default();
+        let mut now = Now::at(1_800_000_000_000_000);
         for _ in 0..3 {
             let mut decision = Decision::default();
-            decision.check(0, &allowance, &mut usage, quantity, now);
+            decision.check(0, &part, &mut usage, now);
             assert!(!decision.refused);
-            decision.charge(&allowance, &mut usage, quantity, now.mono);
+            decision.charge(&part, &mut usage, now.mono);
             now = now + decision.wait;
         }
     }

@@ -15,12 +15,13 @@ pub enum Source {
 }
 
 /// Plan names by key name and value. Names, not indexes, so that they outlive a reload.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct Plans {
     operator: ByKey,
     upstream: ByKey,
+    /// Whose plans have changed since they were last saved. They are noted only once something saves them.
     #[serde(skip)]
-    revision: u64,
+    unsaved: Option<HashSet<Holder>>,
     /// What other nodes have yet to hear of, if there are any.
     #[serde(skip)]
     unshared: Option<HashSet<Holder>>,
@@ -51,8 +52,9 @@ impl Plans {
             None => values.remove(value),
         };
         if earlier.as_deref() != plan {
-            self.revision += 1;
-            self.unshared.iter_mut().for_each(|unshared| _ = unshared.insert((source, key.into(), value.into())));
+            for changed in [&mut self.unsaved, &mut self.unshared].into_iter().flatten() {
+                changed.insert((source, key.into(), value.into()));
+            }
         }
         true
     }
@@ -79,8 +81,8 @@ impl Plans {
         keys.flat_map(|(source, key, values)| values.keys().map(move |value| (source, key.clone(), value.clone())))
     }
 
-    /// A number that changes whenever the plans do.
-    pub fn revision(&self) -> u64 {
-        self.revision
+    /// Whose plans have changed since the last call.
+    pub fn take_unsaved(&mut self) -> HashSet<Holder> {
+        self.unsaved.replace(HashSet::default()).unwrap_or_default()
     }
 }

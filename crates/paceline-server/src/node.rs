@@ -13,7 +13,7 @@ use paceline_queue::drain::Verification;
 
 use crate::metrics::{History, Metrics};
 use crate::options::{Destination, Mode, PolicySource};
-use crate::state::{PlanFile, SaveRequests};
+use crate::state::SaveRequests;
 use crate::upstream::Target;
 
 pub(crate) struct Node {
@@ -28,7 +28,6 @@ pub(crate) struct Node {
     pub state_folder: PathBuf,
 
     pub engine: Engine,
-    pub plan_file: PlanFile,
     pub saves: SaveRequests,
     pub queue: Queue,
     pub webhook_secret: Option<String>,
@@ -47,10 +46,4 @@ pub(crate) struct Node {
     pub saving_fails: AtomicBool,
     pub reloading: tokio::sync::Mutex<()>,
     pub reload_failed: AtomicBool,
-}
-
-impl Node {
-    pub fn save_plans(&self) -> std::io::Result<()> {
-        self.plan_file.save(&self.engine.plans)
-    }
 }

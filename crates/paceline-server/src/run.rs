@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpSocket};
 
 use crate::node::Node;
 use crate::options::{Destination, Options, PolicySource};
-use crate::state::{Folder, PlanFile, SaveRequests, Saver};
+use crate::state::{Folder, SaveRequests, Saver};
 use crate::threads::Threads;
 use crate::upstream::Target;
 use crate::{admin, courier, listener, reload, sandbox, shared, tls};
@@ -57,7 +57,6 @@ impl Gateway {
 
         let url = format!("{}://{}", if acceptor.is_some() { "https" } else { "http" }, main.local_addr()?);
 
-        let (plan_file, plans) = PlanFile::open(&folder)?;
         let counters = match &options.counters {
             Some(url) => Some(shared::connect_counters(url, &policy).await?),
             None => None,
@@ -73,7 +72,6 @@ impl Gateway {
         }
         let (saves, save_inbox) = SaveRequests::new();
         let engine = Engine::new(&policy, Clock::default());
-        *engine.plans.write() = plans;
         let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
         let node = Arc::new(Node {
             lookup_target: policy
@@ -90,7 +88,6 @@ impl Gateway {
             target: Default::default(),
             state_folder: options.state,
             engine,
-            plan_file,
             saves,
             queue,
             webhook_secret: options.webhook_secret,

@@ -11,7 +11,7 @@ use crate::policy::Policy;
 use crate::time::{Mono, Now, Span};
 
 /// One scope. Its fields are part of the state file's format.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SavedScope {
     quota: QuotaId,
     key: CompactString,

@@ -170,8 +170,7 @@ async fn set_plan(node: &Arc<Node>, named: Named, plan: Option<String>) -> Answe
     if let Some(fault) = fault {
         return Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, fault));
     }
-    let saving = node.clone();
-    blocking(move || saving.save_plans()).await?;
+    node.saves.save_now().await?;
     if let Some(store) = node.engine.store.get() {
         let unshared = "The change is in force here, and reaches the other nodes when the shared counters are back.";
         store.publish().await.map_err(|_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, unshared))?;

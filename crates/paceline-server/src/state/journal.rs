@@ -19,11 +19,6 @@ use paceline_core::time::Wall;
 const MAGIC: &[u8; 8] = b"paceline";
 const HEADER: usize = 32;
 
-/// The length at which a journal that was built with `length` is worth building again.
-pub(super) fn outgrown_at(length: u64) -> u64 {
-    3 * length + (8 << 20)
-}
-
 pub(super) struct Writer {
     file: File,
     version: u32,

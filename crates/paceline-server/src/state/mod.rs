@@ -1,10 +1,12 @@
 //! The state folder, and what is kept in it.
 
+mod counters;
 mod journal;
 mod paced;
 mod plans;
 mod queue;
 mod saver;
+mod state_file;
 
 use std::fs::{DirBuilder, File, TryLockError};
 use std::io::Write;
@@ -12,7 +14,6 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-pub(crate) use plans::PlanFile;
 pub(crate) use saver::{SaveRequests, Saver};
 
 /// A state folder that this process alone uses. The system drops the lock when the process ends, however it ends.
@@ -54,12 +55,4 @@ fn write_durably(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     file.write_all(bytes)?;
     file.sync_all()?;
     rename_durably(&new, path)
-}
-
-/// `fault` completes "the file …".
-fn untouched(path: &Path, fault: &anyhow::Error) -> anyhow::Error {
-    anyhow::anyhow!(
-        "the state file {} {fault}. It is untouched; move it away to start with no usage counted",
-        path.display()
-    )
 }

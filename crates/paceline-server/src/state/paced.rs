@@ -1,87 +1,49 @@
-//! The pacer's long limits and pauses, in a journal that is written afresh when it has outgrown them.
+//! What the file `paced` holds: the scheduler's pauses, and its usage of limits over a minute or more.
 
-use std::fs::File;
-use std::io;
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use ahash::HashMap;
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use paceline_core::schedule::SavedScope;
-use paceline_core::time::Now;
+use paceline_core::time::{Now, Wall};
 
-use super::journal::{Reader, Writer, outgrown_at};
-use super::{Folder, rename_durably};
+use super::state_file::{Batch, Persistent};
 use crate::node::Node;
 
-/// Version 1 had all of a sliding window in each entry, which reads the same.
-const VERSION: u32 = 2;
+pub(super) struct PacedUsage(pub Arc<Node>);
 
-pub(super) struct PacedFile {
-    path: PathBuf,
-    /// And the length at which it is written afresh. `None` before the first change, and after a failed write.
-    journal: Option<(Writer, u64)>,
-    /// Whether there are changes that the file lacks.
-    is_behind: bool,
-}
+impl Persistent for PacedUsage {
+    /// Version 1 had all of a sliding window in each entry, which reads the same.
+    const VERSION: u32 = 2;
+    type Entry = SavedScope;
 
-impl PacedFile {
-    pub fn open(folder: &Folder, node: &Node) -> Result<Self> {
-        let (path, policy) = (folder.file("paced"), node.policy.load());
-        let load = |file| {
-            let (mut journal, mut latest) = (Reader::open(file, VERSION)?, HashMap::default());
-            while let Some(frame) = journal.next()? {
-                let (then, scopes): (Now, Vec<SavedScope>) =
-                    postcard::from_bytes(&frame).map_err(|e| anyhow!("is damaged: {e}"))?;
-                for mut scope in scopes {
-                    if let Some((_, earlier)) = latest.remove(&scope.name()) {
-                        scope = scope.after(earlier);
-                    }
-                    latest.insert(scope.name(), (then, scope));
-                }
-            }
-            let plans = node.engine.plans.read();
-            for (then, scope) in latest.into_values() {
-                node.engine.turns.with(|scheduler, now| scheduler.restore(scope, &policy, &plans, then, now));
-            }
-            anyhow::Ok(())
-        };
-        match File::open(&path) {
-            Ok(file) => load(file).map_err(|fault| super::untouched(&path, &fault))?,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => return Err(error).with_context(|| format!("cannot read the state file {}", path.display())),
-        }
-        Ok(Self { path, journal: None, is_behind: false })
+    fn now(&self) -> Now {
+        self.0.engine.now()
     }
 
-    pub fn save(&mut self, node: &Node) -> io::Result<()> {
-        let changes: Vec<_> = batches(node, false).collect();
-        self.is_behind |= !changes.is_empty();
-        if !self.is_behind {
-            return Ok(());
-        }
-        self.journal = Some(match self.journal.take().filter(|(journal, limit)| journal.length() < *limit) {
-            Some((journal, limit)) => (write(journal, changes.into_iter(), node)?, limit),
-            None => {
-                let new = self.path.with_extension("new");
-                let journal = write(Writer::create(&new, VERSION)?, batches(node, true), node)?;
-                rename_durably(&new, &self.path)?;
-                let limit = outgrown_at(journal.length());
-                (journal, limit)
+    fn save(&self, batch: usize, snapshot: bool) -> Option<Batch<SavedScope>> {
+        let scopes = self.0.engine.turns.with(|scheduler, now| scheduler.save(batch, snapshot, now))?;
+        // A scope's last entry replaces its earlier ones, so a snapshot serves as the changes too.
+        Some(Batch { snapshot: if snapshot { scopes.clone() } else { Vec::new() }, changes: scopes })
+    }
+
+    fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<SavedScope>)>>, _: Wall) -> Result<()> {
+        let mut latest = HashMap::default();
+        for frame in frames {
+            let (then, scopes) = frame?;
+            for mut scope in scopes {
+                if let Some((_, earlier)) = latest.remove(&scope.name()) {
+                    scope = scope.after(earlier);
+                }
+                latest.insert(scope.name(), (then, scope));
             }
-        });
-        self.is_behind = false;
+        }
+        let Node { engine, policy, .. } = &*self.0;
+        let policy = policy.load();
+        let plans = engine.plans.read();
+        for (then, scope) in latest.into_values() {
+            engine.turns.with(|scheduler, now| scheduler.restore(scope, &policy, &plans, then, now));
+        }
         Ok(())
     }
-}
-
-fn batches(node: &Node, everything: bool) -> impl Iterator<Item = Vec<SavedScope>> {
-    let batch = move |batch| node.engine.turns.with(|scheduler, now| scheduler.save(batch, everything, now));
-    (0..).map_while(batch).filter(|scopes| !scopes.is_empty())
-}
-
-fn write(mut journal: Writer, batches: impl Iterator<Item = Vec<SavedScope>>, node: &Node) -> io::Result<Writer> {
-    for scopes in batches {
-        journal.append(&postcard::to_stdvec(&(node.engine.now(), scopes)).map_err(io::Error::other)?)?;
-    }
-    journal.commit(node.engine.now().wall).map(|()| journal)
 }

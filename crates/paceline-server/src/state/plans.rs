@@ -1,57 +1,86 @@
-//! The plans that were given out while running.
+//! What the file `plans` holds: the plans that were given out while running.
 
 use std::fs;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use paceline_core::plans::Plans;
-use parking_lot::{Mutex, RwLock};
-use serde::{Deserialize, Serialize};
+use compact_str::CompactString;
+use paceline_core::plans::{Holder, Plans};
+use paceline_core::time::{Now, Wall};
+use serde::Deserialize;
 
-use super::{Folder, write_durably};
+use super::Folder;
+use super::state_file::{Batch, Persistent, StateFile};
+use crate::node::Node;
 
-const VERSION: u32 = 1;
+/// Whose plan it is, and its name. With no name it has been taken back.
+type Entry = (Holder, Option<CompactString>);
 
-#[derive(Serialize, Deserialize)]
-struct Stored<P> {
-    version: u32,
-    plans: P,
+pub(super) struct GivenPlans(Arc<Node>);
+
+impl GivenPlans {
+    /// Opens the file. Format version 1 was the JSON file `plans.json`, which goes once its plans are in the journal.
+    pub fn open(folder: &Folder, node: Arc<Node>) -> Result<StateFile<Self>> {
+        let path = folder.file("plans");
+        let json_path = folder.file("plans.json");
+        if !path.exists() {
+            let read = read_version_1(fs::read(&json_path));
+            *node.engine.plans.write() =
+                read.with_context(|| format!("cannot read {}, and left it as it is", json_path.display()))?;
+        }
+        let file = StateFile::open(path.clone(), Self(node))?;
+        if path.exists() {
+            // If it stays, it is ignored.
+            _ = fs::remove_file(json_path);
+        }
+        Ok(file)
+    }
 }
 
-pub(crate) struct PlanFile {
-    path: PathBuf,
-    /// The revision that is on disk.
-    saved: Mutex<u64>,
+fn read_version_1(bytes: std::io::Result<Vec<u8>>) -> Result<Plans> {
+    #[derive(Deserialize)]
+    struct Stored {
+        version: u32,
+        plans: serde_json::Value,
+    }
+    if bytes.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        return Ok(Plans::default());
+    }
+    let Stored { version, plans } = serde_json::from_slice(&bytes?).context("it is damaged")?;
+    ensure!(version <= 1, "it has format version {version}, from a newer paceline; this one reads version 1");
+    serde_json::from_value(plans).context("it is damaged")
 }
 
-impl PlanFile {
-    pub fn open(folder: &Folder) -> Result<(Self, Plans)> {
-        let path = folder.file("plans.json");
-        let read = || match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Plans::default()),
-            bytes => {
-                let Stored { version, plans } = serde_json::from_slice(&bytes?).context("it is damaged")?;
-                ensure!(
-                    version <= VERSION,
-                    "it has format version {version}, from a newer paceline; this one reads version {VERSION}"
-                );
-                serde_json::from_value(plans).context("it is damaged")
-            }
-        };
-        let plans = read().with_context(|| format!("cannot read {}, and left it as it is", path.display()))?;
-        Ok((Self { path, saved: Mutex::new(plans.revision()) }, plans))
+impl Persistent for GivenPlans {
+    const VERSION: u32 = 2;
+    type Entry = Entry;
+
+    fn now(&self) -> Now {
+        self.0.engine.now()
     }
 
-    /// Writes the plans, if they have changed.
-    pub fn save(&self, plans: &RwLock<Plans>) -> std::io::Result<()> {
-        let (mut saved, plans) = (self.saved.lock(), plans.read());
-        let revision = plans.revision();
-        if revision != *saved {
-            let bytes = serde_json::to_vec(&Stored { version: VERSION, plans: &*plans })?;
-            drop(plans);
-            write_durably(&self.path, &bytes)?;
-            *saved = revision;
+    fn save(&self, batch: usize, snapshot: bool) -> Option<Batch<Entry>> {
+        if batch > 0 {
+            return None;
+        }
+        let changed = self.0.engine.plans.write().take_unsaved();
+        // A change between the two locks is in the next batch too, which does no harm.
+        let plans = self.0.engine.plans.read();
+        let entry = |holder: Holder| {
+            let plan = plans.get(holder.0, &holder.1, &holder.2).map(CompactString::from);
+            (holder, plan)
+        };
+        let snapshot = if snapshot { plans.holders().map(entry).collect() } else { Vec::new() };
+        Some(Batch { changes: changed.into_iter().map(entry).collect(), snapshot })
+    }
+
+    fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<Entry>)>>, _: Wall) -> Result<()> {
+        let mut plans = self.0.engine.plans.write();
+        for frame in frames {
+            for ((source, key, value), plan) in frame?.1 {
+                plans.set(source, &key, &value, plan.as_deref());
+            }
         }
         Ok(())
     }

@@ -1,13 +1,18 @@
 use std::fs;
 use std::path::Path;
-use std::time::UNIX_EPOCH;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use paceline_core::claim::{Allowance, Claim, Owner, Part};
 use paceline_core::limit::Limit;
 use paceline_core::time::Span;
 use paceline_engine::Clock;
+use paceline_engine::meter::Amend;
+use paceline_engine::store::{Counters, OpenCharge};
 
 use super::*;
+
+type Store = StateFile<Counters>;
 
 const HOUR: Duration = Duration::from_secs(3_600);
 const NOON: u64 = 20_000 * 86_400 + 12 * 3_600;
@@ -20,7 +25,7 @@ fn open_at(path: &Path, seconds: u64) -> Result<Store> {
 fn take(store: &Store, limit: Limit, key: &str) -> (bool, u32, Span) {
     let allowance = &Arc::new(Allowance::new("api", &["key"], vec![limit]).unwrap());
     let decision =
-        store.counters.take(&Claim::single(Owner::named(key, true), Part::new(allowance, key.into(), 1))).decision;
+        store.state.take(&Claim::single(Owner::named(key, true), Part::new(allowance, key.into(), 1))).decision;
     (!decision.refused, decision.standing.unwrap().remaining, decision.wait)
 }
 
@@ -35,16 +40,49 @@ fn a_restart_changes_no_decision() {
         assert_eq!(take(&restarted, limit, &key), take(&steady, limit, &key));
         let step = random.u64(..40);
         seconds += step;
-        [&restarted, &steady].iter().for_each(|store| store.counters.clock().advance(Duration::from_secs(step)));
+        [&restarted, &steady].iter().for_each(|store| store.state.clock().advance(Duration::from_secs(step)));
         match random.u8(..100) {
-            0 => restarted.rebuild_at = 0,
+            0 => restarted.compact_at = 0,
             // A budget of one key spreads a rebuild over several rounds.
             1..10 => restarted.save(1).unwrap(),
             10..12 => {
                 restarted.save(1).unwrap();
                 restarted = open_at(&path, seconds).unwrap();
             }
-            _ => restarted.counters.sweep(),
+            _ => restarted.state.sweep(),
+        }
+    }
+}
+
+#[test]
+fn charges_that_are_amended_between_saves_are_restored_as_amended() {
+    let limits = vec![Limit::token_bucket(900, HOUR), Limit::fixed_window(900, HOUR), Limit::sliding_window(900, HOUR)];
+    let allowance = &Arc::new(Allowance::new("api", &["key"], limits.clone()).unwrap());
+    let claim = Claim::single(Owner::named("", true), Part::new(allowance, "key".into(), 5));
+    for seed in 0..30 {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("counters");
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut store = open_at(&path, NOON).unwrap();
+        let mut open = Vec::new();
+        for _ in 0..60 {
+            store.state.clock().advance(Duration::from_secs(100));
+            open.push(OpenCharge::new(&store.state, &claim, store.state.take(&claim).receipt));
+            if random.bool() {
+                open.remove(random.usize(..open.len())).amend(0, random.u32(..12));
+            }
+            if random.u8(..5) == 0 {
+                store.save(1).unwrap();
+            }
+        }
+        store.save(1).unwrap();
+        let restarted = open_at(&path, NOON + 6_000).unwrap();
+        for _ in 0..40 {
+            for limit in &limits {
+                assert_eq!(take(&restarted, *limit, "key"), take(&store, *limit, "key"), "seed {seed}, {limit}");
+            }
+            store.state.clock().advance(Duration::from_secs(100));
+            restarted.state.clock().advance(Duration::from_secs(100));
         }
     }
 }
@@ -58,8 +96,8 @@ fn setting_the_clock_back_while_stopped_grants_nothing() {
     store.save(1).unwrap();
 
     let store = open_at(&path, NOON - 365 * 86_400 + 1_800).unwrap();
-    store.counters.clock().advance(Duration::from_secs(1_000));
-    store.counters.sweep();
+    store.state.clock().advance(Duration::from_secs(1_000));
+    store.state.sweep();
     assert_eq!(take(&store, hourly, "k"), (false, 0, Span::secs(800)));
 }
 
