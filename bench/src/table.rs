@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::Result;
 use paceline::Limit;
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_engine::Clock;
 use paceline_engine::store::{Counters, SHARDS};
 
@@ -27,12 +27,12 @@ pub fn run() -> Result<()> {
     ]);
     let limits =
         vec![Limit::token_bucket(1_000_000_000, Duration::from_secs(1)), Limit::fixed_window(1_000_000_000, HOUR)];
-    let allowance = &Arc::new(Allowance::new("api", &["key"], limits)?);
+    let limit_set = &Arc::new(LimitSet::new("api", &["key"], limits)?);
     for keys in [500_000, 5_000_000] {
         let clock = Clock::manual(UNIX_EPOCH);
         let counters = Counters::new(keys, clock.clone());
         let take = |number| {
-            let claim = Claim::single(Owner::named("", true), Part::new(allowance, key(number).into(), 1));
+            let claim = Claim::single(Owner::named("", true), Part::new(limit_set, key(number).into(), 1));
             let began = Instant::now();
             assert!(!counters.take(&claim).decision.refused);
             began.elapsed()

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use paceline::Limit;
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::policy::Policy;
 use paceline_core::schedule::{Arrival, Bounds, Scheduler, Ticket};
 use paceline_core::time::{Mono, Now};
@@ -45,8 +45,8 @@ pub fn run() -> Result<()> {
 /// On a virtual clock: each waiter that is served asks again, so the lines keep their length.
 fn nanos_a_turn(waiters: u64, keys: u64) -> Result<f64> {
     let limits = vec![Limit::sliding_window(80, Duration::from_secs(1))];
-    let allowance = &Arc::new(Allowance::new("api", &["key"], limits)?);
-    let claim = |key: u64| Claim::single(Owner::named("", true), Part::new(allowance, key.to_string().into(), 1));
+    let limit_set = &Arc::new(LimitSet::new("api", &["key"], limits)?);
+    let claim = |key: u64| Claim::single(Owner::named("", true), Part::new(limit_set, key.to_string().into(), 1));
     let claims: Vec<Claim> = (0..keys).map(claim).collect();
     let mut scheduler = Scheduler::new(Bounds { max_in_flight: u32::MAX, ..Bounds::of(&Policy::learning()) });
     let (mut now, mut asked, mut to_ask) =

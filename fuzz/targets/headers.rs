@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use http::{HeaderMap, Method, StatusCode};
 use paceline_core::answer::AnswerHead;
-use paceline_core::headers::Wishes;
+use paceline_core::headers::RequestPreferences;
 use paceline_core::judge::{Attempt, Judge};
 use paceline_core::policy::Policy;
 use paceline_core::schedule::{Arrival, Bounds, Scheduler, Ticket};
@@ -21,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     for (number, response) in (0..).zip(text.split("\n\n")) {
         let lines = response.lines().filter_map(|line| line.split_once(": "));
         let headers: HeaderMap = lines.filter_map(|(name, value)| name.parse().ok().zip(value.parse().ok())).collect();
-        let ticket = Ticket::new(request.route.urgency(Wishes::read(&headers)), number);
+        let ticket = Ticket::new(request.route.urgency(RequestPreferences::read(&headers)), number);
         let arrival = Arrival {
             ticket,
             not_before: Mono(0),

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use paceline::Limit;
-use paceline_core::claim::{Allowance, Part};
+use paceline_core::claim::{LimitSet, Part};
 use paceline_core::decision::Decision;
 use paceline_core::limit::{Usage, parse_span};
 use paceline_core::time::Now;
@@ -17,8 +17,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let quantity = bucket.quantity();
     let period = bucket.period();
     for limit in [bucket, Limit::fixed_window(quantity, period), Limit::sliding_window(quantity, period)] {
-        let Ok(allowance) = Allowance::new("api", &[], vec![limit]).map(Arc::new) else { continue };
-        let part = Part::new(&allowance, "".into(), quantity);
+        let Ok(limit_set) = LimitSet::new("api", &[], vec![limit]).map(Arc::new) else { continue };
+        let part = Part::new(&limit_set, "".into(), quantity);
         let mut usage = Usage::default();
         let mut now = Now::at(1_800_000_000_000_000);
         for _ in 0..3 {

@@ -28,7 +28,7 @@ impl<'p> Claim<'p> {
 
     /// Whether the answer will decide what any of its parts costs.
     pub fn has_settle_rules(&self) -> bool {
-        self.parts.iter().any(|part| part.allowance.settle_rule.is_some())
+        self.parts.iter().any(|part| part.limit_set.settle_rule.is_some())
     }
 
     /// Lowers each part's cost to the most that its limits ever admit. A caller's cost is only an estimate, and the
@@ -36,7 +36,7 @@ impl<'p> Claim<'p> {
     #[must_use]
     pub fn capped(mut self) -> Self {
         for part in &mut self.parts {
-            part.cost = part.allowance.limits.iter().map(Limit::burst).fold(part.cost, u32::min);
+            part.cost = part.limit_set.limits.iter().map(Limit::burst).fold(part.cost, u32::min);
         }
         self
     }
@@ -46,7 +46,7 @@ impl<'p> Claim<'p> {
 #[derive(Clone, Debug)]
 pub struct Part<'p, K = CompactString> {
     /// The quota's limits, under the plan in force.
-    pub allowance: &'p Arc<Allowance>,
+    pub limit_set: &'p Arc<LimitSet>,
     /// The values of the quota's keys, joined by [`KEY_SEPARATOR`].
     pub key: K,
     /// The units to take from each of the quota's limits.
@@ -58,13 +58,13 @@ pub struct Part<'p, K = CompactString> {
 impl<'p, K> Part<'p, K> {
     /// A share of `cost` units, which is an estimate if the quota is settled by the answer.
     #[inline]
-    pub fn new(allowance: &'p Arc<Allowance>, key: K, cost: u32) -> Self {
-        Self { allowance, key, cost, is_estimate: allowance.settle_rule.is_some() }
+    pub fn new(limit_set: &'p Arc<LimitSet>, key: K, cost: u32) -> Self {
+        Self { limit_set, key, cost, is_estimate: limit_set.settle_rule.is_some() }
     }
 
     /// Whether its cost is more than one of its limits ever admits.
     pub fn can_never_fit(&self) -> bool {
-        self.allowance.limits.iter().any(|limit| limit.burst() < self.cost)
+        self.limit_set.limits.iter().any(|limit| limit.burst() < self.cost)
     }
 }
 
@@ -117,7 +117,7 @@ pub fn is_name(name: &str) -> bool {
 
 /// The limits that one quota has under one plan, with their wording prepared.
 #[derive(Debug)]
-pub struct Allowance {
+pub struct LimitSet {
     /// The quota's name in stores.
     pub id: QuotaId,
     /// The quota's name.
@@ -143,7 +143,7 @@ pub struct Allowance {
     pub(crate) policy_headers: [OnceLock<Option<HeaderValue>>; 2],
 }
 
-impl Allowance {
+impl LimitSet {
     /// Checks `limits` for the quota `name`, which counts for each value of the keys `per`.
     pub fn new(name: &str, per: &[&str], limits: Vec<Limit>) -> Result<Self, InvalidLimit> {
         if !is_name(name) {
@@ -176,16 +176,16 @@ impl Allowance {
     /// The limits of a limiter or a pacer that a program builds. One with no `name` is known in stores by its limits, so
     /// that two which differ never share their counters.
     pub fn keyed(name: Option<&str>, limits: Vec<Limit>) -> Result<Self, InvalidLimit> {
-        let mut allowance = Self::new(name.unwrap_or("default"), &["key"], limits)?;
+        let mut limit_set = Self::new(name.unwrap_or("default"), &["key"], limits)?;
         if name.is_none() {
             // This text names counters in Redis, so it must not change with the way that limits are displayed.
             let describe = |limit: &Limit| {
                 format!("{} {} {} {}", limit.algorithm.name(), limit.quantity, limit.capacity, limit.seconds())
             };
-            let mut limits: Vec<String> = allowance.limits.iter().map(describe).collect();
+            let mut limits: Vec<String> = limit_set.limits.iter().map(describe).collect();
             limits.sort_unstable();
-            allowance.id = QuotaId::of(&limits.join(","));
+            limit_set.id = QuotaId::of(&limits.join(","));
         }
-        Ok(allowance)
+        Ok(limit_set)
     }
 }

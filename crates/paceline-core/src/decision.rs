@@ -2,9 +2,9 @@
 
 use std::cmp::Reverse;
 
-use crate::claim::{Allowance, Part};
+use crate::claim::{LimitSet, Part};
 use crate::limit::{Algorithm, Limit, Usage};
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 use crate::time::{Mono, Now, Span};
 
 /// What the counters said to a claim. A refusal is a value, not an error.
@@ -13,7 +13,7 @@ pub struct Decision<'p> {
     /// Whether the claim was refused, and so charged nothing.
     pub refused: bool,
     /// If admitted, the limit with the least remaining; if refused, the one with the longest wait.
-    pub standing: Option<Standing<'p>>,
+    pub limit_status: Option<LimitStatus<'p>>,
     /// How long the same claim would have to wait now. It is exact, unless requests in flight are what blocks it.
     pub wait: Span,
     /// One bit for each part that a shadow quota would have refused. Those parts were not charged.
@@ -22,41 +22,41 @@ pub struct Decision<'p> {
 
 /// A [`Decision`] that borrows nothing: it names its quota by its place in the claim.
 #[derive(Clone, Copy, Debug)]
-pub struct Ruling {
+pub struct OwnedDecision {
     refused: bool,
     /// The part, the limit, the units left and the reset.
-    standing: Option<(usize, u32, u32, Span)>,
+    limit_status: Option<(usize, u32, u32, Span)>,
     wait: Span,
     shadowed: u32,
 }
 
-impl Ruling {
+impl OwnedDecision {
     /// The decision, given the quota of each part.
     #[inline]
-    pub fn attach<'p>(self, quota: impl FnOnce(usize) -> &'p Allowance) -> Decision<'p> {
-        let Self { refused, standing, wait, shadowed } = self;
-        let standing = standing.map(|(part, index, remaining, reset)| Standing {
-            allowance: quota(part),
+    pub fn attach<'p>(self, quota: impl FnOnce(usize) -> &'p LimitSet) -> Decision<'p> {
+        let Self { refused, limit_status, wait, shadowed } = self;
+        let limit_status = limit_status.map(|(part, index, remaining, reset)| LimitStatus {
+            limit_set: quota(part),
             index,
             remaining,
             reset,
         });
-        Decision { refused, standing, wait, shadowed }
+        Decision { refused, limit_status, wait, shadowed }
     }
 
     /// A refusal as it stands `age` later, unless its wait is over.
     pub fn after(self, age: Span) -> Option<Self> {
         let wait = self.wait - age;
-        let standing = self.standing.map(|(part, index, remaining, _)| (part, index, remaining, wait));
-        (wait > Span::ZERO).then_some(Self { standing, wait, ..self })
+        let limit_status = self.limit_status.map(|(part, index, remaining, _)| (part, index, remaining, wait));
+        (wait > Span::ZERO).then_some(Self { limit_status, wait, ..self })
     }
 }
 
 /// Where a key stands against one limit.
 #[derive(Clone, Copy, Debug)]
-pub struct Standing<'p> {
+pub struct LimitStatus<'p> {
     /// The quota.
-    pub allowance: &'p Allowance,
+    pub limit_set: &'p LimitSet,
     /// The limit's place among the quota's limits.
     pub index: u32,
     /// The units left.
@@ -65,22 +65,22 @@ pub struct Standing<'p> {
     pub reset: Span,
 }
 
-impl<'p> Standing<'p> {
+impl<'p> LimitStatus<'p> {
     /// The limit.
     #[inline]
     pub fn limit(&self) -> &'p Limit {
-        &self.allowance.limits[self.index as usize]
+        &self.limit_set.limits[self.index as usize]
     }
 
     /// Settles a dead heat, so that the order of limits in a policy never shows.
     #[inline(always)]
     fn wins_tie(self, other: Self) -> bool {
         #[cold]
-        fn rank(allowance: &Allowance, index: u32) -> impl Ord {
-            let limit = &allowance.limits[index as usize];
-            (limit.period, Reverse(limit.quantity), limit.algorithm as u8, allowance.name.as_str())
+        fn rank(limit_set: &LimitSet, index: u32) -> impl Ord {
+            let limit = &limit_set.limits[index as usize];
+            (limit.period, Reverse(limit.quantity), limit.algorithm as u8, limit_set.name.as_str())
         }
-        rank(self.allowance, self.index) > rank(other.allowance, other.index)
+        rank(self.limit_set, self.index) > rank(other.limit_set, other.index)
     }
 }
 
@@ -88,21 +88,21 @@ impl<'p> Decision<'p> {
     /// The first step, for each part of the claim: finds out whether its cost fits. `position` is its index in the claim.
     #[inline(always)]
     pub fn check<K>(&mut self, position: usize, part: &Part<'p, K>, usage: &mut Usage, now: Now) {
-        let Part { allowance, cost, .. } = *part;
-        usage.advance(&allowance.limits, now);
-        for (index, (limit, counter)) in allowance.limits.iter().zip(usage.counters()).enumerate() {
+        let Part { limit_set, cost, .. } = *part;
+        usage.advance(&limit_set.limits, now);
+        for (index, (limit, counter)) in limit_set.limits.iter().zip(usage.counters()).enumerate() {
             let wait = counter.wait(limit, cost, now.mono);
             if wait == Span::ZERO {
                 continue;
             }
-            if allowance.shadow {
+            if limit_set.shadow {
                 self.shadowed |= 1 << position;
                 continue;
             }
-            let new = Standing { allowance, index: index as u32, remaining: counter.remaining(limit), reset: wait };
-            let beats = |old: Standing<'p>| wait > old.reset || wait == old.reset && new.wins_tie(old);
-            if self.standing.is_none_or(beats) {
-                (self.refused, self.standing, self.wait) = (true, Some(new), wait);
+            let new = LimitStatus { limit_set, index: index as u32, remaining: counter.remaining(limit), reset: wait };
+            let beats = |old: LimitStatus<'p>| wait > old.reset || wait == old.reset && new.wins_tie(old);
+            if self.limit_status.is_none_or(beats) {
+                (self.refused, self.limit_status, self.wait) = (true, Some(new), wait);
             }
         }
     }
@@ -116,26 +116,26 @@ impl<'p> Decision<'p> {
     /// The second step, for each part that it [`charges`](Self::charges). Returns when the part is whole again.
     #[inline(always)]
     pub fn charge<K>(&mut self, part: &Part<'p, K>, usage: &mut Usage, now: Mono) -> Mono {
-        let Part { allowance, cost, is_estimate, .. } = *part;
+        let Part { limit_set, cost, is_estimate, .. } = *part;
         let mut whole_in = Span::ZERO;
-        for (index, (limit, counter)) in allowance.limits.iter().zip(usage.counters_mut()).enumerate() {
+        for (index, (limit, counter)) in limit_set.limits.iter().zip(usage.counters_mut()).enumerate() {
             counter.charge(limit, cost, now);
             let (remaining, reset) = (counter.remaining(limit), counter.reset(limit, now));
             whole_in = whole_in.max(reset);
-            if allowance.shadow {
+            if limit_set.shadow {
                 continue;
             }
             // Units in flight and estimates may come back at any moment, so no wait is announced for them.
             if remaining < cost && limit.algorithm != Algorithm::InFlight && !is_estimate {
                 self.wait = self.wait.max(counter.wait(limit, cost, now));
             }
-            let new = Standing { allowance, index: index as u32, remaining, reset };
-            let beats = |old: Standing<'p>| match (old.remaining, reset).cmp(&(remaining, old.reset)) {
+            let new = LimitStatus { limit_set, index: index as u32, remaining, reset };
+            let beats = |old: LimitStatus<'p>| match (old.remaining, reset).cmp(&(remaining, old.reset)) {
                 std::cmp::Ordering::Equal => new.wins_tie(old),
                 order => order.is_gt(),
             };
-            if self.standing.is_none_or(beats) {
-                self.standing = Some(new);
+            if self.limit_status.is_none_or(beats) {
+                self.limit_status = Some(new);
             }
         }
         now + whole_in
@@ -143,12 +143,12 @@ impl<'p> Decision<'p> {
 
     /// The ruling, given the place of each quota in the claim.
     #[inline]
-    pub fn detach(self, place: impl FnOnce(&Allowance) -> Option<usize>) -> Ruling {
-        let Self { refused, standing, wait, shadowed } = self;
-        let standing = standing.and_then(|Standing { allowance, index, remaining, reset }| {
-            Some((place(allowance)?, index, remaining, reset))
+    pub fn detach(self, place: impl FnOnce(&LimitSet) -> Option<usize>) -> OwnedDecision {
+        let Self { refused, limit_status, wait, shadowed } = self;
+        let limit_status = limit_status.and_then(|LimitStatus { limit_set, index, remaining, reset }| {
+            Some((place(limit_set)?, index, remaining, reset))
         });
-        Ruling { refused, standing, wait, shadowed }
+        OwnedDecision { refused, limit_status, wait, shadowed }
     }
 
     /// The refusal of a claim whose new keys there is no room to count.
@@ -167,25 +167,29 @@ impl<'p> Decision<'p> {
         if units < part.cost {
             self.wait = Span::ZERO;
         }
-        if let Some(standing) = self.standing.as_mut().filter(|standing| standing.allowance.id == part.allowance.id) {
-            standing.remaining = standing.remaining.saturating_add(part.cost).saturating_sub(units);
+        if let Some(limit_status) =
+            self.limit_status.as_mut().filter(|limit_status| limit_status.limit_set.id == part.limit_set.id)
+        {
+            limit_status.remaining = limit_status.remaining.saturating_add(part.cost).saturating_sub(units);
         }
     }
 
     /// The 429 or the 413, if the claim was refused.
     pub fn problem(&self) -> Option<Problem<'p>> {
-        self.refused.then(|| match self.standing {
-            Some(standing) if self.can_never_fit() => {
-                let (name, limit) = (&standing.allowance.name, standing.limit());
+        self.refused.then(|| match self.limit_status {
+            Some(limit_status) if self.can_never_fit() => {
+                let (name, limit) = (&limit_status.limit_set.name, limit_status.limit());
                 Problem::new(
-                    Kind::TooLarge,
+                    ProblemKind::TooLarge,
                     format!("This request costs more than the {name} limit of {limit} ever admits."),
                 )
             }
-            Some(Standing { allowance, index, .. }) => Problem::worded(&allowance.refusals[index as usize])
-                .of_quota(&allowance.name)
-                .at_level(&allowance.level),
-            None => Problem::new(Kind::TooManyRequests, "Too many different keys are in use.").retry_after(self.wait),
+            Some(LimitStatus { limit_set, index, .. }) => Problem::worded(&limit_set.refusals[index as usize])
+                .of_quota(&limit_set.name)
+                .at_level(&limit_set.level),
+            None => {
+                Problem::new(ProblemKind::TooManyRequests, "Too many different keys are in use.").retry_after(self.wait)
+            }
         })
     }
 

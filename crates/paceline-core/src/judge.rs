@@ -116,7 +116,7 @@ impl Judge<'_, '_> {
     /// Whether the beginning of an answer's body must be read before it is judged. A success is held back for that only
     /// if a match names its status, and an event stream never is.
     pub fn needs_body(&self, head: AnswerHead) -> bool {
-        let of_quotas = self.claim.parts.iter().filter_map(|part| part.allowance.throttled_by.as_ref());
+        let of_quotas = self.claim.parts.iter().filter_map(|part| part.limit_set.throttled_by.as_ref());
         let mut matches = of_quotas.chain(self.halt_on());
         head.status.as_u16() >= 400 || matches.any(|rule| rule.pointers(head).count() > 0) && !head.is_event_stream()
     }
@@ -135,7 +135,7 @@ impl Judge<'_, '_> {
     fn judge_answer(&self, head: AnswerHead, body: &[u8], now: Wall) -> Judgement {
         let AnswerHead { status, headers } = head;
         let by_match = self.claim.parts.iter().enumerate().find_map(|(index, part)| {
-            let pause = part.allowance.throttled_by.as_ref()?.find(head, body)?;
+            let pause = part.limit_set.throttled_by.as_ref()?.find(head, body)?;
             Some(Throttle { part: Some(index), pause })
         });
         let answered = Judgement {

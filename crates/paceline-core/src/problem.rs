@@ -26,7 +26,7 @@ pub enum ErrorStyle {
 pub struct ErrorTemplate {
     /// The body, with the marks `{status}`, `{code}`, `{message}` and `{request_id}`.
     body: String,
-    codes: HashMap<Kind, String>,
+    codes: HashMap<ProblemKind, String>,
     /// The code of a 429, by the last key of the quota that refuses.
     codes_by_key: HashMap<String, String>,
 }
@@ -45,7 +45,7 @@ impl ErrorStyle {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "each is named after its status or code")]
-pub enum Kind {
+pub enum ProblemKind {
     BadRequest,
     KeyMissing,
     KeyInvalid,
@@ -63,7 +63,7 @@ pub enum Kind {
     GatewayTimeout,
 }
 
-impl Kind {
+impl ProblemKind {
     fn status(self) -> StatusCode {
         match self {
             Self::BadRequest | Self::KeyMissing | Self::KeyInvalid => StatusCode::BAD_REQUEST,
@@ -109,7 +109,7 @@ impl Wording {
 #[error("{message}")]
 pub struct Problem<'p> {
     /// What went wrong.
-    pub kind: Kind,
+    pub kind: ProblemKind,
     /// The cause, for a person.
     pub message: Cow<'p, str>,
     /// The quota that is used up.
@@ -123,23 +123,23 @@ pub struct Problem<'p> {
 
 impl<'p> Problem<'p> {
     /// A problem of `kind`.
-    pub fn new(kind: Kind, message: impl Into<Cow<'p, str>>) -> Self {
+    pub fn new(kind: ProblemKind, message: impl Into<Cow<'p, str>>) -> Self {
         Self { kind, message: message.into(), quota: None, level: None, retry_after: None, wording: None }
     }
 
     /// A 429 whose body is cached in `wording`.
     pub(crate) fn worded(wording: &'p Wording) -> Self {
-        Self { wording: Some(wording), ..Self::new(Kind::TooManyRequests, &wording.message) }
+        Self { wording: Some(wording), ..Self::new(ProblemKind::TooManyRequests, &wording.message) }
     }
 
     /// The 503 while the shared counters cannot be reached, and the policy denies.
     pub fn counters_away() -> Self {
-        Self::new(Kind::Unavailable, "The limits cannot be checked just now.").retry_after(Span::SECOND)
+        Self::new(ProblemKind::Unavailable, "The limits cannot be checked just now.").retry_after(Span::SECOND)
     }
 
     /// The 400 for a body that could not be read to its end.
     pub fn cut_short() -> Self {
-        Self::new(Kind::BadRequest, "The body ended before it was complete.")
+        Self::new(ProblemKind::BadRequest, "The body ended before it was complete.")
     }
 
     /// Adds `Retry-After`.

@@ -10,7 +10,7 @@ use flate2::write::{MultiGzDecoder, ZlibDecoder};
 use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
 use http::{HeaderMap, HeaderValue, StatusCode};
 use paceline_core::answer::{AnswerHead, BodyScanner};
-use paceline_core::claim::{Allowance, Claim};
+use paceline_core::claim::{Claim, LimitSet};
 
 use crate::BodyObserver;
 
@@ -31,7 +31,7 @@ impl<T: Amend> Amend for &mut T {
 
 /// Narrows a request's `Accept-Encoding` to what the quotas of its claim can read of the answer.
 pub fn negotiate_encoding(claim: &Claim, headers: &mut HeaderMap) {
-    let mut rules = claim.parts.iter().filter_map(|part| part.allowance.settle_rule.as_ref());
+    let mut rules = claim.parts.iter().filter_map(|part| part.limit_set.settle_rule.as_ref());
     if !rules.any(|rule| rule.reads_bodies()) || !headers.contains_key(ACCEPT_ENCODING) {
         return;
     }
@@ -64,7 +64,7 @@ struct Reading {
 
 struct OpenPart {
     index: usize,
-    allowance: Arc<Allowance>,
+    limit_set: Arc<LimitSet>,
     reserved: u32,
 }
 
@@ -74,7 +74,7 @@ impl<T: Amend> Meter<T> {
         let mut parts = Vec::new();
         let mut pointers = Vec::new();
         for (index, part) in claim.parts.iter().enumerate() {
-            let Some(rule) = &part.allowance.settle_rule else { continue };
+            let Some(rule) = &part.limit_set.settle_rule else { continue };
             let needed = rule.pointers(head);
             if needed.is_empty() {
                 let units = rule.units(part.cost, head, &BodyScanner::new([], false), true);
@@ -82,7 +82,7 @@ impl<T: Amend> Meter<T> {
                 on_settled(index, units);
             } else {
                 pointers.extend(needed);
-                parts.push(OpenPart { index, allowance: part.allowance.clone(), reserved: part.cost });
+                parts.push(OpenPart { index, limit_set: part.limit_set.clone(), reserved: part.cost });
             }
         }
         let reading = (!parts.is_empty()).then(|| Box::new(Reading::new(head, parts, pointers)));
@@ -98,8 +98,8 @@ impl<T: Amend> Meter<T> {
         let Some(reading) = self.reading.take() else { return };
         let head = AnswerHead { status: reading.status, headers: &reading.headers };
         let is_complete = has_ended && !reading.is_unreadable;
-        for OpenPart { index, allowance, reserved } in &reading.parts {
-            if let Some(rule) = &allowance.settle_rule {
+        for OpenPart { index, limit_set, reserved } in &reading.parts {
+            if let Some(rule) = &limit_set.settle_rule {
                 self.charge.amend(*index, rule.units(*reserved, head, reading.decoder.scanner(), is_complete));
             }
         }

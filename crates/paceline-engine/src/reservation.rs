@@ -7,7 +7,7 @@ use http::{HeaderMap, Response, StatusCode};
 use paceline_core::answer::AnswerHead;
 use paceline_core::claim::Claim;
 use paceline_core::classify::{Account, Classified};
-use paceline_core::decision::{Decision, Standing};
+use paceline_core::decision::{Decision, LimitStatus};
 use paceline_core::headers;
 use paceline_core::problem::Problem;
 use smallvec::SmallVec;
@@ -36,16 +36,16 @@ impl<'p> Evaluation<'p> {
 
     /// Whether the counters knew its key from an earlier request.
     pub fn is_repeat(&self) -> bool {
-        let was_used = |standing: Standing| {
-            let part = self.claim.parts.iter().find(|part| part.allowance.id == standing.allowance.id);
-            standing.remaining.saturating_add(part.map_or(0, |part| part.cost)) < standing.limit().burst()
+        let was_used = |limit_status: LimitStatus| {
+            let part = self.claim.parts.iter().find(|part| part.limit_set.id == limit_status.limit_set.id);
+            limit_status.remaining.saturating_add(part.map_or(0, |part| part.cost)) < limit_status.limit().burst()
         };
-        self.decision.refused || self.decision.standing.is_some_and(was_used)
+        self.decision.refused || self.decision.limit_status.is_some_and(was_used)
     }
 
     /// Adds the rate-limit headers to a response's.
     pub fn write_headers(&self, engine: &Engine, headers: &mut HeaderMap) {
-        let quotas: SmallVec<[_; 4]> = self.claim.parts.iter().map(|part| &**part.allowance).collect();
+        let quotas: SmallVec<[_; 4]> = self.claim.parts.iter().map(|part| &**part.limit_set).collect();
         let dialect = self.request.policy.responses.headers;
         headers::write(headers, dialect, &quotas, &self.decision, || engine.now().wall);
     }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use crate::Secret;
 use crate::businesses::Businesses;
-use crate::drain::{Board, Spares};
+use crate::drain::{LaneStatus, Spares};
 use crate::message::timestamp;
 use crate::message::{
     Change, Idempotency, Lane, Message, NewMessage, Payload, Routing, Selection, State, StoredThrottle,
@@ -34,7 +34,7 @@ pub struct Queue {
     /// What seals their headers, and makes their ids.
     pub secret: Arc<Secret>,
     /// What is holding lanes back.
-    pub board: Board,
+    pub lane_status: LaneStatus,
     /// The credentials that can stand in for one that has stopped working.
     pub spares: Spares,
     pub(crate) businesses: Businesses,
@@ -62,8 +62,8 @@ pub struct Submission<'s> {
 impl Queue {
     /// Takes over a store, with the pauses that it has.
     pub async fn new(store: Box<dyn QueueStore>, secret: Secret) -> Result<Self> {
-        let (board, spares, businesses) = Default::default();
-        let queue = Self { store, secret: secret.into(), board, spares, businesses };
+        let (lane_status, spares, businesses) = Default::default();
+        let queue = Self { store, secret: secret.into(), lane_status, spares, businesses };
         queue.read_settings().await?;
         Ok(queue)
     }
@@ -180,7 +180,7 @@ impl Queue {
     pub(crate) async fn catch_up(&self, now: Wall) -> Result<()> {
         self.read_settings().await?;
         self.read_businesses(now).await?;
-        self.board.set_elsewhere(&self.store.exchange_holds(self.board.own_holds()).await?);
+        self.lane_status.set_elsewhere(&self.store.exchange_holds(self.lane_status.own_holds()).await?);
         Ok(())
     }
 
@@ -198,7 +198,7 @@ impl Queue {
             "attempts": message.attempts,
             "providerId": receipt.provider_id,
             "note": receipt.note,
-            "heldBy": state.is_in_backlog().then(|| self.board.hold(lane, message.is_parked)).flatten(),
+            "heldBy": state.is_in_backlog().then(|| self.lane_status.hold(lane, message.is_parked)).flatten(),
         })
     }
 

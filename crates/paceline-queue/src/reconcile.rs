@@ -32,14 +32,14 @@ pub enum Proof {
 }
 
 /// More messages than this with one `externalId` are not told apart.
-pub const MAX_NAMESAKES: usize = 1_000;
+pub const MAX_WITH_EXTERNAL_ID: usize = 1_000;
 
 impl Event {
-    /// `namesakes` are the messages that have its `externalId`.
-    pub fn proof(&self, namesakes: &[Message]) -> Proof {
+    /// `by_external_id` are the messages that have its `externalId`.
+    pub fn proof(&self, by_external_id: &[Message]) -> Proof {
         let is_claimed =
-            namesakes.iter().any(|message| message.receipt.provider_id.as_ref() == Some(&self.provider_id));
-        if is_claimed || namesakes.len() >= MAX_NAMESAKES {
+            by_external_id.iter().any(|message| message.receipt.provider_id.as_ref() == Some(&self.provider_id));
+        if is_claimed || by_external_id.len() >= MAX_WITH_EXTERNAL_ID {
             return Proof::Nothing;
         }
         let may_have_arrived = |message: &&Message| match message.state {
@@ -48,7 +48,7 @@ impl Event {
             _ => false,
         };
         let suspects: Vec<&Message> =
-            namesakes.iter().filter(may_have_arrived).filter(|m| could_be_about(self, m)).collect();
+            by_external_id.iter().filter(may_have_arrived).filter(|m| could_be_about(self, m)).collect();
         match suspects[..] {
             _ if suspects.iter().any(|message| message.state == State::Sending) => Proof::NotYet,
             [only] if only.state == State::Unknown => Proof::Settles(only.seq),

@@ -3,13 +3,10 @@
 //! This crate serves the `paceline` command, and its API changes with it.
 
 mod admin;
-mod courier;
-mod hush;
 mod listener;
 mod metrics;
 mod node;
 mod options;
-mod outbox;
 mod pipeline;
 mod provider;
 mod rekey;
@@ -21,8 +18,11 @@ mod state;
 mod subject;
 mod threads;
 mod tls;
+mod transport;
 mod upstream;
 mod verify;
+mod wake_filter;
+mod write_batch;
 
 pub use options::{Destination, Mode, Options, PolicySource, QueueUrl};
 pub use paceline_queue::Secret;

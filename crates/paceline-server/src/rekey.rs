@@ -47,7 +47,7 @@ impl Node {
         let moved = self.queue.rekey(&policy, replacement, self.engine.now().wall).await;
         let moved = moved.map_err(|error| NotRekeyed::Unfit(error.into()))?;
         tracing::info!(from = ?account, to = ?heir, messages = moved.moved, "messages have a new credential");
-        let mut moved_before_to = self.queue.board.settings.read().successors(account);
+        let mut moved_before_to = self.queue.lane_status.settings.read().successors(account);
         moved_before_to.retain(|earlier| *earlier != heir);
         Ok(Rekeyed { account: heir, moved, checked: verification == Some(Verification::Accepted), moved_before_to })
     }

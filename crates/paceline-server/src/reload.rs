@@ -22,7 +22,7 @@ impl Node {
             .await
             .unwrap_or_else(|error| Err(error.to_string()));
         if let Ok(warnings) = &mut reloaded {
-            self.queue.board.policy_changed();
+            self.queue.lane_status.policy_changed();
             let has_shorter_pauses = self.policy.load().upstream.max_pause < old.upstream.max_pause;
             let shortened = if has_shorter_pauses { self.keep_to_max_pause().await } else { Ok(()) };
             match shortened.and(self.follow_renamed_accounts().await).and(self.warn_of_lost_routes().await) {
@@ -53,7 +53,7 @@ impl Node {
 
     pub async fn warn_of_lost_routes(&self) -> Result<Vec<String>, StoreError> {
         let lost = self.queue.routes_lost_under(&self.policy.load_full()).await?;
-        self.queue.board.has_lost_routes.store(!lost.is_empty(), Relaxed);
+        self.queue.lane_status.has_lost_routes.store(!lost.is_empty(), Relaxed);
         let warning = |(route, messages)| {
             format!(
                 "stored messages of `{route}` are held, because no route queues or paces them now; \

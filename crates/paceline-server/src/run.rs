@@ -19,7 +19,7 @@ use crate::options::{Destination, Options, PolicySource};
 use crate::state::{Folder, SaveRequests, Saver};
 use crate::threads::Threads;
 use crate::upstream::Target;
-use crate::{admin, courier, listener, reload, sandbox, shared, tls};
+use crate::{admin, listener, reload, sandbox, shared, tls, transport};
 
 /// A running gateway.
 pub struct Gateway {
@@ -153,7 +153,7 @@ impl Gateway {
     /// Begins to deliver the queue's messages.
     pub fn start_draining(&mut self) -> Result<()> {
         let (node, target) = (self.node.clone(), self.target.clone());
-        self.threads.spawn("paceline-drain", |finishing| courier::drain(node, target, finishing))
+        self.threads.spawn("paceline-drain", |finishing| transport::drain(node, target, finishing))
     }
 
     /// Finishes what is in flight, unless `hurry` comes first, and saves.

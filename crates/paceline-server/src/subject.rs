@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use paceline_core::claim::{Allowance, KEY_SEPARATOR, QuotaId};
+use paceline_core::claim::{KEY_SEPARATOR, LimitSet, QuotaId};
 use paceline_core::plans::Plans;
 use paceline_core::policy::ALL_ACCOUNTS;
 use paceline_core::policy::Policy;
@@ -54,8 +54,8 @@ impl Subject {
     }
 
     /// The limits on one of its counters.
-    pub fn allowance(&self, id: QuotaId, joined: &str, plans: &Plans) -> Option<&Arc<Allowance>> {
-        Some(self.policy.allowance_of_counter(&self.policy.quotas[self.quota_of(id, joined)?], joined, plans))
+    pub fn limit_set(&self, id: QuotaId, joined: &str, plans: &Plans) -> Option<&Arc<LimitSet>> {
+        Some(self.policy.limit_set_of_counter(&self.policy.quotas[self.quota_of(id, joined)?], joined, plans))
     }
 }
 

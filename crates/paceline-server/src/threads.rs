@@ -31,7 +31,7 @@ impl Threads {
                 .event_interval(EVENT_INTERVAL)
                 .build_local(Default::default());
             let runtime = runtime.expect("a thread can have a runtime");
-            runtime.spawn_local(crate::outbox::run());
+            runtime.spawn_local(crate::write_batch::run());
             runtime.block_on(stopping.run_until_cancelled(async { task(finishing).await }));
             drop(running);
             // A name look-up that hangs must not hold up the exit.

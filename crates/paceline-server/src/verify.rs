@@ -5,10 +5,10 @@ use std::rc::Rc;
 use http::{HeaderMap, StatusCode};
 use paceline_core::answer::AnswerHead;
 use paceline_core::judge::{Attempt, Outcome};
-use paceline_core::schedule::Terms;
+use paceline_core::schedule::RetryPolicy;
 use paceline_core::time::Span;
 use paceline_engine::BodyObserver;
-use paceline_engine::pacing::terms;
+use paceline_engine::pacing::retry_policy;
 use paceline_queue::drain::Verification;
 
 use crate::node::Node;
@@ -24,10 +24,13 @@ impl Node {
         let request = policy.auth.verification(headers)?;
         let method = request.method().clone();
         let classified = policy.reclassify(&method, request.uri().path(), account, &[], &[]);
-        let terms =
-            Terms { max_attempts: 1, max_wait: MAX_WAIT, ..terms(&classified, &method, request.headers(), Some(0)) };
-        let mut course = self.engine.pace(&classified, method, terms);
-        let mut turn = match course.turn().await {
+        let retry_policy = RetryPolicy {
+            max_attempts: 1,
+            max_wait: MAX_WAIT,
+            ..retry_policy(&classified, &method, request.headers(), Some(0))
+        };
+        let mut retry_state = self.engine.pace(&classified, method, retry_policy);
+        let mut turn = match retry_state.turn().await {
             Ok(turn) => turn,
             Err(refusal) => return Some(Verification::Throttled(refusal.retry_after)),
         };
@@ -48,8 +51,8 @@ impl Node {
         };
         let head = AnswerHead::of(&response);
         let status = head.status;
-        let (_, judgement) = course.settle(&mut turn, Attempt::Answered { head, body: response.body() });
-        let mut meter = course.meter(&mut turn, head);
+        let (_, judgement) = retry_state.settle(&mut turn, Attempt::Answered { head, body: response.body() });
+        let mut meter = retry_state.meter(&mut turn, head);
         meter.on_data(response.body());
         meter.on_end();
         Some(match judgement.outcome {
@@ -57,7 +60,7 @@ impl Node {
                 Verification::Throttled(judgement.report.retry_after.unwrap_or(Span::SECOND))
             }
             Outcome::Succeeded if status.is_success() => {
-                self.queue.board.note_acceptance(sent_at);
+                self.queue.lane_status.note_acceptance(sent_at);
                 Verification::Accepted
             }
             Outcome::Refused if status == StatusCode::UNAUTHORIZED => Verification::Unauthorized,

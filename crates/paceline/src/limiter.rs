@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::request::MAX_VALUE;
 use paceline_engine::store::{Counters, OpenCharge, Taken};
 
@@ -61,16 +61,16 @@ impl Limiter {
     #[inline]
     pub fn check_cost(&self, key: &str, cost: u32) -> Verdict<'_> {
         let prepared;
-        let (allowance, key) = match &self.0.limits {
-            Limits::Fixed(allowance) if key.len() <= MAX_VALUE => (allowance, key),
+        let (limit_set, key) = match &self.0.limits {
+            Limits::Fixed(limit_set) if key.len() <= MAX_VALUE => (limit_set, key),
             limits => {
                 prepared = limits.part(key, cost);
-                (prepared.allowance, prepared.key.as_str())
+                (prepared.limit_set, prepared.key.as_str())
             }
         };
-        let part = Part { allowance, key, cost, is_estimate: false };
+        let part = Part { limit_set, key, cost, is_estimate: false };
         let (decision, permit) = self.0.counters.take_for_good(OWNER, part);
-        Verdict { style: &self.0.style, allowance, decision, permit }
+        Verdict { style: &self.0.style, limit_set, decision, permit }
     }
 
     /// Takes `cost` units for `key`, as an estimate that can be settled or cancelled later.
@@ -95,7 +95,7 @@ impl Limiter {
     }
 
     fn reservation<'l>(&'l self, claim: &Claim<'l>, Taken { decision, permit, receipt }: Taken<'l>) -> Reservation {
-        let verdict = Verdict { style: &self.0.style, allowance: claim.parts[0].allowance, decision, permit };
+        let verdict = Verdict { style: &self.0.style, limit_set: claim.parts[0].limit_set, decision, permit };
         Reservation { verdict: verdict.into(), charge: OpenCharge::new(&self.0.counters, claim, receipt) }
     }
 
@@ -131,7 +131,7 @@ impl SharedLimiter {
         let Self(Limiter(limiter), store) = self;
         let claim = Claim::single(OWNER, limiter.limits.part(key, cost));
         let Taken { decision, permit, .. } = store.0.take(&limiter.counters, &claim).await?;
-        Ok(Verdict { style: &limiter.style, allowance: claim.parts[0].allowance, decision, permit })
+        Ok(Verdict { style: &limiter.style, limit_set: claim.parts[0].limit_set, decision, permit })
     }
 
     /// Takes `cost` units for `key`, as an estimate that can be settled or cancelled later.
@@ -183,7 +183,7 @@ impl LimiterBuilder {
 
     /// Checks the limits.
     pub fn build(self) -> Result<Limiter, InvalidLimit> {
-        let limits = Limits::Fixed(Allowance::keyed(self.name.as_deref(), self.limits)?.into());
+        let limits = Limits::Fixed(LimitSet::keyed(self.name.as_deref(), self.limits)?.into());
         Ok(Limiter::new(limits, self.max_keys, self.dialect, self.clock))
     }
 }

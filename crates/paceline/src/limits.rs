@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use paceline_core::claim::{Allowance, Part};
+use paceline_core::claim::{LimitSet, Part};
 use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
 use paceline_core::request::{MAX_VALUE, shorten};
 
 pub(crate) enum Limits {
-    Fixed(Arc<Allowance>),
+    Fixed(Arc<LimitSet>),
     OfQuota(Box<Policy>, usize),
 }
 
@@ -23,12 +23,12 @@ impl Limits {
     pub fn part(&self, key: &str, cost: u32) -> Part<'_> {
         let key = if key.len() > MAX_VALUE { shorten(key) } else { key.into() };
         let (policy, quota) = match self {
-            Self::Fixed(allowance) => return Part::new(allowance, key, cost),
+            Self::Fixed(limit_set) => return Part::new(limit_set, key, cost),
             Self::OfQuota(policy, quota) => (policy, &policy.quotas[*quota]),
         };
         let Some(&last) = quota.per.last() else { return Part::new(&quota.base, "".into(), cost) };
         let key = policy.keys[last].canonical(&key);
-        let allowance = policy.allowance(quota, |index| (index == last).then_some(&key), &Plans::default());
-        Part::new(allowance, key, cost)
+        let limit_set = policy.limit_set(quota, |index| (index == last).then_some(&key), &Plans::default());
+        Part::new(limit_set, key, cost)
     }
 }

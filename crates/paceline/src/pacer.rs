@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::Method;
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::judge::{Attempt, Judge, Judgement, Retries};
 use paceline_core::policy;
-use paceline_core::schedule::{Bounds, Class, Refusal, Terms};
+use paceline_core::schedule::{Bounds, Class, RetryPolicy, TurnRefusal};
 use paceline_core::time::Span;
 use paceline_engine::meter::Amend;
-use paceline_engine::pacing::{self, Course, NoReply, Sender, Turns};
+use paceline_engine::pacing::{self, NoReply, RetryState, Sender, Turns};
 
 use crate::limits::Limits;
 use crate::{Clock, InvalidLimit, Limit, Policy};
@@ -72,10 +72,10 @@ impl Pacer {
 
     /// Waits for one turn. Dropping the future gives up the place in line, at no charge.
     pub async fn turn<'k>(&self, call: impl Into<Call<'k>>) -> Result<Turn, NoTurn> {
-        let mut course = self.course(call.into(), None, |_| {});
-        let mut turn = course.turn().await?;
+        let mut retry_state = self.retry_state(call.into(), None, |_| {});
+        let mut turn = retry_state.turn().await?;
         turn.depart();
-        Ok(Turn { turn, lesson: Some(Judgement::done()) })
+        Ok(Turn { turn, learned: Some(Judgement::done()) })
     }
 
     /// Makes a call in its turn, and again when that is safe and worth it. Returns the last attempt's value.
@@ -83,19 +83,24 @@ impl Pacer {
     where
         F: Future<Output = Tried<T>>,
     {
-        match self.course(call.into(), None, |_| {}).run(&mut Calling(attempt)).await {
+        match self.retry_state(call.into(), None, |_| {}).run(&mut Calling(attempt)).await {
             Ok((tried, _)) => Ok(tried.into_value()),
             Err(NoReply::Refused(refusal)) => Err(refusal.into()),
             Err(NoReply::Abandoned) => unreachable!("a call is abandoned only by dropping it"),
         }
     }
 
-    pub(crate) fn course(&self, call: Call, method: Option<Method>, adjust: impl FnOnce(&mut Terms)) -> Course<'_> {
+    pub(crate) fn retry_state(
+        &self,
+        call: Call,
+        method: Option<Method>,
+        adjust: impl FnOnce(&mut RetryPolicy),
+    ) -> RetryState<'_> {
         let Inner { turns, limits, max_wait, max_attempts } = &*self.0;
         let part = Part { is_estimate: call.is_estimate, ..limits.part(call.key, call.cost) };
         let claim = Claim::single(Owner::named(&part.key, true), part);
         let retries = Retries { throttled: true, unknown: call.idempotent };
-        let mut terms = Terms {
+        let mut retry_policy = RetryPolicy {
             class: Class::Direct,
             urgency: call.urgency,
             retries,
@@ -103,8 +108,8 @@ impl Pacer {
             max_wait: *max_wait,
             bytes: Some(0),
         };
-        adjust(&mut terms);
-        Course::new(turns, claim, method, terms)
+        adjust(&mut retry_policy);
+        RetryState::new(turns, claim, method, retry_policy)
     }
 }
 
@@ -160,7 +165,7 @@ impl PacerBuilder {
     /// Checks the limits.
     pub fn build(self) -> Result<Pacer, InvalidLimit> {
         let Self { name, limits, clock, bounds, max_wait, max_attempts } = self;
-        let limits = Limits::Fixed(Allowance::keyed(name.as_deref(), limits)?.into());
+        let limits = Limits::Fixed(LimitSet::keyed(name.as_deref(), limits)?.into());
         Ok(Pacer(Arc::new(Inner { turns: Turns::new(bounds, clock.0), limits, max_wait, max_attempts })))
     }
 }
@@ -266,7 +271,7 @@ impl<A: FnMut() -> F, F: Future<Output = Tried<T>>, T> Sender for Calling<A> {
 pub struct Turn {
     turn: pacing::Turn,
     /// What the pacer learns when the turn ends. A call that was not made teaches nothing.
-    lesson: Option<Judgement>,
+    learned: Option<Judgement>,
 }
 
 impl Turn {
@@ -277,21 +282,21 @@ impl Turn {
 
     /// Gives the turn's units back, because the call was not made.
     pub fn cancel(mut self) {
-        self.lesson = None;
+        self.learned = None;
         self.turn.cancel();
     }
 
     /// Says that the upstream throttled the call, and perhaps how long to wait. The key pauses, and then goes more slowly
     /// until enough turns have ended without a throttle.
     pub fn throttled(mut self, retry_after: Option<Duration>) {
-        self.lesson = Some(Judgement::throttled(retry_after.map(Into::into)));
+        self.learned = Some(Judgement::throttled(retry_after.map(Into::into)));
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        if let Some(lesson) = &self.lesson {
-            self.turn.learn(lesson);
+        if let Some(learned) = &self.learned {
+            self.turn.learn(learned);
         }
     }
 }
@@ -311,8 +316,8 @@ pub struct NoTurn {
     pub retry_after: Duration,
 }
 
-impl From<Refusal> for NoTurn {
-    fn from(refusal: Refusal) -> Self {
+impl From<TurnRefusal> for NoTurn {
+    fn from(refusal: TurnRefusal) -> Self {
         Self { retry_after: refusal.retry_after.into() }
     }
 }

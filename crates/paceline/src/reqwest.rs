@@ -7,12 +7,12 @@ use bytes::Bytes;
 use http::Extensions;
 use http::request::Parts;
 use paceline_core::answer::AnswerHead;
-use paceline_core::headers::Wishes;
+use paceline_core::headers::RequestPreferences;
 use paceline_core::judge::{Attempt, Judge, OUTCOME_HEADER, Outcome};
 use paceline_core::policy::{self, Responses, is_idempotent};
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::time::Span;
-use paceline_engine::pacing::{Course, MAX_ERROR_BODY, NoReply, Sender, Turn, terms};
+use paceline_engine::pacing::{MAX_ERROR_BODY, NoReply, RetryState, Sender, Turn, retry_policy};
 use paceline_engine::{Body, Denial, Engine, RequestId, RequestView};
 use reqwest::{Request, Response, ResponseBuilderExt, Url};
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, Error, Middleware, Next, Result};
@@ -78,27 +78,27 @@ impl Pace {
 
     async fn send(
         &self,
-        mut course: Course<'_>,
+        mut retry_state: RetryState<'_>,
         mut request: Request,
         extensions: &mut Extensions,
         next: Next<'_>,
         style: &Responses,
     ) -> Result<Response> {
-        course.negotiate_encoding(request.headers_mut());
+        retry_state.negotiate_encoding(request.headers_mut());
         let url = request.url().clone();
         let mut sender =
             NextMiddleware { next, request: Some(request), extensions, follows_no_redirect: self.follows_no_redirect };
-        let ran = course.run(&mut sender).await;
-        extensions.insert(course.attempts.outcome);
+        let ran = retry_state.run(&mut sender).await;
+        extensions.insert(retry_state.attempts.outcome);
         let (Received { mut response, url, .. }, turn) = match ran {
             Ok((received, turn)) => (received?, turn),
             Err(NoReply::Refused(refusal)) => return Ok(made_up(&refusal.problem(), style, url)),
             Err(NoReply::Abandoned) => unreachable!("a request is abandoned only by dropping it"),
         };
         if let Some(turn) = turn {
-            course.hold(turn, &mut response);
+            retry_state.hold(turn, &mut response);
         }
-        if let Some(outcome) = course.attempts.outcome.header() {
+        if let Some(outcome) = retry_state.attempts.outcome.header() {
             response.headers_mut().insert(&OUTCOME_HEADER, outcome);
         }
         Ok(at(url, response.map(reqwest::Body::wrap)))
@@ -164,20 +164,21 @@ impl Middleware for Pace {
         let (method, body) = (request.method().clone(), request.body().map_or(Some(&[][..]), reqwest::Body::as_bytes));
         match &*self.rules {
             Rules::Keyed(pacer, key) => {
-                let wishes = Wishes::read(request.headers());
-                let course = pacer.course(Call::new(&key(&request)), Some(method.clone()), |terms| {
-                    terms.urgency = wishes.urgency.unwrap_or(terms.urgency);
-                    terms.max_wait = wishes.wait.map_or(terms.max_wait, |wait| wait.min(terms.max_wait));
-                    terms.max_attempts = if body.is_some() { terms.max_attempts } else { 1 };
-                    terms.retries.unknown = is_idempotent(&method);
-                    terms.bytes = body.map(<[u8]>::len).or(terms.bytes);
+                let preferences = RequestPreferences::read(request.headers());
+                let retry_state = pacer.retry_state(Call::new(&key(&request)), Some(method.clone()), |retry_policy| {
+                    retry_policy.urgency = preferences.urgency.unwrap_or(retry_policy.urgency);
+                    retry_policy.max_wait =
+                        preferences.wait.map_or(retry_policy.max_wait, |wait| wait.min(retry_policy.max_wait));
+                    retry_policy.max_attempts = if body.is_some() { retry_policy.max_attempts } else { 1 };
+                    retry_policy.retries.unknown = is_idempotent(&method);
+                    retry_policy.bytes = body.map(<[u8]>::len).or(retry_policy.bytes);
                 });
-                self.send(course, request, extensions, next, &Responses::default()).await
+                self.send(retry_state, request, extensions, next, &Responses::default()).await
             }
             Rules::Policy(policy, engine) => {
                 let refuse = |problem: &Problem| Ok(made_up(problem, &policy.responses, request.url().clone()));
                 let Some(mut view) = Outgoing::of(&request, body) else {
-                    return refuse(&Problem::new(Kind::BadRequest, "The URL is not valid."));
+                    return refuse(&Problem::new(ProblemKind::BadRequest, "The URL is not valid."));
                 };
                 let reservation = match engine.admit(policy, &mut view).await {
                     Ok(reservation) => reservation,
@@ -185,8 +186,9 @@ impl Middleware for Pace {
                     Err(Denial::OverQuota(_)) => unreachable!("a caller enforces no quota"),
                 };
                 let classified = &reservation.evaluation.request;
-                let terms = terms(classified, &method, request.headers(), body.map(<[u8]>::len));
-                self.send(engine.pace(classified, method, terms), request, extensions, next, &policy.responses).await
+                let retry_policy = retry_policy(classified, &method, request.headers(), body.map(<[u8]>::len));
+                self.send(engine.pace(classified, method, retry_policy), request, extensions, next, &policy.responses)
+                    .await
             }
         }
     }

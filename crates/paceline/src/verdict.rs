@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
-use paceline_core::claim::Allowance;
-use paceline_core::decision::{Decision, Ruling};
+use paceline_core::claim::LimitSet;
+use paceline_core::decision::{Decision, OwnedDecision};
 use paceline_core::headers::{self, Dialect};
 use paceline_engine::Clock;
 use paceline_engine::store::Permit;
@@ -16,7 +16,7 @@ use crate::Limit;
 #[must_use]
 pub struct Verdict<'l> {
     pub(crate) style: &'l HeaderStyle,
-    pub(crate) allowance: &'l Arc<Allowance>,
+    pub(crate) limit_set: &'l Arc<LimitSet>,
     pub(crate) decision: Decision<'l>,
     pub(crate) permit: Option<Permit>,
 }
@@ -35,23 +35,23 @@ impl Verdict<'_> {
 
     /// If admitted, the limit with the least remaining; if refused, the one with the longest wait.
     pub fn limit(&self) -> Option<&Limit> {
-        self.decision.standing.map(|standing| standing.limit())
+        self.decision.limit_status.map(|limit_status| limit_status.limit())
     }
 
     /// The units left of that limit.
     pub fn remaining(&self) -> Option<u32> {
-        self.decision.standing.map(|standing| standing.remaining)
+        self.decision.limit_status.map(|limit_status| limit_status.remaining)
     }
 
     /// If admitted, the time until that limit is whole again; if refused, the wait.
     pub fn reset(&self) -> Option<Duration> {
-        self.decision.standing.map(|standing| standing.reset.into())
+        self.decision.limit_status.map(|limit_status| limit_status.reset.into())
     }
 
     /// Adds the `RateLimit` headers, and `Retry-After` where it applies, to a response's.
     pub fn write_headers(&self, headers: &mut HeaderMap) {
         let now = || self.style.clock.now().wall;
-        headers::write(headers, self.style.dialect, &[self.allowance], &self.decision, now);
+        headers::write(headers, self.style.dialect, &[self.limit_set], &self.decision, now);
     }
 }
 
@@ -74,22 +74,27 @@ pub(crate) struct HeaderStyle {
 /// A verdict that borrows nothing from its limiter, and so can wait for a response.
 pub(crate) struct OwnedVerdict {
     style: HeaderStyle,
-    allowance: Arc<Allowance>,
-    ruling: Ruling,
+    limit_set: Arc<LimitSet>,
+    owned_decision: OwnedDecision,
     #[cfg_attr(not(feature = "tower"), expect(dead_code, reason = "it is held for its drop"))]
     pub permit: Option<Permit>,
 }
 
 impl From<Verdict<'_>> for OwnedVerdict {
-    fn from(Verdict { style, allowance, decision, permit }: Verdict) -> Self {
-        Self { style: style.clone(), allowance: allowance.clone(), ruling: decision.detach(|_| Some(0)), permit }
+    fn from(Verdict { style, limit_set, decision, permit }: Verdict) -> Self {
+        Self {
+            style: style.clone(),
+            limit_set: limit_set.clone(),
+            owned_decision: decision.detach(|_| Some(0)),
+            permit,
+        }
     }
 }
 
 impl OwnedVerdict {
     /// The verdict again, without its units in flight.
     pub fn view(&self) -> Verdict<'_> {
-        let decision = self.ruling.attach(|_| &self.allowance);
-        Verdict { style: &self.style, allowance: &self.allowance, decision, permit: None }
+        let decision = self.owned_decision.attach(|_| &self.limit_set);
+        Verdict { style: &self.style, limit_set: &self.limit_set, decision, permit: None }
     }
 }

@@ -52,10 +52,10 @@ impl Spool {
                     "row {number} was sent before under another id; have the ids changed?"
                 );
                 let claim = row.classified.claim(&row.classified.route.pace, &plans).capped();
-                for part in claim.parts.into_iter().filter(|part| !part.allowance.limits.is_empty()) {
-                    let scopes = loads.entry(part.allowance.id).or_default();
+                for part in claim.parts.into_iter().filter(|part| !part.limit_set.limits.is_empty()) {
+                    let scopes = loads.entry(part.limit_set.id).or_default();
                     if scopes.len() < MAX_SCOPES || scopes.contains_key(&part.key) {
-                        let (_, units) = scopes.entry(part.key).or_insert_with(|| (part.allowance.clone(), 0));
+                        let (_, units) = scopes.entry(part.key).or_insert_with(|| (part.limit_set.clone(), 0));
                         *units += u64::from(part.cost);
                     }
                 }
@@ -69,7 +69,7 @@ impl Spool {
         let mut file = file.into_inner().map_err(|error| error.into_error())?;
         file.rewind()?;
         let scopes = loads.values().flat_map(HashMap::values);
-        let times = scopes.flat_map(|(allowance, units)| allowance.limits.iter().map(|limit| limit.time_for(*units)));
+        let times = scopes.flat_map(|(limit_set, units)| limit_set.limits.iter().map(|limit| limit.time_for(*units)));
         Ok(Self { count, duration: times.max().unwrap_or_default(), file: BufReader::new(file) })
     }
 

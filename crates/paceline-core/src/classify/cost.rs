@@ -5,7 +5,7 @@ use http::header::CONTENT_LENGTH;
 
 use super::Facts;
 use crate::policy::{Cost, CostSource, CostTerm, Policy, Side};
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 use crate::request::json::{Found, Slot};
 use crate::request::parse_units;
 
@@ -14,7 +14,7 @@ impl Cost {
     pub(super) fn read(&self, policy: &Policy, facts: &Facts, json: Option<&Found>) -> Result<u32, Problem<'static>> {
         let mut sum = 0_u32;
         for CostTerm { source, default } in &self.0 {
-            let missing = || Problem::new(Kind::KeyMissing, format!("The request's cost needs {source}."));
+            let missing = || Problem::new(ProblemKind::KeyMissing, format!("The request's cost needs {source}."));
             let units = source.read(policy, facts, json)?.or(*default).ok_or_else(missing)?;
             sum = sum.saturating_add(units);
         }
@@ -49,7 +49,7 @@ impl CostSource {
 }
 
 fn invalid(message: String) -> Problem<'static> {
-    Problem::new(Kind::KeyInvalid, message)
+    Problem::new(ProblemKind::KeyInvalid, message)
 }
 
 fn in_header(name: &HeaderName, facts: &Facts) -> Result<Option<u32>, Problem<'static>> {

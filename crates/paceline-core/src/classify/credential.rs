@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request};
 
 use crate::claim::Owner;
 use crate::policy::{ANONYMOUS, Auth, Route};
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 use crate::request::credential::{LENIENT_BASE64, digest, digest_name};
 
 static USUAL_HEADERS: [HeaderName; 8] = [
@@ -68,11 +68,12 @@ impl Auth {
         let mut values = headers.get_all(name).iter();
         match (values.next().filter(|value| !value.is_empty()), values.next()) {
             (_, Some(_)) => {
-                Err(Problem::new(Kind::BadRequest, format!("The request has more than one {name} header.")))
+                Err(Problem::new(ProblemKind::BadRequest, format!("The request has more than one {name} header.")))
             }
-            (None, _) if route.auth => {
-                Err(Problem::new(Kind::Unauthorized, format!("The request needs a credential in the {name} header.")))
-            }
+            (None, _) if route.auth => Err(Problem::new(
+                ProblemKind::Unauthorized,
+                format!("The request needs a credential in the {name} header."),
+            )),
             (value, _) => Ok(value),
         }
     }
@@ -133,7 +134,7 @@ impl Auth {
     ) -> Result<Account, Problem<'static>> {
         match self.credential(route, headers)?.map(find) {
             Some(Some(account)) => Ok(account),
-            Some(None) if route.auth => Err(Problem::new(Kind::Unauthorized, "The credential is not known.")),
+            Some(None) if route.auth => Err(Problem::new(ProblemKind::Unauthorized, "The credential is not known.")),
             _ => Ok(Account::anonymous()),
         }
     }

@@ -16,11 +16,11 @@ use http::request::Parts;
 use http::{HeaderMap, Method};
 use smallvec::SmallVec;
 
-use crate::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part};
+use crate::claim::{Claim, KEY_SEPARATOR, LimitSet, Owner, Part};
 use crate::headers::Advertised;
 use crate::plans::{Plans, Source};
 use crate::policy::{ACCOUNT, ALL_ACCOUNTS, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route, Side};
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 use crate::request::path;
 
 /// The parts of a request that keys are read from.
@@ -53,13 +53,13 @@ pub struct Classified<'p> {
 
 fn refuse_compressed(head: &Parts) -> Result<(), Problem<'static>> {
     if head.headers.get_all(CONTENT_ENCODING).iter().any(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity")) {
-        return Err(Problem::new(Kind::UnsupportedEncoding, "This route cannot take a compressed body."));
+        return Err(Problem::new(ProblemKind::UnsupportedEncoding, "This route cannot take a compressed body."));
     }
     Ok(())
 }
 
 fn not_in_hand(policy: &Policy) -> Problem<'static> {
-    Problem::new(Kind::TooLarge, format!("This route takes a body of at most {} bytes.", policy.server.max_body))
+    Problem::new(ProblemKind::TooLarge, format!("This route takes a body of at most {} bytes.", policy.server.max_body))
 }
 
 impl Policy {
@@ -149,7 +149,9 @@ impl Policy {
             match key.read(self, route, &facts, || in_body.as_ref()?.value(index))? {
                 Some(value) => values.push((index, value)),
                 None if key.optional => {}
-                None => return Err(Problem::new(Kind::KeyMissing, format!("The request needs {}.", key.source))),
+                None => {
+                    return Err(Problem::new(ProblemKind::KeyMissing, format!("The request needs {}.", key.source)));
+                }
             }
         }
         let mut classified = Classified { policy: self, route, owner: facts.account.owner, values, costs: Vec::new() };
@@ -177,12 +179,12 @@ impl Policy {
     }
 
     /// The limits of `quota` for the keys' values that `value` gives: the last key whose plan names it wins.
-    pub fn allowance<'q, 'v>(
+    pub fn limit_set<'q, 'v>(
         &self,
         quota: &'q Quota,
         value: impl Fn(KeyIndex) -> Option<&'v str>,
         plans: &Plans,
-    ) -> &'q Arc<Allowance> {
+    ) -> &'q Arc<LimitSet> {
         if quota.plans.is_empty() {
             return &quota.base;
         }
@@ -190,13 +192,13 @@ impl Policy {
             let (plan, _) = self.plan(key, value(key)?, plans)?;
             quota.plans.iter().find(|(name, _)| name == plan)
         });
-        under_plan.map_or(&quota.base, |(_, allowance)| allowance)
+        under_plan.map_or(&quota.base, |(_, limit_set)| limit_set)
     }
 
     /// The same, for the counter whose keys' values are `joined`.
-    pub fn allowance_of_counter<'q>(&self, quota: &'q Quota, joined: &str, plans: &Plans) -> &'q Arc<Allowance> {
+    pub fn limit_set_of_counter<'q>(&self, quota: &'q Quota, joined: &str, plans: &Plans) -> &'q Arc<LimitSet> {
         let value = |key| joined.split(KEY_SEPARATOR).nth(quota.per.iter().position(|&own| own == key)?);
-        self.allowance(quota, value, plans)
+        self.limit_set(quota, value, plans)
     }
 }
 
@@ -223,7 +225,7 @@ impl<'p> Classified<'p> {
         for &index in quotas {
             let quota = &self.policy.quotas[index];
             if let (Some(key), Some(cost)) = (self.counter_key(quota), self.cost(index)) {
-                parts.push(Part::new(self.policy.allowance(quota, |key| self.value(key), plans), key, cost));
+                parts.push(Part::new(self.policy.limit_set(quota, |key| self.value(key), plans), key, cost));
             }
         }
         Claim { owner: self.owner, parts }
@@ -239,20 +241,20 @@ impl<'p> Classified<'p> {
 
     /// The change of plan that an advertised limit implies: the key, and the plan or `None` for the base limits.
     pub fn plan_advertised(&self, claim: &Claim, advertised: &Advertised) -> Option<(KeyIndex, Option<&'p str>)> {
-        let has_it = |allowance: &Allowance| {
-            allowance.limits.iter().any(|l| l.quantity == advertised.quantity && Some(l.period) == advertised.window)
+        let has_it = |limit_set: &LimitSet| {
+            limit_set.limits.iter().any(|l| l.quantity == advertised.quantity && Some(l.period) == advertised.window)
         };
-        let is_named = |part: &&Part| Some(part.allowance.name.as_str()) == advertised.scope.as_deref();
+        let is_named = |part: &&Part| Some(part.limit_set.name.as_str()) == advertised.scope.as_deref();
         let meant =
             || claim.parts.iter().filter(|part| is_named(part) || !claim.parts.iter().any(|part| is_named(&part)));
-        if meant().any(|part| has_it(part.allowance)) {
+        if meant().any(|part| has_it(part.limit_set)) {
             return None;
         }
         meant().find_map(|part| {
             let quota =
-                self.route.pace.iter().map(|&q| &self.policy.quotas[q]).find(|q| q.base.id == part.allowance.id)?;
-            let plans = quota.plans.iter().map(|(name, allowance)| (Some(name.as_str()), allowance));
-            let (plan, _) = [(None, &quota.base)].into_iter().chain(plans).find(|(_, allowance)| has_it(allowance))?;
+                self.route.pace.iter().map(|&q| &self.policy.quotas[q]).find(|q| q.base.id == part.limit_set.id)?;
+            let plans = quota.plans.iter().map(|(name, limit_set)| (Some(name.as_str()), limit_set));
+            let (plan, _) = [(None, &quota.base)].into_iter().chain(plans).find(|(_, limit_set)| has_it(limit_set))?;
             Some((*quota.per.last()?, plan))
         })
     }

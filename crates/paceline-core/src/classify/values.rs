@@ -4,7 +4,7 @@ use compact_str::CompactString;
 
 use super::Facts;
 use crate::policy::{Key, KeySource, Policy, Route};
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 use crate::request::path::Segments;
 use crate::request::{MAX_VALUE, address};
 
@@ -47,6 +47,6 @@ impl Key {
     }
 
     fn invalid(&self, fault: &str) -> Problem<'static> {
-        Problem::new(Kind::KeyInvalid, format!("In this request, {} {fault}.", self.source))
+        Problem::new(ProblemKind::KeyInvalid, format!("In this request, {} {fault}.", self.source))
     }
 }

@@ -5,7 +5,7 @@ mod read;
 mod write;
 
 use http::HeaderName;
-pub use prefer::Wishes;
+pub use prefer::RequestPreferences;
 pub use read::{Advertised, Budget, Report};
 pub use write::write;
 

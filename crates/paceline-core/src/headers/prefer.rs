@@ -13,7 +13,7 @@ const RESPOND_ASYNC: &[u8] = b"respond-async";
 
 /// A request's `Priority` (RFC 9218) and `Prefer` (RFC 7240). What is malformed is ignored, as both require.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Wishes {
+pub struct RequestPreferences {
     /// `Priority: u=N`, from 0, the most urgent, to 7.
     pub urgency: Option<u8>,
     /// `Prefer: wait=N`.
@@ -22,7 +22,7 @@ pub struct Wishes {
     pub respond_async: bool,
 }
 
-impl Wishes {
+impl RequestPreferences {
     /// The urgency on a route with `queue`, unless the request names another.
     pub const QUEUED_URGENCY: u8 = 5;
 
@@ -37,15 +37,15 @@ impl Wishes {
             let ListEntry::Item(item) = dictionary.get("u")? else { return None };
             u8::try_from(i64::from(item.bare_item.as_integer()?)).ok().filter(|&urgency| urgency <= 7)
         });
-        let mut wishes = Self { urgency, ..Self::default() };
-        for (name, value) in headers.get_all(&PREFER).iter().flat_map(preferences).flat_map(pairs) {
+        let mut preferences = Self { urgency, ..Self::default() };
+        for (name, value) in headers.get_all(&PREFER).iter().flat_map(split_preferences).flat_map(pairs) {
             if name.eq_ignore_ascii_case(WAIT) {
                 let seconds = str::from_utf8(value).ok().and_then(|text| text.trim_matches('"').parse().ok());
-                wishes.wait = wishes.wait.or(seconds.map(Span::secs));
+                preferences.wait = preferences.wait.or(seconds.map(Span::secs));
             }
-            wishes.respond_async |= name.eq_ignore_ascii_case(RESPOND_ASYNC);
+            preferences.respond_async |= name.eq_ignore_ascii_case(RESPOND_ASYNC);
         }
-        wishes
+        preferences
     }
 
     /// Takes `wait` and `respond-async` out of `Prefer`, since the queue has met them. The others are the upstream's.
@@ -56,7 +56,8 @@ impl Wishes {
             let name = pairs(preference).next().unwrap_or_default().0;
             name.eq_ignore_ascii_case(WAIT) || name.eq_ignore_ascii_case(RESPOND_ASYNC)
         };
-        let others: Vec<&[u8]> = lines.iter().flat_map(preferences).filter(|preference| !is_met(preference)).collect();
+        let others: Vec<&[u8]> =
+            lines.iter().flat_map(split_preferences).filter(|preference| !is_met(preference)).collect();
         if !others.is_empty() {
             headers.insert(&PREFER, others.join(&b", "[..]).try_into().expect("each piece was valid"));
         }
@@ -64,7 +65,7 @@ impl Wishes {
 }
 
 /// The items of a `Prefer` line. A comma inside a quoted string separates nothing.
-fn preferences(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+fn split_preferences(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
     let mut is_quoted = false;
     let mut is_escaped = false;
     let is_separator = move |&byte: &u8| {

@@ -8,8 +8,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use smallvec::SmallVec;
 
 use super::{Dialect, POLICY, RATELIMIT, Report, field_of};
-use crate::claim::Allowance;
-use crate::decision::{Decision, Standing};
+use crate::claim::LimitSet;
+use crate::decision::{Decision, LimitStatus};
 use crate::limit::{Algorithm, Limit};
 use crate::time::{Span, Wall};
 
@@ -28,40 +28,40 @@ static X_RATELIMIT: [HeaderName; 3] = [
 pub fn write(
     headers: &mut HeaderMap,
     dialect: Dialect,
-    quotas: &[&Allowance],
+    quotas: &[&LimitSet],
     decision: &Decision,
     now: impl Fn() -> Wall,
 ) {
     // A request that can never fit has no reset to wait for.
-    let Some(standing) = decision.standing.as_ref().filter(|_| !decision.can_never_fit()) else { return };
+    let Some(limit_status) = decision.limit_status.as_ref().filter(|_| !decision.can_never_fit()) else { return };
     if let Some(seconds) = decision.retry_after() {
         let theirs = headers.contains_key(RETRY_AFTER).then(|| Report::read(headers, now()).retry_after).flatten();
         if theirs.is_none_or(|theirs| theirs < Span::secs(seconds)) {
             headers.insert(RETRY_AFTER, number(seconds));
         }
     }
-    if headers.keys().any(|name| field_of(name).is_some()) && !displace(headers, standing, now()) {
+    if headers.keys().any(|name| field_of(name).is_some()) && !displace(headers, limit_status, now()) {
         return;
     }
 
     if dialect != Dialect::XRateLimit {
-        headers.insert(POLICY, policy(dialect, quotas, standing));
+        headers.insert(POLICY, policy(dialect, quotas, limit_status));
     }
-    let reset = standing.reset.ceil_secs();
+    let reset = limit_status.reset.ceil_secs();
     if dialect == Dialect::Draft10 {
-        let name = policy_name(standing.allowance, standing.limit());
-        headers.insert(RATELIMIT, value(format!("\"{name}\";r={};t={reset}", standing.remaining)));
+        let name = policy_name(limit_status.limit_set, limit_status.limit());
+        headers.insert(RATELIMIT, value(format!("\"{name}\";r={};t={reset}", limit_status.remaining)));
     } else {
         let [limit, remaining, reset_name] = if dialect == Dialect::Draft06 { &DRAFT_06 } else { &X_RATELIMIT };
-        headers.insert(limit, number(standing.limit().quantity.into()));
-        headers.insert(remaining, number(standing.remaining.into()));
+        headers.insert(limit, number(limit_status.limit().quantity.into()));
+        headers.insert(remaining, number(limit_status.remaining.into()));
         headers.insert(reset_name, number(reset));
     }
 }
 
 /// Removes the upstream's headers, unless they are tighter than ours.
 #[cold]
-fn displace(headers: &mut HeaderMap, ours: &Standing, now: Wall) -> bool {
+fn displace(headers: &mut HeaderMap, ours: &LimitStatus, now: Wall) -> bool {
     let report = Report::read(headers, now);
     let tighter = |remaining: u64, reset: Span| (remaining, ours.reset) < (ours.remaining.into(), reset);
     if report.budgets.iter().any(|theirs| tighter(theirs.remaining, theirs.reset.unwrap_or_default())) {
@@ -75,43 +75,43 @@ fn displace(headers: &mut HeaderMap, ours: &Standing, now: Wall) -> bool {
 }
 
 /// `RateLimit-Policy` for a claim of one quota, unless two of its limits have the same quantity.
-fn prepare_policy(allowance: &Allowance, dialect: Dialect) -> Option<HeaderValue> {
-    let limits = &allowance.limits;
+fn prepare_policy(limit_set: &LimitSet, dialect: Dialect) -> Option<HeaderValue> {
+    let limits = &limit_set.limits;
     let twins = limits.iter().enumerate().any(|(i, a)| limits[..i].iter().any(|b| a.quantity == b.quantity));
-    (!twins).then(|| render_policy(dialect, limits.iter().map(|limit| (allowance, limit))))
+    (!twins).then(|| render_policy(dialect, limits.iter().map(|limit| (limit_set, limit))))
 }
 
-fn policy(dialect: Dialect, quotas: &[&Allowance], standing: &Standing) -> HeaderValue {
-    let cache = &standing.allowance.policy_headers[usize::from(dialect == Dialect::Draft10)];
+fn policy(dialect: Dialect, quotas: &[&LimitSet], limit_status: &LimitStatus) -> HeaderValue {
+    let cache = &limit_status.limit_set.policy_headers[usize::from(dialect == Dialect::Draft10)];
     if quotas.len() == 1
-        && let Some(value) = cache.get_or_init(|| prepare_policy(standing.allowance, dialect))
+        && let Some(value) = cache.get_or_init(|| prepare_policy(limit_status.limit_set, dialect))
     {
         return value.clone();
     }
-    let mut listed: SmallVec<[(&Allowance, &Limit); 8]> = SmallVec::new();
-    for &allowance in quotas.iter().filter(|allowance| !allowance.shadow) {
-        for limit in &allowance.limits {
+    let mut listed: SmallVec<[(&LimitSet, &Limit); 8]> = SmallVec::new();
+    for &limit_set in quotas.iter().filter(|limit_set| !limit_set.shadow) {
+        for limit in &limit_set.limits {
             // Draft 06 ties `RateLimit-Limit` to a policy by its number, so the one reported wins among equals.
             match listed.iter_mut().find(|(_, other)| dialect == Dialect::Draft06 && other.quantity == limit.quantity) {
-                Some(twin) if std::ptr::eq(limit, standing.limit()) => *twin = (allowance, limit),
+                Some(twin) if std::ptr::eq(limit, limit_status.limit()) => *twin = (limit_set, limit),
                 Some(_) => {}
-                None => listed.push((allowance, limit)),
+                None => listed.push((limit_set, limit)),
             }
         }
     }
     render_policy(dialect, listed.into_iter())
 }
 
-fn render_policy<'a>(dialect: Dialect, limits: impl Iterator<Item = (&'a Allowance, &'a Limit)>) -> HeaderValue {
+fn render_policy<'a>(dialect: Dialect, limits: impl Iterator<Item = (&'a LimitSet, &'a Limit)>) -> HeaderValue {
     let mut text = String::with_capacity(256);
-    for (allowance, limit) in limits {
+    for (limit_set, limit) in limits {
         let comma = if text.is_empty() { "" } else { ", " };
-        write_item(&mut text, comma, dialect, allowance, limit).expect("a string takes any text");
+        write_item(&mut text, comma, dialect, limit_set, limit).expect("a string takes any text");
     }
     value(text)
 }
 
-fn write_item(out: &mut String, comma: &str, dialect: Dialect, quota: &Allowance, limit: &Limit) -> std::fmt::Result {
+fn write_item(out: &mut String, comma: &str, dialect: Dialect, quota: &LimitSet, limit: &Limit) -> std::fmt::Result {
     let (quantity, seconds) = (limit.quantity, limit.seconds());
     if dialect == Dialect::Draft10 {
         write!(out, "{comma}\"{}\";q={quantity}", policy_name(quota, limit))?;
@@ -128,10 +128,10 @@ fn write_item(out: &mut String, comma: &str, dialect: Dialect, quota: &Allowance
 }
 
 /// The quota's name, with as much after a dot as it takes to tell its limits apart.
-fn policy_name(allowance: &Allowance, limit: &Limit) -> String {
-    let name = &allowance.name;
-    let same_period = allowance.limits.iter().filter(|other| other.period == limit.period).count();
-    match (allowance.limits.len(), limit.algorithm) {
+fn policy_name(limit_set: &LimitSet, limit: &Limit) -> String {
+    let name = &limit_set.name;
+    let same_period = limit_set.limits.iter().filter(|other| other.period == limit.period).count();
+    match (limit_set.limits.len(), limit.algorithm) {
         (1, _) => name.clone(),
         (_, Algorithm::InFlight) => format!("{name}.in_flight"),
         _ if same_period == 1 => format!("{name}.{}s", limit.seconds()),

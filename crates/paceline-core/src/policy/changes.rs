@@ -6,8 +6,8 @@ use crate::limit::Limit;
 fn all_limits(quota: &Quota) -> impl Iterator<Item = &Limit> {
     [&quota.base]
         .into_iter()
-        .chain(quota.plans.iter().map(|(_, allowance)| allowance))
-        .flat_map(|allowance| &allowance.limits)
+        .chain(quota.plans.iter().map(|(_, limit_set)| limit_set))
+        .flat_map(|limit_set| &limit_set.limits)
 }
 
 impl Policy {

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Policy, Quota, Route};
 use crate::answer::TrueCost;
-use crate::claim::Allowance;
+use crate::claim::LimitSet;
 
 /// Each route with its limits.
 impl Display for Policy {
@@ -71,7 +71,7 @@ impl Policy {
         quota
             .plans
             .iter()
-            .try_for_each(|(plan, allowance)| writeln!(f, "    on the plan {plan}: {}", limits(allowance)))
+            .try_for_each(|(plan, limit_set)| writeln!(f, "    on the plan {plan}: {}", limits(limit_set)))
     }
 }
 
@@ -93,7 +93,7 @@ fn describe_charge(f: &mut Formatter<'_>, quota: &Quota) -> fmt::Result {
     Ok(())
 }
 
-fn limits(allowance: &Allowance) -> String {
-    let each: Vec<String> = allowance.limits.iter().map(ToString::to_string).collect();
+fn limits(limit_set: &LimitSet) -> String {
+    let each: Vec<String> = limit_set.limits.iter().map(ToString::to_string).collect();
     if each.is_empty() { "no limit".into() } else { each.join(" and ") }
 }

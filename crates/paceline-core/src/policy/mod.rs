@@ -29,8 +29,8 @@ pub use settings::{
     ALL_ACCOUNTS, ANONYMOUS, Auth, CounterSettings, ErrorFields, QueueSettings, Responses, Server, Tls, Upstream,
 };
 
-use crate::claim::Allowance;
-use crate::headers::Wishes;
+use crate::claim::LimitSet;
+use crate::headers::RequestPreferences;
 use crate::request::json::JsonKeys;
 use crate::request::router::Router;
 
@@ -80,9 +80,9 @@ pub struct Quota {
     /// What a request reserves, in place of its route's `cost`.
     pub cost: Option<Cost>,
     /// The limits without a plan.
-    pub base: Arc<Allowance>,
+    pub base: Arc<LimitSet>,
     /// The limits under each plan that names this quota.
-    pub plans: Vec<(CompactString, Arc<Allowance>)>,
+    pub plans: Vec<(CompactString, Arc<LimitSet>)>,
 }
 
 /// What happens to the requests that match a pattern.
@@ -146,8 +146,8 @@ impl Route {
     }
 
     /// The urgency of a request, which on a route with `queue` is low by default.
-    pub fn urgency(&self, wishes: Wishes) -> u8 {
-        wishes.urgency.unwrap_or(if self.queue.is_some() { Wishes::QUEUED_URGENCY } else { 3 })
+    pub fn urgency(&self, preferences: RequestPreferences) -> u8 {
+        preferences.urgency.unwrap_or(if self.queue.is_some() { RequestPreferences::QUEUED_URGENCY } else { 3 })
     }
 
     /// Whether it queues or paces its requests.

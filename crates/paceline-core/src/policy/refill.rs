@@ -15,8 +15,8 @@ impl Refills {
     /// Those of a policy.
     pub fn of(policy: &Policy) -> Self {
         let limits = |quota: &Quota| {
-            let allowances = quota.plans.iter().map(|(_, allowance)| allowance).chain([&quota.base]);
-            (quota.base.id, allowances.flat_map(|allowance| allowance.limits.iter().copied()).collect())
+            let limit_sets = quota.plans.iter().map(|(_, limit_set)| limit_set).chain([&quota.base]);
+            (quota.base.id, limit_sets.flat_map(|limit_set| limit_set.limits.iter().copied()).collect())
         };
         Self(policy.quotas.iter().map(limits).collect())
     }
@@ -28,7 +28,7 @@ impl Refills {
 
     /// When the counters are whole at any of those rates. That is put off by one period at most, or a large plan's
     /// keys would stay for as long as a small plan needs to refill them.
-    pub fn whole_at<'c>(
+    pub fn full_at<'c>(
         &self,
         quota: QuotaId,
         counters: impl IntoIterator<Item = &'c Counter>,

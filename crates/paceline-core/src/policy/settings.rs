@@ -9,7 +9,7 @@ use ipnet::IpNet;
 
 use crate::answer::AnswerMatch;
 use crate::headers::Dialect;
-use crate::problem::{ErrorStyle, Kind, Problem};
+use crate::problem::{ErrorStyle, Problem, ProblemKind};
 use crate::request::MAX_VALUE;
 use crate::time::Span;
 
@@ -153,7 +153,7 @@ impl Responses {
         if let Some(wait) = problem.retry_after {
             headers.insert(RETRY_AFTER, wait.ceil_secs().max(1).into());
         }
-        if problem.kind == Kind::Unauthorized {
+        if problem.kind == ProblemKind::Unauthorized {
             headers.insert(WWW_AUTHENTICATE, self.challenge.clone());
         }
         let mut response = Response::new(problem.body(&self.errors, request_id));

@@ -9,7 +9,7 @@ use compact_str::{CompactString, ToCompactString};
 use serde::de::{self, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use smallvec::SmallVec;
 
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 
 /// An RFC 6901 pointer to something inside the body.
 #[derive(Clone, Debug)]
@@ -84,8 +84,10 @@ impl JsonKeys {
         let parsed = At { node: 0, found: &mut found }.deserialize(&mut parser).and_then(|()| parser.end());
         match (parsed, found.fault.take()) {
             (Ok(()), _) => Ok(found),
-            (_, Some(fault)) => Err(Problem::new(Kind::KeyInvalid, fault)),
-            (Err(error), None) => Err(Problem::new(Kind::BadRequest, format!("The body is not valid JSON: {error}."))),
+            (_, Some(fault)) => Err(Problem::new(ProblemKind::KeyInvalid, fault)),
+            (Err(error), None) => {
+                Err(Problem::new(ProblemKind::BadRequest, format!("The body is not valid JSON: {error}.")))
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 
 /// A path's segments: decoded, in lower case, without `;parameters`, and none empty.
 #[derive(Default)]
@@ -45,7 +45,7 @@ impl Segments {
         segment.make_ascii_lowercase();
         match &*segment {
             b"" => {}
-            b"." | b".." => return Err(Problem::new(Kind::BadRequest, "The path has a `.` or `..` segment.")),
+            b"." | b".." => return Err(Problem::new(ProblemKind::BadRequest, "The path has a `.` or `..` segment.")),
             _ => self.ends.push(self.text.len() as u32),
         }
         Ok(())

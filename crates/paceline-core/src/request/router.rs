@@ -6,7 +6,7 @@ use ahash::HashMap;
 use http::Method;
 
 use super::path::Segments;
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 
 /// A route's name, parsed.
 #[derive(Debug)]
@@ -153,7 +153,7 @@ impl Router {
         let route = self.descend(0, method, &Segments::of(path)?, 0);
         match Segments::decoded_first(path)? {
             Some(other_reading) if self.descend(0, method, &other_reading, 0) != route => {
-                Err(Problem::new(Kind::BadRequest, "The path has an encoded slash that would change its route."))
+                Err(Problem::new(ProblemKind::BadRequest, "The path has an encoded slash that would change its route."))
             }
             _ => Ok(route),
         }

@@ -17,7 +17,7 @@ impl<T> Scheduler<T> {
             self.amend_demand(grant, index, 0, now);
             let demand = grant.demands[index];
             let scope = &mut self.scopes[demand.scope];
-            scope.slowdown.refund(demand.units);
+            scope.aimd.refund(demand.units);
             scope.granted -= u64::from(demand.units);
             if grant.was_owed && demand.scope != GLOBAL {
                 scope.passed_over = Some(MOST_PASSED_OVER);

@@ -6,7 +6,7 @@ use crate::time::{Mono, Span};
 
 /// What a request may do to get through.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct RetryPolicy {
     /// Whether it is direct or queued.
     pub class: Class,
     /// From 0, the most urgent, to 7.
@@ -35,7 +35,7 @@ pub enum Step {
 /// Where a request stands.
 #[derive(Clone, Copy, Debug)]
 pub struct Attempts {
-    terms: Terms,
+    retry_policy: RetryPolicy,
     ticket: Ticket,
     /// How many have been made.
     pub made: u32,
@@ -53,10 +53,10 @@ pub struct Attempts {
 
 impl Attempts {
     /// The `arrival`th request, before its first attempt.
-    pub fn new(terms: Terms, arrival: u64) -> Self {
-        let ticket = Ticket::in_class(terms.class, terms.urgency, arrival);
+    pub fn new(retry_policy: RetryPolicy, arrival: u64) -> Self {
+        let ticket = Ticket::in_class(retry_policy.class, retry_policy.urgency, arrival);
         Self {
-            terms,
+            retry_policy,
             ticket,
             made: 0,
             outcome: Outcome::NotSent,
@@ -74,15 +74,15 @@ impl Attempts {
         Arrival {
             ticket: self.ticket,
             not_before: self.not_before,
-            deadline: now + self.terms.max_wait,
-            bytes: self.terms.bytes,
+            deadline: now + self.retry_policy.max_wait,
+            bytes: self.retry_policy.bytes,
             is_back: false,
         }
     }
 
     /// Notes that the turn has come.
     pub fn granted(&mut self, now: Mono) {
-        self.terms.max_wait = self.terms.max_wait - (now - self.asked_at);
+        self.retry_policy.max_wait = self.retry_policy.max_wait - (now - self.asked_at);
         self.waited = self.waited + (now - self.asked_at);
     }
 
@@ -93,12 +93,12 @@ impl Attempts {
         if self.outcome != Outcome::Unknown || judgement.outcome == Outcome::Succeeded {
             self.outcome = judgement.outcome;
         }
-        if !judgement.allows_retry(self.terms.retries) {
+        if !judgement.allows_retry(self.retry_policy.retries) {
             return Step::Done;
         }
         let wait = judgement.backoff(self.made, random);
         self.not_before = now + wait;
-        if self.made >= self.terms.max_attempts || wait > self.terms.max_wait {
+        if self.made >= self.retry_policy.max_attempts || wait > self.retry_policy.max_wait {
             return Step::GiveUp(wait);
         }
         self.retries += 1;

@@ -7,7 +7,7 @@ use ahash::HashMap;
 use super::{Bounds, Ticket};
 
 #[derive(Default)]
-pub(super) struct Held {
+pub(super) struct WaiterBounds {
     count: usize,
     bytes: usize,
     /// Each owner's total weight, and its waiters with theirs.
@@ -15,7 +15,7 @@ pub(super) struct Held {
     by_weight: BTreeSet<(usize, u16)>,
 }
 
-impl Held {
+impl WaiterBounds {
     pub fn add(&mut self, owner: u16, ticket: Ticket, bytes: usize, bounds: &Bounds) {
         // A place weighs its share of the bytes, so that one measure serves both bounds.
         let weight = bytes + bounds.max_held_bytes.div_ceil(bounds.max_held.max(1));

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::scope::Scope;
 use super::{Demand, Grant, Scheduler};
-use crate::claim::{Allowance, Claim, KEY_SEPARATOR, QuotaId};
+use crate::claim::{Claim, KEY_SEPARATOR, LimitSet, QuotaId};
 use crate::headers::{Advertised, Budget};
 use crate::judge::{Judgement, Outcome};
 use crate::limit::{Algorithm, Limit};
@@ -17,7 +17,7 @@ use crate::time::{Mono, Now, Span};
 const MAX_ADVERTISED: usize = 8;
 
 /// A quota, its keys' values, and how much longer it is paused.
-pub type Paused = (Arc<Allowance>, CompactString, Span);
+pub type Paused = (Arc<LimitSet>, CompactString, Span);
 
 impl<T> Scheduler<T> {
     /// Learns from the answer to a request. Call it before the grant is released.
@@ -49,7 +49,7 @@ impl<T> Scheduler<T> {
             for Demand { scope: id, units, .. } in self.spent(grant, judgement) {
                 let scope = &mut self.scopes[id];
                 let backoff = throttle.map(|throttle| {
-                    scope.slowdown.throttled(units, grant.at, scope.gates.rate(), now.mono).max(throttle.pause)
+                    scope.aimd.throttled(units, grant.at, scope.gates.rate(), now.mono).max(throttle.pause)
                 });
                 scope.pause(now.mono + backoff.max(report.retry_after).unwrap_or_default(), max_pause, now.mono);
             }
@@ -57,8 +57,8 @@ impl<T> Scheduler<T> {
         for &Demand { scope: id, units, .. } in own {
             let scope = &mut self.scopes[id];
             if throttle.is_none() && matches!(judgement.outcome, Outcome::Succeeded | Outcome::Refused) {
-                let limit = scope.slowdown.is_active().then(|| scope.gates.rate()).flatten();
-                scope.slowdown.succeeded(units, grant.at, limit, now.mono);
+                let limit = scope.aimd.is_active().then(|| scope.gates.rate()).flatten();
+                scope.aimd.succeeded(units, grant.at, limit, now.mono);
             }
             self.wake(id);
         }
@@ -106,16 +106,16 @@ impl<T> Scheduler<T> {
         for id in self.batch(batch)? {
             let Some(scope) = self.scopes.get_mut(id) else { continue };
             let left = scope.closed_until() - now.mono;
-            match &scope.allowance {
-                Some(allowance) if forget(allowance.id, &scope.key) => {
+            match &scope.limit_set {
+                Some(limit_set) if forget(limit_set.id, &scope.key) => {
                     (scope.paused_until, scope.taken_until, scope.probes_from) = Default::default();
-                    (scope.budgets, scope.slowdown, scope.advertised) = Default::default();
+                    (scope.budgets, scope.aimd, scope.advertised) = Default::default();
                     scope.rebuild_gates(now);
                     scope.gates.clear();
                     self.touched.add(id);
                     self.wake(id);
                 }
-                Some(allowance) if left > Span::ZERO => paused.push((allowance.clone(), scope.key.clone(), left)),
+                Some(limit_set) if left > Span::ZERO => paused.push((limit_set.clone(), scope.key.clone(), left)),
                 _ => {}
             }
         }
@@ -168,14 +168,14 @@ impl Scope {
     }
 
     fn is_named(&self, name: Option<&str>) -> bool {
-        self.allowance.as_ref().is_some_and(|allowance| Some(allowance.name.as_str()) == name)
+        self.limit_set.as_ref().is_some_and(|limit_set| Some(limit_set.name.as_str()) == name)
     }
 
     /// How fit it is to take what names no quota. One that has only a `throttled_by` is there for that error alone.
     fn generality(&self) -> u8 {
-        match &self.allowance {
-            Some(allowance) if !allowance.limits.is_empty() => 2,
-            Some(allowance) if allowance.throttled_by.is_none() => 1,
+        match &self.limit_set {
+            Some(limit_set) if !limit_set.limits.is_empty() => 2,
+            Some(limit_set) if limit_set.throttled_by.is_none() => 1,
             _ => 0,
         }
     }

@@ -4,6 +4,7 @@
 //! sleep and check again, which loses their order. Each is parked on the scope that blocked it, each scope has one
 //! timer, and only the head of its line tries.
 
+mod aimd;
 mod amend;
 mod attempts;
 mod backlog;
@@ -16,7 +17,6 @@ mod saving;
 mod scope;
 mod serve;
 mod sharing;
-mod slowdown;
 mod ticket;
 
 use std::collections::BTreeSet;
@@ -24,23 +24,23 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ahash::HashMap;
-pub use attempts::{Attempts, Step, Terms};
+pub use attempts::{Attempts, RetryPolicy, Step};
 use compact_str::CompactString;
-use held::Held;
+use held::WaiterBounds;
 pub use learn::Paused;
 use lines::{Lines, Place};
 pub use saving::SavedScope;
 use saving::Touched;
 use scope::Scope;
-pub use sharing::{Lesson, SharedGates, StoreSays, Used};
+pub use sharing::{LearnedLimits, SharedGates, StoreSays, Used};
 use slab::Slab;
 use smallvec::SmallVec;
 pub use ticket::{Class, Ticket};
 
-use crate::claim::{Allowance, Claim, Part, QuotaId, has_room};
+use crate::claim::{Claim, LimitSet, Part, QuotaId, has_room};
 use crate::limit::Charges;
 use crate::policy::{Policy, Refills};
-use crate::problem::{Kind, Problem};
+use crate::problem::{Problem, ProblemKind};
 use crate::time::{Mono, Now, Span};
 
 /// How much of the timers' lateness is made up for. Without it, 1,000 a second would be 500.
@@ -121,10 +121,10 @@ impl Grant {
 
 /// Why a request gets no turn.
 #[derive(Clone, Debug)]
-pub struct Refusal {
+pub struct TurnRefusal {
     cause: Cause,
     /// The quota that it could not pass in time, if it was one.
-    pub quota: Option<Arc<Allowance>>,
+    pub quota: Option<Arc<LimitSet>>,
     /// When it may be worth asking again.
     pub retry_after: Span,
 }
@@ -136,7 +136,7 @@ enum Cause {
     StoreAway,
 }
 
-impl Refusal {
+impl TurnRefusal {
     const FULL: Self = Self { cause: Cause::Full, quota: None, retry_after: Span::SECOND };
     /// The shared counters cannot be reached, and the policy denies.
     pub const STORE_AWAY: Self = Self { cause: Cause::StoreAway, quota: None, retry_after: Span::SECOND };
@@ -146,7 +146,7 @@ impl Refusal {
         self.cause == Cause::Full
     }
 
-    fn too_late(quota: Option<Arc<Allowance>>, retry_after: Span) -> Self {
+    fn too_late(quota: Option<Arc<LimitSet>>, retry_after: Span) -> Self {
         Self { cause: Cause::TooLate, quota, retry_after }
     }
 
@@ -156,13 +156,15 @@ impl Refusal {
             Some(quota) => {
                 let message =
                     format!("The {} quota has no room for this request in time. It was not sent.", quota.name);
-                Problem::new(Kind::TooManyRequests, message).of_quota(&quota.name).at_level(&quota.level)
+                Problem::new(ProblemKind::TooManyRequests, message).of_quota(&quota.name).at_level(&quota.level)
             }
             None if self.cause == Cause::StoreAway => Problem::counters_away(),
             None if self.is_full() => {
-                Problem::new(Kind::TooManyRequests, "Too many requests are waiting. This one was not sent.")
+                Problem::new(ProblemKind::TooManyRequests, "Too many requests are waiting. This one was not sent.")
             }
-            None => Problem::new(Kind::TooManyRequests, "Too many requests are in flight. This one was not sent."),
+            None => {
+                Problem::new(ProblemKind::TooManyRequests, "Too many requests are in flight. This one was not sent.")
+            }
         };
         problem.retry_after(self.retry_after)
     }
@@ -224,11 +226,11 @@ pub struct Scheduler<T> {
     waiters: HashMap<Ticket, Waiter<T>>,
     lines: Lines,
     blocked: backlog::Blocked,
-    held: Held,
+    held: WaiterBounds,
     timers: BTreeSet<(Mono, Timer)>,
     /// The scopes whose line should try now.
     due: Vec<ScopeId>,
-    answers: Vec<(T, Result<Grant, Refusal>)>,
+    answers: Vec<(T, Result<Grant, TurnRefusal>)>,
     touched: Touched,
 }
 
@@ -274,10 +276,10 @@ impl<T> Scheduler<T> {
         arrival: Arrival,
         token: impl FnOnce() -> T,
         now: Now,
-    ) -> Option<Result<Grant, Refusal>> {
+    ) -> Option<Result<Grant, TurnRefusal>> {
         self.advance(now);
         let Arrival { ticket, not_before, deadline, bytes, is_back } = arrival;
-        let Some(demands) = self.pin_scopes(claim, is_back, now) else { return Some(Err(Refusal::FULL)) };
+        let Some(demands) = self.pin_scopes(claim, is_back, now) else { return Some(Err(TurnRefusal::FULL)) };
         let ticket = self.entry_ticket(&demands, ticket);
         let hurried = deadline <= now.mono;
         if not_before <= now.mono && self.obstacle(&demands, ticket, hurried, now).is_none() {
@@ -287,10 +289,10 @@ impl<T> Scheduler<T> {
         }
         let (blocker, least_wait) = self.least_wait(&demands, ticket, now);
         if not_before.max(now.mono + least_wait) > deadline {
-            let quota = self.scopes[blocker].allowance.clone();
+            let quota = self.scopes[blocker].limit_set.clone();
             self.note_blocked(blocker, ticket);
             self.unpin_all(&demands, now);
-            return Some(Err(Refusal::too_late(quota, least_wait.max(not_before - now.mono))));
+            return Some(Err(TurnRefusal::too_late(quota, least_wait.max(not_before - now.mono))));
         }
 
         let held = bytes.map(|bytes| (claim.owner.slot, bytes));
@@ -301,7 +303,7 @@ impl<T> Scheduler<T> {
         let waiter = Waiter { token: token(), demands, weight, deadline, place: None, hurried: false, timer, held };
         self.waiters.insert(ticket, waiter);
         while let Some(surplus) = self.held.surplus(&self.bounds) {
-            self.refuse(surplus, Refusal::FULL, now);
+            self.refuse(surplus, TurnRefusal::FULL, now);
         }
         self.advance(now);
         None
@@ -310,7 +312,7 @@ impl<T> Scheduler<T> {
     /// How long one part of a claim would keep it waiting, whatever the lines.
     pub fn wait_for(&mut self, part: &Part, now: Now) -> Span {
         self.by_key
-            .get(&(part.allowance.id, part.key.clone()))
+            .get(&(part.limit_set.id, part.key.clone()))
             .map_or(Span::ZERO, |&id| self.scopes[id].certain_wait(part.cost, now))
     }
 
@@ -343,7 +345,7 @@ impl<T> Scheduler<T> {
     }
 
     /// The answers for waiters since the last call.
-    pub fn answers(&mut self) -> Vec<(T, Result<Grant, Refusal>)> {
+    pub fn answers(&mut self) -> Vec<(T, Result<Grant, TurnRefusal>)> {
         std::mem::take(&mut self.answers)
     }
 
@@ -364,7 +366,7 @@ impl<T> Scheduler<T> {
 
     /// Finds or makes a claim's scopes, and keeps them from being forgotten.
     fn pin_scopes(&mut self, claim: &Claim, keeps_limits: bool, now: Now) -> Option<Demands> {
-        let keys = claim.parts.iter().map(|part| (part.allowance.id, part.key.clone()));
+        let keys = claim.parts.iter().map(|part| (part.limit_set.id, part.key.clone()));
         let (owner, scopes) = (claim.owner.slot, self.by_key.len());
         let held = || self.scopes_of.get(&owner).copied().unwrap_or(0);
         let new = || keys.clone().filter(|key| !self.by_key.contains_key(key)).count();
@@ -379,7 +381,7 @@ impl<T> Scheduler<T> {
                 self.scopes.insert(Scope::new(part.key.clone(), owner))
             });
             let scope = &mut self.scopes[id];
-            if !(keeps_limits && scope.allowance.is_some()) && scope.set_allowance(part.allowance, now) {
+            if !(keeps_limits && scope.limit_set.is_some()) && scope.replace_limit_set(part.limit_set, now) {
                 self.wake(id);
             }
             self.scopes[id].pins += 1;
@@ -417,7 +419,7 @@ impl<T> Scheduler<T> {
                 self.set_timer(id, None);
                 let scope = self.scopes.remove(id);
                 self.scopes_of.entry(scope.owner).and_modify(|count| *count -= 1);
-                self.by_key.remove(&(scope.allowance.expect("only the global scope has none").id, scope.key));
+                self.by_key.remove(&(scope.limit_set.expect("only the global scope has none").id, scope.key));
             }
         }
     }

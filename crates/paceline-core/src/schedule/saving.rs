@@ -73,7 +73,7 @@ impl<T> Scheduler<T> {
             let is_worth_it = paused_until > now.mono + Span::SECOND || !counters.is_empty();
             // A pause that has been lifted must be written over.
             let was_saved = std::mem::replace(&mut scope.saved_at, is_worth_it.then_some(now.mono)).is_some();
-            let quota = scope.allowance.as_ref().filter(|_| is_worth_it || was_saved)?.id;
+            let quota = scope.limit_set.as_ref().filter(|_| is_worth_it || was_saved)?.id;
             Some(SavedScope { quota, key: scope.key.clone(), paused_until, counters })
         });
         Some(saved.collect())
@@ -84,8 +84,8 @@ impl<T> Scheduler<T> {
         let Some(quota) = policy.quotas.iter().find(|quota| quota.base.id == saved.quota) else { return };
         let then_here = now.mono - (now.wall - then.wall);
         let shift = |time: Mono| then_here + (time - then.mono) - (then.mono - time);
-        let allowance = policy.allowance_of_counter(quota, &saved.key, plans);
-        let claim = Claim::single(Owner::named("", true), Part::new(allowance, saved.key, 0));
+        let limit_set = policy.limit_set_of_counter(quota, &saved.key, plans);
+        let claim = Claim::single(Owner::named("", true), Part::new(limit_set, saved.key, 0));
         let Some(id) = self.pin_scopes(&claim, false, now).map(|demands| demands[1].scope) else { return };
         let scope = &mut self.scopes[id];
         scope.pause(shift(saved.paused_until), self.bounds.max_pause, now.mono);

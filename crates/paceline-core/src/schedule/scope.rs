@@ -5,11 +5,11 @@ use std::sync::Arc;
 use compact_str::CompactString;
 
 use super::Ticket;
+use super::aimd::Aimd;
 use super::budget::Budgets;
 use super::gates::Gates;
 use super::sharing::Asking;
-use super::slowdown::Slowdown;
-use crate::claim::Allowance;
+use crate::claim::LimitSet;
 use crate::limit::Limit;
 use crate::policy::Refills;
 use crate::time::{Mono, Now, Span};
@@ -34,12 +34,12 @@ pub(super) enum Wait {
 pub(super) struct Scope {
     pub key: CompactString,
     pub owner: u16,
-    pub allowance: Option<Arc<Allowance>>,
+    pub limit_set: Option<Arc<LimitSet>>,
     /// The upstream's own limits, where they are lower or further.
     pub advertised: Vec<Limit>,
     pub gates: Gates,
     pub budgets: Budgets,
-    pub slowdown: Slowdown,
+    pub aimd: Aimd,
     pub paused_until: Mono,
     /// After a long pause, requests go one at a time until one that left after this moment is answered.
     pub probes_from: Option<Mono>,
@@ -51,7 +51,7 @@ pub(super) struct Scope {
     pub taken_for: u32,
     pub asking: Asking,
     /// The stamp of the last lesson from another node.
-    pub last_lesson: u64,
+    pub last_learned: u64,
     /// Units granted, ever.
     pub granted: u64,
     pub in_flight: u64,
@@ -85,12 +85,12 @@ impl Scope {
     }
 
     /// Returns whether the limits have changed, as they do with a new plan or policy.
-    pub fn set_allowance(&mut self, allowance: &Arc<Allowance>, now: Now) -> bool {
-        let changed = self.allowance.as_ref().is_none_or(|own| !Arc::ptr_eq(own, allowance));
+    pub fn replace_limit_set(&mut self, limit_set: &Arc<LimitSet>, now: Now) -> bool {
+        let changed = self.limit_set.as_ref().is_none_or(|own| !Arc::ptr_eq(own, limit_set));
         if changed {
-            if self.allowance.replace(allowance.clone()).is_some_and(|old| old.limits != allowance.limits) {
+            if self.limit_set.replace(limit_set.clone()).is_some_and(|old| old.limits != limit_set.limits) {
                 // It was learned under the old plan.
-                (self.advertised, self.slowdown, self.taken_until) = Default::default();
+                (self.advertised, self.aimd, self.taken_until) = Default::default();
             }
             self.rebuild_gates(now);
         }
@@ -98,11 +98,11 @@ impl Scope {
     }
 
     pub fn configured(&self) -> &[Limit] {
-        self.allowance.as_ref().map_or(&[], |allowance| &allowance.limits)
+        self.limit_set.as_ref().map_or(&[], |limit_set| &limit_set.limits)
     }
 
     pub fn rebuild_gates(&mut self, now: Now) {
-        let configured = self.allowance.as_ref().map_or(&[][..], |allowance| &allowance.limits);
+        let configured = self.limit_set.as_ref().map_or(&[][..], |limit_set| &limit_set.limits);
         self.gates.set_limits(configured.iter().chain(&self.advertised), now);
     }
 
@@ -132,7 +132,7 @@ impl Scope {
     }
 
     pub fn wait(&mut self, ticket: Ticket, cost: u32, hurried: bool, now: Now) -> Wait {
-        let mut until = self.slowdown.next_at();
+        let mut until = self.aimd.next_at();
         if self.hurried == 0 && !hurried {
             until = until.max(self.budgets.eked_out(self.granted, self.last_granted));
         }
@@ -140,7 +140,7 @@ impl Scope {
             until = until.max(kept_until);
         }
         let concurrency = if self.probes_from.is_some() { 1 } else { self.gates.concurrency };
-        let places = u64::from(concurrency).min(self.slowdown.concurrency());
+        let places = u64::from(concurrency).min(self.aimd.concurrency());
         match self.firm_wait(cost, now).max(until - now.mono) {
             Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > places => Wait::Place,
             // One that cannot wait for the head's answer asks for itself.
@@ -152,7 +152,7 @@ impl Scope {
 
     pub fn charge(&mut self, cost: u32, waited: bool, now: Now) {
         self.gates.charge(cost, waited, now);
-        self.slowdown.charge(cost, waited, now.mono);
+        self.aimd.charge(cost, waited, now.mono);
         self.in_flight += u64::from(cost);
         self.granted += u64::from(cost);
         self.last_granted = now.mono;
@@ -173,12 +173,12 @@ impl Scope {
 
     /// When a new scope would behave just as this one does.
     pub fn remembers_until(&self, refills: &Refills) -> Mono {
-        let has_learned = !self.advertised.is_empty() || self.slowdown.is_active() || !self.budgets.is_empty();
+        let has_learned = !self.advertised.is_empty() || self.aimd.is_active() || !self.budgets.is_empty();
         let learned = if has_learned { self.last_granted + MEMORY } else { Mono(0) };
         let probing = if self.probes_from.is_some() { self.paused_until + MEMORY } else { Mono(0) };
         let closed = self.paused_until.max(self.taken_until).max(probing);
         let refilled =
-            self.allowance.as_ref().map(|quota| refills.whole_at(quota.id, self.gates.counters(), self.gates.whole_at));
+            self.limit_set.as_ref().map(|quota| refills.full_at(quota.id, self.gates.counters(), self.gates.full_at));
         refilled.unwrap_or_default().max(closed).max(self.budgets.last_reset()).max(learned)
     }
 }

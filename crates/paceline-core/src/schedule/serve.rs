@@ -1,7 +1,7 @@
 //! Moving the lines along.
 
 use super::scope::Wait;
-use super::{CATCH_UP, Demand, Demands, Grant, Refusal, Scheduler, ScopeId, Ticket, Timer, Waiter};
+use super::{CATCH_UP, Demand, Demands, Grant, Scheduler, ScopeId, Ticket, Timer, TurnRefusal, Waiter};
 use crate::limit::Charges;
 use crate::time::{Mono, Now, Span};
 
@@ -49,8 +49,8 @@ impl<T> Scheduler<T> {
         let demands = waiter.demands.clone();
         if waiter.hurried {
             let (blocker, wait) = self.least_wait(&demands, ticket, now);
-            let quota = self.scopes[blocker].allowance.clone();
-            return self.refuse(ticket, Refusal::too_late(quota, wait.max(Span::SECOND)), now);
+            let quota = self.scopes[blocker].limit_set.clone();
+            return self.refuse(ticket, TurnRefusal::too_late(quota, wait.max(Span::SECOND)), now);
         }
         waiter.hurried = waiter.place.is_some();
         waiter.timer =
@@ -153,7 +153,7 @@ impl<T> Scheduler<T> {
             return;
         }
         scope.waiters_outlast = opens;
-        let quota = scope.allowance.clone();
+        let quota = scope.limit_set.clone();
         // If the head of the line goes, a cheaper request behind it may still be in time.
         let mut is_hopeless = |ticket: &Ticket| {
             let waiter = &self.waiters[ticket];
@@ -162,7 +162,7 @@ impl<T> Scheduler<T> {
         };
         let hopeless: Vec<Ticket> = self.lines.parked_on(id).filter(&mut is_hopeless).collect();
         for ticket in hopeless {
-            self.refuse(ticket, Refusal::too_late(quota.clone(), retry_after), now);
+            self.refuse(ticket, TurnRefusal::too_late(quota.clone(), retry_after), now);
         }
     }
 
@@ -184,7 +184,7 @@ impl<T> Scheduler<T> {
         Grant { demands, charges, at: now.mono, departed: false, was_owed: ticket == ticket.promoted() }
     }
 
-    pub(super) fn refuse(&mut self, ticket: Ticket, refusal: Refusal, now: Now) {
+    pub(super) fn refuse(&mut self, ticket: Ticket, refusal: TurnRefusal, now: Now) {
         let waiter = self.remove(ticket).expect("it is waiting");
         self.unpin_all(&waiter.demands, now);
         self.answers.push((waiter.token, Err(refusal)));

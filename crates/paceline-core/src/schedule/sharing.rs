@@ -6,8 +6,8 @@ use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
 use super::scope::Scope;
-use super::{Arrival, Demand, Grant, Refusal, Scheduler};
-use crate::claim::Allowance;
+use super::{Arrival, Demand, Grant, Scheduler, TurnRefusal};
+use crate::claim::LimitSet;
 use crate::limit::{Algorithm, Counter, Limit, Usage};
 use crate::time::{Mono, Now, Span};
 
@@ -44,11 +44,11 @@ pub(super) enum Asking {
 }
 
 /// What this node has used of a scope, and until when the upstream has closed it.
-pub type Used = (Arc<Allowance>, CompactString, Vec<(Limit, Counter)>, Mono);
+pub type Used = (Arc<LimitSet>, CompactString, Vec<(Limit, Counter)>, Mono);
 
 /// What a node has learned of a scope that the others should know. Its fields are part of the store's format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Lesson {
+pub struct LearnedLimits {
     /// The upstream's own limits: each one's algorithm, quantity, burst and seconds.
     limits: Vec<(String, u32, u32, u32)>,
     /// The rate after a throttle, in units a second.
@@ -62,7 +62,7 @@ impl<T> Scheduler<T> {
     /// For each part of a granted claim, what the store must check.
     pub fn shared_gates(&self, grant: &Grant, now: Now) -> Vec<SharedGates> {
         let gates = |&Demand { scope: id, .. }: &Demand| {
-            let (mut gates, slowed) = (self.scopes[id].gates.shared(now.mono), self.scopes[id].slowdown.rate());
+            let (mut gates, slowed) = (self.scopes[id].gates.shared(now.mono), self.scopes[id].aimd.rate());
             gates.interval = gates.interval.max(slowed.map_or(0, |rate| (1e9 / rate) as u64));
             gates
         };
@@ -111,8 +111,8 @@ impl<T> Scheduler<T> {
         let used = |scope: &Scope| {
             let closed_until = scope.closed_until();
             let usage = (scope.last_granted >= since || closed_until > now.mono).then(|| scope.gates.used(now.mono))?;
-            let allowance = scope.allowance.as_ref().filter(|_| !usage.is_empty() || closed_until > now.mono)?;
-            Some((allowance.clone(), scope.key.clone(), usage, closed_until))
+            let limit_set = scope.limit_set.as_ref().filter(|_| !usage.is_empty() || closed_until > now.mono)?;
+            Some((limit_set.clone(), scope.key.clone(), usage, closed_until))
         };
         Some(self.batch(batch)?.filter_map(|id| used(self.scopes.get(id)?)).collect())
     }
@@ -124,27 +124,27 @@ impl<T> Scheduler<T> {
 
     /// The refusal for a request whose grant was taken back, if its time is up. Asking again might never end: this node
     /// may have room each time that the store has none.
-    pub fn overdue(&mut self, grant: &Grant, arrival: Arrival, now: Now) -> Option<Refusal> {
+    pub fn overdue(&mut self, grant: &Grant, arrival: Arrival, now: Now) -> Option<TurnRefusal> {
         (arrival.deadline <= now.mono).then(|| {
             let (blocker, wait) = self.least_wait(&grant.demands, arrival.ticket, now);
-            Refusal::too_late(self.scopes[blocker].allowance.clone(), wait)
+            TurnRefusal::too_late(self.scopes[blocker].limit_set.clone(), wait)
         })
     }
 
     /// What is known of one part of a grant, and until when the upstream has closed it.
-    pub fn lesson(&self, grant: &Grant, part: usize) -> (Lesson, Mono) {
+    pub fn learned(&self, grant: &Grant, part: usize) -> (LearnedLimits, Mono) {
         let scope = &self.scopes[grant.own()[part].scope];
         let told = |limit: &Limit| (limit.algorithm.name().into(), limit.quantity, limit.capacity, limit.seconds());
         (
-            Lesson { limits: scope.advertised.iter().map(told).collect(), rate: scope.slowdown.rate() },
+            LearnedLimits { limits: scope.advertised.iter().map(told).collect(), rate: scope.aimd.rate() },
             scope.closed_until(),
         )
     }
 
     /// Takes in, once, what a node learned `age` ago. `stamp` tells one lesson from the next.
-    pub fn follow(&mut self, grant: &Grant, part: usize, (stamp, age, lesson): (u64, Span, &Lesson), now: Now) {
+    pub fn follow(&mut self, grant: &Grant, part: usize, (stamp, age, learned): (u64, Span, &LearnedLimits), now: Now) {
         let scope = &mut self.scopes[grant.own()[part].scope];
-        if std::mem::replace(&mut scope.last_lesson, stamp) == stamp {
+        if std::mem::replace(&mut scope.last_learned, stamp) == stamp {
             return;
         }
         let limit = |(name, quantity, capacity, seconds): &(String, u32, u32, u32)| {
@@ -152,15 +152,15 @@ impl<T> Scheduler<T> {
             let period = Span::secs((*seconds).into());
             Some(Limit { algorithm, quantity: *quantity, capacity: *capacity, period }).filter(|l| l.validate().is_ok())
         };
-        scope.advertised = lesson.limits.iter().filter_map(limit).collect();
+        scope.advertised = learned.limits.iter().filter_map(limit).collect();
         scope.rebuild_gates(now);
-        if let Some(rate) = lesson.rate.filter(|&rate| age < RATE_IS_NEWS && rate > 0.0) {
-            scope.slowdown.follow(rate, now.mono);
+        if let Some(rate) = learned.rate.filter(|&rate| age < RATE_IS_NEWS && rate > 0.0) {
+            scope.aimd.follow(rate, now.mono);
         }
     }
 }
 
-impl Lesson {
+impl LearnedLimits {
     /// Whether the other nodes should hear of the change from `before`. A climbing rate is each node's own affair.
     pub fn is_news_after(&self, before: &Self) -> bool {
         self.limits != before.limits || self.rate.is_some_and(|rate| before.rate.is_none_or(|before| rate < before))

@@ -17,7 +17,7 @@ fn classify(policy: &Policy, plans: &Plans, line: &str, headers: &[(&str, &str)]
         let claim = policy
             .classify(route, Facts { head, body: Some(body.as_bytes()), account, peer })?
             .claim(&route.enforce, plans);
-        let parts = claim.parts.iter().map(|part| format!(" {}={}", part.key, part.allowance.limits[0].quantity()));
+        let parts = claim.parts.iter().map(|part| format!(" {}={}", part.key, part.limit_set.limits[0].quantity()));
         Ok(parts.fold(route.pattern.clone(), |text, part| text + &part.replace('\u{1f}', ",")))
     };
     run().map_err(|problem: paceline_core::problem::Problem| problem.status().as_u16())

@@ -1,14 +1,16 @@
 //! Using all of a limit, whether it is known or not.
 
-use crate::upstream::{Kind, Model, SECOND};
+use crate::upstream::{Model, SECOND, UpstreamAlgorithm};
 use crate::world::{Answer, Call, World, busiest};
 use crate::{URI, burst};
 
 #[test]
 fn a_known_limit_is_filled_without_a_429() {
-    for (algorithm, kind) in
-        [("token_bucket", Kind::Bucket), ("fixed_window", Kind::Fixed(123_456)), ("sliding_window", Kind::Sliding)]
-    {
+    for (algorithm, kind) in [
+        ("token_bucket", UpstreamAlgorithm::Bucket),
+        ("fixed_window", UpstreamAlgorithm::Fixed(123_456)),
+        ("sliding_window", UpstreamAlgorithm::Sliding),
+    ] {
         for (rate, latency) in [(20, 5_000), (80, 500_000), (1_000, 5_000), (5_000, 500_000)] {
             let mut world = World::with_limits(&format!("{{ rate = '{rate}/s', algorithm = '{algorithm}' }}"));
             (world.model, world.latency) = (Some(Model::new(kind, rate, 1).with_headers()), latency);
@@ -23,7 +25,7 @@ fn a_known_limit_is_filled_without_a_429() {
 #[test]
 fn a_slow_sliding_window_is_filled_though_its_headers_say_that_nothing_is_left() {
     let mut world = World::with_limits("{ rate = '100/min', algorithm = 'sliding_window' }");
-    (world.model, world.workers) = (Some(Model::new(Kind::Sliding, 100, 60).with_headers()), Some(8));
+    (world.model, world.workers) = (Some(Model::new(UpstreamAlgorithm::Sliding, 100, 60).with_headers()), Some(8));
     let world = world.run(burst(500));
     assert!(world.throttles == 0 && world.rate() * 60.0 > 97.0, "{}", world.rate() * 60.0);
 }
@@ -31,7 +33,7 @@ fn a_slow_sliding_window_is_filled_though_its_headers_say_that_nothing_is_left()
 #[test]
 fn a_wrong_or_unstated_limit_is_found_and_nothing_is_lost() {
     for seed in 0..10 {
-        for kind in [Kind::Bucket, Kind::Fixed(0), Kind::Sliding] {
+        for kind in [UpstreamAlgorithm::Bucket, UpstreamAlgorithm::Fixed(0), UpstreamAlgorithm::Sliding] {
             for (limits, real, latency) in
                 [("{ rate = '80/s' }", 40, 50_000), ("{ rate = '1000/s' }", 500, 5_000), ("", 40, 50_000)]
             {
@@ -69,7 +71,7 @@ fn after_a_throttle_and_1000_successes_the_rate_is_back() {
 fn concurrency_falls_when_that_is_what_the_upstream_limits() {
     for seed in 0..50 {
         let mut world = World::with_limits("");
-        (world.model, world.latency) = (Some(Model::new(Kind::InFlight, 10, 1)), 200_000);
+        (world.model, world.latency) = (Some(Model::new(UpstreamAlgorithm::InFlight, 10, 1)), 200_000);
         world.random.seed(seed);
         assert_eq!(world.run(burst(100)).failures(), 0, "seed {seed}");
     }
@@ -78,7 +80,7 @@ fn concurrency_falls_when_that_is_what_the_upstream_limits() {
 #[test]
 fn a_window_is_spread_evenly_after_idling_or_a_stall() {
     let mut world = World::with_limits("{ rate = '5/5s', algorithm = 'sliding_window' }");
-    world.model = Some(Model::new(Kind::Sliding, 5, 5));
+    world.model = Some(Model::new(UpstreamAlgorithm::Sliding, 5, 5));
     let world = world.run(burst(1).chain(std::iter::repeat_n(Call::at(6 * SECOND, URI), 6)));
     assert_eq!((world.throttles, busiest(&world.sends(""), 900_000)), (0, 1));
 
@@ -97,7 +99,8 @@ fn a_slow_bucket_uses_half_its_burst() {
 #[test]
 fn a_fixed_window_takes_its_boundary_from_the_upstream() {
     let mut world = World::with_limits("{ rate = '100/min', algorithm = 'fixed_window' }");
-    (world.model, world.workers) = (Some(Model::new(Kind::Fixed(20 * SECOND), 100, 60).with_headers()), Some(10));
+    (world.model, world.workers) =
+        (Some(Model::new(UpstreamAlgorithm::Fixed(20 * SECOND), 100, 60).with_headers()), Some(10));
     let world = world.run(burst(400).map(|call| call.waiting(90)));
     assert_eq!((world.throttles, world.failures()), (0, 0));
     assert!((140 * SECOND..200 * SECOND).contains(world.sends("").last().unwrap()), "{:?}", world.sends(""));

@@ -3,7 +3,7 @@
 use paceline_core::judge::Outcome;
 use paceline_core::time::Span;
 
-use crate::upstream::{Kind, Model, SECOND};
+use crate::upstream::{Model, SECOND, UpstreamAlgorithm};
 use crate::world::{Answer, Call, World, busiest};
 use crate::{URI, burst};
 
@@ -125,7 +125,7 @@ fn it_sends_no_more_than_remaining_before_reset() {
 #[test]
 fn with_no_policy_the_headers_are_enough() {
     let mut world = World::with_limits("");
-    (world.model, world.workers) = (Some(Model::new(Kind::Fixed(0), 100, 5).with_headers()), Some(32));
+    (world.model, world.workers) = (Some(Model::new(UpstreamAlgorithm::Fixed(0), 100, 5).with_headers()), Some(32));
     let world = world.run(burst(1_000));
     assert_eq!((world.throttles, world.failures()), (0, 0));
     assert!(*world.sends("").last().unwrap() < 50 * SECOND);

@@ -2,7 +2,7 @@
 
 use paceline_core::time::Span;
 
-use crate::upstream::{Kind, Model, SECOND};
+use crate::upstream::{Model, SECOND, UpstreamAlgorithm};
 use crate::world::{Call, World, busiest};
 
 #[test]
@@ -12,9 +12,9 @@ fn no_overrun_no_repeat_no_waiter_lost_and_no_permit_leaked() {
         let (quantity, seconds, shared) = (random.u64(2..40), random.u64(1..4), random.u64(10..60));
         let (algorithm, kind) = random
             .choice([
-                ("token_bucket", Kind::Bucket),
-                ("fixed_window", Kind::Fixed(0)),
-                ("sliding_window", Kind::Sliding),
+                ("token_bucket", UpstreamAlgorithm::Bucket),
+                ("fixed_window", UpstreamAlgorithm::Fixed(0)),
+                ("sliding_window", UpstreamAlgorithm::Sliding),
             ])
             .unwrap();
         let (max_in_flight, max_held) = (random.choice([2, 4_096]).unwrap(), random.choice([10, 10_000]).unwrap());

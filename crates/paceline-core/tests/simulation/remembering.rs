@@ -57,8 +57,8 @@ impl Node {
 
     /// How many of so many requests go at once.
     fn sends(&mut self, requests: usize) -> usize {
-        let allowance = self.policy.allowance_of_counter(&self.policy.quotas[0], "key", &self.plans);
-        let claim = Claim::single(Owner::named("acme", true), Part::new(allowance, "key".into(), 1));
+        let limit_set = self.policy.limit_set_of_counter(&self.policy.quotas[0], "key", &self.plans);
+        let claim = Claim::single(Owner::named("acme", true), Part::new(limit_set, "key".into(), 1));
         let at = self.now.mono;
         let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: false };
         let send = |_| {
@@ -139,10 +139,10 @@ fn a_bucket_that_takes_many_periods_to_refill_waits_for_its_plan_too() {
 #[test]
 fn a_request_that_the_store_sent_back_does_not_bring_back_old_limits() {
     let mut node = Node::new("{ rate = '100/day' }", "");
-    let allowance = node.policy.quotas[0].base.clone();
+    let limit_set = node.policy.quotas[0].base.clone();
     node.edit("{ rate = '10/day' }");
     assert_eq!(node.sends(9), 5);
-    let claim = Claim::single(Owner::named("acme", true), Part::new(&allowance, "key".into(), 1));
+    let claim = Claim::single(Owner::named("acme", true), Part::new(&limit_set, "key".into(), 1));
     let at = node.now.mono;
     let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: true };
     assert!(node.scheduler.arrive(&claim, arrival, || (), node.now).unwrap().is_err());

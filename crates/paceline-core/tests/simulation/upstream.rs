@@ -5,7 +5,7 @@ use http::HeaderMap;
 pub const SECOND: u64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Kind {
+pub enum UpstreamAlgorithm {
     Bucket,
     /// With its boundary this far past UTC's.
     Fixed(u64),
@@ -15,7 +15,7 @@ pub enum Kind {
 
 #[derive(Clone, Debug)]
 pub struct Model {
-    pub kind: Kind,
+    pub kind: UpstreamAlgorithm,
     pub quantity: u64,
     pub period: u64,
     pub sends_headers: bool,
@@ -25,7 +25,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn new(kind: Kind, quantity: u64, seconds: u64) -> Self {
+    pub fn new(kind: UpstreamAlgorithm, quantity: u64, seconds: u64) -> Self {
         Self { kind, quantity, period: seconds * SECOND, sends_headers: false, admitted: Vec::new(), bucket: (0, 0) }
     }
 
@@ -36,16 +36,16 @@ impl Model {
     pub fn take(&mut self, now: u64, latency: u64) -> (bool, HeaderMap) {
         let since = |start: u64| (self.admitted.len() - self.admitted.partition_point(|&at| at < start)) as u64;
         let (used, reset) = match self.kind {
-            Kind::Bucket => {
+            UpstreamAlgorithm::Bucket => {
                 self.bucket = (self.bucket.0.saturating_sub((now - self.bucket.1) * self.quantity), now);
                 (self.bucket.0.div_ceil(self.period), (self.bucket.0 + self.period) / self.quantity)
             }
-            Kind::Fixed(offset) => {
+            UpstreamAlgorithm::Fixed(offset) => {
                 let into = (now - offset) % self.period;
                 (since(now - into), self.period - into)
             }
-            Kind::Sliding => (since(now - self.period + 1), self.period),
-            Kind::InFlight => (since(now - latency + 1), 0),
+            UpstreamAlgorithm::Sliding => (since(now - self.period + 1), self.period),
+            UpstreamAlgorithm::InFlight => (since(now - latency + 1), 0),
         };
         let admits = used < self.quantity;
         if admits {

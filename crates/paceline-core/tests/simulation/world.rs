@@ -9,7 +9,7 @@ use paceline_core::classify::{Account, Facts};
 use paceline_core::judge::{Attempt, Judge, Outcome, Retries};
 use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
-use paceline_core::schedule::{Attempts, Bounds, Class, Grant, Refusal, Scheduler, Step, Terms, Ticket};
+use paceline_core::schedule::{Attempts, Bounds, Class, Grant, RetryPolicy, Scheduler, Step, Ticket, TurnRefusal};
 use paceline_core::time::{Now, Span};
 
 use crate::upstream::{Model, SECOND};
@@ -23,20 +23,20 @@ pub struct Call {
     pub at: u64,
     pub uri: String,
     pub account: &'static str,
-    pub terms: Terms,
+    pub terms: RetryPolicy,
     pub hangs_up_after: Option<u64>,
     /// When each attempt left.
     pub sent: Vec<u64>,
     pub accepted: usize,
     pub ended: Option<(u64, Outcome)>,
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<TurnRefusal>,
 }
 
 impl Call {
     /// A POST.
     pub fn at(at: u64, uri: &str) -> Self {
         let retries = Retries { throttled: true, unknown: false };
-        let terms = Terms {
+        let terms = RetryPolicy {
             class: Class::Direct,
             urgency: 3,
             retries,
@@ -267,7 +267,7 @@ impl World {
         }
     }
 
-    fn answered(&mut self, call: usize, answer: Result<Grant, Refusal>) {
+    fn answered(&mut self, call: usize, answer: Result<Grant, TurnRefusal>) {
         assert!(self.calls[call].ended.is_none(), "a caller that hung up was answered");
         let now = self.clocks();
         match answer {

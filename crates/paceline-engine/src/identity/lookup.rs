@@ -6,7 +6,7 @@ use http::{Request, StatusCode};
 use paceline_core::classify::Account;
 use paceline_core::plans::Source;
 use paceline_core::policy::{Auth, Policy, Route};
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::request::Fields;
 use paceline_core::time::{Mono, Span};
 use parking_lot::RwLock;
@@ -76,10 +76,9 @@ impl Engine {
         match answer {
             Some(Some(account)) => Ok(account),
             _ if !route.auth => Ok(Account::anonymous()),
-            Some(None) => Err(Problem::new(Kind::Unauthorized, "The credential is not known.")),
-            None => {
-                Err(Problem::new(Kind::Unavailable, "The credential cannot be checked just now.").retry_after(BRIEFLY))
-            }
+            Some(None) => Err(Problem::new(ProblemKind::Unauthorized, "The credential is not known.")),
+            None => Err(Problem::new(ProblemKind::Unavailable, "The credential cannot be checked just now.")
+                .retry_after(BRIEFLY)),
         }
     }
 

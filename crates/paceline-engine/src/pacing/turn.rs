@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use paceline_core::judge::Judgement;
 #[cfg(feature = "redis")]
-use paceline_core::schedule::{Arrival, Refusal};
+use paceline_core::schedule::{Arrival, TurnRefusal};
 use paceline_core::schedule::{Grant, Scheduler};
 use paceline_core::time::{Now, Span};
 
-use super::turns::{Reply, Shared};
+use super::turns::{Reply, SharedScheduler};
 use crate::BodyObserver;
 use crate::meter::Amend;
 #[cfg(feature = "redis")]
@@ -17,10 +17,10 @@ use crate::store::redis::SharedTurn;
 /// Leave to make one attempt, which is in flight until this is dropped. Dropped before it has
 /// [departed](Self::depart), it is given back.
 #[must_use]
-pub struct Turn(Option<Box<Held>>);
+pub struct Turn(Option<Box<HeldTurn>>);
 
-struct Held {
-    shared: Arc<Shared>,
+struct HeldTurn {
+    shared: Arc<SharedScheduler>,
     grant: Grant,
     is_cancelled: bool,
     #[cfg(feature = "redis")]
@@ -28,8 +28,8 @@ struct Held {
 }
 
 impl Turn {
-    pub(super) fn new(shared: Arc<Shared>, grant: Grant) -> Self {
-        Self(Some(Box::new(Held {
+    pub(super) fn new(shared: Arc<SharedScheduler>, grant: Grant) -> Self {
+        Self(Some(Box::new(HeldTurn {
             shared,
             grant,
             is_cancelled: false,
@@ -72,8 +72,8 @@ impl Turn {
 
     /// Undoes a turn that the store did not confirm. Returns the refusal, if its request's time is up.
     #[cfg(feature = "redis")]
-    pub(super) fn give_back(mut self, arrival: Arrival) -> Option<Refusal> {
-        let Held { shared, mut grant, .. } = *self.0.take()?;
+    pub(super) fn give_back(mut self, arrival: Arrival) -> Option<TurnRefusal> {
+        let HeldTurn { shared, mut grant, .. } = *self.0.take()?;
         shared.with(|scheduler, now| {
             scheduler.take_back(&mut grant, now);
             let refusal = scheduler.overdue(&grant, arrival, now);
@@ -82,12 +82,12 @@ impl Turn {
         })
     }
 
-    fn held(&mut self) -> &mut Held {
+    fn held(&mut self) -> &mut HeldTurn {
         self.0.as_mut().expect("it is taken only when the turn ends")
     }
 
     pub(crate) fn with<R>(&mut self, act: impl FnOnce(&mut Scheduler<Reply>, &mut Grant, Now) -> R) -> R {
-        let Held { shared, grant, .. } = self.held();
+        let HeldTurn { shared, grant, .. } = self.held();
         shared.with(|scheduler, now| act(scheduler, grant, now))
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use paceline_core::claim::{Claim, QuotaId};
 use paceline_core::policy::Policy;
-use paceline_core::schedule::{Arrival, Bounds, Paused, Refusal, Scheduler, Ticket};
+use paceline_core::schedule::{Arrival, Bounds, Paused, Scheduler, Ticket, TurnRefusal};
 use paceline_core::time::{Mono, Now, Span};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -18,17 +18,17 @@ use super::Turn;
 use crate::Clock;
 use crate::clock::Timer;
 #[cfg(feature = "redis")]
-use crate::store::redis::{Confirmed, Rebuffs, Store};
+use crate::store::redis::{Confirmed, Denials, Store};
 
 /// Turns that fall due within this are given together. The scheduler makes up for the lateness.
 const SHORTEST_SLEEP: Span = Span(500);
 
-pub(super) type Reply = oneshot::Sender<Result<Turn, Refusal>>;
+pub(super) type Reply = oneshot::Sender<Result<Turn, TurnRefusal>>;
 
 /// Gives out turns.
-pub struct Turns(Arc<Shared>);
+pub struct Turns(Arc<SharedScheduler>);
 
-pub(super) struct Shared {
+pub(super) struct SharedScheduler {
     state: Mutex<State>,
     alarm: Condvar,
     clock: Clock,
@@ -53,7 +53,7 @@ impl Turns {
     pub fn new(bounds: Bounds, clock: Clock) -> Self {
         let scheduler = Scheduler::new(bounds);
         let state = State { scheduler, wakes_at: None, latest: Mono(0), has_timer: clock.is_manual(), closed: false };
-        let shared = Arc::new(Shared {
+        let shared = Arc::new(SharedScheduler {
             state: state.into(),
             alarm: Condvar::new(),
             clock,
@@ -99,7 +99,7 @@ impl Turns {
     }
 
     /// Waits for a turn. Dropping the future gives up the place in line.
-    pub(super) async fn take(&self, claim: &Claim<'_>, ask: impl FnOnce(Mono) -> Arrival) -> Result<Turn, Refusal> {
+    pub(super) async fn take(&self, claim: &Claim<'_>, ask: impl FnOnce(Mono) -> Arrival) -> Result<Turn, TurnRefusal> {
         #[cfg(feature = "redis")]
         if let Some(store) = self.0.store.get().filter(|_| !claim.parts.is_empty()) {
             return Box::pin(self.take_with_others(store, claim, ask(self.now().mono))).await;
@@ -109,20 +109,25 @@ impl Turns {
 
     /// A turn that the store does not confirm goes back to its place in line.
     #[cfg(feature = "redis")]
-    async fn take_with_others(&self, store: &Store, claim: &Claim<'_>, mut arrival: Arrival) -> Result<Turn, Refusal> {
-        let mut rebuffs = Rebuffs::until(arrival.deadline);
+    async fn take_with_others(
+        &self,
+        store: &Store,
+        claim: &Claim<'_>,
+        mut arrival: Arrival,
+    ) -> Result<Turn, TurnRefusal> {
+        let mut denials = Denials::until(arrival.deadline);
         loop {
             let mut turn = self.take_here(claim, |_| arrival).await?;
-            match store.confirm(&mut turn, claim, &mut rebuffs).await {
+            match store.confirm(&mut turn, claim, &mut denials).await {
                 Confirmed::Yes(with_others) => return Ok(turn.confirmed(with_others)),
                 Confirmed::NotYet => turn.give_back(arrival).map_or(Ok(()), Err)?,
-                Confirmed::Unreachable => return Err(Refusal::STORE_AWAY),
+                Confirmed::Unreachable => return Err(TurnRefusal::STORE_AWAY),
             }
             arrival.is_back = true;
         }
     }
 
-    async fn take_here(&self, claim: &Claim<'_>, ask: impl FnOnce(Mono) -> Arrival) -> Result<Turn, Refusal> {
+    async fn take_here(&self, claim: &Claim<'_>, ask: impl FnOnce(Mono) -> Arrival) -> Result<Turn, TurnRefusal> {
         let mut waiting = None;
         let at_once = self.with(|scheduler, now| {
             let arrival = ask(now.mono);
@@ -149,7 +154,7 @@ impl Drop for Turns {
     }
 }
 
-impl Shared {
+impl SharedScheduler {
     pub(super) fn with<R>(self: &Arc<Self>, act: impl FnOnce(&mut Scheduler<Reply>, Now) -> R) -> R {
         let mut state = self.state.lock();
         let now = self.clock.now().not_before(state.latest);
@@ -190,7 +195,7 @@ impl Shared {
     }
 }
 
-impl Timer for Shared {
+impl Timer for SharedScheduler {
     fn time_has_passed(self: Arc<Self>) {
         self.with(Scheduler::advance);
     }
@@ -199,7 +204,7 @@ impl Timer for Shared {
 /// What a store knows of a pacer that uses it.
 #[cfg(feature = "redis")]
 #[derive(Clone)]
-pub(crate) struct WeakTurns(std::sync::Weak<Shared>);
+pub(crate) struct WeakTurns(std::sync::Weak<SharedScheduler>);
 
 #[cfg(feature = "redis")]
 impl WeakTurns {
@@ -212,7 +217,7 @@ impl WeakTurns {
     }
 }
 
-struct InLine<'t>(&'t Arc<Shared>, Option<Ticket>);
+struct InLine<'t>(&'t Arc<SharedScheduler>, Option<Ticket>);
 
 impl Drop for InLine<'_> {
     fn drop(&mut self) {

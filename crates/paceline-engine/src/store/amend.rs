@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::limit::Charges;
 use smallvec::SmallVec;
 
@@ -23,7 +23,7 @@ pub struct Receipt {
 /// A part of a claim that borrows nothing from its policy.
 #[derive(Clone)]
 pub(super) struct OwnedPart {
-    pub allowance: Arc<Allowance>,
+    pub limit_set: Arc<LimitSet>,
     pub key: CompactString,
     pub cost: u32,
     pub is_estimate: bool,
@@ -32,7 +32,7 @@ pub(super) struct OwnedPart {
 impl OwnedPart {
     pub fn of(part: &Part) -> Self {
         Self {
-            allowance: part.allowance.clone(),
+            limit_set: part.limit_set.clone(),
             key: part.key.clone(),
             cost: part.cost,
             is_estimate: part.is_estimate,
@@ -40,7 +40,7 @@ impl OwnedPart {
     }
 
     pub fn borrowed(&self) -> Part<'_> {
-        Part { allowance: &self.allowance, key: self.key.clone(), cost: self.cost, is_estimate: self.is_estimate }
+        Part { limit_set: &self.limit_set, key: self.key.clone(), cost: self.cost, is_estimate: self.is_estimate }
     }
 }
 

@@ -58,7 +58,7 @@ impl Counters {
     /// The permit for the units that `decision` has put in flight.
     #[inline(always)]
     pub(super) fn permit(&self, parts: &[Part<impl AsRef<str>>], decision: &Decision) -> Option<Permit> {
-        let counts_in_flight = !decision.refused && parts.iter().any(|part| part.allowance.limits_concurrency);
+        let counts_in_flight = !decision.refused && parts.iter().any(|part| part.limit_set.limits_concurrency);
         let shadowed = decision.shadowed;
         counts_in_flight.then(|| Permit::new(self, parts, shadowed))
     }
@@ -94,8 +94,8 @@ impl Permit {
     fn new(counters: &Counters, parts: &[Part<impl AsRef<str>>], shadowed: u32) -> Self {
         let is_charged = |index: usize| shadowed & 1 << index == 0;
         let in_flight =
-            parts.iter().enumerate().filter(|(index, part)| part.allowance.limits_concurrency && is_charged(*index));
-        let parts = in_flight.map(|(_, part)| (part.allowance.id, part.key.as_ref().into(), part.cost)).collect();
+            parts.iter().enumerate().filter(|(index, part)| part.limit_set.limits_concurrency && is_charged(*index));
+        let parts = in_flight.map(|(_, part)| (part.limit_set.id, part.key.as_ref().into(), part.cost)).collect();
         Self(Box::new(UnitsInFlight { counters: counters.clone(), parts, lease: None }))
     }
 

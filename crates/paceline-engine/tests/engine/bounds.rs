@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::limit::Limit;
 use paceline_core::policy::Policy;
 use paceline_core::time::Span;
@@ -10,18 +10,18 @@ use paceline_engine::store::Counters;
 
 use crate::{HOUR, SECOND, clock};
 
-fn quota(name: &str, limits: &[Limit]) -> Arc<Allowance> {
-    Allowance::new(name, &["key"], limits.to_vec()).unwrap().into()
+fn quota(name: &str, limits: &[Limit]) -> Arc<LimitSet> {
+    LimitSet::new(name, &["key"], limits.to_vec()).unwrap().into()
 }
 
-fn claim<'p>(quotas: &[&'p Arc<Allowance>], key: &str, owner: Owner) -> Claim<'p> {
-    Claim { owner, parts: quotas.iter().map(|&allowance| Part::new(allowance, key.into(), 1)).collect() }
+fn claim<'p>(quotas: &[&'p Arc<LimitSet>], key: &str, owner: Owner) -> Claim<'p> {
+    Claim { owner, parts: quotas.iter().map(|&limit_set| Part::new(limit_set, key.into(), 1)).collect() }
 }
 
 /// What is left, or the wait.
-fn take(counters: &Counters, quotas: &[&Arc<Allowance>], key: &str, owner: Owner) -> Result<u32, Span> {
+fn take(counters: &Counters, quotas: &[&Arc<LimitSet>], key: &str, owner: Owner) -> Result<u32, Span> {
     let decision = counters.take(&claim(quotas, key, owner)).decision;
-    if decision.refused { Err(decision.wait) } else { Ok(decision.standing.unwrap().remaining) }
+    if decision.refused { Err(decision.wait) } else { Ok(decision.limit_status.unwrap().remaining) }
 }
 
 const ACME: Owner = Owner { slot: 1, proven: true };

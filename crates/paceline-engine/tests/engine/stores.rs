@@ -71,7 +71,7 @@ impl Subject {
             "{} {:?} {:?} {shadowed} {headers:?}",
             decision.refused,
             decision.wait,
-            decision.standing.map(|s| s.reset)
+            decision.limit_status.map(|s| s.reset)
         )
     }
 }
@@ -97,7 +97,7 @@ async fn parallel_calls_get_exactly_the_limit_and_each_its_own_remainder(subject
         let policy = policy(&hourly(40, algorithm), "limits = []");
         let calls = join_all((0..500).map(|_| subject.call(&policy, "/?a=parallel"))).await;
         let admitted = calls.iter().map(|call| call.evaluation.decision).filter(|decision| !decision.refused);
-        let mut remainders: Vec<u32> = admitted.map(|decision| decision.standing.unwrap().remaining).collect();
+        let mut remainders: Vec<u32> = admitted.map(|decision| decision.limit_status.unwrap().remaining).collect();
         remainders.sort_unstable();
         assert!(remainders.into_iter().eq(0..40), "{algorithm}");
     }
@@ -139,7 +139,7 @@ async fn a_huge_bucket_is_exact(subject: &Subject) {
     let policy = policy("limits = [{ rate = '4,000,000,000/day', burst = 100_000_000 }]", "limits = []");
     subject.call(&policy, "/dear?a=huge").await;
     subject.clock.advance(87_600 * HOUR);
-    assert_eq!(subject.call(&policy, "/?a=huge").await.evaluation.decision.standing.unwrap().remaining, 99_999_999);
+    assert_eq!(subject.call(&policy, "/?a=huge").await.evaluation.decision.limit_status.unwrap().remaining, 99_999_999);
 }
 
 async fn suite(url: Option<&str>) {

@@ -19,7 +19,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
 
 use super::breaker::{Breaker, LONGEST_GAP};
-use super::{Courier, Drain};
+use super::{Drain, Transport};
 use crate::message::{Ready, Seq, State, fingerprint};
 
 /// How many parked messages are remembered for probing, and how many of the newest are searched for a spare.
@@ -111,10 +111,10 @@ impl AccountState {
     }
 }
 
-impl<C: Courier> Drain<C> {
+impl<C: Transport> Drain<C> {
     /// The credential that stands in for the account's refused ones: one that has sent, or else the newest.
     fn spare(&self, account: &AccountState) -> Option<HeaderValue> {
-        let mut spares = self.courier.queue().spares.of(&self.courier.policy(), &account.name);
+        let mut spares = self.transport.queue().spares.of(&self.transport.policy(), &account.name);
         let refused = account.refused.borrow();
         let record = |spare: &HeaderValue| account.spares.borrow().get(spare).copied().unwrap_or_default();
         spares.retain(|spare| {
@@ -204,7 +204,7 @@ impl<C: Courier> Drain<C> {
 
     /// A message with a good credential may have come before a restart or to another node, and be behind a parked one.
     async fn look_for_spares(&self, account: &AccountState) {
-        let (queue, policy) = (self.courier.queue(), self.courier.policy());
+        let (queue, policy) = (self.transport.queue(), self.transport.policy());
         let Some(header) = policy.auth.header.as_ref().filter(|_| policy.auth.names_accounts()) else { return };
         let newest = queue.newest_headers(&account.name, State::Waiting, SAMPLE).await.unwrap_or_default();
         for credential in newest.iter().filter_map(|headers| headers.get(header)) {
@@ -214,7 +214,7 @@ impl<C: Courier> Drain<C> {
 
     /// Unparks one message. Returns false if none of those that are remembered is still waiting.
     async fn release_a_probe(&self, refused: &Refused) -> bool {
-        let store = &self.courier.queue().store;
+        let store = &self.transport.queue().store;
         let seqs = refused.parked.borrow().iter().map(|&(_, seq)| seq).collect();
         let Ok(messages) = store.get(seqs).await else { return true };
         let is_parked = |seq: Seq| messages.iter().any(|message| message.seq == seq && message.is_parked);

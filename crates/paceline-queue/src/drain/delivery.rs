@@ -8,14 +8,14 @@ use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Method, Request, Response};
 use http_body_util::BodyExt;
 use paceline_core::answer::AnswerHead;
-use paceline_core::claim::Allowance;
+use paceline_core::claim::LimitSet;
 use paceline_core::classify::Classified;
 use paceline_core::judge::{Attempt, Judgement, Outcome, Retries};
 use paceline_core::policy::{ACCOUNT, ANONYMOUS, Policy, Side};
-use paceline_core::schedule::{Class, Step, Terms};
+use paceline_core::schedule::{Class, RetryPolicy, Step};
 use paceline_core::time::{Span, Wall};
 use paceline_engine::BodyObserver;
-use paceline_engine::pacing::{Course, MAX_ERROR_BODY, Turn};
+use paceline_engine::pacing::{MAX_ERROR_BODY, RetryState, Turn};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -23,7 +23,7 @@ use super::credentials::identity;
 use super::lane::LaneState;
 use super::outage::Slot;
 use super::verdict::Sent;
-use super::{Courier, Drain, ProviderIds, STORE_PAUSE, Verification};
+use super::{Drain, ProviderIds, STORE_PAUSE, Transport, Verification};
 use crate::message::{Payload, Ready, Receipt, Seq, Settlement, State, StoredThrottle};
 use crate::store::StartedAttempt;
 
@@ -54,7 +54,7 @@ struct Cleared<'d> {
 
 type Answer = Result<Response<Bytes>, (Outcome, String)>;
 
-impl<C: Courier> Drain<C> {
+impl<C: Transport> Drain<C> {
     pub(super) async fn deliver(
         self: Rc<Self>,
         lane: Rc<LaneState>,
@@ -63,13 +63,13 @@ impl<C: Courier> Drain<C> {
         mut early: Option<OwnedSemaphorePermit>,
         mut started: oneshot::Sender<Start>,
     ) {
-        let board = &self.courier.queue().board;
+        let lane_status = &self.transport.queue().lane_status;
         if !is_probe && self.health.has_refused(message.seq) {
             // This tells better than other traffic whether the refusal is the message's own. There may be no such traffic,
             // and a gateway on the way may accept it without asking the API.
             Box::pin(self.verify_for(&lane, &message)).await;
         }
-        let (policy, routing) = (self.courier.policy(), &message.routing);
+        let (policy, routing) = (self.transport.policy(), &message.routing);
         if routing.has_lost_its_route(&lane.names.route, &policy) {
             return lane.look_again();
         }
@@ -79,21 +79,27 @@ impl<C: Courier> Drain<C> {
         let retries = Retries { throttled: request.route.retry_throttled, unknown };
         // An owner's callers must not be able to put their queued messages before other callers' direct ones.
         let class = if policy.side == Side::Owner { Class::QueuedBehindDirect } else { Class::Queued };
-        let terms =
-            Terms { class, urgency: message.urgency, retries, max_attempts: u32::MAX, max_wait: MAX_WAIT, bytes: None };
-        let mut course = self.courier.engine().pace(&request, method.clone(), terms);
-        course.attempts.made = message.attempts;
+        let retry_policy = RetryPolicy {
+            class,
+            urgency: message.urgency,
+            retries,
+            max_attempts: u32::MAX,
+            max_wait: MAX_WAIT,
+            bytes: None,
+        };
+        let mut retry_state = self.transport.engine().pace(&request, method.clone(), retry_policy);
+        retry_state.attempts.made = message.attempts;
 
         // A wait that concerns one recipient is spent in the store, where it holds up nobody else.
-        let (turns, claim) = (&self.courier.engine().turns, &course.claim);
-        let own_parts = claim.parts.iter().filter(|part| is_about_one_recipient(part.allowance, &request));
+        let (turns, claim) = (&self.transport.engine().turns, &retry_state.claim);
+        let own_parts = claim.parts.iter().filter(|part| is_about_one_recipient(part.limit_set, &request));
         let own_wait = own_parts.map(|part| turns.with(|scheduler, now| scheduler.wait_for(part, now))).max();
         let turn = match own_wait.filter(|&wait| wait > SHORT_WAIT) {
             Some(wait) => Err((wait, true)),
             None => tokio::select! {
                 biased;
                 () = started.closed() => return,
-                turn = course.turn() => turn.map_err(|refusal| {
+                turn = retry_state.turn() => turn.map_err(|refusal| {
                     (refusal.retry_after, refusal.quota.is_some_and(|quota| is_about_one_recipient(&quota, &request)))
                 }),
                 // It has to wait for its quotas, which is no reason for other lanes to.
@@ -102,7 +108,7 @@ impl<C: Courier> Drain<C> {
         };
         let long_wait = turn.as_ref().err().filter(|&&(wait, is_own)| !is_own && wait >= LONG_WAIT);
         if lane.is_throttled.replace(long_wait.is_some()) || long_wait.is_some() {
-            board.set_throttled(lane.id, long_wait.map(|&(wait, _)| wait));
+            lane_status.set_throttled(lane.id, long_wait.map(|&(wait, _)| wait));
         }
         let turn = match turn {
             Ok(turn) => turn,
@@ -125,12 +131,12 @@ impl<C: Courier> Drain<C> {
         drop(early);
         let cleared = Cleared { lane: &lane, message: &message, is_probe, turn, slot };
         // Boxed, so that ten thousand lanes waiting for a turn do not each carry the room for it.
-        Box::pin(self.attempt(cleared, &policy, &mut course, started)).await;
+        Box::pin(self.attempt(cleared, &policy, &mut retry_state, started)).await;
     }
 
     async fn verify_for(&self, lane: &LaneState, message: &Ready) {
         if let Some(headers) = self.headers(lane, message).await
-            && self.courier.verify(&lane.names.account, &headers).await == Some(Verification::Failed)
+            && self.transport.verify(&lane.names.account, &headers).await == Some(Verification::Failed)
         {
             self.health.forget_refusal(message.seq);
         }
@@ -140,11 +146,11 @@ impl<C: Courier> Drain<C> {
         self: &Rc<Self>,
         mut cleared: Cleared<'_>,
         policy: &Arc<Policy>,
-        course: &mut Course<'_>,
+        retry_state: &mut RetryState<'_>,
         started: oneshot::Sender<Start>,
     ) {
         let Cleared { lane, message, .. } = cleared;
-        let queue = self.courier.queue();
+        let queue = self.transport.queue();
         lane.depart();
         // Asked for before the lane goes on, so that its next look at the store finds this one taken.
         let mut begin = queue.store.begin(message.seq);
@@ -157,14 +163,14 @@ impl<C: Courier> Drain<C> {
             drop(cleared);
             if begun.is_err() {
                 sleep(STORE_PAUSE).await;
-                lane.stir(Some(7));
+                lane.notify(Some(7));
             }
             lane.miss();
             return lane.land();
         };
 
         let (settlement, business) = if begun.lane == lane.id {
-            self.send(&mut cleared, begun, policy, course).await
+            self.send(&mut cleared, begun, policy, retry_state).await
         } else {
             lane.miss();
             (unsent(State::Waiting, None), None)
@@ -186,7 +192,7 @@ impl<C: Courier> Drain<C> {
         cleared: &mut Cleared<'_>,
         StartedAttempt { payload, send_by, .. }: StartedAttempt,
         policy: &Arc<Policy>,
-        course: &mut Course<'_>,
+        retry_state: &mut RetryState<'_>,
     ) -> (Settlement, Option<String>) {
         let Cleared { lane, message, is_probe, ref mut turn, ref slot } = *cleared;
         let Some(mut request) = self.rebuild(lane, message, payload) else {
@@ -204,25 +210,25 @@ impl<C: Courier> Drain<C> {
             request.headers_mut().insert(name, spare);
         }
 
-        let left_at = self.courier.engine().now().mono;
+        let left_at = self.transport.engine().now().mono;
         let sent_at = Instant::now();
         let may_write = || {
             turn.depart();
             send_by.is_none_or(|by| std::time::Instant::now() < by) && (is_probe || !self.health.outage.is_open())
         };
-        let mut answer = match self.courier.send(request, may_write).await {
-            Ok(response) => Ok(read_answer(response, course, turn, policy.upstream.timeout).await),
+        let mut answer = match self.transport.send(request, may_write).await {
+            Ok(response) => Ok(read_answer(response, retry_state, turn, policy.upstream.timeout).await),
             Err(failure) => Err(failure),
         };
         if let Ok(response) = &mut answer {
             for credential in own_credential.iter().chain(&spare) {
                 redact(response.body_mut(), credential);
             }
-            if let Some(request) = course.request() {
-                self.courier.engine().take_plan(request, &lane.names.account, response.headers_mut());
+            if let Some(request) = retry_state.request() {
+                self.transport.engine().take_plan(request, &lane.names.account, response.headers_mut());
             }
             if response.status().is_success() {
-                self.courier.queue().board.note_acceptance(left_at);
+                self.transport.queue().lane_status.note_acceptance(left_at);
             }
         }
         let attempt = match &answer {
@@ -230,8 +236,8 @@ impl<C: Courier> Drain<C> {
             Err((Outcome::NotSent, _)) => Attempt::NotSent,
             Err(_) => Attempt::MaybeSent,
         };
-        let (step, judgement) = course.settle(turn, attempt);
-        self.courier.attempted(policy, course, sent_at.elapsed());
+        let (step, judgement) = retry_state.settle(turn, attempt);
+        self.transport.attempted(policy, retry_state, sent_at.elapsed());
 
         let cause = || cause(&judgement, &answer);
         let sent = Sent { lane, message, is_probe, slot, sent_at, identity, own_credential, spare };
@@ -240,24 +246,24 @@ impl<C: Courier> Drain<C> {
             (Step::Retry(wait) | Step::GiveUp(wait), _) | (Step::Done, Some(wait)) => (State::Waiting, wait),
             (Step::Done, None) => (final_state(&judgement), Span::ZERO),
         };
-        let now = self.courier.engine().now().wall;
+        let now = self.transport.engine().now().wall;
         let note = (state != State::Sent).then(cause);
         let reply = answer.ok().map(|response| (response.status().as_u16(), response.into_body()));
         let ProviderIds { message: provider_id, business } = match &reply {
-            Some((_, body)) if state == State::Sent => self.courier.ids_in(body),
+            Some((_, body)) if state == State::Sent => self.transport.ids_in(body),
             _ => ProviderIds::default(),
         };
         let settlement = Settlement {
             state,
             not_before: now + wait.min(policy.upstream.max_pause),
             receipt: Receipt { provider_id, note, reply },
-            throttles: pauses_to_keep(&judgement, course, turn, now),
+            throttles: pauses_to_keep(&judgement, retry_state, turn, now),
         };
         (settlement, business)
     }
 
     async fn defer(&self, seq: Seq, wait: Span) {
-        if self.courier.queue().store.defer(seq, self.courier.engine().now().wall + wait).await.is_err() {
+        if self.transport.queue().store.defer(seq, self.transport.engine().now().wall + wait).await.is_err() {
             sleep(STORE_PAUSE).await;
         }
     }
@@ -268,7 +274,7 @@ impl<C: Courier> Drain<C> {
         Ready { seq, routing, .. }: &Ready,
         payload: Payload,
     ) -> Option<Request<Bytes>> {
-        let queue = self.courier.queue();
+        let queue = self.transport.queue();
         let (query, mut headers) = queue.secret.open_headers(&lane.names.account, &payload.sealed)?;
         headers.insert(&MESSAGE_ID, queue.secret.id(*seq).try_into().ok()?);
         let uri = query
@@ -282,17 +288,17 @@ impl<C: Courier> Drain<C> {
 /// Reads the beginning of an answer, which is what is judged and stored. The rest is read only if it settles the turn.
 async fn read_answer<B: http_body::Body<Data = Bytes> + Unpin>(
     mut response: Response<paceline_engine::Body<B>>,
-    course: &Course<'_>,
+    retry_state: &RetryState<'_>,
     turn: &mut Turn,
-    patience: Span,
+    idle_timeout: Span,
 ) -> Response<Bytes> {
-    let mut meter = course.meter(turn, AnswerHead::of(&response));
+    let mut meter = retry_state.meter(turn, AnswerHead::of(&response));
     let body = response.body_mut();
-    let beginning = timeout(patience.into(), body.peek(MAX_ERROR_BODY)).await.unwrap_or_default();
+    let beginning = timeout(idle_timeout.into(), body.peek(MAX_ERROR_BODY)).await.unwrap_or_default();
     // A copy, because the bytes themselves would keep the connection's buffer alive.
     let beginning = Bytes::copy_from_slice(&beginning[..beginning.len().min(MAX_ERROR_BODY)]);
     while meter.needs_body() {
-        match timeout(patience.into(), body.frame()).await {
+        match timeout(idle_timeout.into(), body.frame()).await {
             Ok(Some(Ok(frame))) => meter.on_data(frame.data_ref().map_or(&[], |data| data)),
             Ok(None) => meter.on_end(),
             Ok(Some(Err(_))) | Err(_) => break,
@@ -318,13 +324,13 @@ fn final_state(judgement: &Judgement) -> State {
 }
 
 /// The pauses that an answer has caused, and that are long enough for a restart to matter.
-fn pauses_to_keep(judgement: &Judgement, course: &Course, turn: &mut Turn, now: Wall) -> Vec<StoredThrottle> {
+fn pauses_to_keep(judgement: &Judgement, retry_state: &RetryState, turn: &mut Turn, now: Wall) -> Vec<StoredThrottle> {
     if judgement.throttle.is_none() && judgement.report == Default::default() {
         return Vec::new();
     }
-    let pauses = course.claim.parts.iter().zip(turn.pauses()).filter(|(_, pause)| *pause > Span::SECOND);
+    let pauses = retry_state.claim.parts.iter().zip(turn.pauses()).filter(|(_, pause)| *pause > Span::SECOND);
     let stored = pauses.map(|(part, pause)| StoredThrottle {
-        quota: part.allowance.id,
+        quota: part.limit_set.id,
         key: part.key.clone(),
         until: now + pause,
     });
@@ -332,10 +338,10 @@ fn pauses_to_keep(judgement: &Judgement, course: &Course, turn: &mut Turn, now: 
 }
 
 /// Whether the quota has a key that the lane's messages do not all share.
-fn is_about_one_recipient(allowance: &Allowance, request: &Classified) -> bool {
+fn is_about_one_recipient(limit_set: &LimitSet, request: &Classified) -> bool {
     let shared = request.policy.rate_quota(request.route).map_or(&[][..], |quota| &quota.per);
     let mut quotas = request.route.pace.iter().map(|&quota| &request.policy.quotas[quota]);
-    let refusing = quotas.find(|quota| allowance.id == quota.base.id);
+    let refusing = quotas.find(|quota| limit_set.id == quota.base.id);
     refusing.is_some_and(|quota| quota.per.iter().any(|key| *key != ACCOUNT && !shared.contains(key)))
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
-use paceline_core::headers::Wishes;
+use paceline_core::headers::RequestPreferences;
 use tokio::sync::{Notify, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 use super::breaker::Breaker;
 use super::credentials::AccountState;
 use super::delivery::Start;
-use super::{Courier, Drain, STORE_PAUSE};
+use super::{Drain, STORE_PAUSE, Transport};
 use crate::message::{Lane, Ready};
 
 /// The window grows to this for a lane that empties it quickly.
@@ -71,10 +71,10 @@ impl LaneState {
     /// Drops the window, and reads the lane's front again.
     pub fn look_again(&self) {
         self.is_stale.set(true);
-        self.stir(Some(u8::MAX));
+        self.notify(Some(u8::MAX));
     }
 
-    pub fn stir(&self, urgency: Option<u8>) {
+    pub fn notify(&self, urgency: Option<u8>) {
         self.news.update(|news| news.into_iter().chain(urgency).min());
         self.stirred.notify_one();
     }
@@ -89,13 +89,13 @@ impl LaneState {
     pub fn reconsider(&self) {
         self.outage.probe_now();
         self.account.probe_now();
-        self.stir(None);
+        self.notify(None);
     }
 
     /// Two for each answer, so that a slow upstream is soon kept busy.
     pub fn earn_credit(&self) {
         self.credit.update(|credit| MAX_CREDIT.min(credit + 2));
-        self.stir(None);
+        self.notify(None);
     }
 
     /// A message had left the line by the time of its turn.
@@ -111,7 +111,7 @@ impl LaneState {
 
     pub fn land(&self) {
         self.in_flight.update(|count| count - 1);
-        self.stir(None);
+        self.notify(None);
     }
 
     pub async fn all_landed(&self) {
@@ -137,7 +137,7 @@ pub(super) enum Launched {
     Withdrawn,
 }
 
-impl<C: Courier> Drain<C> {
+impl<C: Transport> Drain<C> {
     pub(super) async fn drain_lane(self: Rc<Self>, lane: Rc<LaneState>) {
         let (mut window, mut size, mut loaded_at) = (VecDeque::<Ready>::new(), 1, Instant::now());
         while !self.stopping.is_cancelled() {
@@ -145,7 +145,7 @@ impl<C: Courier> Drain<C> {
                 window.clear();
             }
             let must_wait = lane.in_flight.get() > 0 && (lane.credit.get() == 0 || self.open_breaker(&lane).is_some());
-            if must_wait || self.courier.queue().board.is_paused(&lane.names) {
+            if must_wait || self.transport.queue().lane_status.is_paused(&lane.names) {
                 lane.stirred_or(None).await;
             } else if let Some(breaker) = self.open_breaker(&lane) {
                 window.clear();
@@ -179,7 +179,7 @@ impl<C: Courier> Drain<C> {
 
     /// Whether a message of `urgency` is no longer the one to send.
     fn must_reconsider(&self, lane: &LaneState, urgency: u8) -> bool {
-        let is_held = self.stopping.is_cancelled() || self.courier.queue().board.is_paused(&lane.names);
+        let is_held = self.stopping.is_cancelled() || self.transport.queue().lane_status.is_paused(&lane.names);
         is_held || lane.is_stale.get() || lane.news.get().is_some_and(|best| best < urgency)
     }
 
@@ -193,10 +193,10 @@ impl<C: Courier> Drain<C> {
             return Some(self.screen(lane, front.ready).await);
         }
         if !front.has_parked {
-            self.courier.queue().board.set_parked(lane.id, None);
+            self.transport.queue().lane_status.set_parked(lane.id, None);
         }
         let due = front.next_due.map(|due| {
-            Instant::now() + Duration::from(due - self.courier.engine().now().wall).min(Duration::from_secs(3_600))
+            Instant::now() + Duration::from(due - self.transport.engine().now().wall).min(Duration::from_secs(3_600))
         });
         // With light traffic a lane is often empty, and must not forget that its last attempts failed.
         let lingers_until = (lane.strikes.get() > 0 || lane.account.halt.is_open()).then(|| Instant::now() + LINGER);
@@ -232,7 +232,7 @@ impl<C: Courier> Drain<C> {
             biased;
             () = called_off() => return Launched::Withdrawn,
             // An urgent message does not wait behind other lanes before it asks for a turn.
-            () = async {}, if urgency < Wishes::QUEUED_URGENCY => None,
+            () = async {}, if urgency < RequestPreferences::QUEUED_URGENCY => None,
             early = self.early.clone().acquire_owned() => early.ok(),
         };
         let (started, start) = oneshot::channel();

@@ -1,10 +1,10 @@
 //! Delivering what is stored: a task for each lane that has messages, each asking the pacer for one turn at a time.
 
-mod board;
 mod breaker;
 mod credentials;
 mod delivery;
 mod lane;
+mod lane_status;
 mod outage;
 mod parking;
 mod probe;
@@ -19,18 +19,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ahash::{HashMap, HashSet};
-pub use board::{Board, Hold};
 use bytes::Bytes;
 use compact_str::CompactString;
 use credentials::AccountState;
 use http::{HeaderMap, Request, Response, StatusCode};
 use lane::LaneState;
+pub use lane_status::{Hold, LaneStatus};
 use outage::Health;
 use paceline_core::claim::{Claim, Owner, Part};
 use paceline_core::judge::Outcome;
 use paceline_core::policy::Policy;
 use paceline_core::time::Span;
-use paceline_engine::pacing::Course;
+use paceline_engine::pacing::RetryState;
 use paceline_engine::{Body, Engine};
 pub use spares::Spares;
 use tokio::sync::Semaphore;
@@ -75,7 +75,7 @@ pub struct ProviderIds {
 }
 
 /// The drain's way to the upstream, and to the rest of the gateway.
-pub trait Courier: 'static {
+pub trait Transport: 'static {
     /// The body of the upstream's answers.
     type Body: http_body::Body<Data = Bytes> + Unpin;
 
@@ -88,7 +88,7 @@ pub trait Courier: 'static {
     /// Reads the provider's reply to a message that it has accepted.
     fn ids_in(&self, reply: &[u8]) -> ProviderIds;
     /// Hears of each attempt, and how long it took.
-    fn attempted(&self, policy: &Arc<Policy>, course: &Course, took: Duration);
+    fn attempted(&self, policy: &Arc<Policy>, retry_state: &RetryState, took: Duration);
     /// Makes the call `auth.verify` with the credential in `headers`. `None` if the policy has no such call.
     fn verify(&self, account: &str, headers: &HeaderMap) -> impl Future<Output = Option<Verification>>;
     /// Sends a request once, if `departing` agrees just before it is written. The error is the outcome and its cause.
@@ -100,7 +100,7 @@ pub trait Courier: 'static {
 }
 
 struct Drain<C> {
-    courier: C,
+    transport: C,
     lanes: RefCell<HashMap<i64, Rc<LaneState>>>,
     accounts: RefCell<HashMap<CompactString, Weak<AccountState>>>,
     /// The routes whose loss has been logged under this policy.
@@ -111,17 +111,17 @@ struct Drain<C> {
 }
 
 /// Drains until `stopping`, and then until the messages on their way are settled. It needs a local runtime.
-pub async fn run(courier: impl Courier, stopping: CancellationToken) {
+pub async fn run(transport: impl Transport, stopping: CancellationToken) {
     let (lanes, accounts, lost_routes, health) = Default::default();
     let early = Semaphore::new(MAX_EARLY).into();
-    let drain = Rc::new(Drain { courier, lanes, accounts, lost_routes, early, health, stopping });
+    let drain = Rc::new(Drain { transport, lanes, accounts, lost_routes, early, health, stopping });
     drain.stopping.run_until_cancelled(async { tokio::join!(drain.dispatch(), drain.tidy(), drain.catch_up()) }).await;
-    drain.lanes.borrow().values().for_each(|lane| lane.stir(None));
+    drain.lanes.borrow().values().for_each(|lane| lane.notify(None));
     // Each task holds a reference.
     while Rc::strong_count(&drain) > 1 {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
-    drain.courier.queue().store.hand_over_lanes().await;
+    drain.transport.queue().store.hand_over_lanes().await;
 }
 
 /// Gives the pacer back the pauses that the upstream asked for before a restart, and the engine the credentials
@@ -138,17 +138,17 @@ pub async fn restore(queue: &Queue, policy: &Policy, engine: &Engine) -> Result<
     Ok(())
 }
 
-impl<C: Courier> Drain<C> {
+impl<C: Transport> Drain<C> {
     async fn dispatch(self: &Rc<Self>) {
-        let queue = self.courier.queue();
+        let queue = self.transport.queue();
         loop {
             tokio::select! {
                 news = queue.store.notifier().notified() => news.into_iter().for_each(|(id, (lane, urgency))| self.wake(id, lane, urgency)),
-                () = queue.board.changed.notified() => {
+                () = queue.lane_status.changed.notified() => {
                     self.health.probe_now();
                     self.lanes.borrow().values().for_each(|lane| lane.reconsider());
                 }
-                () = queue.board.reloaded.notified() => {
+                () = queue.lane_status.reloaded.notified() => {
                     self.lost_routes.take();
                     self.unpark_lanes(|_| true);
                 }
@@ -166,15 +166,15 @@ impl<C: Courier> Drain<C> {
             spawn_local(self.clone().drain_lane(state.clone()));
             state
         };
-        self.lanes.borrow_mut().entry(id).or_insert_with(start).stir(Some(urgency));
+        self.lanes.borrow_mut().entry(id).or_insert_with(start).notify(Some(urgency));
     }
 
     fn retire(&self, lane: &LaneState) {
         self.lanes.borrow_mut().remove(&lane.id);
-        let board = &self.courier.queue().board;
-        board.set_stopped(lane.id, None);
-        board.set_parked(lane.id, None);
-        board.set_throttled(lane.id, None);
+        let lane_status = &self.transport.queue().lane_status;
+        lane_status.set_stopped(lane.id, None);
+        lane_status.set_parked(lane.id, None);
+        lane_status.set_throttled(lane.id, None);
         self.release_account(&lane.account);
     }
 
@@ -182,7 +182,7 @@ impl<C: Courier> Drain<C> {
     fn release_account(&self, account: &Rc<AccountState>) {
         if Rc::strong_count(account) == 1 {
             self.accounts.borrow_mut().remove(&account.name);
-            self.courier.queue().board.set_halted(&account.name, None);
+            self.transport.queue().lane_status.set_halted(&account.name, None);
         }
     }
 
@@ -194,15 +194,15 @@ impl<C: Courier> Drain<C> {
     async fn catch_up(&self) {
         loop {
             tokio::time::sleep(CATCH_UP_EVERY).await;
-            let (queue, now) = (self.courier.queue(), self.courier.engine().now());
-            self.health.forget_old_refusals(&queue.board, now.mono);
+            let (queue, now) = (self.transport.queue(), self.transport.engine().now());
+            self.health.forget_old_refusals(&queue.lane_status, now.mono);
             _ = queue.catch_up(now.wall).await;
         }
     }
 
     async fn tidy(&self) {
         loop {
-            let has_more = self.courier.queue().store.sweep(self.courier.policy().queue.retention).await;
+            let has_more = self.transport.queue().store.sweep(self.transport.policy().queue.retention).await;
             tokio::time::sleep(if matches!(has_more, Ok(true)) { Duration::from_millis(10) } else { STORE_PAUSE })
                 .await;
         }

@@ -8,7 +8,7 @@ use paceline_core::time::{Mono, Span};
 use tokio::sync::{Mutex, Notify};
 use tokio::time::Instant;
 
-use super::Board;
+use super::LaneStatus;
 use super::breaker::{Breaker, Waiting};
 use super::probe_budget::ProbeBudget;
 use super::window::{Place, Window};
@@ -112,8 +112,8 @@ impl Health {
         }
     }
 
-    fn has_acceptance_since_refusal(&self, seq: Seq, board: &Board, now: Mono) -> bool {
-        let accepted_at = board.accepted_at();
+    fn has_acceptance_since_refusal(&self, seq: Seq, lane_status: &LaneStatus, now: Mono) -> bool {
+        let accepted_at = lane_status.accepted_at();
         now - accepted_at < RECENT && self.refusals.borrow().get(&seq).is_some_and(|&at| at < accepted_at)
     }
 
@@ -121,17 +121,17 @@ impl Health {
     ///
     /// One refusal beside an acceptance proves nothing, since an outage may begin or end between the two. So it takes
     /// two refusals, with an acceptance between them, and no sign of an ingress that comes and goes.
-    pub fn is_own_refusal(&self, seq: Seq, board: &Board, now: Mono) -> bool {
+    pub fn is_own_refusal(&self, seq: Seq, lane_status: &LaneStatus, now: Mono) -> bool {
         let is_flapping = self.relented_at.get().is_some_and(|at| now - at < RECENT);
-        let is_own = !is_flapping && self.has_acceptance_since_refusal(seq, board, now);
+        let is_own = !is_flapping && self.has_acceptance_since_refusal(seq, lane_status, now);
         self.refusals.borrow_mut().insert(seq, now);
-        board.wants_acceptances.store(true, Relaxed);
+        lane_status.wants_acceptances.store(true, Relaxed);
         is_own
     }
 
-    pub fn forget_old_refusals(&self, board: &Board, now: Mono) {
+    pub fn forget_old_refusals(&self, lane_status: &LaneStatus, now: Mono) {
         let mut refusals = self.refusals.borrow_mut();
         refusals.retain(|_, at| now - *at < REFUSALS_ARE_KEPT);
-        board.wants_acceptances.store(!refusals.is_empty(), Relaxed);
+        lane_status.wants_acceptances.store(!refusals.is_empty(), Relaxed);
     }
 }

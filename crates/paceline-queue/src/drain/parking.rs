@@ -8,13 +8,13 @@ use tokio::time::sleep;
 
 use super::credentials::{Identity, identity};
 use super::lane::LaneState;
-use super::{Courier, Drain, Hold, STORE_PAUSE};
+use super::{Drain, Hold, STORE_PAUSE, Transport};
 use crate::message::{Lane, Ready, Seq};
 use crate::store::{Front, Result};
 
 const UNROUTED: &str = "no route of the policy queues or paces them";
 
-impl<C: Courier> Drain<C> {
+impl<C: Transport> Drain<C> {
     /// Has the lanes that `is_meant` picks put their parked messages back.
     pub(super) fn unpark_lanes(&self, is_meant: impl Fn(&Lane) -> bool) {
         for lane in self.lanes.borrow().values().filter(|lane| is_meant(&lane.names)) {
@@ -25,10 +25,10 @@ impl<C: Courier> Drain<C> {
 
     /// The store's front of a lane, after any messages that are due to be put back.
     pub(super) async fn front(&self, lane: &LaneState, limit: usize) -> Result<Front> {
-        let queue = self.courier.queue();
+        let queue = self.transport.queue();
         lane.clear_news();
         if lane.must_unpark.take() {
-            queue.board.set_parked(lane.id, None);
+            queue.lane_status.set_parked(lane.id, None);
             while queue.store.unpark(lane.id).await.inspect_err(|_| lane.must_unpark.set(true))? {}
         }
         queue.store.front(lane.id, limit).await
@@ -36,7 +36,7 @@ impl<C: Courier> Drain<C> {
 
     /// Parks those of the messages that cannot go, and returns the others.
     pub(super) async fn screen(&self, lane: &LaneState, mut ready: Vec<Ready>) -> Vec<Ready> {
-        let (queue, policy) = (self.courier.queue(), self.courier.policy());
+        let (queue, policy) = (self.transport.queue(), self.transport.policy());
         let identities = self.identities(lane, &ready).await;
         let mut hold = None;
         let cannot_go = |message: &mut Ready| {
@@ -52,7 +52,7 @@ impl<C: Courier> Drain<C> {
         let Some(hold) = hold else { return ready };
 
         let is_unrouted = matches!(hold, Hold::Unrouted(_));
-        if queue.board.set_parked(lane.id, Some(hold)) && is_unrouted && self.should_warn_of(&lane.names.route) {
+        if queue.lane_status.set_parked(lane.id, Some(hold)) && is_unrouted && self.should_warn_of(&lane.names.route) {
             tracing::warn!(route = ?lane.names.route, "stored messages are held, because {UNROUTED}");
         }
         if queue.store.park(parked).await.is_err() {
@@ -71,7 +71,7 @@ impl<C: Courier> Drain<C> {
         if ready.is_empty() || !lane.account.has_refused_credentials() {
             return HashMap::default();
         }
-        let (queue, policy) = (self.courier.queue(), self.courier.policy());
+        let (queue, policy) = (self.transport.queue(), self.transport.policy());
         let sealed =
             queue.store.sealed_headers(ready.iter().map(|message| message.seq).collect()).await.unwrap_or_default();
         let identify = |(seq, sealed): (Seq, Vec<u8>)| {

@@ -10,13 +10,13 @@ use tokio::time::Instant;
 use super::breaker::{Breaker, LONGEST_GAP};
 use super::lane::{LaneState, Launched, MAX_WINDOW};
 use super::probe_budget::{BUDGET, Rank, Source};
-use super::{Courier, Drain, Verification};
+use super::{Drain, Transport, Verification};
 use crate::message::Ready;
 
 /// The longest gap between probes while none of them can make a message unknown.
 const LONGEST_HARMLESS_GAP: Duration = Duration::from_secs(5);
 
-impl<C: Courier> Drain<C> {
+impl<C: Transport> Drain<C> {
     /// The breaker that holds a lane, from the widest.
     pub(super) fn open_breaker<'b>(&'b self, lane: &'b LaneState) -> Option<&'b Breaker> {
         let upstream = if lane.outage.is_open() { &self.health.outage_for_failing_lanes } else { &self.health.outage };
@@ -32,7 +32,7 @@ impl<C: Courier> Drain<C> {
         }
         let turn = breaker.turn_to_probe(rank(lane) as usize);
         let Some(prober) = self.stopping.run_until_cancelled(turn).await else { return true };
-        if !breaker.is_open() || self.courier.queue().board.is_paused(&lane.names) {
+        if !breaker.is_open() || self.transport.queue().lane_status.is_paused(&lane.names) {
             return true;
         }
         let Some(message) = self.choose_probe(lane).await else { return true };
@@ -76,7 +76,7 @@ impl<C: Courier> Drain<C> {
     async fn permit_probe(&self, lane: &LaneState, message: &Ready, is_halt: bool) -> Option<Source> {
         let mut head_fails = false;
         if let Some(headers) = self.headers(lane, message).await {
-            match self.courier.verify(&lane.names.account, &headers).await {
+            match self.transport.verify(&lane.names.account, &headers).await {
                 Some(Verification::Failed) => return None,
                 Some(Verification::Unauthorized) if is_halt => return None,
                 _ => {}
@@ -96,12 +96,12 @@ impl<C: Courier> Drain<C> {
             "sends keep failing, and an outage may make only {BUDGET} messages unknown; `paceline queue resume` tries again"
         );
         tracing::error!("the drain has stopped probing: {reason}");
-        let board = &self.courier.queue().board;
+        let lane_status = &self.transport.queue().lane_status;
         if self.health.outage.is_open() {
-            board.set_outage(Some(reason.clone()));
+            lane_status.set_outage(Some(reason.clone()));
         }
         if lane.outage.is_open() {
-            board.set_stopped(lane.id, Some(reason));
+            lane_status.set_stopped(lane.id, Some(reason));
         }
     }
 
@@ -110,12 +110,12 @@ impl<C: Courier> Drain<C> {
         headers.remove(http::header::CONTENT_LENGTH);
         let Ok(mut request) = Request::head(&message.routing.path).body(Bytes::new()) else { return false };
         *request.headers_mut() = headers;
-        let status = self.courier.send(request, || true).await.map(|response| response.status());
+        let status = self.transport.send(request, || true).await.map(|response| response.status());
         status.is_ok_and(|status| !status.is_server_error() || status == StatusCode::NOT_IMPLEMENTED)
     }
 
     pub(super) async fn headers(&self, lane: &LaneState, message: &Ready) -> Option<HeaderMap> {
-        let queue = self.courier.queue();
+        let queue = self.transport.queue();
         let (_, sealed) = queue.store.sealed_headers(vec![message.seq]).await.ok()?.pop()?;
         queue.secret.open_headers(&lane.names.account, &sealed).map(|(_, headers)| headers)
     }

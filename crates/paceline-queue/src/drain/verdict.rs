@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::credentials::Identity;
 use super::lane::LaneState;
 use super::outage::Slot;
-use super::{Courier, Drain};
+use super::{Drain, Transport};
 use crate::message::Ready;
 
 /// Attempts in a row without an answer that stop a lane.
@@ -33,7 +33,7 @@ pub(super) struct Sent<'s> {
     pub spare: Option<HeaderValue>,
 }
 
-impl<C: Courier> Drain<C> {
+impl<C: Transport> Drain<C> {
     /// Opens and closes the breakers. If the message was refused through no fault of its own, returns how long it waits.
     pub(super) fn take_stock(
         self: &Rc<Self>,
@@ -41,7 +41,7 @@ impl<C: Courier> Drain<C> {
         judgement: &Judgement,
         cause: &dyn Fn() -> String,
     ) -> Option<Span> {
-        let board = &self.courier.queue().board;
+        let lane_status = &self.transport.queue().lane_status;
         let backoff = || judgement.backoff(sent.message.attempts + 1, fastrand::u64(..));
         let halts = judgement.halts;
 
@@ -50,14 +50,14 @@ impl<C: Courier> Drain<C> {
         let is_unanswered = (may_have_arrived || judgement.outcome == Outcome::NotSent) && judgement.throttle.is_none();
         let is_from_an_ingress = judgement.may_be_from_an_ingress()
             && !halts
-            && !self.health.is_own_refusal(sent.message.seq, board, self.courier.engine().now().mono);
+            && !self.health.is_own_refusal(sent.message.seq, lane_status, self.transport.engine().now().mono);
         if is_unanswered || is_from_an_ingress {
             self.note_failure(&sent, may_have_arrived, cause);
             return is_from_an_ingress.then(backoff);
         }
         self.note_answer(&sent);
         if judgement.outcome == Outcome::Succeeded && sent.message.attempts > 0 {
-            self.health.note_accepted(sent.message.seq, self.courier.engine().now().mono);
+            self.health.note_accepted(sent.message.seq, self.transport.engine().now().mono);
         }
 
         let account = &sent.lane.account;
@@ -85,7 +85,7 @@ impl<C: Courier> Drain<C> {
             }
             _ => {
                 if judgement.throttle.is_none() {
-                    self.note_good_standing(&sent, judgement);
+                    self.note_account_accepted(&sent, judgement);
                 }
                 None
             }
@@ -93,10 +93,10 @@ impl<C: Courier> Drain<C> {
     }
 
     fn note_failure(&self, sent: &Sent, may_have_arrived: bool, cause: &dyn Fn() -> String) {
-        let (board, lane) = (&self.courier.queue().board, sent.lane);
+        let (lane_status, lane) = (&self.transport.queue().lane_status, sent.lane);
         if self.health.note_failure(sent.slot, lane.id, may_have_arrived) {
             tracing::warn!(reason = cause(), "the upstream is failing; the drain has stopped, and will probe");
-            board.set_outage(Some(cause()));
+            lane_status.set_outage(Some(cause()));
             self.alert_lanes(|_| true);
         }
         lane.losses.update(|losses| losses + u64::from(may_have_arrived));
@@ -105,22 +105,22 @@ impl<C: Courier> Drain<C> {
         if lane.strikes.get() >= STRIKES && lane.outage.trip() {
             let (account, sender) = (&lane.names.account, mask_phone(&lane.names.sender));
             tracing::warn!(?account, ?sender, reason = cause(), "a sender's drain has stopped, and will probe");
-            board.set_stopped(lane.id, Some(cause()));
+            lane_status.set_stopped(lane.id, Some(cause()));
         }
     }
 
     fn note_answer(&self, sent: &Sent) {
-        let (board, lane) = (&self.courier.queue().board, sent.lane);
+        let (lane_status, lane) = (&self.transport.queue().lane_status, sent.lane);
         if self.health.note_answer(sent.slot, sent.sent_at) {
             tracing::info!("the upstream answers again, and the drain goes on");
-            board.set_outage(None);
+            lane_status.set_outage(None);
         }
         lane.account.is_failing.set(false);
         lane.strikes.set(0);
         lane.earn_credit();
         if lane.outage.close(sent.sent_at) {
             tracing::info!(account = ?lane.names.account, sender = ?mask_phone(&lane.names.sender), "a sender's drain goes on");
-            board.set_stopped(lane.id, None);
+            lane_status.set_stopped(lane.id, None);
         }
     }
 
@@ -128,23 +128,23 @@ impl<C: Courier> Drain<C> {
         let account = &lane.names.account;
         if is_unauthorized {
             // It was good when its message was accepted, perhaps by a node that must now hear of this.
-            self.courier.engine().prove(account);
-            self.courier.engine().revoke(account);
+            self.transport.engine().prove(account);
+            self.transport.engine().revoke(account);
         }
         if lane.account.halt.trip() {
             tracing::warn!(?account, reason = cause(), "the account's queue is halted; its messages keep waiting");
-            self.courier.queue().board.set_halted(account, Some(cause()));
+            self.transport.queue().lane_status.set_halted(account, Some(cause()));
         }
     }
 
     /// The upstream has nothing against the account, or against the credential that the message went with.
-    fn note_good_standing(&self, sent: &Sent, judgement: &Judgement) {
+    fn note_account_accepted(&self, sent: &Sent, judgement: &Judgement) {
         let account = &sent.lane.account;
         if account.halt.close(sent.sent_at) {
             tracing::info!(account = ?account.name, "the account's queue goes on");
-            self.courier.queue().board.set_halted(&account.name, None);
+            self.transport.queue().lane_status.set_halted(&account.name, None);
         }
-        let engine = self.courier.engine();
+        let engine = self.transport.engine();
         match sent.identity {
             Some(identity) if sent.spare.is_none() => self.note_accepted(account, identity, sent.sent_at),
             None if judgement.outcome == Outcome::Succeeded && !engine.is_proven(&account.name) => {

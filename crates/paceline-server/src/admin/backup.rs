@@ -9,13 +9,13 @@ use http::StatusCode;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use tokio_util::io::ReaderStream;
 
-use super::Refusal;
+use super::AdminError;
 use crate::node::Node;
 
-pub(super) async fn download(State(node): State<Arc<Node>>) -> Result<Response, Refusal> {
+pub(super) async fn download(State(node): State<Arc<Node>>) -> Result<Response, AdminError> {
     let failed = |cause: &dyn std::fmt::Display| {
         let detail = format!("The copy could not be made: {cause}. It needs room in the gateway's TMPDIR.");
-        Refusal::new(StatusCode::SERVICE_UNAVAILABLE, detail)
+        AdminError::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     };
     // Away from the queue's own disk if possible, which the copy might fill. A container may have nowhere else to write.
     let folder = tempfile::tempdir().or_else(|_| tempfile::tempdir_in(&node.state_folder));
@@ -23,7 +23,7 @@ pub(super) async fn download(State(node): State<Arc<Node>>) -> Result<Response, 
     let path = folder.path().join("queue.db");
     if !node.queue.store.back_up(path.clone()).await.map_err(|error| failed(&error))? {
         let detail = "This queue is in PostgreSQL. Back it up with pg_dump, and start with --paused after a restore.";
-        return Err(Refusal::new(StatusCode::CONFLICT, detail));
+        return Err(AdminError::new(StatusCode::CONFLICT, detail));
     }
     // The open file outlives its folder, so nothing is left behind however the download ends.
     let file = tokio::fs::File::open(&path).await.map_err(|error| failed(&error))?;

@@ -14,7 +14,7 @@ use http::header::{AUTHORIZATION, HOST, ORIGIN, WWW_AUTHENTICATE};
 use http::uri::Authority;
 use http::{HeaderMap, HeaderName, StatusCode};
 
-use super::Refusal;
+use super::AdminError;
 
 pub(super) async fn check(State(token): State<Option<Arc<str>>>, request: Request, next: Next) -> Response {
     match refusal(token.as_deref(), request.headers()) {
@@ -34,13 +34,13 @@ fn refusal(token: Option<&str>, headers: &HeaderMap) -> Option<Response> {
         let is_own =
             is_loopback(host) && header(ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == Some(host));
         let message = "Without PACELINE_ADMIN_TOKEN, the admin listener answers only requests from and for localhost.";
-        return (!is_own).then(|| Refusal::new(StatusCode::FORBIDDEN, message).into_response());
+        return (!is_own).then(|| AdminError::new(StatusCode::FORBIDDEN, message).into_response());
     };
     let given = header(AUTHORIZATION)
         .and_then(|value| value.split_once(' '))
         .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
     let is_right = given.is_some_and(|(_, given)| constant_time_eq(given.trim().as_bytes(), token.as_bytes()));
-    let refusal = Refusal::new(StatusCode::UNAUTHORIZED, "This needs `Authorization: Bearer` with the admin token.");
+    let refusal = AdminError::new(StatusCode::UNAUTHORIZED, "This needs `Authorization: Bearer` with the admin token.");
     (!is_right).then(|| ([(WWW_AUTHENTICATE, "Bearer")], refusal).into_response())
 }
 

@@ -38,7 +38,7 @@ pub(crate) async fn serve(listener: TcpListener, node: Arc<Node>, token: Option<
         .route("/api/reload", post(reload))
         .merge(usage::routes())
         .merge(queue::routes())
-        .fallback(async || Refusal::new(StatusCode::NOT_FOUND, "The admin listener has nothing at this path."))
+        .fallback(async || AdminError::new(StatusCode::NOT_FOUND, "The admin listener has nothing at this path."))
         .layer(axum::middleware::from_fn_with_state(token.map(Into::into), guard::check))
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
@@ -51,7 +51,7 @@ async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, &'static str) {
 }
 
 async fn reload(node: State<Arc<Node>>) -> Answer {
-    let warnings = node.reload().await.map_err(|errors| Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, errors))?;
+    let warnings = node.reload().await.map_err(|errors| AdminError::new(StatusCode::UNPROCESSABLE_ENTITY, errors))?;
     Ok(Json(json!({ "warnings": warnings })))
 }
 
@@ -63,36 +63,36 @@ async fn keep_history(node: Arc<Node>) {
     }
 }
 
-type Answer = Result<Json<Value>, Refusal>;
+type Answer = Result<Json<Value>, AdminError>;
 
 /// An RFC 9457 problem.
-struct Refusal(StatusCode, String);
+struct AdminError(StatusCode, String);
 
-impl Refusal {
+impl AdminError {
     fn new(status: StatusCode, detail: impl Into<String>) -> Self {
         Self(status, detail.into())
     }
 }
 
-impl From<StoreError> for Refusal {
+impl From<StoreError> for AdminError {
     fn from(error: StoreError) -> Self {
         Self(StatusCode::SERVICE_UNAVAILABLE, format!("The queue cannot be used just now: {error}."))
     }
 }
 
-impl From<paceline_engine::store::redis::Unreachable> for Refusal {
+impl From<paceline_engine::store::redis::Unreachable> for AdminError {
     fn from(_: paceline_engine::store::redis::Unreachable) -> Self {
         Self(StatusCode::SERVICE_UNAVAILABLE, "The shared counters cannot be reached just now.".into())
     }
 }
 
-impl From<std::io::Error> for Refusal {
+impl From<std::io::Error> for AdminError {
     fn from(error: std::io::Error) -> Self {
         Self(StatusCode::SERVICE_UNAVAILABLE, format!("The change is in force, but cannot be saved yet: {error}."))
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for AdminError {
     fn into_response(self) -> Response {
         let problem = json!({ "title": self.0.canonical_reason(), "status": self.0.as_u16(), "detail": self.1 });
         (self.0, [(CONTENT_TYPE, "application/problem+json")], problem.to_string()).into_response()
@@ -100,8 +100,8 @@ impl IntoResponse for Refusal {
 }
 
 /// JSON whatever the `Content-Type`, as `curl -d` sends it. No body is `{}`.
-fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, Refusal> {
+fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, AdminError> {
     serde_json::from_slice(if body.is_empty() { b"{}" } else { body }).map_err(|error| {
-        Refusal::new(StatusCode::BAD_REQUEST, format!("The body is not what this call takes: {error}."))
+        AdminError::new(StatusCode::BAD_REQUEST, format!("The body is not what this call takes: {error}."))
     })
 }

@@ -17,7 +17,7 @@ use paceline_queue::store::{Backlog, Filter};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Answer, Refusal, backup, parse, usage};
+use super::{AdminError, Answer, backup, parse, usage};
 use crate::node::Node;
 use crate::rekey::NotRekeyed;
 
@@ -57,10 +57,10 @@ pub(super) async fn senders_up_to(node: &Node, limit: usize) -> Answer {
     let mut backlogs = node.queue.store.backlogs().await?;
     let total = backlogs.len();
     backlogs.sort_unstable_by_key(|backlog| std::cmp::Reverse(backlog.messages));
-    let sender = |Backlog { lane, messages }: &Backlog| json!({ "account": lane.account, "sender": lane.sender, "route": lane.route, "backlog": messages, "secondsToDrain": time_to_drain(node, lane, *messages).as_secs(), "heldBy": node.queue.board.hold(lane, true) });
+    let sender = |Backlog { lane, messages }: &Backlog| json!({ "account": lane.account, "sender": lane.sender, "route": lane.route, "backlog": messages, "secondsToDrain": time_to_drain(node, lane, *messages).as_secs(), "heldBy": node.queue.lane_status.hold(lane, true) });
     let oldest = node.queue.store.counts().await?.oldest.map(timestamp);
     let senders: Value = backlogs.iter().take(limit).map(sender).collect();
-    let settings = node.queue.board.settings.read();
+    let settings = node.queue.lane_status.settings.read();
     let (paused, restored) = (settings.pauses(), &settings.restored);
     Ok(Json(json!({ "senders": senders, "total": total, "oldest": oldest, "paused": paused, "restored": restored })))
 }
@@ -76,7 +76,7 @@ fn time_to_drain(node: &Node, lane: &Lane, messages: u64) -> Duration {
         .map(|&quota| &policy.quotas[quota])
         .filter(|quota| quota.per.iter().all(|key| *key == ACCOUNT || shared.contains(key)));
     let limits = quotas.flat_map(|quota| {
-        &policy.allowance(quota, |key| Some(if key == ACCOUNT { &lane.account } else { &lane.sender }), &plans).limits
+        &policy.limit_set(quota, |key| Some(if key == ACCOUNT { &lane.account } else { &lane.sender }), &plans).limits
     });
     limits.map(|limit| limit.time_for(messages * u64::from(route.cost))).max().unwrap_or_default()
 }
@@ -94,9 +94,9 @@ fn canonical(node: &Node, selection: Selection) -> Selection {
 async fn set_paused(node: State<Arc<Node>>, body: Bytes, paused: bool) -> Answer {
     let selection = canonical(&node, parse(&body)?);
     node.queue.set_paused(selection.clone(), paused).await?;
-    let all = node.queue.board.settings.read().pauses();
+    let all = node.queue.lane_status.settings.read().pauses();
     if !paused && all.iter().any(|wider| wider.covers(selection.account.as_deref(), selection.sender.as_deref())) {
-        return Err(Refusal::new(StatusCode::CONFLICT, "A wider pause still covers this. Resume that one."));
+        return Err(AdminError::new(StatusCode::CONFLICT, "A wider pause still covers this. Resume that one."));
     }
     Ok(Json(json!({ "paused": all })))
 }
@@ -110,7 +110,7 @@ async fn rekey(State(node): State<Arc<Node>>, body: Bytes) -> Answer {
     }
     // The parser's own message may quote the credential.
     let malformed =
-        |_| Refusal::new(StatusCode::BAD_REQUEST, "The body must have the strings `account` and `credential`.");
+        |_| AdminError::new(StatusCode::BAD_REQUEST, "The body must have the strings `account` and `credential`.");
     let Given { account, credential } = parse(&body).map_err(malformed)?;
     // An account that has left the policy may still have messages.
     if !node.queue.store.backlogs().await?.iter().any(|backlog| backlog.lane.account == account) {
@@ -121,9 +121,9 @@ async fn rekey(State(node): State<Arc<Node>>, body: Bytes) -> Answer {
     match rekeyed.await.expect("it does not panic") {
         Ok(rekeyed) => Ok(Json(json!(rekeyed))),
         Err(NotRekeyed::Unfit(ReplacementError::Store(error))) => Err(error.into()),
-        Err(NotRekeyed::Unfit(unfit)) => Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, unfit.to_string())),
+        Err(NotRekeyed::Unfit(unfit)) => Err(AdminError::new(StatusCode::UNPROCESSABLE_ENTITY, unfit.to_string())),
         Err(NotRekeyed::Refused) => {
-            Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, "The upstream does not accept the new credential."))
+            Err(AdminError::new(StatusCode::UNPROCESSABLE_ENTITY, "The upstream does not accept the new credential."))
         }
     }
 }
@@ -142,7 +142,10 @@ struct Listing {
 async fn list(node: State<Arc<Node>>, Query(listing): Query<Listing>) -> Answer {
     let Listing { state, account, sender, external_id, before, limit } = listing;
     let before = before.map(|id| {
-        node.queue.secret.seq(&id).ok_or_else(|| Refusal::new(StatusCode::BAD_REQUEST, "`before` is no message's id."))
+        node.queue
+            .secret
+            .seq(&id)
+            .ok_or_else(|| AdminError::new(StatusCode::BAD_REQUEST, "`before` is no message's id."))
     });
     let (lanes, limit) = (canonical(&node, Selection { account, sender }), limit.unwrap_or(50).clamp(1, MAX_PAGE));
     let page = node
@@ -159,11 +162,11 @@ async fn list(node: State<Arc<Node>>, Query(listing): Query<Listing>) -> Answer 
     Ok(Json(json!({ "messages": page.iter().take(limit).map(shown).collect::<Value>(), "next": next })))
 }
 
-async fn find(node: &Node, id: &str) -> Result<Message, Refusal> {
+async fn find(node: &Node, id: &str) -> Result<Message, AdminError> {
     node.queue
         .find(id)
         .await?
-        .ok_or_else(|| Refusal::new(StatusCode::NOT_FOUND, format!("There is no message {id:?}.")))
+        .ok_or_else(|| AdminError::new(StatusCode::NOT_FOUND, format!("There is no message {id:?}.")))
 }
 
 async fn show(node: State<Arc<Node>>, Path(id): Path<String>) -> Answer {
@@ -196,7 +199,7 @@ async fn change(node: &Arc<Node>, id: &str, change: Change) -> Answer {
             }
             Change::Resolve(..) => "Only an unknown one can be resolved, as sent or as failed",
         };
-        return Err(Refusal::new(StatusCode::CONFLICT, format!("The message is {state}. {rule}.")));
+        return Err(AdminError::new(StatusCode::CONFLICT, format!("The message is {state}. {rule}.")));
     }
     Ok(Json(node.queue.show_whole(&find(node, id).await?)))
 }

@@ -8,7 +8,7 @@ use axum::{Json, Router};
 use bytes::Bytes;
 use compact_str::CompactString;
 use http::StatusCode;
-use paceline_core::claim::{Allowance, Claim, KEY_SEPARATOR, Owner, Part, QuotaId};
+use paceline_core::claim::{Claim, KEY_SEPARATOR, LimitSet, Owner, Part, QuotaId};
 use paceline_core::limit::Usage;
 use paceline_core::plans::Source;
 use paceline_core::policy::ACCOUNT;
@@ -18,7 +18,7 @@ use paceline_core::time::Span;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Answer, Refusal, parse};
+use super::{AdminError, Answer, parse};
 use crate::node::Node;
 use crate::subject::Subject;
 
@@ -35,11 +35,11 @@ pub(super) fn routes() -> Router<Arc<Node>> {
 }
 
 /// The key, and its value as counters have it.
-fn subject(node: &Node, Path((name, value)): Named) -> Result<Subject, Refusal> {
+fn subject(node: &Node, Path((name, value)): Named) -> Result<Subject, AdminError> {
     let policy = node.policy.load_full();
     let names = || policy.keys.iter().map(|key| key.name.as_str()).collect::<Vec<_>>().join(", ");
     let key = policy.key(&name).ok_or_else(|| {
-        Refusal::new(StatusCode::NOT_FOUND, format!("There is no key {name:?}. The keys are {}.", names()))
+        AdminError::new(StatusCode::NOT_FOUND, format!("There is no key {name:?}. The keys are {}.", names()))
     })?;
     let value = policy.keys[key].canonical(&value);
     if key == ACCOUNT {
@@ -49,7 +49,7 @@ fn subject(node: &Node, Path((name, value)): Named) -> Result<Subject, Refusal> 
 }
 
 /// Refuses a name that no account can have under the policy.
-pub(super) fn check_account(policy: &Policy, value: &str) -> Result<(), Refusal> {
+pub(super) fn check_account(policy: &Policy, value: &str) -> Result<(), AdminError> {
     let is_digest = value
         .strip_prefix(DIGEST_PREFIX)
         .is_some_and(|digits| digits.len() == 32 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()));
@@ -60,7 +60,7 @@ pub(super) fn check_account(policy: &Policy, value: &str) -> Result<(), Refusal>
     if !is_account && value != paceline_core::policy::ANONYMOUS {
         // Not repeated, because it may well be a credential.
         let form = "An account is called by its name or, where it has none, key_ and the first 32 hex digits of its key's SHA-256.";
-        return Err(Refusal::new(StatusCode::NOT_FOUND, format!("There is no such account. {form}")));
+        return Err(AdminError::new(StatusCode::NOT_FOUND, format!("There is no such account. {form}")));
     }
     Ok(())
 }
@@ -71,8 +71,8 @@ pub(super) fn keys_of(policy: &Policy, id: QuotaId, joined: &str) -> Map<String,
     per.zip(joined.split(KEY_SEPARATOR)).map(|(&key, value)| (policy.keys[key].name.clone(), value.into())).collect()
 }
 
-pub(super) fn pause(policy: &Policy, (allowance, key, left): &(Arc<Allowance>, CompactString, Span)) -> Value {
-    json!({ "quota": allowance.name, "keys": keys_of(policy, allowance.id, key), "seconds": left.ceil_secs() })
+pub(super) fn pause(policy: &Policy, (limit_set, key, left): &(Arc<LimitSet>, CompactString, Span)) -> Value {
+    json!({ "quota": limit_set.name, "keys": keys_of(policy, limit_set.id, key), "seconds": left.ceil_secs() })
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -84,8 +84,8 @@ async fn show(State(node): State<Arc<Node>>, named: Named) -> Answer {
     if let Some(store) = node.engine.store.get() {
         let found = store.find(&subject.value, |id, joined| subject.has(id, joined)).await?;
         let look = |(id, key): (QuotaId, CompactString)| {
-            let allowance = subject.allowance(id, &key, &node.engine.plans.read())?;
-            let claim = Claim::single(Owner::named(&subject.value, true), Part::new(allowance, key, 1));
+            let limit_set = subject.limit_set(id, &key, &node.engine.plans.read())?;
+            let claim = Claim::single(Owner::named(&subject.value, true), Part::new(limit_set, key, 1));
             Some(store.look(&node.engine.counters, &claim))
         };
         for look in found.into_iter().take(MAX_LISTED).filter_map(look).collect::<Vec<_>>() {
@@ -99,17 +99,17 @@ fn usage(node: &Node, subject: &Subject) -> Value {
     let (policy, now) = (&subject.policy, node.engine.now());
     let found = node.engine.counters.find(|id, joined| subject.has(id, joined), MAX_LISTED);
     let pauses = node.engine.turns.paused(|_, _| false);
-    let pauses = pauses.iter().filter(|(allowance, joined, _)| subject.has(allowance.id, joined)).take(MAX_LISTED);
+    let pauses = pauses.iter().filter(|(limit_set, joined, _)| subject.has(limit_set.id, joined)).take(MAX_LISTED);
     let plans = node.engine.plans.read();
     let counter = |(id, joined, mut usage): (QuotaId, CompactString, Usage)| {
-        let allowance = subject.allowance(id, &joined, &plans)?;
-        usage.advance(&allowance.limits, now);
-        let limits = allowance.limits.iter().zip(usage.counters()).map(|(limit, counter)| {
+        let limit_set = subject.limit_set(id, &joined, &plans)?;
+        usage.advance(&limit_set.limits, now);
+        let limits = limit_set.limits.iter().zip(usage.counters()).map(|(limit, counter)| {
             let (remaining, reset) = (counter.remaining(limit), counter.reset(limit, now.mono).ceil_secs());
             json!({ "limit": limit.to_string(), "size": limit.burst(), "remaining": remaining, "reset": reset })
         });
         let (keys, limits) = (keys_of(policy, id, &joined), limits.collect::<Value>());
-        Some(json!({ "quota": allowance.name, "keys": keys, "shadow": allowance.shadow, "limits": limits }))
+        Some(json!({ "quota": limit_set.name, "keys": keys, "shadow": limit_set.shadow, "limits": limits }))
     };
     let plan = policy.plan(subject.key, &subject.value, &plans);
     json!({
@@ -168,12 +168,12 @@ async fn set_plan(node: &Arc<Node>, named: Named, plan: Option<String>) -> Answe
         _ => None,
     };
     if let Some(fault) = fault {
-        return Err(Refusal::new(StatusCode::UNPROCESSABLE_ENTITY, fault));
+        return Err(AdminError::new(StatusCode::UNPROCESSABLE_ENTITY, fault));
     }
     node.saves.save_now().await?;
     if let Some(store) = node.engine.store.get() {
         let unshared = "The change is in force here, and reaches the other nodes when the shared counters are back.";
-        store.publish().await.map_err(|_| Refusal::new(StatusCode::SERVICE_UNAVAILABLE, unshared))?;
+        store.publish().await.map_err(|_| AdminError::new(StatusCode::SERVICE_UNAVAILABLE, unshared))?;
     }
     Ok(Json(json!({ "key": name, "value": value, "plan": plan })))
 }

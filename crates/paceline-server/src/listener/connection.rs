@@ -10,10 +10,10 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::link::{Link, Order};
-use crate::outbox::Socket;
+use super::connection_state::{ConnectionState, Order};
 use crate::pipeline;
 use crate::upstream::OnThisThread;
+use crate::write_batch::Socket;
 
 pub(super) type Http = Builder<OnThisThread>;
 
@@ -28,29 +28,30 @@ pub(super) fn http() -> Http {
     http
 }
 
-pub(super) async fn serve(stream: Socket, link: Rc<Link>) {
-    let Some(tls) = &link.worker.tls else { return speak(stream, &link).await };
+pub(super) async fn serve(stream: Socket, connection_state: Rc<ConnectionState>) {
+    let Some(tls) = &connection_state.worker.tls else { return speak(stream, &connection_state).await };
     // Boxed, so that plain connections do not carry the room for it.
     Box::pin(async {
         let handshake = tokio::select! {
             handshake = tls.accept(stream) => handshake,
-            _ = poll_fn(|cx| link.poll_order(cx)) => return,
+            _ = poll_fn(|cx| connection_state.poll_order(cx)) => return,
         };
         if let Ok(stream) = handshake {
-            speak(stream, &link).await;
+            speak(stream, &connection_state).await;
         }
     })
     .await;
 }
 
-async fn speak(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, link: &Rc<Link>) {
+async fn speak(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, connection_state: &Rc<ConnectionState>) {
     let service = service_fn({
-        let link = link.clone();
-        move |request| pipeline::handle(request, link.clone())
+        let connection_state = connection_state.clone();
+        move |request| pipeline::handle(request, connection_state.clone())
     });
-    let mut connection = pin!(link.worker.http.serve_connection_with_upgrades(TokioIo::new(stream), service));
+    let mut connection =
+        pin!(connection_state.worker.http.serve_connection_with_upgrades(TokioIo::new(stream), service));
     poll_fn(|cx| {
-        match link.poll_order(cx) {
+        match connection_state.poll_order(cx) {
             Poll::Ready(Order::Close) => return Poll::Ready(()),
             Poll::Ready(Order::Finish) => connection.as_mut().graceful_shutdown(),
             Poll::Pending => {}

@@ -4,13 +4,13 @@
 //! shares nothing with other threads but the counters.
 
 mod connection;
-mod link;
+mod connection_state;
 mod worker;
 
 use std::sync::Arc;
 
 use anyhow::Result;
-pub(crate) use link::{Link, Watched};
+pub(crate) use connection_state::{ConnectionState, Watched};
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
 use worker::Intake;

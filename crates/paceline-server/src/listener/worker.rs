@@ -15,13 +15,13 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::connection::{self, Http};
-use super::link::Link;
-use crate::hush;
+use super::connection_state::ConnectionState;
 use crate::metrics::Recorder;
 use crate::node::Node;
-use crate::outbox::Socket;
 use crate::pipeline::LastRefusal;
 use crate::upstream::{Pool, Target};
+use crate::wake_filter;
+use crate::write_batch::Socket;
 
 type Accepted = (std::net::TcpStream, SocketAddr);
 
@@ -59,7 +59,7 @@ pub(crate) struct Worker {
     pub(super) tls: Option<TlsAcceptor>,
     pub(super) http: Http,
     policy: RefCell<Rc<LocalPolicy>>,
-    links: RefCell<Vec<Weak<Link>>>,
+    links: RefCell<Vec<Weak<ConnectionState>>>,
 }
 
 impl Worker {
@@ -97,8 +97,8 @@ impl Worker {
                 }
             }
         }
-        self.links.borrow().iter().filter_map(Weak::upgrade).for_each(|link| link.finish());
-        while self.links.borrow().iter().any(|link| link.strong_count() > 0) {
+        self.links.borrow().iter().filter_map(Weak::upgrade).for_each(|connection_state| connection_state.finish());
+        while self.links.borrow().iter().any(|connection_state| connection_state.strong_count() > 0) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
@@ -124,17 +124,19 @@ impl Worker {
     }
 
     fn adopt(self: &Rc<Self>, stream: TcpStream, peer: SocketAddr) {
-        let link = Link::new(self.clone(), peer.ip());
-        self.links.borrow_mut().push(Rc::downgrade(&link));
-        spawn_local(hush::gated(|| connection::serve(Socket::new(stream), link)));
+        let connection_state = ConnectionState::new(self.clone(), peer.ip());
+        self.links.borrow_mut().push(Rc::downgrade(&connection_state));
+        spawn_local(wake_filter::gated(|| connection::serve(Socket::new(stream), connection_state)));
     }
 
     /// One timer for all connections, in place of one for each request.
     async fn close_stalled_connections(self: Rc<Self>) {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let patience = self.policy().server.client_timeout.ceil_secs();
-            self.links.borrow_mut().retain(|link| link.upgrade().map(|link| link.tick(patience)).is_some());
+            let timeout = self.policy().server.client_timeout.ceil_secs();
+            self.links.borrow_mut().retain(|connection_state| {
+                connection_state.upgrade().map(|connection_state| connection_state.tick(timeout)).is_some()
+            });
         }
     }
 }

@@ -16,7 +16,7 @@ use paceline_core::policy::Route;
 use paceline_core::request::mask_phone;
 use paceline_core::time::{Mono, Span};
 use paceline_engine::Evaluation;
-use paceline_engine::pacing::Course;
+use paceline_engine::pacing::RetryState;
 use parking_lot::Mutex;
 pub(crate) use text::exposition;
 pub(crate) use tightest::Tight;
@@ -61,8 +61,8 @@ impl Record {
         self.sender = request.policy.sender_label.and_then(|key| request.value(key)).map(CompactString::from);
     }
 
-    pub fn paced(&mut self, course: &Course) {
-        let attempts = &course.attempts;
+    pub fn paced(&mut self, retry_state: &RetryState) {
+        let attempts = &retry_state.attempts;
         (self.paced, self.throttles, self.retries, self.waited) =
             (attempts.made > 0, attempts.throttles, attempts.retries, attempts.waited);
     }

@@ -99,7 +99,7 @@ pub(crate) async fn exposition(node: &Node) -> String {
         .for_each(|(state, count)| page.series("queue_messages", &[("state", state.name())], count));
     let age = counts.oldest.map_or(0.0, |oldest| (node.engine.now().wall - oldest).as_secs_f64());
     page.gauge("queue_oldest_age_seconds", "The age of the oldest message in line.", age);
-    let held = backlogs.iter().filter(|backlog| node.queue.board.hold(&backlog.lane, true).is_some()).count();
+    let held = backlogs.iter().filter(|backlog| node.queue.lane_status.hold(&backlog.lane, true).is_some()).count();
     page.gauge("queue_held_senders", "Senders whose drain is held, in whole or in part.", held);
 
     backlogs.sort_unstable_by_key(|backlog| std::cmp::Reverse(backlog.messages));

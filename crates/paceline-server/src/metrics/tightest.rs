@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use compact_str::CompactString;
-use paceline_core::claim::{Allowance, Owner, Part};
+use paceline_core::claim::{LimitSet, Owner, Part};
 use paceline_core::time::{Mono, Span};
 use paceline_engine::Evaluation;
 
@@ -14,7 +14,7 @@ const KEPT_FOR: Span = Span::secs(5);
 
 #[derive(Clone)]
 pub(crate) struct Tight {
-    pub allowance: Arc<Allowance>,
+    pub limit_set: Arc<LimitSet>,
     pub key: CompactString,
     /// The limit's place in the allowance, unless a shadow quota refused.
     pub limit: Option<usize>,
@@ -36,13 +36,13 @@ pub(super) fn sighting<'s>(Evaluation { claim, decision, .. }: &'s Evaluation) -
     if let Some(part) = claim.parts.get(decision.shadowed.trailing_zeros() as usize).filter(|_| !decision.refused) {
         return Some(Sighting { part, limit: None, used: 100, refused: true });
     }
-    let standing = decision.standing?;
-    let (remaining, size) = (u64::from(standing.remaining), u64::from(standing.limit().burst()));
+    let limit_status = decision.limit_status?;
+    let (remaining, size) = (u64::from(limit_status.remaining), u64::from(limit_status.limit().burst()));
     let part = claim.parts.iter().find(|part| {
-        (decision.refused || 2 * remaining <= size) && std::ptr::eq(&**part.allowance, standing.allowance)
+        (decision.refused || 2 * remaining <= size) && std::ptr::eq(&**part.limit_set, limit_status.limit_set)
     })?;
     let used = if decision.refused { 100 } else { (100 - 100 * remaining.min(size) / size) as u8 };
-    Some(Sighting { part, limit: Some(standing.index as usize), used, refused: decision.refused })
+    Some(Sighting { part, limit: Some(limit_status.index as usize), used, refused: decision.refused })
 }
 
 #[derive(Default)]
@@ -52,9 +52,9 @@ impl Tightest {
     pub fn note(&mut self, Sighting { part, limit, used, refused }: Sighting, now: Mono) {
         self.0.resize(SLOTS, None);
         let slot =
-            &mut self.0[(usize::from(Owner::named(&part.key, true).slot) ^ part.allowance.id.0 as usize) % SLOTS];
+            &mut self.0[(usize::from(Owner::named(&part.key, true).slot) ^ part.limit_set.id.0 as usize) % SLOTS];
         let earlier = match slot {
-            Some(same) if same.key == part.key && Arc::ptr_eq(&same.allowance, part.allowance) => {
+            Some(same) if same.key == part.key && Arc::ptr_eq(&same.limit_set, part.limit_set) => {
                 (same.limit, same.used, same.at) = (limit, used, now);
                 same.refusals += u64::from(refused);
                 return;
@@ -63,7 +63,7 @@ impl Tightest {
         };
         if earlier.as_ref().is_none_or(|other| other.used < used || now - other.at > KEPT_FOR) {
             *earlier = Some(Tight {
-                allowance: part.allowance.clone(),
+                limit_set: part.limit_set.clone(),
                 key: part.key.clone(),
                 limit,
                 used,
@@ -80,9 +80,9 @@ impl Tightest {
 
 /// Makes one of what several threads have seen of the same key.
 pub(super) fn merge(mut all: Vec<Tight>) -> Vec<Tight> {
-    all.sort_by(|a, b| (a.allowance.id, &a.key, b.at).cmp(&(b.allowance.id, &b.key, a.at)));
+    all.sort_by(|a, b| (a.limit_set.id, &a.key, b.at).cmp(&(b.limit_set.id, &b.key, a.at)));
     all.dedup_by(|older, newer| {
-        let is_same = (older.allowance.id, &older.key) == (newer.allowance.id, &newer.key);
+        let is_same = (older.limit_set.id, &older.key) == (newer.limit_set.id, &newer.key);
         newer.refusals += if is_same { older.refusals } else { 0 };
         is_same
     });

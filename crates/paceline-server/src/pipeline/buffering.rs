@@ -4,11 +4,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::time::Span;
 
 use super::Exchange;
-use super::leftover::within;
+use super::discard_body::within;
 
 /// A body of this size is always let in, so that large ones cannot crowd out ordinary requests.
 const SMALL: usize = 16 << 10;
@@ -50,12 +50,11 @@ impl Exchange<'_> {
             fits
         });
         match within(settings.client_timeout, read).await {
-            None => Err(Problem::new(Kind::RequestTimeout, "The body did not arrive in time.")),
+            None => Err(Problem::new(ProblemKind::RequestTimeout, "The body did not arrive in time.")),
             Some(Err(_)) => Err(Problem::cut_short()),
             Some(Ok(())) if fits => Ok(()),
-            Some(Ok(())) => {
-                Err(Problem::new(Kind::Unavailable, "Too many large bodies are in memory.").retry_after(Span::SECOND))
-            }
+            Some(Ok(())) => Err(Problem::new(ProblemKind::Unavailable, "Too many large bodies are in memory.")
+                .retry_after(Span::SECOND)),
         }
     }
 

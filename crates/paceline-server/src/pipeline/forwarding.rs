@@ -4,7 +4,7 @@ use http::header::{self, CONNECTION, CONTENT_LENGTH, EXPECT, FORWARDED, HOST, TE
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Version};
 use http_body::Body as _;
 use paceline_core::policy::Side;
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use smallvec::SmallVec;
 
 use super::Exchange;
@@ -25,12 +25,12 @@ impl Exchange<'_> {
         let Some(coding) = codings.next() else { return Ok(()) };
         let is_plain = is(coding, "chunked") && codings.next().is_none();
         let message = "The length of the request's body is ambiguous. A chunked request has no other transfer coding.";
-        is_plain.then_some(()).ok_or_else(|| Problem::new(Kind::BadRequest, message))
+        is_plain.then_some(()).ok_or_else(|| Problem::new(ProblemKind::BadRequest, message))
     }
 
     /// Makes the head that of the request which another proxy is asking about. Envoy sends that request's own line.
     pub(super) fn take_as_question(&mut self) -> Result<(), Problem<'static>> {
-        let malformed = || Problem::new(Kind::BadRequest, "X-Forwarded-Method or X-Forwarded-Uri is malformed.");
+        let malformed = || Problem::new(ProblemKind::BadRequest, "X-Forwarded-Method or X-Forwarded-Uri is malformed.");
         if let Some(method) = self.head.headers.get("x-forwarded-method") {
             self.head.method = method.as_bytes().try_into().map_err(|_| malformed())?;
         }
@@ -42,13 +42,13 @@ impl Exchange<'_> {
 
     /// Makes the head what the upstream will see, so that keys are read from nothing that is dropped later.
     pub(super) fn receive(&mut self) -> Result<(), Problem<'static>> {
-        let bad = |message| Problem::new(Kind::BadRequest, message);
+        let bad = |message| Problem::new(ProblemKind::BadRequest, message);
         let (head, is_trusted) = (&mut self.head, self.is_trusted || self.policy.side == Side::Caller);
         let headers = &mut head.headers;
         if let Some(host) = head.uri.authority().and_then(|authority| authority.as_str().try_into().ok()) {
             headers.insert(HOST, host);
         }
-        let located = self.link.worker.pool.target.locate(std::mem::take(&mut head.uri));
+        let located = self.connection_state.worker.pool.target.locate(std::mem::take(&mut head.uri));
         head.uri = located.filter(|_| head.method != Method::CONNECT).ok_or_else(|| bad("The request has no path."))?;
 
         let is_spoofable = |name: &HeaderName| {
@@ -96,7 +96,7 @@ impl Exchange<'_> {
 
     /// Any of these headers that is still there came from a trusted proxy.
     fn say_who_asked(&self, headers: &mut HeaderMap) {
-        let peer = &self.link.peer_header;
+        let peer = &self.connection_state.peer_header;
         let chain = if self.is_trusted {
             let hops: Vec<&[u8]> = headers.get_all(&FORWARDED_FOR).iter().chain([peer]).map(|v| v.as_bytes()).collect();
             hops.join(&b", "[..]).try_into().expect("each piece was valid")
@@ -105,7 +105,7 @@ impl Exchange<'_> {
         };
         headers.insert(&FORWARDED_FOR, chain);
         let [plain, secure] = const { [HeaderValue::from_static("http"), HeaderValue::from_static("https")] };
-        let scheme = if self.link.is_tls() { secure } else { plain };
+        let scheme = if self.connection_state.is_tls() { secure } else { plain };
         headers.entry(&FORWARDED_PROTO).or_insert(scheme);
         if let Some(host) = headers.get(HOST).cloned() {
             headers.entry(&FORWARDED_HOST).or_insert(host);

@@ -8,7 +8,7 @@ use http::header::COOKIE;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use paceline_core::answer::AnswerHead;
 use paceline_core::classify::Account;
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_queue::message::{Idempotency, digest};
 use paceline_queue::store::{IdempotencyState, StoreError};
 
@@ -38,7 +38,7 @@ pub(super) fn key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>
     let key = value.strip_prefix(b"\"").and_then(|inner| inner.strip_suffix(b"\"")).unwrap_or(value);
     if values.next().is_some() || !(1..=MAX_KEY).contains(&key.len()) {
         return Err(Problem::new(
-            Kind::KeyInvalid,
+            ProblemKind::KeyInvalid,
             format!("A request has one Idempotency-Key, of 1 to {MAX_KEY} bytes."),
         ));
     }
@@ -46,7 +46,7 @@ pub(super) fn key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>
 }
 
 pub(super) fn reused() -> Problem<'static> {
-    Problem::new(Kind::Unprocessable, "This Idempotency-Key was used for another request.")
+    Problem::new(ProblemKind::Unprocessable, "This Idempotency-Key was used for another request.")
 }
 
 impl Exchange<'_> {
@@ -61,8 +61,8 @@ impl Exchange<'_> {
 
     /// The accounts whose messages and keys the caller has inherited.
     pub(super) fn former_names(&self, account: &Account) -> Vec<CompactString> {
-        let node = &self.link.worker.node;
-        let mut names = node.queue.board.settings.read().predecessors(&account.name, node.engine.now().wall);
+        let node = &self.connection_state.worker.node;
+        let mut names = node.queue.lane_status.settings.read().predecessors(&account.name, node.engine.now().wall);
         // The policy may have given the account its name since they were stored.
         let auth = &self.policy.auth;
         let header = auth.header.as_ref().filter(|_| auth.names_accounts() && !account.is_anonymous());
@@ -72,7 +72,7 @@ impl Exchange<'_> {
 
     /// The digest under which `key` is stored for this caller, and those under which it may have been stored before.
     pub(super) fn key_digests(&self, account: &Account, key: &[u8]) -> ([u8; 32], Vec<Earlier>) {
-        let node = &self.link.worker.node;
+        let node = &self.connection_state.worker.node;
         let now = node.engine.now().wall;
         let scope = self.scope(account);
         let scoped = |name: &str| digest(&[&[b"scoped", name.as_bytes(), key], &scope[..]].concat());
@@ -80,7 +80,7 @@ impl Exchange<'_> {
         let predecessors = self.former_names(account);
         let mut earlier =
             Vec::from_iter(predecessors.iter().map(|name| Earlier { account: name.clone(), key: scoped(name) }));
-        if now < node.queue.board.settings.read().unscoped_keys_until {
+        if now < node.queue.lane_status.settings.read().unscoped_keys_until {
             let unscoped = |name: CompactString| Earlier { key: digest(&[name.as_bytes(), key]), account: name };
             earlier.extend([account.name.clone()].into_iter().chain(predecessors).map(unscoped));
         }
@@ -91,7 +91,7 @@ impl Exchange<'_> {
     pub(super) fn keyed(&self, account: &Account, body: Option<&Bytes>) -> Result<Option<Keyed>, Problem<'static>> {
         let Some(key) = key(&self.head.headers)? else { return Ok(None) };
         let too_large =
-            || Problem::new(Kind::TooLarge, "A request with an Idempotency-Key must fit [server] max_body.");
+            || Problem::new(ProblemKind::TooLarge, "A request with an Idempotency-Key must fit [server] max_body.");
         let uri = self.head.uri.path_and_query().map_or("", |uri| uri.as_str());
         let mut request = vec![self.head.method.as_str().as_bytes(), uri.as_bytes(), body.ok_or_else(too_large)?];
         // A key from before format version 3 does not say whose it was. With the scope in here, such a key matches no
@@ -106,18 +106,18 @@ impl Exchange<'_> {
 
         let (key, earlier) = self.key_digests(account, key);
         let settings = &self.policy.queue;
-        let expires = self.link.worker.node.engine.now().wall + settings.ttl + settings.retention;
+        let expires = self.connection_state.worker.node.engine.now().wall + settings.ttl + settings.retention;
         Ok(Some(Keyed { own: Idempotency { key, request: digest(&request), expires }, earlier }))
     }
 
     /// What is known of the key under its earlier digests, and the account that any answer is sealed for.
-    pub(super) async fn recall_earlier<'k>(
+    pub(super) async fn find_earlier_request<'k>(
         &self,
         keyed: &'k Keyed,
     ) -> Result<Option<(IdempotencyState, &'k str)>, StoreError> {
-        let queue = &self.link.worker.node.queue;
+        let queue = &self.connection_state.worker.node.queue;
         for Earlier { account, key } in &keyed.earlier {
-            match self.recall(Idempotency { key: *key, ..keyed.own }).await? {
+            match self.begin_idempotent(Idempotency { key: *key, ..keyed.own }).await? {
                 // Earlier formats kept a refusal, which would have freed the key now.
                 Some(IdempotencyState::Answered(sealed)) if is_a_final_refusal(&queue.secret, account, &sealed) => {}
                 Some(recalled) => return Ok(Some((recalled, account))),
@@ -128,8 +128,11 @@ impl Exchange<'_> {
     }
 
     /// What is known of a key under one digest. A key whose queued message was refused is freed here.
-    pub(super) async fn recall(&self, idempotency: Idempotency) -> Result<Option<IdempotencyState>, StoreError> {
-        let recalled = self.link.worker.node.queue.store.begin_idempotent(idempotency, false).await?;
+    pub(super) async fn begin_idempotent(
+        &self,
+        idempotency: Idempotency,
+    ) -> Result<Option<IdempotencyState>, StoreError> {
+        let recalled = self.connection_state.worker.node.queue.store.begin_idempotent(idempotency, false).await?;
         let may_have_a_message = matches!(recalled, Some(IdempotencyState::Queued(_) | IdempotencyState::KeyReused));
         let is_freed = may_have_a_message && self.free_key_if_refused(idempotency.key).await?;
         Ok(recalled.filter(|_| !is_freed))
@@ -146,6 +149,6 @@ impl Exchange<'_> {
                 || rules.any(|rule| rule.reads_headers() || rule.find(head, body).is_some());
             self.route.retry_throttled || !was_throttled
         };
-        self.link.worker.node.queue.free_key_if_refused(key, is_final).await
+        self.connection_state.worker.node.queue.free_key_if_refused(key, is_final).await
     }
 }

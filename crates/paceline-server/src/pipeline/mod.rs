@@ -1,9 +1,9 @@
 //! The gateway's adapter for the engine: each request is admitted, then queued, paced or forwarded, and then settled.
 
 mod buffering;
+mod discard_body;
 mod forwarding;
 mod idempotency;
-mod leftover;
 mod own;
 mod pacing;
 mod proof;
@@ -27,7 +27,7 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use paceline_core::judge::{OUTCOME_HEADER, Outcome};
 use paceline_core::policy::{Policy, Route, Side};
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::request::below;
 use paceline_core::time::{Mono, Span};
 use paceline_engine::meter::negotiate_encoding;
@@ -36,50 +36,50 @@ pub(crate) use refusal::LastRefusal;
 use tokio::task::{JoinError, spawn_local};
 use tokio_util::sync::CancellationToken;
 
-use crate::listener::{Link, Watched};
+use crate::listener::{ConnectionState, Watched};
 use crate::metrics::{Fate, Record};
 use crate::upstream::{Body, Failure};
 
 type Answering = Pin<Box<dyn Future<Output = Result<Response<Body>, JoinError>>>>;
 
 /// Boxed, because hyper moves a future several times, and keeps room for it in every idle connection.
-pub(crate) fn handle(request: Request<Incoming>, link: Rc<Link>) -> Answering {
+pub(crate) fn handle(request: Request<Incoming>, connection_state: Rc<ConnectionState>) -> Answering {
     let has_key = request.headers().keys().any(|name| name == idempotency::KEY);
-    if !has_key || link.worker.policy().upstream.honours_idempotency {
-        return Box::pin(exchange(request, link, None));
+    if !has_key || connection_state.worker.policy().upstream.honours_idempotency {
+        return Box::pin(exchange(request, connection_state, None));
     }
     // Its caller may give up and ask again, so once it is sent its answer must be kept even if nobody is listening.
     let hung_up = CancellationToken::new();
     let (when_dropped, task) =
-        (hung_up.clone().drop_guard(), spawn_local(Box::pin(exchange(request, link, Some(hung_up)))));
+        (hung_up.clone().drop_guard(), spawn_local(Box::pin(exchange(request, connection_state, Some(hung_up)))));
     Box::pin(async move { (task.await?, when_dropped).0 })
 }
 
 async fn exchange(
     request: Request<Incoming>,
-    link: Rc<Link>,
+    connection_state: Rc<ConnectionState>,
     hung_up: Option<CancellationToken>,
 ) -> Result<Response<Body>, JoinError> {
-    let _busy = link.busy();
-    let policy = link.worker.policy();
+    let _busy = connection_state.busy();
+    let policy = connection_state.worker.policy();
     let (head, body) = request.into_parts();
     let body = if body.is_end_stream() {
         Body::default()
     } else {
-        Body::streaming(Watched::new(body, head.version, Some(&link)))
+        Body::streaming(Watched::new(body, head.version, Some(&connection_state)))
     };
-    let is_trusted = policy.server.trusts(link.peer);
+    let is_trusted = policy.server.trusts(connection_state.peer);
     let given_id = is_trusted.then(|| RequestId::given(head.headers.get(&policy.responses.request_id)?)).flatten();
     let id = given_id.unwrap_or_else(RequestId::random);
 
-    let (node, route) = (&link.worker.node, policy.unmatched());
+    let (node, route) = (&connection_state.worker.node, policy.unmatched());
     let (began, trace) = (
         node.engine.now().mono,
         node.mode.access_log.then(|| head.headers.get("traceparent").and_then(RequestId::given)).flatten(),
     );
     let (upgrade, upstream_said, record) = Default::default();
     let mut exchange = Exchange {
-        link: &link,
+        connection_state: &connection_state,
         policy: &policy,
         last_refusal: &policy.last_refusal,
         route,
@@ -96,13 +96,13 @@ async fn exchange(
     };
     let mut response = exchange.answer().await.unwrap_or_else(|problem| exchange.turn_away(&problem));
     let took = node.engine.now().mono - began;
-    link.worker.recorder.record(&policy, exchange.route, &exchange.record, took);
+    connection_state.worker.recorder.record(&policy, exchange.route, &exchange.record, took);
     if node.mode.access_log {
         exchange.log(response.status(), took, trace.as_ref());
     }
-    leftover::discard(exchange.body, &exchange.head, &mut response);
+    discard_body::discard(exchange.body, &exchange.head, &mut response);
     if let Some(client) = exchange.upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-        websocket::join(client, &mut response, link.clone());
+        websocket::join(client, &mut response, connection_state.clone());
     }
     // A caller must see the provider's own id.
     if policy.side == Side::Owner || !response.headers().contains_key(&policy.responses.request_id) {
@@ -114,7 +114,7 @@ async fn exchange(
 /// One request, and what is needed to answer it. The rarer steps are boxed, so that the usual request does not carry
 /// the room for them.
 struct Exchange<'x> {
-    link: &'x Rc<Link>,
+    connection_state: &'x Rc<ConnectionState>,
     policy: &'x Arc<Policy>,
     last_refusal: &'x LastRefusal,
     /// Its route, as soon as that is known.
@@ -140,7 +140,7 @@ impl<'x> Exchange<'x> {
         if let Some(path) = below(own::ROOT, self.head.uri.path()) {
             return Box::pin(self.answer_own(&path)).await;
         }
-        let (worker, mode) = (&self.link.worker, self.link.worker.node.mode);
+        let (worker, mode) = (&self.connection_state.worker, self.connection_state.worker.node.mode);
         self.check_framing()?;
         if mode.decide {
             self.take_as_question()?;
@@ -169,7 +169,7 @@ impl<'x> Exchange<'x> {
 
         let is_accepted = self.upstream_said.is_some_and(|status| status.is_success());
         if is_accepted {
-            worker.node.queue.board.note_acceptance(self.began);
+            worker.node.queue.lane_status.note_acceptance(self.began);
         }
         let is_good = (is_accepted || self.record.fate == Fate::Queued) && self.route.auth;
         if let Some(credential) = credential.filter(|_| is_good) {
@@ -191,10 +191,10 @@ impl<'x> Exchange<'x> {
     fn note(&mut self, evaluation: &Evaluation<'x>) {
         let decision = &evaluation.decision;
         self.route = evaluation.request.route;
-        self.link.worker.recorder.watch(evaluation, self.began);
+        self.connection_state.worker.recorder.watch(evaluation, self.began);
         self.record.classified(&evaluation.request);
         self.record.would_refuse =
-            if decision.refused { self.link.worker.node.mode.shadow } else { decision.shadowed != 0 };
+            if decision.refused { self.connection_state.worker.node.mode.shadow } else { decision.shadowed != 0 };
     }
 
     /// In shadow mode, forwards a request that would have been turned away.
@@ -213,7 +213,7 @@ impl<'x> Exchange<'x> {
                 self.note(&refused);
                 let mut response = self.forward(None).await;
                 match self.upstream_said {
-                    Some(_) => refused.learn_from(&self.link.worker.node.engine, &mut response),
+                    Some(_) => refused.learn_from(&self.connection_state.worker.node.engine, &mut response),
                     None => self.vouch_for_a_question(&refused),
                 }
                 Ok(response)
@@ -230,7 +230,7 @@ impl<'x> Exchange<'x> {
 
     /// No upstream will ever vouch for it, and a flood of junk keys must not be a way to have its usage forgotten.
     fn vouch_for_a_question(&self, evaluation: &Evaluation) {
-        let node = &self.link.worker.node;
+        let node = &self.connection_state.worker.node;
         if node.mode.decide && evaluation.is_repeat() {
             node.engine.vouch(&evaluation.account, &evaluation.claim);
         }
@@ -244,7 +244,7 @@ impl<'x> Exchange<'x> {
     async fn serve(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
         let account = &reservation.evaluation.account;
         self.record.fate = Fate::Admitted;
-        if self.link.worker.node.mode.shadow {
+        if self.connection_state.worker.node.mode.shadow {
             return Ok(self.forward(Some(reservation)).await);
         }
         if self.is_for_the_queue(self.route) {
@@ -261,7 +261,7 @@ impl<'x> Exchange<'x> {
             return Box::pin(self.forward_paced(reservation)).await;
         }
         if self.hung_up.is_some()
-            && self.link.worker.node.queue.board.has_lost_routes.load(Relaxed)
+            && self.connection_state.worker.node.queue.lane_status.has_lost_routes.load(Relaxed)
             && let Some(first) = Box::pin(self.answer_for_a_held_message(account)).await?
         {
             return Ok(first);
@@ -278,12 +278,17 @@ impl<'x> Exchange<'x> {
             }
             true
         };
-        if self.link.worker.node.mode.decide {
+        if self.connection_state.worker.node.mode.decide {
             // The proxy that has asked will send it.
             depart();
             return Response::default();
         }
-        let answer = self.link.worker.pool.send(self.outgoing(), &self.policy.upstream, Some(self.link), depart).await;
+        let answer = self
+            .connection_state
+            .worker
+            .pool
+            .send(self.outgoing(), &self.policy.upstream, Some(self.connection_state), depart)
+            .await;
         if let (Some(reservation), Err(Failure { maybe_sent: false, .. })) = (reservation, &answer) {
             reservation.return_unsent();
         }
@@ -311,7 +316,7 @@ impl<'x> Exchange<'x> {
         match answer {
             Ok(response) if response.status() != StatusCode::SWITCHING_PROTOCOLS => forwarding::returning(response),
             Ok(response) if self.upgrade.is_some() => response,
-            Ok(_) => self.refuse(&Problem::new(Kind::BadGateway, "The upstream switched protocols unasked.")),
+            Ok(_) => self.refuse(&Problem::new(ProblemKind::BadGateway, "The upstream switched protocols unasked.")),
             Err(failure) => {
                 tracing::warn!(route = self.route.pattern, id = self.id.as_str(), "upstream: {}", failure.cause);
                 with_outcome(self.refuse(&gateway_problem(&failure)), failure.outcome())
@@ -348,10 +353,14 @@ fn with_outcome(mut response: Response<Body>, outcome: Outcome) -> Response<Body
 
 fn gateway_problem(failure: &Failure) -> Problem<'static> {
     match (failure.maybe_sent, failure.timed_out) {
-        (false, _) => Problem::new(Kind::BadGateway, "The upstream could not be reached. The request was not sent."),
-        (true, false) => {
-            Problem::new(Kind::BadGateway, "The upstream gave no answer. It may have acted on the request.")
+        (false, _) => {
+            Problem::new(ProblemKind::BadGateway, "The upstream could not be reached. The request was not sent.")
         }
-        (true, true) => Problem::new(Kind::GatewayTimeout, "The upstream did not answer in time. It may still act."),
+        (true, false) => {
+            Problem::new(ProblemKind::BadGateway, "The upstream gave no answer. It may have acted on the request.")
+        }
+        (true, true) => {
+            Problem::new(ProblemKind::GatewayTimeout, "The upstream did not answer in time. It may still act.")
+        }
     }
 }

@@ -3,7 +3,7 @@
 use http::{HeaderValue, Method, Response, StatusCode};
 use paceline_core::classify::Account;
 use paceline_core::policy::Side;
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_queue::message::{Change, Message, Seq, State};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -23,7 +23,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b
 type Answer = Result<Response<Body>, Problem<'static>>;
 
 fn no_such_message() -> Problem<'static> {
-    Problem::new(Kind::NotFound, "This account has no such message.")
+    Problem::new(ProblemKind::NotFound, "This account has no such message.")
 }
 
 impl Exchange<'_> {
@@ -37,17 +37,17 @@ impl Exchange<'_> {
             }
             (Method::DELETE, ["messages", id]) => {
                 let seq = self.own_message(id).await?.seq;
-                self.link.worker.node.queue.store.change(seq, Change::Cancel).await.map_err(unavailable)?;
+                self.connection_state.worker.node.queue.store.change(seq, Change::Cancel).await.map_err(unavailable)?;
                 let message = self.own_message(id).await?;
                 if message.state != State::Cancelled {
                     return Err(Problem::new(
-                        Kind::Conflict,
+                        ProblemKind::Conflict,
                         format!("The message is {}, and cannot be cancelled.", message.state),
                     ));
                 }
                 Ok(self.show(&message))
             }
-            _ => Err(Problem::new(Kind::NotFound, "paceline has nothing at this path.")),
+            _ => Err(Problem::new(ProblemKind::NotFound, "paceline has nothing at this path.")),
         }
     }
 
@@ -55,12 +55,12 @@ impl Exchange<'_> {
     async fn caller(&mut self) -> Result<Account, Problem<'static>> {
         let has_credential = self.policy.auth.credential(self.policy.preflight(), &self.head.headers)?.is_some();
         let route = if has_credential { self.policy.unmatched() } else { self.policy.preflight() };
-        self.link.worker.node.engine.identify(self.policy, route, self).await
+        self.connection_state.worker.node.engine.identify(self.policy, route, self).await
     }
 
     async fn own_message(&mut self, id: &str) -> Result<Message, Problem<'static>> {
         let (caller, message) =
-            (self.caller().await?, self.link.worker.node.queue.find(id).await.map_err(unavailable)?);
+            (self.caller().await?, self.connection_state.worker.node.queue.find(id).await.map_err(unavailable)?);
         message.filter(|message| self.owns(&caller, message)).ok_or_else(no_such_message)
     }
 
@@ -75,13 +75,13 @@ impl Exchange<'_> {
             Vec::from_iter([own].into_iter().chain(earlier.iter().map(|earlier| earlier.key)))
         };
         let digests: Vec<Vec<[u8; 32]>> = keys.iter().map(digests).collect();
-        let store = &self.link.worker.node.queue.store;
+        let store = &self.connection_state.worker.node.queue.store;
         let mut found = store.accepted_with(digests.concat()).await.map_err(unavailable)?.into_iter();
         Ok(digests.iter().map(|of_one_key| found.by_ref().take(of_one_key.len()).fold(None, Option::or)).collect())
     }
 
     fn show(&self, message: &Message) -> Response<Body> {
-        json_response(StatusCode::OK, self.link.worker.node.queue.show(message).to_string())
+        json_response(StatusCode::OK, self.connection_state.worker.node.queue.show(message).to_string())
     }
 
     async fn look_up_many(&mut self) -> Answer {
@@ -99,9 +99,9 @@ impl Exchange<'_> {
             .ok()
             .filter(|wanted| wanted.ids.len() + wanted.keys.len() <= MAX_LOOKUP);
         let malformed =
-            || Problem::new(Kind::BadRequest, format!("The body lists up to {MAX_LOOKUP} `ids` and `keys`."));
+            || Problem::new(ProblemKind::BadRequest, format!("The body lists up to {MAX_LOOKUP} `ids` and `keys`."));
         let (Wanted { ids, keys, withdraw }, node, caller) =
-            (wanted.ok_or_else(malformed)?, &self.link.worker.node, self.caller().await?);
+            (wanted.ok_or_else(malformed)?, &self.connection_state.worker.node, self.caller().await?);
         let queue = &node.queue;
         let mut messages =
             queue.store.get(ids.iter().filter_map(|id| queue.secret.seq(id)).collect()).await.map_err(unavailable)?;
@@ -120,20 +120,21 @@ impl Exchange<'_> {
         // For `paceline send --via`, which must know that its rows will be queued, and for whom.
         if self.policy.side == Side::Caller && !node.mode.shadow {
             answer["queuesFor"] = node.destination.name().into();
-            answer["restored"] = queue.board.settings.read().restored.is_some().into();
+            answer["restored"] = queue.lane_status.settings.read().restored.is_some().into();
         }
         Ok(json_response(StatusCode::OK, answer.to_string()))
     }
 
     async fn take_webhook(&mut self) -> Answer {
-        let (body, node) = (self.whole_body().await?, &self.link.worker.node);
-        let unset = || Problem::new(Kind::NotFound, "Webhooks are off, because PACELINE_WEBHOOK_SECRET is not set.");
+        let (body, node) = (self.whole_body().await?, &self.connection_state.worker.node);
+        let unset =
+            || Problem::new(ProblemKind::NotFound, "Webhooks are off, because PACELINE_WEBHOOK_SECRET is not set.");
         let secret = node.webhook_secret.as_deref().ok_or_else(unset)?;
         let signature =
             self.head.headers.get(ycloud::SIGNATURE_HEADER).and_then(|value| value.to_str().ok()).unwrap_or_default();
         if !ycloud::is_signed(secret, signature, &body, node.engine.now().wall) {
             return Err(Problem::new(
-                Kind::Unauthorized,
+                ProblemKind::Unauthorized,
                 "The webhook's signature is wrong, or over five minutes old.",
             ));
         }
@@ -145,7 +146,7 @@ impl Exchange<'_> {
 
     /// Answers a `GET` on `status_at`. `None` if the upstream is to be asked, and then the path has its id.
     pub(super) async fn status(&mut self, account: &Account) -> Result<Option<Response<Body>>, Problem<'static>> {
-        let (policy, queue) = (self.policy, &self.link.worker.node.queue);
+        let (policy, queue) = (self.policy, &self.connection_state.worker.node.queue);
         let asked = policy.status_route(&self.head.method, self.head.uri.path()).filter(|_| policy.side == Side::Owner);
         let Some((queueing, id)) = asked else { return Ok(None) };
         let Some(message) = Box::pin(queue.find(&id)).await.map_err(unavailable)? else { return Ok(None) };

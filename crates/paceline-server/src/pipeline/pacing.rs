@@ -3,8 +3,8 @@
 use http::request::Parts;
 use http::{Request, Response};
 use paceline_core::judge::{Attempt, Judge, Judgement, Outcome};
-use paceline_core::problem::{Kind, Problem};
-use paceline_engine::pacing::{NoReply, Sender, Turn, terms};
+use paceline_core::problem::{Problem, ProblemKind};
+use paceline_engine::pacing::{NoReply, Sender, Turn, retry_policy};
 use paceline_engine::{Evaluation, Reservation};
 
 use super::idempotency::Keyed;
@@ -18,7 +18,7 @@ impl Exchange<'_> {
         reservation: &Reservation<'_>,
     ) -> Result<Response<Body>, Problem<'static>> {
         let Evaluation { request, account, .. } = &reservation.evaluation;
-        let engine = &self.link.worker.node.engine;
+        let engine = &self.connection_state.worker.node.engine;
         // Read first, so that it can be sent again, and so that a slow client wastes no turn.
         self.buffer().await?;
         let keyed =
@@ -29,9 +29,10 @@ impl Exchange<'_> {
             return Ok(first);
         }
 
-        let terms = terms(request, &self.head.method, &self.head.headers, self.body.whole().map(|bytes| bytes.len()));
-        let mut course = engine.pace(request, self.head.method.clone(), terms);
-        course.negotiate_encoding(&mut self.head.headers);
+        let retry_policy =
+            retry_policy(request, &self.head.method, &self.head.headers, self.body.whole().map(|bytes| bytes.len()));
+        let mut retry_state = engine.pace(request, self.head.method.clone(), retry_policy);
+        retry_state.negotiate_encoding(&mut self.head.headers);
         let (head, body) = self.outgoing().into_parts();
         let mut sender = Forwarder {
             exchange: self,
@@ -43,27 +44,29 @@ impl Exchange<'_> {
             was_sent: false,
             is_in_doubt: false,
         };
-        let ran = course.run(&mut sender).await;
+        let ran = retry_state.run(&mut sender).await;
         let Forwarder { head, body, is_recorded, .. } = sender;
         let (sent, turn) = match ran {
             Ok((Forwarded::Sent(sent), turn)) => (sent, turn),
             Ok((Forwarded::Replayed(first), _)) => return Ok(first),
-            Err(NoReply::Abandoned) => return Err(Problem::new(Kind::RequestTimeout, "The caller has hung up.")),
+            Err(NoReply::Abandoned) => {
+                return Err(Problem::new(ProblemKind::RequestTimeout, "The caller has hung up."));
+            }
             Err(NoReply::Refused(refusal)) => {
                 self.body = body;
                 return Ok(with_outcome(self.turn_away(&refusal.problem()), Outcome::NotSent));
             }
         };
 
-        self.record.paced(&course);
-        let mut response = with_outcome(self.pass_on(sent.answer), course.attempts.outcome);
+        self.record.paced(&retry_state);
+        let mut response = with_outcome(self.pass_on(sent.answer), retry_state.attempts.outcome);
         // Before the answer is kept, so that a repeat does not show it.
         engine.take_plan(request, &account.name, response.headers_mut());
         if response.status().is_success() {
             self.learn_business(request, account, head.uri.path(), &mut response).await;
         }
         if let Some(turn) = turn.filter(|_| self.upstream_said.is_some()) {
-            course.hold(turn, &mut response);
+            retry_state.hold(turn, &mut response);
         }
         if let Some(keyed) = keyed.as_ref().filter(|_| is_recorded) {
             self.keep_answer(account, keyed, &mut response).await;
@@ -111,8 +114,16 @@ impl Sender for Forwarder<'_, '_, '_> {
             turn.depart();
             reservation.depart();
         };
-        let link = exchange.link;
-        let sent = Sent::once(&link.worker.pool, request, &exchange.policy.upstream, link, judge, depart).await;
+        let connection_state = exchange.connection_state;
+        let sent = Sent::once(
+            &connection_state.worker.pool,
+            request,
+            &exchange.policy.upstream,
+            connection_state,
+            judge,
+            depart,
+        )
+        .await;
         self.was_sent |= !matches!(sent.attempt(), Attempt::NotSent);
         if !self.was_sent {
             reservation.return_unsent();

@@ -3,7 +3,7 @@
 use http::StatusCode;
 use paceline_core::classify::Account;
 use paceline_core::policy::{Route, Side};
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::time::Span;
 use paceline_queue::drain::Verification;
 
@@ -11,7 +11,7 @@ use super::Exchange;
 
 impl Exchange<'_> {
     pub(super) async fn prove(&mut self, route: &Route, account: &Account) -> Result<(), Problem<'static>> {
-        let (worker, auth) = (&self.link.worker, &self.policy.auth);
+        let (worker, auth) = (&self.connection_state.worker, &self.policy.auth);
         let engine = &worker.node.engine;
         if account.is_anonymous() || !route.auth || auth.names_accounts() || engine.is_proven(&account.name) {
             return Ok(());
@@ -23,8 +23,9 @@ impl Exchange<'_> {
             }
             verified
         };
-        let unchecked =
-            |wait| Problem::new(Kind::Unavailable, "The credential cannot be checked just now.").retry_after(wait);
+        let unchecked = |wait| {
+            Problem::new(ProblemKind::Unavailable, "The credential cannot be checked just now.").retry_after(wait)
+        };
         let verified = Box::pin(worker.node.verifications.share(&account.name, verify)).await;
         // The upstream's refusal of a credential is charged like any answer of its own, or guessing keys would be free.
         self.upstream_said = match verified {
@@ -38,15 +39,15 @@ impl Exchange<'_> {
             Some(Verification::Throttled(_)) if self.policy.side == Side::Caller => Ok(()),
             Some(Verification::Throttled(wait)) => Err(unchecked(wait.min(self.policy.upstream.max_pause))),
             Some(Verification::Unauthorized) => {
-                Err(Problem::new(Kind::Unauthorized, "The upstream does not accept this credential."))
+                Err(Problem::new(ProblemKind::Unauthorized, "The upstream does not accept this credential."))
             }
             Some(Verification::Refused(StatusCode::FORBIDDEN)) => {
-                Err(Problem::new(Kind::Forbidden, "The upstream forbids this credential."))
+                Err(Problem::new(ProblemKind::Forbidden, "The upstream forbids this credential."))
             }
             Some(Verification::Refused(_) | Verification::Failed) => Err(unchecked(Span::SECOND)),
             None => {
                 let message = "Nothing is stored for a credential until the upstream has accepted it. Make one other call with it first.";
-                Err(Problem::new(Kind::Forbidden, message))
+                Err(Problem::new(ProblemKind::Forbidden, message))
             }
         }
     }

@@ -3,10 +3,10 @@
 use http::header::{ACCEPT_ENCODING, LOCATION};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
 use paceline_core::classify::{Account, Classified};
-use paceline_core::headers::Wishes;
+use paceline_core::headers::RequestPreferences;
 use paceline_core::judge::Outcome;
 use paceline_core::policy::{Route, Side};
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::request::Fields;
 use paceline_core::time::Span;
 use paceline_engine::pacing::MAX_ERROR_BODY;
@@ -16,7 +16,7 @@ use paceline_queue::message::{Seq, accepted_at};
 use paceline_queue::store::{Accepted, IdempotencyState, StoreError, StoreErrorKind};
 use serde_json::json;
 
-use super::leftover::within;
+use super::discard_body::within;
 use super::own::MESSAGES;
 use super::replay::replayed;
 use super::{Exchange, idempotency, json_response, with_outcome};
@@ -31,7 +31,7 @@ impl Exchange<'_> {
     pub(super) fn is_for_the_queue(&self, route: &Route) -> bool {
         match self.policy.side {
             Side::Owner => route.queue.is_some(),
-            Side::Caller => Wishes::read(&self.head.headers).respond_async,
+            Side::Caller => RequestPreferences::read(&self.head.headers).respond_async,
         }
     }
 
@@ -41,7 +41,7 @@ impl Exchange<'_> {
         let starts_an_object = body.trim_ascii_start().starts_with(b"{");
         // A route with a key in the body has had all of it parsed.
         if self.has_ycloud_reply(route) && !(route.parses_body() && starts_an_object) && Fields::of(&body).is_none() {
-            return Err(Problem::new(Kind::BadRequest, "The body must be a JSON object."));
+            return Err(Problem::new(ProblemKind::BadRequest, "The body must be a JSON object."));
         }
         idempotency::key(&self.head.headers)?;
         ttl(&self.head.headers).map(drop)
@@ -51,24 +51,24 @@ impl Exchange<'_> {
         let Evaluation { request, account, .. } = &reservation.evaluation;
         self.check_for_the_queue(request.route).await?;
         self.prove(request.route, account).await?;
-        let (node, settings) = (&self.link.worker.node, &self.policy.queue);
+        let (node, settings) = (&self.connection_state.worker.node, &self.policy.queue);
         let body = self.whole_body().await?;
         let (fields, keyed) = (Fields::of(&body), self.keyed(account, Some(&body))?);
         let is_whatsapp = ycloud::is_whatsapp(self.head.uri.path());
-        let urgency = request.route.urgency(Wishes::read(&self.head.headers));
+        let urgency = request.route.urgency(RequestPreferences::read(&self.head.headers));
         let expires =
             node.engine.now().wall + ttl(&self.head.headers)?.map_or(settings.ttl, |ttl| ttl.min(settings.ttl));
         let external_id =
             fields.as_ref().and_then(|fields| fields.text("externalId")).filter(|id| id.len() <= MAX_EXTERNAL_ID);
 
         let earlier = match &keyed {
-            Some(keyed) => self.recall_earlier(keyed).await.map_err(unavailable)?,
+            Some(keyed) => self.find_earlier_request(keyed).await.map_err(unavailable)?,
             None => None,
         };
 
         let mut outgoing = self.outgoing().map(|_| body.clone());
         // The queue is the one who waits now, and who reads the answer.
-        Wishes::remove_met(outgoing.headers_mut());
+        RequestPreferences::remove_met(outgoing.headers_mut());
         outgoing.headers_mut().remove(ACCEPT_ENCODING);
         // The store does not keep the version of HTTP that it came in.
         join_cookies(outgoing.headers_mut());
@@ -95,7 +95,10 @@ impl Exchange<'_> {
         let seq = match accepted {
             Err(_) if is_in_doubt => {
                 let message = "The queue's store failed while this was being stored. It may yet be sent.";
-                return Ok(with_outcome(self.turn_away(&Problem::new(Kind::Unavailable, message)), Outcome::Unknown));
+                return Ok(with_outcome(
+                    self.turn_away(&Problem::new(ProblemKind::Unavailable, message)),
+                    Outcome::Unknown,
+                ));
             }
             Err(error) => return Err(unavailable(error)),
             Ok(Accepted::Stored(seq) | Accepted::Repeated(seq)) => seq,
@@ -104,10 +107,14 @@ impl Exchange<'_> {
                 let (messages, bytes) = (settings.max_waiting, settings.max_waiting_bytes);
                 let message =
                     format!("This account may have {messages} messages or {bytes} bytes waiting, and no more.");
-                return Err(Problem::new(Kind::TooManyRequests, message).at_level("account").retry_after(Span::SECOND));
+                return Err(Problem::new(ProblemKind::TooManyRequests, message)
+                    .at_level("account")
+                    .retry_after(Span::SECOND));
             }
             Ok(Accepted::NoSpace) => {
-                return Err(Problem::new(Kind::Unavailable, "The queue's disk is full.").retry_after(Span::SECOND));
+                return Err(
+                    Problem::new(ProblemKind::Unavailable, "The queue's disk is full.").retry_after(Span::SECOND)
+                );
             }
         };
 
@@ -131,7 +138,7 @@ impl Exchange<'_> {
 
     /// Stores a message. The store knows whether its key has come before, so a new key costs no further look-up.
     async fn accept(&self, submission: Submission<'_>) -> Result<Accepted, StoreError> {
-        let queue = &self.link.worker.node.queue;
+        let queue = &self.connection_state.worker.node.queue;
         let accepted = queue.accept(submission.clone()).await?;
         if let (Accepted::Repeated(_) | Accepted::KeyReused, Some(idempotency)) = (accepted, submission.idempotency)
             && self.free_key_if_refused(idempotency.key).await?
@@ -143,11 +150,11 @@ impl Exchange<'_> {
 
     /// The 202 for a message that is in the queue.
     pub(super) fn stored_reply(&self, seq: Seq, status_at: Option<&str>) -> Response<Body> {
-        let id = self.link.worker.node.queue.secret.id(seq);
+        let id = self.connection_state.worker.node.queue.secret.id(seq);
         let mut response = json_response(StatusCode::ACCEPTED, json!({ "id": id, "status": "waiting" }).to_string());
         let location = status_at.map_or_else(
             || format!("{MESSAGES}/{id}"),
-            |path| self.link.worker.pool.target.as_asked(path).replace("{id}", &id),
+            |path| self.connection_state.worker.pool.target.as_asked(path).replace("{id}", &id),
         );
         response.headers_mut().extend(HeaderValue::try_from(location).ok().map(|location| (LOCATION, location)));
         response
@@ -164,7 +171,7 @@ impl Exchange<'_> {
         if !(self.policy.replies_as(ycloud::NAME) && self.head.method == Method::POST && ycloud::is_whatsapp(path)) {
             return;
         }
-        let (queue, sender) = (&self.link.worker.node.queue, request.sender());
+        let (queue, sender) = (&self.connection_state.worker.node.queue, request.sender());
         if queue.business(&account.name, &sender).is_none() {
             let body = within(self.policy.upstream.timeout, response.body_mut().peek(MAX_ERROR_BODY))
                 .await
@@ -183,12 +190,13 @@ impl Exchange<'_> {
 fn ttl(headers: &HeaderMap) -> Result<Option<Span>, Problem<'static>> {
     let seconds =
         |value: &HeaderValue| value.to_str().ok()?.parse().ok().filter(|&seconds| seconds > 0).map(Span::secs);
-    let malformed = || Problem::new(Kind::KeyInvalid, "Paceline-Ttl must be a whole number of seconds, 1 or more.");
+    let malformed =
+        || Problem::new(ProblemKind::KeyInvalid, "Paceline-Ttl must be a whole number of seconds, 1 or more.");
     headers.get("paceline-ttl").map(|value| seconds(value).ok_or_else(malformed)).transpose()
 }
 
 pub(super) fn unavailable(error: StoreError) -> Problem<'static> {
     // The cause is in the log: it may name the database, which is no business of a caller.
     tracing::debug!(%error, "the queue cannot be used");
-    Problem::new(Kind::Unavailable, "The queue cannot be used just now.").retry_after(Span::SECOND)
+    Problem::new(ProblemKind::Unavailable, "The queue cannot be used just now.").retry_after(Span::SECOND)
 }

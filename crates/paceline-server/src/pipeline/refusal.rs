@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderValue, Response};
-use paceline_core::claim::Allowance;
-use paceline_core::decision::Standing;
+use paceline_core::claim::LimitSet;
+use paceline_core::decision::LimitStatus;
 use paceline_engine::Evaluation;
 use smallvec::SmallVec;
 
@@ -21,18 +21,18 @@ pub(crate) struct LastRefusal(RefCell<Option<(Likeness, HeaderMap)>>);
 /// All that a refusal's headers depend on, besides the policy, which keeps these addresses taken.
 #[derive(PartialEq)]
 struct Likeness {
-    quotas: SmallVec<[*const Allowance; 4]>,
+    quotas: SmallVec<[*const LimitSet; 4]>,
     /// The quota, its limit, the units left, and the seconds to its reset.
-    standing: Option<(*const Allowance, u32, u32, u64)>,
+    limit_status: Option<(*const LimitSet, u32, u32, u64)>,
     wait_seconds: u64,
 }
 
 impl Likeness {
     fn of(Evaluation { claim, decision, .. }: &Evaluation) -> Self {
         Self {
-            quotas: claim.parts.iter().map(|part| Arc::as_ptr(part.allowance)).collect(),
-            standing: decision.standing.map(|Standing { allowance, index, remaining, reset }| {
-                (&raw const *allowance, index, remaining, reset.ceil_secs())
+            quotas: claim.parts.iter().map(|part| Arc::as_ptr(part.limit_set)).collect(),
+            limit_status: decision.limit_status.map(|LimitStatus { limit_set, index, remaining, reset }| {
+                (&raw const *limit_set, index, remaining, reset.ceil_secs())
             }),
             wait_seconds: decision.wait.ceil_secs(),
         }
@@ -55,7 +55,7 @@ impl Exchange<'_> {
             return response;
         }
         let mut response = self.turn_away(problem);
-        refused.write_headers(&self.link.worker.node.engine, response.headers_mut());
+        refused.write_headers(&self.connection_state.worker.node.engine, response.headers_mut());
         let mut headers = response.headers().clone();
         // A copy has no room to spare, so it keeps a place for the id.
         headers.insert(&policy.responses.request_id, HeaderValue::from_static(""));

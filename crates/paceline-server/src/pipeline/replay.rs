@@ -9,7 +9,7 @@ use http_body::{Body as _, Frame};
 use http_body_util::BodyExt;
 use paceline_core::classify::Account;
 use paceline_core::judge::{OUTCOME_HEADER, Outcome};
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::time::Span;
 use paceline_engine::pacing::MAX_ERROR_BODY;
 use paceline_queue::Secret;
@@ -19,7 +19,7 @@ use tokio::task::spawn_local;
 
 use super::idempotency::{Keyed, reused};
 use super::queueing::unavailable;
-use super::{Exchange, leftover, with_outcome};
+use super::{Exchange, discard_body, with_outcome};
 use crate::listener::Watched;
 use crate::node::Node;
 use crate::upstream::Body;
@@ -40,18 +40,18 @@ impl Exchange<'_> {
 
     /// The answer for a key that came before.
     pub(super) async fn first_answer(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
-        let recall = async {
-            match self.recall(keyed.own).await? {
+        let begin_idempotent = async {
+            match self.begin_idempotent(keyed.own).await? {
                 Some(recalled) => Ok(Some((recalled, account.name.as_str()))),
-                None => self.recall_earlier(keyed).await,
+                None => self.find_earlier_request(keyed).await,
             }
         };
-        self.replay(recall.await)
+        self.replay(begin_idempotent.await)
     }
 
     /// Records the key as in progress. If a twin has come first after all, returns the answer for that.
     pub(super) async fn record_key(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
-        let recalled = self.link.worker.node.queue.store.begin_idempotent(keyed.own, true).await;
+        let recalled = self.connection_state.worker.node.queue.store.begin_idempotent(keyed.own, true).await;
         self.replay(recalled.map(|recalled| Some((recalled?, account.name.as_str()))))
     }
 
@@ -63,16 +63,19 @@ impl Exchange<'_> {
             Ok((IdempotencyState::Queued(seq), _)) => Some(self.stored_reply(seq, None)),
             Ok((IdempotencyState::InProgress, _)) => {
                 let message = "The first request with this Idempotency-Key is still on its way.";
-                return Some(refuse(Problem::new(Kind::Conflict, message).retry_after(Span::SECOND), Outcome::Unknown));
+                return Some(refuse(
+                    Problem::new(ProblemKind::Conflict, message).retry_after(Span::SECOND),
+                    Outcome::Unknown,
+                ));
             }
             Ok((IdempotencyState::Unknown, _)) => None,
             Ok((IdempotencyState::Answered(sealed), account)) => {
-                unseal(&self.link.worker.node.queue.secret, account, &sealed)
+                unseal(&self.connection_state.worker.node.queue.secret, account, &sealed)
             }
         };
         let mut response = first.unwrap_or_else(|| {
             let message = "paceline stopped while the first request with this Idempotency-Key was on its way.";
-            refuse(Problem::new(Kind::BadGateway, message), Outcome::Unknown)
+            refuse(Problem::new(ProblemKind::BadGateway, message), Outcome::Unknown)
         });
         if response.headers().contains_key(BODY_LOST) {
             let message = format!(
@@ -80,34 +83,34 @@ impl Exchange<'_> {
                  too large to keep. It is not sent again.",
                 response.status().as_u16()
             );
-            response = refuse(Problem::new(Kind::BadGateway, message), Outcome::Unknown);
+            response = refuse(Problem::new(ProblemKind::BadGateway, message), Outcome::Unknown);
         }
         Some(replayed(response))
     }
 
     /// Frees a key that is in progress, because its request had no effect.
     pub(super) async fn free_key(&self, keyed: &Keyed) {
-        conclude(&self.link.worker.node, keyed.own.key, None).await;
+        finish_idempotent(&self.connection_state.worker.node, keyed.own.key, None).await;
     }
 
     /// Gives a key that is in progress its answer.
     pub(super) async fn keep_answer(&self, account: &Account, keyed: &Keyed, response: &mut Response<Body>) {
         let recording = Recording {
-            node: self.link.worker.node.clone(),
+            node: self.connection_state.worker.node.clone(),
             account: account.name.clone(),
             key: keyed.own.key,
             status: response.status(),
             headers: response.headers().clone(),
         };
-        let (limit, patience) = (self.policy.server.max_body.max(MAX_ERROR_BODY), self.policy.upstream.timeout);
+        let (limit, timeout) = (self.policy.server.max_body.max(MAX_ERROR_BODY), self.policy.upstream.timeout);
         let body = response.body_mut();
         if body.size_hint().exact().is_some_and(|length| length <= MAX_ERROR_BODY as u64) {
-            leftover::within(patience, body.peek(MAX_ERROR_BODY)).await;
+            discard_body::within(timeout, body.peek(MAX_ERROR_BODY)).await;
             return recording.finish(body.whole().map(|bytes| &bytes[..])).await;
         }
         let (frames, relayed) = mpsc::channel(1);
         let source = std::mem::replace(body, Body::streaming(Watched::relayed(relayed)));
-        spawn_local(recording.relay(source, frames, limit, patience));
+        spawn_local(recording.relay(source, frames, limit, timeout));
     }
 }
 
@@ -133,13 +136,13 @@ impl Recording {
         mut source: Body,
         caller: mpsc::Sender<hyper::Result<Frame<Bytes>>>,
         limit: usize,
-        patience: Span,
+        timeout: Span,
     ) {
         let mut kept = Vec::new();
         let (last, is_whole) = loop {
             let abandoned = async {
                 caller.closed().await;
-                tokio::time::sleep(patience.into()).await;
+                tokio::time::sleep(timeout.into()).await;
             };
             let frame = tokio::select! {
                 frame = source.frame() => frame,
@@ -179,11 +182,11 @@ impl Recording {
         }
         let bytes = [&self.status.as_u16().to_be_bytes()[..], body.unwrap_or_default()].concat();
         let sealed = self.node.queue.secret.seal_headers(&self.account, Some(&bytes), &self.headers);
-        conclude(&self.node, self.key, Some(sealed)).await;
+        finish_idempotent(&self.node, self.key, Some(sealed)).await;
     }
 }
 
-async fn conclude(node: &Arc<Node>, key: [u8; 32], sealed: Option<Vec<u8>>) {
+async fn finish_idempotent(node: &Arc<Node>, key: [u8; 32], sealed: Option<Vec<u8>>) {
     if node.queue.store.finish_idempotent(key, sealed.clone()).await.is_err() {
         // The caller need not wait for the disk. Until this is written, repeats are told that it is in progress.
         let node = node.clone();

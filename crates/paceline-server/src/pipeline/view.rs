@@ -18,7 +18,7 @@ impl RequestView for Exchange<'_> {
     }
 
     fn peer(&self) -> Option<IpAddr> {
-        Some(self.link.peer)
+        Some(self.connection_state.peer)
     }
 
     fn read_body(&mut self) -> impl Future<Output = Result<(), Problem<'static>>> {
@@ -30,12 +30,12 @@ impl RequestView for Exchange<'_> {
     }
 
     async fn call_lookup(&mut self, call: Request<Bytes>, timeout: Span) -> Result<Response<Bytes>, String> {
-        let pool = self.link.worker.lookup_pool.as_ref().ok_or("it is not set up")?;
+        let pool = self.connection_state.worker.lookup_pool.as_ref().ok_or("it is not set up")?;
         let fetched = tokio::time::timeout(timeout.into(), pool.fetch(call, &self.policy.upstream, || true)).await;
         fetched.map_err(|_| "no answer in time")?.map_err(|failure| failure.cause)
     }
 
     fn with_known_caller<R>(&self, act: impl FnOnce(&mut KnownCaller) -> R) -> R {
-        self.link.with_known_caller(self.policy, act)
+        self.connection_state.with_known_caller(self.policy, act)
     }
 }

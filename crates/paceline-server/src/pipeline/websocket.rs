@@ -8,7 +8,7 @@ use http::request::Parts;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
-use crate::listener::Link;
+use crate::listener::ConnectionState;
 use crate::upstream::Body;
 
 /// Whether the request asks for one.
@@ -17,10 +17,10 @@ pub(super) fn is_requested(head: &Parts) -> bool {
 }
 
 /// Passes the upstream's 101 on, and from then on copies bytes both ways. Whatever its body holds is held to the end.
-pub(super) fn join(client: OnUpgrade, response: &mut Response<Body>, link: Rc<Link>) {
+pub(super) fn join(client: OnUpgrade, response: &mut Response<Body>, connection_state: Rc<ConnectionState>) {
     let (body, upstream) = (std::mem::take(response.body_mut()), hyper::upgrade::on(response));
     tokio::task::spawn_local(async move {
-        let _held = (link, body);
+        let _held = (connection_state, body);
         if let Ok((client, upstream)) = tokio::try_join!(client, upstream) {
             _ = tokio::io::copy_bidirectional(&mut TokioIo::new(client), &mut TokioIo::new(upstream)).await;
         }

@@ -17,7 +17,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode, Uri};
 use numbers::Numbers;
 use parking_lot::Mutex;
-use replies::{Channel, Refusal};
+use replies::{Channel, SandboxError};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 
@@ -53,7 +53,9 @@ pub(crate) async fn start(node: Arc<Node>) -> Result<Uri> {
         .route("/{version}/{number}/messages", post(send_through_meta))
         .route("/sandbox/upgrade/{sender}", post(upgrade))
         .route("/me", get(Json(json!({ "id": "sandbox" }))))
-        .fallback(async || Refusal::not_found("The sandbox has the five sends, the message look-up and /v2/balance."))
+        .fallback(async || {
+            SandboxError::not_found("The sandbox has the five sends, the message look-up and /v2/balance.")
+        })
         .layer(axum::middleware::map_response(disclaim))
         .with_state(Arc::new(Sandbox { numbers: Numbers::new(node), messages: Mutex::default() }));
 
@@ -73,7 +75,7 @@ async fn send(
     sandbox: State<Arc<Sandbox>>,
     headers: HeaderMap,
     body: Bytes,
-) -> Result<Response, Refusal> {
+) -> Result<Response, SandboxError> {
     let queued_as = headers.get("paceline-message-id").and_then(|id| id.to_str().ok());
     let id = queued_as.map_or_else(|| format!("{:024x}", fastrand::u128(..) >> 32), String::from);
     let reply = channel.reply(&body, &id)?;
@@ -81,7 +83,7 @@ async fn send(
         return Ok(Json(reply).into_response());
     }
     if !sandbox.numbers.admits(reply["from"].as_str().unwrap_or_default()) {
-        return Err(Refusal::over_the_ceiling());
+        return Err(SandboxError::over_the_ceiling());
     }
     sandbox.messages.lock().remember((key_of(&headers), id), reply.to_string().into());
     let is_upgraded = sandbox.numbers.is_upgraded(reply["from"].as_str().unwrap_or_default());
@@ -89,9 +91,9 @@ async fn send(
 }
 
 /// As Meta does by itself to a busy number. The answers to its sends say so from then on.
-async fn upgrade(sandbox: State<Arc<Sandbox>>, Path(sender): Path<String>) -> Result<Json<Value>, Refusal> {
+async fn upgrade(sandbox: State<Arc<Sandbox>>, Path(sender): Path<String>) -> Result<Json<Value>, SandboxError> {
     let upgraded = sandbox.numbers.upgrade(&sender).then(|| Json(json!({ "ceiling": 1_000 })));
-    upgraded.ok_or_else(|| Refusal::not_found("That is no phone number."))
+    upgraded.ok_or_else(|| SandboxError::not_found("That is no phone number."))
 }
 
 /// Meta's own API, which tells a throttle by its code alone.
@@ -110,11 +112,11 @@ async fn look_up(
     sandbox: State<Arc<Sandbox>>,
     headers: HeaderMap,
     Path(id): Path<String>,
-) -> Result<Json<Value>, Refusal> {
+) -> Result<Json<Value>, SandboxError> {
     let reply = sandbox.messages.lock().replies.get(&(key_of(&headers), id)).cloned();
     let mut message: Value = reply
         .and_then(|reply| serde_json::from_slice(&reply).ok())
-        .ok_or_else(|| Refusal::not_found("The sandbox remembers no such message."))?;
+        .ok_or_else(|| SandboxError::not_found("The sandbox remembers no such message."))?;
     message["status"] = "sent".into();
     Ok(Json(message))
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use compact_str::CompactString;
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::limit::Limit;
 use paceline_core::request::phone;
 use paceline_engine::Clock;
@@ -21,7 +21,7 @@ const MAX_UPGRADED: usize = 100_000;
 pub(super) struct Numbers {
     node: Arc<Node>,
     counters: Counters,
-    by_ceiling: Mutex<HashMap<u32, Arc<Allowance>>>,
+    by_ceiling: Mutex<HashMap<u32, Arc<LimitSet>>>,
     upgraded: Mutex<HashSet<CompactString>>,
 }
 
@@ -47,7 +47,7 @@ impl Numbers {
 
     pub fn admits(&self, sender: &str) -> bool {
         let (ceiling, sender) = (self.ceiling(sender), phone(sender).unwrap_or_else(|| sender.into()));
-        let limits = || Allowance::keyed(None, vec![Limit::token_bucket(ceiling, Duration::from_secs(1))]);
+        let limits = || LimitSet::keyed(None, vec![Limit::token_bucket(ceiling, Duration::from_secs(1))]);
         let mut by_ceiling = self.by_ceiling.lock();
         let limits = by_ceiling.entry(ceiling).or_insert_with(|| limits().expect("a valid limit").into());
         !self.counters.take(&Claim::single(Owner::named("", true), Part::new(limits, sender, 1))).decision.refused

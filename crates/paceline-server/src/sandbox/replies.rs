@@ -34,9 +34,9 @@ impl Channel {
     }
 
     /// The answer to a send: the request's fields, and those that the API adds.
-    pub fn reply(self, body: &[u8], id: &str) -> Result<Value, Refusal> {
+    pub fn reply(self, body: &[u8], id: &str) -> Result<Value, SandboxError> {
         let mut fields: Map<String, Value> = serde_json::from_slice(body)
-            .map_err(|error| Refusal::bad("BAD_REQUEST", format!("The body is not a JSON object: {error}.")))?;
+            .map_err(|error| SandboxError::bad("BAD_REQUEST", format!("The body is not a JSON object: {error}.")))?;
         for name in ["from", "to"] {
             if let Some(number) = fields.get_mut(name).filter(|value| value.is_u64()) {
                 *number = number.to_string().into();
@@ -45,7 +45,7 @@ impl Channel {
         let has = |name: &str| fields.get(name).is_some_and(Value::is_string);
         let no_recipient = (!has("to") && !has("recipient")).then_some(&"to");
         if let Some(name) = self.required().iter().find(|name| !has(name)).or(no_recipient) {
-            return Err(Refusal::bad("PARAM_MISSING", format!("The field {name} is required, as a string.")));
+            return Err(SandboxError::bad("PARAM_MISSING", format!("The field {name} is required, as a string.")));
         }
         fields.retain(|name, value| !value.is_null() && !self.not_echoed().contains(&name.as_str()));
 
@@ -78,9 +78,9 @@ fn mailbox(text: &str) -> Value {
     }
 }
 
-pub(super) struct Refusal(StatusCode, Value);
+pub(super) struct SandboxError(StatusCode, Value);
 
-impl Refusal {
+impl SandboxError {
     fn bad(code: &str, message: String) -> Self {
         Self(StatusCode::BAD_REQUEST, json!({ "code": code, "message": message }))
     }
@@ -99,7 +99,7 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for SandboxError {
     fn into_response(self) -> Response {
         let Self(status, mut error) = self;
         error["status"] = status.as_u16().into();

@@ -1,6 +1,6 @@
 //! Sending a request to the upstream, and knowing how far it got.
 
-mod patience;
+mod coarse_timeout;
 mod pool;
 mod sent;
 mod target;

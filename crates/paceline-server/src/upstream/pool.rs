@@ -17,10 +17,10 @@ use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 use tokio_util::either::Either;
 
-use super::patience::{Patience, TICK, patiently};
+use super::coarse_timeout::{CoarseTimeout, TICK, patiently};
 use super::target::Sender;
 use super::{Body, Failure, Target};
-use crate::listener::{Link, Watched};
+use crate::listener::{ConnectionState, Watched};
 
 /// Under the 100 that RFC 9113 asks servers to allow. More would queue inside the connection, out of the pacer's sight.
 const MAX_STREAMS: usize = 90;
@@ -30,12 +30,12 @@ pub(crate) struct Pool {
     /// Each with the time to retire it; the most recently used is last.
     idle: RefCell<Vec<(http1::SendRequest<Body>, Mono)>>,
     /// Each request on one holds a reference to it.
-    shared: RefCell<Vec<Rc<Shared>>>,
-    patience: Patience,
+    shared: RefCell<Vec<Rc<MultiplexedConnection>>>,
+    coarse_timeout: CoarseTimeout,
     clock: Clock,
 }
 
-struct Shared {
+struct MultiplexedConnection {
     sender: http2::SendRequest<Body>,
     retire_at: Cell<Mono>,
 }
@@ -43,7 +43,7 @@ struct Shared {
 /// A connection that is ready for one request.
 pub(crate) struct Connection {
     sender: Sender,
-    shared: Option<Rc<Shared>>,
+    shared: Option<Rc<MultiplexedConnection>>,
     is_new: bool,
 }
 
@@ -53,7 +53,7 @@ impl Pool {
             target,
             idle: RefCell::default(),
             shared: RefCell::default(),
-            patience: Patience::default(),
+            coarse_timeout: CoarseTimeout::default(),
             clock: Clock::default(),
         });
         spawn_local(keep_house(Rc::downgrade(&pool)));
@@ -65,7 +65,7 @@ impl Pool {
         self: &Rc<Self>,
         mut request: Request<Body>,
         settings: &Upstream,
-        link: Option<&Rc<Link>>,
+        connection_state: Option<&Rc<ConnectionState>>,
         mut may_write: impl FnMut() -> bool,
     ) -> Result<Response<Body>, Failure> {
         let is_upgrade = request.method() == Method::GET && request.headers().contains_key(UPGRADE);
@@ -85,7 +85,11 @@ impl Pool {
                     Sender::Http2(sender) => Either::Right(Box::pin(sender.try_send_request(request))),
                 });
                 let began = self.clock.now().mono;
-                match if settings.timeout > TICK.into() { self.patience.briefly(answer.as_mut()).await } else { None } {
+                match if settings.timeout > TICK.into() {
+                    self.coarse_timeout.briefly(answer.as_mut()).await
+                } else {
+                    None
+                } {
                     None => {
                         Box::pin(patiently(answer, settings.timeout, self.clock.now().mono - began, upload.as_deref()))
                             .await
@@ -101,7 +105,7 @@ impl Pool {
                         self.give_back(sender, settings.idle_timeout, closed_at.unwrap_or(Mono(u64::MAX)));
                     }
                     let version = response.version();
-                    return Ok(response.map(|body| Body::streaming(Watched::new(body, version, link))));
+                    return Ok(response.map(|body| Body::streaming(Watched::new(body, version, connection_state))));
                 }
                 Some(Err(error)) => Some(error),
                 None => None,
@@ -125,7 +129,8 @@ impl Pool {
             }
         }
         let shared = self.shared.borrow();
-        let has_room = |shared: &&Rc<Shared>| shared.is_usable(now) && Rc::strong_count(shared) <= MAX_STREAMS;
+        let has_room =
+            |shared: &&Rc<MultiplexedConnection>| shared.is_usable(now) && Rc::strong_count(shared) <= MAX_STREAMS;
         let shared = shared.iter().find(has_room).filter(|_| !is_upgrade)?;
         shared.retire_at.set(now + keep_for);
         Some(Connection { sender: Sender::Http2(shared.sender.clone()), shared: Some(shared.clone()), is_new: false })
@@ -137,7 +142,7 @@ impl Pool {
         let retire_at = Cell::new(self.clock.now().mono + settings.idle_timeout);
         let shared = match &sender {
             Sender::Http1(_) => None,
-            Sender::Http2(sender) => Some(Rc::new(Shared { sender: sender.clone(), retire_at })),
+            Sender::Http2(sender) => Some(Rc::new(MultiplexedConnection { sender: sender.clone(), retire_at })),
         };
         self.shared.borrow_mut().extend(shared.clone());
         Ok(Connection { sender, shared, is_new: true })
@@ -157,7 +162,7 @@ impl Pool {
     }
 }
 
-impl Shared {
+impl MultiplexedConnection {
     fn is_usable(&self, now: Mono) -> bool {
         now < self.retire_at.get() && !self.sender.is_closed()
     }
@@ -178,7 +183,7 @@ async fn keep_house(pool: Weak<Pool>) {
     loop {
         sleep(TICK).await;
         let Some(pool) = pool.upgrade() else { return };
-        pool.patience.tick();
+        pool.coarse_timeout.tick();
         let now = pool.clock.now().mono;
         pool.idle.borrow_mut().retain(|(sender, retire_at)| now < *retire_at && !sender.is_closed());
         pool.shared.borrow_mut().retain(|shared| shared.is_usable(now));

@@ -10,7 +10,7 @@ use paceline_core::policy::Upstream;
 use paceline_engine::pacing::MAX_ERROR_BODY;
 
 use super::{Body, Failure, Pool};
-use crate::listener::Link;
+use crate::listener::ConnectionState;
 
 pub(crate) struct Sent {
     pub answer: Result<Response<Body>, Failure>,
@@ -23,7 +23,7 @@ impl Sent {
         pool: &Rc<Pool>,
         request: Request<Body>,
         settings: &Upstream,
-        link: &Rc<Link>,
+        connection_state: &Rc<ConnectionState>,
         judge: Judge<'_, '_>,
         mut depart: impl FnMut(),
     ) -> Self {
@@ -31,7 +31,7 @@ impl Sent {
             depart();
             true
         };
-        let mut answer = pool.send(request, settings, Some(link), may_write).await;
+        let mut answer = pool.send(request, settings, Some(connection_state), may_write).await;
         let beginning = match &mut answer {
             Ok(response) if judge.needs_body(AnswerHead::of(response)) => beginning(response, settings).await,
             _ => Bytes::new(),

@@ -18,8 +18,8 @@ use tokio::task::spawn_local;
 use tokio_rustls::TlsConnector;
 
 use super::{Body, OnThisThread};
-use crate::outbox::Socket;
-use crate::{hush, tls};
+use crate::write_batch::Socket;
+use crate::{tls, wake_filter};
 
 pub(crate) struct Target {
     scheme: Scheme,
@@ -150,6 +150,6 @@ async fn handshake(
         return Ok(Sender::Http2(sender));
     }
     let (sender, connection) = http1::Builder::new().writev(false).handshake(stream).await?;
-    spawn_local(hush::gated(|| connection.with_upgrades()));
+    spawn_local(wake_filter::gated(|| connection.with_upgrades()));
     Ok(Sender::Http1(sender))
 }

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use http::request::Parts;
 use http::{Request, Response};
 use paceline_core::policy::Responses;
-use paceline_core::problem::{Kind, Problem};
+use paceline_core::problem::{Problem, ProblemKind};
 use tower::{Layer, Service};
 
 use super::{Enforce, refuse};
@@ -47,7 +47,7 @@ impl<S, F: Clone, L: Clone> Layer<S> for LimitLayer<F, L> {
 }
 
 fn no_key() -> Problem<'static> {
-    Problem::new(Kind::KeyMissing, "The request lacks the key that it is counted by.")
+    Problem::new(ProblemKind::KeyMissing, "The request lacks the key that it is counted by.")
 }
 
 impl<S, F, K, In, Out> Service<Request<In>> for Enforce<S, LimitLayer<F>>

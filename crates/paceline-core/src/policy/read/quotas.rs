@@ -3,7 +3,7 @@
 use ahash::HashSet;
 
 use super::{Field, charges, entries};
-use crate::claim::Allowance;
+use crate::claim::LimitSet;
 use crate::limit::{Algorithm, Limit};
 use crate::policy::changes::can_apply;
 use crate::policy::faults::suggest;
@@ -26,7 +26,7 @@ pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth) -> Vec<Quota> {
                 key => key.map(|key| per.push(key)),
             };
         }
-        let mut base = allowance(table.require("limits", "[{ rate = \"100/min\" }]"), name, &per, keys);
+        let mut base = limit_set(table.require("limits", "[{ rate = \"100/min\" }]"), name, &per, keys);
         if !ids.insert(base.id) && name == table.name() {
             table.fail_name::<()>("this name has the same digest as another quota's; rename it");
         }
@@ -45,10 +45,10 @@ pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth) -> Vec<Quota> {
 
 /// Refuses the field that sets a `cost`, if that is more than one of the quota's limits ever admits.
 pub(super) fn check_that_cost_fits(field: Field, cost: u32, quota: &Quota) {
-    let plans = quota.plans.iter().map(|(plan, allowance)| (format!(" under the plan `{plan}`"), allowance));
-    for (under, allowance) in [(String::new(), &quota.base)].into_iter().chain(plans) {
-        if let Some(limit) = allowance.limits.iter().find(|limit| limit.burst() < cost) {
-            let name = &allowance.name;
+    let plans = quota.plans.iter().map(|(plan, limit_set)| (format!(" under the plan `{plan}`"), limit_set));
+    for (under, limit_set) in [(String::new(), &quota.base)].into_iter().chain(plans) {
+        if let Some(limit) = limit_set.limits.iter().find(|limit| limit.burst() < cost) {
+            let name = &limit_set.name;
             field.fail::<()>(format!("this can never fit `{name}`{under}: {limit}; lower the cost or raise the limit"));
         }
     }
@@ -63,12 +63,12 @@ pub(super) fn check_costs(root: Field, quotas: &[Quota]) {
     }
 }
 
-fn allowance(list: Option<Field>, name: &str, per: &[KeyIndex], keys: &[Key]) -> Allowance {
+fn limit_set(list: Option<Field>, name: &str, per: &[KeyIndex], keys: &[Key]) -> LimitSet {
     let per: Vec<&str> = per.iter().map(|&key| keys[key].name.as_str()).collect();
     let limits = list.into_iter().flat_map(Field::items).filter_map(limit).collect();
-    Allowance::new(name, &per, limits).unwrap_or_else(|fault| {
+    LimitSet::new(name, &per, limits).unwrap_or_else(|fault| {
         list.and_then(|list| list.fail::<()>(fault.to_string()));
-        Allowance::new(name, &per, Vec::new()).expect("there are no limits to be wrong")
+        LimitSet::new(name, &per, Vec::new()).expect("there are no limits to be wrong")
     })
 }
 
@@ -96,10 +96,10 @@ pub(super) fn plans(root: Field, quotas: &mut [Quota], keys: &[Key]) -> Vec<Stri
         for list in table.entries() {
             let Some(index) = list.name_among("quota", quotas.iter().map(|q| q.base.name.as_str())) else { continue };
             let Quota { per, base, plans, .. } = &mut quotas[index];
-            let limits = allowance(Some(list), &base.name, per, keys);
+            let limits = limit_set(Some(list), &base.name, per, keys);
             plans.push((
                 name.into(),
-                Allowance {
+                LimitSet {
                     shadow: base.shadow,
                     throttled_by: base.throttled_by.clone(),
                     settle_rule: base.settle_rule.clone(),

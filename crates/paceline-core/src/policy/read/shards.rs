@@ -25,8 +25,8 @@ pub(super) fn place(quotas: &mut [Quota], routes: &[Route], keys: &[Key]) {
     for (index, Quota { per, base, plans, .. }) in quotas.iter_mut().enumerate() {
         // Not by the order in the file, which an edit may change.
         let key = common[leader(&mut leaders, index)].iter().min_by_key(|&&key| (key != ACCOUNT, &keys[key].name));
-        for allowance in [base].into_iter().chain(plans.iter_mut().map(|(_, allowance)| allowance)) {
-            Arc::get_mut(allowance).expect("nothing shares it yet").shard_key =
+        for limit_set in [base].into_iter().chain(plans.iter_mut().map(|(_, limit_set)| limit_set)) {
+            Arc::get_mut(limit_set).expect("nothing shares it yet").shard_key =
                 per.iter().position(|own| Some(own) == key);
         }
     }

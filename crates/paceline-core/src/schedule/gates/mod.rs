@@ -81,12 +81,12 @@ pub(super) struct Gates {
     catch_up: Span,
     /// Units that have a turn and have not left. They hold their places in sliding windows meanwhile.
     leaving: u32,
-    pub whole_at: Mono,
+    pub full_at: Mono,
 }
 
 impl Default for Gates {
     fn default() -> Self {
-        let (spacing, whole_at) = Default::default();
+        let (spacing, full_at) = Default::default();
         Self {
             gates: Vec::new(),
             dormant: Vec::new(),
@@ -95,7 +95,7 @@ impl Default for Gates {
             interval: 0,
             catch_up: CATCH_UP,
             leaving: 0,
-            whole_at,
+            full_at,
         }
     }
 }
@@ -170,7 +170,7 @@ impl Gates {
     pub fn charge(&mut self, cost: u32, waited: bool, now: Now) {
         if self.interval > 0 {
             self.spacing.charge(self.interval.saturating_mul(cost.into()), self.catch_up, waited, now.mono);
-            self.whole_at = self.whole_at.max(self.spacing.next_at());
+            self.full_at = self.full_at.max(self.spacing.next_at());
         }
         self.leaving = self.leaving.saturating_add(cost);
         for gate in self.gates.iter_mut().filter(|gate| gate.limit.algorithm != Algorithm::SlidingWindow) {
@@ -180,7 +180,7 @@ impl Gates {
                 gate.straddling = gate.straddling.saturating_add(if whole_in <= gate.doubt() { cost } else { 0 });
                 whole_in = whole_in + gate.limit.period;
             }
-            self.whole_at = self.whole_at.max(now.mono + whole_in);
+            self.full_at = self.full_at.max(now.mono + whole_in);
         }
     }
 
@@ -203,7 +203,7 @@ impl Gates {
             let arrived_by = now.mono + gate.margin();
             gate.counter.charge(&gate.limit, cost, arrived_by);
             charges.extend(gate.counter.last_charge(part, &gate.limit, arrived_by));
-            self.whole_at = self.whole_at.max(arrived_by + gate.limit.period);
+            self.full_at = self.full_at.max(arrived_by + gate.limit.period);
         }
     }
 
@@ -289,7 +289,7 @@ impl Gates {
             (*used, *ends) = (their_used.map_or(*used, |theirs| theirs.min(*used)), theirs);
             gate.boundary = Some((theirs, now.mono));
             gate.straddling = if reset <= Span::SECOND { *used as u32 } else { 0 };
-            self.whole_at = self.whole_at.max(theirs + window);
+            self.full_at = self.full_at.max(theirs + window);
         }
     }
 }

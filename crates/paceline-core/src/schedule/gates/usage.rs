@@ -8,7 +8,7 @@ use crate::time::{Mono, Now, Span};
 /// The counter of a limit that no longer applies, in case its plan comes back.
 pub(super) struct Dormant {
     counter: Counter,
-    whole_at: Mono,
+    full_at: Mono,
 }
 
 /// Whether it is long enough for a restart to matter.
@@ -18,9 +18,9 @@ fn is_long(counter: &Counter) -> bool {
 
 impl Gates {
     pub(super) fn lay_aside(&mut self, gates: Vec<Gate>, now: Mono) {
-        let dormant = |Gate { limit, counter, .. }| Dormant { whole_at: now + counter.reset(&limit, now), counter };
+        let dormant = |Gate { limit, counter, .. }| Dormant { full_at: now + counter.reset(&limit, now), counter };
         self.dormant.extend(gates.into_iter().map(dormant));
-        self.dormant.retain(|dormant| dormant.whole_at > now);
+        self.dormant.retain(|dormant| dormant.full_at > now);
     }
 
     /// The counter for a new gate.
@@ -33,7 +33,7 @@ impl Gates {
     pub(super) fn take_stock(&mut self, now: Now) {
         for gate in &mut self.gates {
             gate.advance(now);
-            self.whole_at = self.whole_at.max(now.mono + gate.counter.reset(&gate.limit, now.mono));
+            self.full_at = self.full_at.max(now.mono + gate.counter.reset(&gate.limit, now.mono));
         }
     }
 
@@ -78,10 +78,10 @@ impl Gates {
             // It is another plan's. Or else the upstream had advertised it, at a rate that is not known.
             None => {
                 let buckets = plans.iter().filter(|l| l.algorithm == Algorithm::TokenBucket && counter.counts(l));
-                let whole_at =
+                let full_at =
                     last_used + buckets.map(|limit| counter.reset(limit, last_used)).fold(counter.period(), Span::max);
-                self.whole_at = self.whole_at.max(whole_at);
-                self.dormant.push(Dormant { counter, whole_at });
+                self.full_at = self.full_at.max(full_at);
+                self.dormant.push(Dormant { counter, full_at });
             }
         }
     }
@@ -114,7 +114,7 @@ impl Gates {
             }
             _ => return,
         }
-        self.whole_at = self.whole_at.max(now.mono + counter.reset(limit, now.mono));
+        self.full_at = self.full_at.max(now.mono + counter.reset(limit, now.mono));
     }
 
     /// What a store that has lost its data should be told.

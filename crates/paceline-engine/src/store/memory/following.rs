@@ -21,32 +21,32 @@ pub(crate) enum Fit {
 impl Memory {
     /// The bound on this copy is also what bounds the store.
     pub(crate) fn fit(&self, claim: &Claim) -> Fit {
-        let fit = |Part { allowance, key, .. }: &Part| {
-            let hash = self.hasher.hash(allowance.id, key);
+        let fit = |Part { limit_set, key, .. }: &Part| {
+            let hash = self.hasher.hash(limit_set.id, key);
             let shard = self.lock(hash);
-            match shard.find(hash, allowance.id, key) {
+            match shard.find(hash, limit_set.id, key) {
                 None if !claim.owner.proven && shard.is_crowded() => Fit::ByEvicting,
-                None if claim.owner.proven && !allowance.shadow && !self.room.has(claim.owner, 1) => Fit::No,
+                None if claim.owner.proven && !limit_set.shadow && !self.key_budget.has(claim.owner, 1) => Fit::No,
                 _ => Fit::Yes,
             }
         };
-        claim.parts.iter().filter(|part| !part.allowance.limits.is_empty()).map(fit).max().unwrap_or(Fit::Yes)
+        claim.parts.iter().filter(|part| !part.limit_set.limits.is_empty()).map(fit).max().unwrap_or(Fit::Yes)
     }
 
     /// Copies what the store has for one part of a claim, of which this node has just put `held` units in flight.
-    pub(crate) fn follow(&self, Part { allowance, key, .. }: &Part, owner: Owner, seen: &Usage, held: u64, now: Mono) {
-        let resets = allowance.limits.iter().zip(seen.counters()).map(|(limit, counter)| counter.reset(limit, now));
-        let (whole_in, hash) = (resets.max().unwrap_or_default(), self.hasher.hash(allowance.id, key));
+    pub(crate) fn follow(&self, Part { limit_set, key, .. }: &Part, owner: Owner, seen: &Usage, held: u64, now: Mono) {
+        let resets = limit_set.limits.iter().zip(seen.counters()).map(|(limit, counter)| counter.reset(limit, now));
+        let (whole_in, hash) = (resets.max().unwrap_or_default(), self.hasher.hash(limit_set.id, key));
         let mut shard = self.lock(hash);
-        let place = match shard.find(hash, allowance.id, key) {
+        let place = match shard.find(hash, limit_set.id, key) {
             Some(place) => place,
             None if whole_in == Span::ZERO => return,
             None => {
-                self.room.add(owner, 1);
-                shard.insert(hash, Entry::new(allowance.id, key.clone(), owner), &self.hasher)
+                self.key_budget.add(owner, 1);
+                shard.insert(hash, Entry::new(limit_set.id, key.clone(), owner), &self.hasher)
             }
         };
-        shard.adopt(place, owner, &self.room);
+        shard.adopt(place, owner, &self.key_budget);
         shard.entries[place].usage.follow(seen, held);
         shard.latest = shard.latest.max(now);
         shard.changed(place, now + whole_in);

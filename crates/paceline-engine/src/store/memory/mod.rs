@@ -3,7 +3,7 @@
 #[cfg(feature = "redis")]
 mod following;
 mod janitor;
-mod room;
+mod key_budget;
 mod saving;
 mod shard;
 
@@ -14,13 +14,13 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use compact_str::CompactString;
 #[cfg(feature = "redis")]
 pub(crate) use following::{Copied, Fit};
+use key_budget::KeyBudget;
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
-use paceline_core::decision::{Decision, Standing};
+use paceline_core::decision::{Decision, LimitStatus};
 use paceline_core::limit::{Charge, Charges, Usage};
 use paceline_core::policy::{Policy, Refills};
 use paceline_core::time::Now;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-use room::Room;
 pub use saving::Saved;
 use shard::{Entry, Shard};
 use smallvec::SmallVec;
@@ -37,7 +37,7 @@ const SWEEP_BUDGET: usize = 400_000;
 pub struct Memory {
     shards: Box<[Padded; SHARDS]>,
     hasher: KeyHasher,
-    room: Room,
+    key_budget: KeyBudget,
     refills: RwLock<Refills>,
     clock: Clock,
     next_to_sweep: AtomicUsize,
@@ -71,8 +71,8 @@ fn shard_of(hash: u64) -> usize {
 impl Memory {
     pub(super) fn new(max_keys: usize, clock: Clock) -> Arc<Self> {
         let shards = Box::new(std::array::from_fn(|_| Padded::default()));
-        let (hasher, room, refills) = (KeyHasher::default(), Room::new(max_keys), RwLock::default());
-        let memory = Arc::new(Self { shards, hasher, room, refills, clock, next_to_sweep: 0.into() });
+        let (hasher, key_budget, refills) = (KeyHasher::default(), KeyBudget::new(max_keys), RwLock::default());
+        let memory = Arc::new(Self { shards, hasher, key_budget, refills, clock, next_to_sweep: 0.into() });
         janitor::watch(&memory);
         memory
     }
@@ -89,7 +89,7 @@ impl Memory {
 
     /// Takes a policy's bound on keys, and its rates of refill. The keys that it already holds stay.
     pub fn set_policy(&self, policy: &Policy) {
-        self.room.set_max(policy.server.max_keys);
+        self.key_budget.set_max(policy.server.max_keys);
         *self.refills.write() = Refills::of(policy);
     }
 
@@ -108,27 +108,27 @@ impl Memory {
         parts: &[Part<'p, K>],
         charges: Option<&mut Charges>,
     ) -> Decision<'p> {
-        if let [part @ Part { allowance, key, .. }] = parts {
-            let hash = self.hasher.hash(allowance.id, key.as_ref());
+        if let [part @ Part { limit_set, key, .. }] = parts {
+            let hash = self.hasher.hash(limit_set.id, key.as_ref());
             let shard = &mut *self.lock(hash);
-            if let Some(place) = shard.find(hash, allowance.id, key.as_ref()) {
+            if let Some(place) = shard.find(hash, limit_set.id, key.as_ref()) {
                 let now = self.clock.now().not_before(shard.latest);
                 let mut taking = Taking { decision: Decision::default(), owner, charges, now };
                 shard.latest = now.mono;
                 taking.decision.check(0, part, &mut shard.entries[place].usage, now);
-                taking.apply(0, part, shard, place, &self.room);
+                taking.apply(0, part, shard, place, &self.key_budget);
                 return taking.decision;
             }
         }
         // Field by field: returned whole, it would put the decision above in memory too, at a fifth of its time.
-        let Decision { refused, standing, wait, shadowed } = self.take_any(owner, parts, charges);
-        let standing = standing.map(|Standing { allowance, index, remaining, reset }| Standing {
-            allowance,
+        let Decision { refused, limit_status, wait, shadowed } = self.take_any(owner, parts, charges);
+        let limit_status = limit_status.map(|LimitStatus { limit_set, index, remaining, reset }| LimitStatus {
+            limit_set,
             index,
             remaining,
             reset,
         });
-        Decision { refused, standing, wait, shadowed }
+        Decision { refused, limit_status, wait, shadowed }
     }
 
     #[inline(never)]
@@ -138,7 +138,7 @@ impl Memory {
         parts: &[Part<'p, K>],
         charges: Option<&mut Charges>,
     ) -> Decision<'p> {
-        let hash = |part: &Part<K>| self.hasher.hash(part.allowance.id, part.key.as_ref());
+        let hash = |part: &Part<K>| self.hasher.hash(part.limit_set.id, part.key.as_ref());
         let hashes: SmallVec<[u64; 4]> = parts.iter().map(hash).collect();
         let mut shards: SmallVec<[usize; 4]> = hashes.iter().copied().map(shard_of).collect();
         // Always in one order, so that two claims cannot deadlock.
@@ -150,22 +150,22 @@ impl Memory {
 
         let (mut decision, mut known, mut new) =
             (Decision::default(), SmallVec::<[_; 4]>::new(), SmallVec::<[_; 2]>::new());
-        for (index, part @ Part { allowance, key, .. }) in parts.iter().enumerate() {
+        for (index, part @ Part { limit_set, key, .. }) in parts.iter().enumerate() {
             let shard = &mut *locks[lock_of(index)];
             shard.latest = now.mono;
-            if let Some(place) = shard.find(hashes[index], allowance.id, key.as_ref()) {
+            if let Some(place) = shard.find(hashes[index], limit_set.id, key.as_ref()) {
                 decision.check(index, part, &mut shard.entries[place].usage, now);
                 known.push((index, place));
-            } else if !allowance.limits.is_empty() {
-                let mut entry = Entry::new(allowance.id, key.as_ref().into(), owner);
+            } else if !limit_set.limits.is_empty() {
+                let mut entry = Entry::new(limit_set.id, key.as_ref().into(), owner);
                 decision.check(index, part, &mut entry.usage, now);
                 new.push((index, entry));
             }
         }
         if decision.refused {
             new.clear();
-        } else if !new.is_empty() && !self.room.take(owner, new.len()) {
-            if new.iter().any(|(index, _)| !parts[*index].allowance.shadow) {
+        } else if !new.is_empty() && !self.key_budget.take(owner, new.len()) {
+            if new.iter().any(|(index, _)| !parts[*index].limit_set.shadow) {
                 return Decision::no_room();
             }
             new.clear();
@@ -173,21 +173,21 @@ impl Memory {
 
         let mut taking = Taking { decision, owner, charges, now };
         for (index, place) in known {
-            taking.apply(index, &parts[index], &mut locks[lock_of(index)], place, &self.room);
+            taking.apply(index, &parts[index], &mut locks[lock_of(index)], place, &self.key_budget);
         }
         // Last, because adding an entry may evict another and move a third.
         for (index, entry) in new {
             let shard = &mut *locks[lock_of(index)];
             let place = shard.insert(hashes[index], entry, &self.hasher);
             shard.changed(place, now.mono);
-            taking.apply(index, &parts[index], shard, place, &self.room);
+            taking.apply(index, &parts[index], shard, place, &self.key_budget);
         }
         taking.decision
     }
 
     /// Adds `change` units to the `charges` that were made for one part of a claim.
     pub(super) fn amend(&self, part: &Part, owner: Owner, charges: &[Charge], change: i64) {
-        let quota = part.allowance.id;
+        let quota = part.limit_set.id;
         let hash = self.hasher.hash(quota, &part.key);
         let shard = &mut *self.lock(hash);
         let place = match shard.find(hash, quota, &part.key) {
@@ -195,15 +195,15 @@ impl Memory {
             None if change < 0 => return,
             // The reservation was so small that its key has been swept, but the true cost still counts.
             None => {
-                self.room.add(owner, 1);
+                self.key_budget.add(owner, 1);
                 shard.insert(hash, Entry::new(quota, part.key.clone(), owner), &self.hasher)
             }
         };
         let now = self.clock.now().not_before(shard.latest);
         shard.latest = now.mono;
         for charge in charges {
-            let whole_at = shard.entries[place].usage.amend(charge, change, now);
-            shard.changed(place, whole_at);
+            let full_at = shard.entries[place].usage.amend(charge, change, now);
+            shard.changed(place, full_at);
             if let Some(logged_at) = charge.logged_at() {
                 // The journal has the log from there on as it was before.
                 shard.saved_at = shard.saved_at.min(logged_at);
@@ -227,7 +227,7 @@ impl Memory {
     pub fn vouch(&self, claim: &Claim) {
         let owner = Owner { proven: true, ..claim.owner };
         for part in &claim.parts {
-            self.with_entry(part.allowance.id, &part.key, |shard, entry| shard.adopt(entry, owner, &self.room));
+            self.with_entry(part.limit_set.id, &part.key, |shard, entry| shard.adopt(entry, owner, &self.key_budget));
         }
     }
 
@@ -283,17 +283,17 @@ struct Taking<'p, 'c> {
 impl<'p> Taking<'p, '_> {
     /// Applies the decision to the entry at `place`, which is that of the claim's part number `index`.
     #[inline(always)]
-    fn apply<K>(&mut self, index: usize, part: &Part<'p, K>, shard: &mut Shard, place: usize, room: &Room) {
+    fn apply<K>(&mut self, index: usize, part: &Part<'p, K>, shard: &mut Shard, place: usize, key_budget: &KeyBudget) {
         let entry = &mut shard.entries[place];
         if self.decision.charges(index) {
-            let whole_at = self.decision.charge(part, &mut entry.usage, self.now.mono);
+            let full_at = self.decision.charge(part, &mut entry.usage, self.now.mono);
             if let Some(charges) = &mut self.charges {
-                entry.usage.note_charges(index, &part.allowance.limits, self.now.mono, charges);
+                entry.usage.note_charges(index, &part.limit_set.limits, self.now.mono, charges);
             }
             let is_unproven = !entry.owner.proven;
-            shard.changed(place, whole_at);
+            shard.changed(place, full_at);
             if is_unproven {
-                shard.adopt(place, self.owner, room);
+                shard.adopt(place, self.owner, key_budget);
             }
         } else if !self.decision.can_never_fit() {
             // After a limit is lowered, the wait outlasts the time at which the key was to be whole.

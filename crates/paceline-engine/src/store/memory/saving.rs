@@ -14,7 +14,7 @@ pub struct Saved {
     quota: QuotaId,
     key: CompactString,
     owner: (u16, bool),
-    whole_at: Mono,
+    full_at: Mono,
     replaces: bool,
     counters: smallvec::SmallVec<[Counter; 2]>,
 }
@@ -25,7 +25,7 @@ impl Saved {
             quota: entry.quota,
             key: entry.key.clone(),
             owner: (entry.owner.slot, entry.owner.proven),
-            whole_at: entry.whole_at(),
+            full_at: entry.full_at(),
             replaces: entry.starts_afresh,
             counters: entry.usage.changes_since(since).collect(),
         }
@@ -56,22 +56,22 @@ impl Memory {
 
         let hash = self.hasher.hash(saved.quota, &saved.key);
         let owner = Owner { slot: saved.owner.0, proven: saved.owner.1 };
-        let whole_at = self.refills.read().whole_at(saved.quota, &saved.counters, saved.whole_at);
+        let full_at = self.refills.read().full_at(saved.quota, &saved.counters, saved.full_at);
         let mut shard = self.lock(hash);
         let place = match shard.find(hash, saved.quota, &saved.key) {
             Some(place) => place,
-            None if shift(whole_at) <= now.mono => return,
+            None if shift(full_at) <= now.mono => return,
             None => {
-                self.room.add(owner, 1);
+                self.key_budget.add(owner, 1);
                 shard.insert(hash, Entry::new(saved.quota, saved.key, owner), &self.hasher)
             }
         };
-        shard.adopt(place, owner, &self.room);
+        shard.adopt(place, owner, &self.key_budget);
         let entry = &mut shard.entries[place];
         if saved.replaces {
             entry.usage.clear();
         }
         saved.counters.iter().for_each(|counter| entry.usage.restore(counter, shift, now));
-        entry.keep_until(shift(saved.whole_at).max(entry.usage.last_window_end()));
+        entry.keep_until(shift(saved.full_at).max(entry.usage.last_window_end()));
     }
 }

@@ -9,7 +9,7 @@ use paceline_core::claim::{Owner, QuotaId};
 use paceline_core::limit::Usage;
 use paceline_core::time::{Mono, Span};
 
-use super::{KeyHasher, Memory, Room};
+use super::{KeyBudget, KeyHasher, Memory};
 
 /// The keys of unproven credentials in one shard: about 130,000 in all, or 20 MB.
 const MAX_UNPROVEN: usize = 512;
@@ -19,7 +19,7 @@ pub(super) struct Entry {
     pub usage: Usage,
     pub quota: QuotaId,
     /// The second by which all its counters are whole again.
-    whole_at: u32,
+    full_at: u32,
     pub owner: Owner,
     pub unsaved: bool,
     /// Whether what was saved before no longer counts.
@@ -30,16 +30,16 @@ const _: () = assert!(size_of::<Entry>() <= 88);
 
 impl Entry {
     pub fn new(quota: QuotaId, key: CompactString, owner: Owner) -> Self {
-        Self { key, usage: Usage::default(), quota, whole_at: 0, owner, unsaved: false, starts_afresh: false }
+        Self { key, usage: Usage::default(), quota, full_at: 0, owner, unsaved: false, starts_afresh: false }
     }
 
-    pub fn whole_at(&self) -> Mono {
-        Mono(0) + Span::secs(self.whole_at.into())
+    pub fn full_at(&self) -> Mono {
+        Mono(0) + Span::secs(self.full_at.into())
     }
 
     #[inline]
     pub fn keep_until(&mut self, time: Mono) {
-        self.whole_at = self.whole_at.max((time - Mono(0)).ceil_secs().try_into().unwrap_or(u32::MAX));
+        self.full_at = self.full_at.max((time - Mono(0)).ceil_secs().try_into().unwrap_or(u32::MAX));
     }
 }
 
@@ -64,9 +64,9 @@ impl Shard {
     }
 
     #[inline(always)]
-    pub fn changed(&mut self, place: usize, whole_at: Mono) {
+    pub fn changed(&mut self, place: usize, full_at: Mono) {
         let entry = &mut self.entries[place];
-        entry.keep_until(whole_at);
+        entry.keep_until(full_at);
         if let Some(unsaved) = &mut self.unsaved
             && !std::mem::replace(&mut entry.unsaved, true)
         {
@@ -75,8 +75,8 @@ impl Shard {
     }
 
     /// Hands an unproven entry to a proven owner, if there is room.
-    pub fn adopt(&mut self, place: usize, owner: Owner, room: &Room) {
-        if owner.proven && !self.entries[place].owner.proven && room.take(owner, 1) {
+    pub fn adopt(&mut self, place: usize, owner: Owner, key_budget: &KeyBudget) {
+        if owner.proven && !self.entries[place].owner.proven && key_budget.take(owner, 1) {
             self.entries[place].owner = owner;
             self.unproven -= 1;
             self.changed(place, Mono(0));
@@ -128,14 +128,14 @@ impl Shard {
         entry
     }
 
-    pub fn sweep(&mut self, now: Mono, Memory { hasher, room, refills, .. }: &Memory) {
+    pub fn sweep(&mut self, now: Mono, Memory { hasher, key_budget, refills, .. }: &Memory) {
         self.latest = self.latest.max(now);
         let refills = refills.read();
         for place in (0..self.entries.len()).rev() {
             let entry = &self.entries[place];
-            let has_refilled = || refills.whole_at(entry.quota, entry.usage.counters(), entry.whole_at()) <= now;
-            if entry.whole_at() <= now && !entry.starts_afresh && !entry.usage.is_busy() && has_refilled() {
-                room.give_back(self.remove(place, hasher).owner);
+            let has_refilled = || refills.full_at(entry.quota, entry.usage.counters(), entry.full_at()) <= now;
+            if entry.full_at() <= now && !entry.starts_afresh && !entry.usage.is_busy() && has_refilled() {
+                key_budget.give_back(self.remove(place, hasher).owner);
             }
         }
         if self.entries.capacity() > 4 * self.entries.len() + 16 {

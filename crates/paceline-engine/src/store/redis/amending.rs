@@ -7,7 +7,7 @@ use paceline_core::claim::Part;
 use paceline_core::limit::{Charge, Limit};
 use paceline_core::time::Mono;
 
-use super::Shared;
+use super::StoreState;
 use super::call::Clocks;
 use super::names::Scope;
 
@@ -31,7 +31,7 @@ pub(super) enum Target {
     Spacing(u64),
 }
 
-impl Shared {
+impl StoreState {
     pub(super) fn amend(&self, amendments: impl IntoIterator<Item = Amendment>) {
         self.amendments.lock().extend(amendments);
         self.inbox.bell.notify_one();
@@ -40,7 +40,7 @@ impl Shared {
 
 /// The store's side of a receipt for an enforced claim.
 pub(crate) struct StoreReceipt {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<StoreState>,
     /// As in [`Amendment`].
     pub(super) clocks: Option<Clocks>,
 }
@@ -51,7 +51,7 @@ impl StoreReceipt {
         let Self { shared, clocks } = self;
         shared.refusals.forget_all();
         if !shared.inbox.is_open() {
-            shared.arrears.lock().note_changed_alone(part);
+            shared.resync.lock().note_changed_alone(part);
             // The store knows nothing of this charge yet, and will be handed the amended usage.
             if clocks.is_none() {
                 return;

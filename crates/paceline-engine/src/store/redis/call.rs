@@ -2,15 +2,15 @@
 
 use ahash::HashMap;
 use paceline_core::limit::{Algorithm, Counter, Limit, Log, MAX_DEBT, Usage};
-use paceline_core::schedule::Lesson;
+use paceline_core::schedule::LearnedLimits;
 use paceline_core::time::{Mono, Now, Span, Wall};
 use redis::Value;
 use serde_json::json;
 use smallvec::SmallVec;
 
 use super::amending::{Amendment, Target};
-use super::keeping::{Keep, Kept};
-use super::names::{Kind, Names, Scope};
+use super::fairness::{Keep, Kept};
+use super::names::{KeyKind, Names, Scope};
 
 /// Lua can spread about 8,000 values over a command, and other clients wait while a script runs.
 const MAX_KEYS: usize = 1_000;
@@ -29,18 +29,18 @@ const KEPT_FOR: u32 = 8 + KEPT;
 
 /// All of a claim but its keys. Claims of one form cost the script only their keys.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct Form {
+pub(super) struct ClaimShape {
     /// For a paced claim, how far ahead its turn may be.
     pub horizon: Option<Span>,
     /// For a paced claim, the longest that a pause of its scopes may last from now.
     pub max_pause: Span,
     /// The longest that its counters are kept, if not until they are whole.
     pub brief: Option<Span>,
-    pub parts: SmallVec<[PartForm; 2]>,
+    pub parts: SmallVec<[PartShape; 2]>,
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct PartForm {
+pub(super) struct PartShape {
     pub cost: u32,
     pub shadow: bool,
     /// For a paced claim, the nanoseconds from one unit to the next.
@@ -50,18 +50,18 @@ pub(super) struct PartForm {
     pub limits: SmallVec<[(Limit, Span); 2]>,
 }
 
-impl PartForm {
+impl PartShape {
     pub fn counts_in_flight(&self) -> bool {
         self.limits.iter().any(|(limit, _)| limit.algorithm() == Algorithm::InFlight)
     }
 
-    fn keys(&self) -> impl Iterator<Item = Kind> {
+    fn keys(&self) -> impl Iterator<Item = KeyKind> {
         let own = self.limits.iter().filter_map(|(limit, _)| match kind_of(limit) {
-            SLIDING => Some(Kind::Log { seconds: limit.seconds() }),
-            IN_FLIGHT => Some(Kind::Leases),
+            SLIDING => Some(KeyKind::Log { seconds: limit.seconds() }),
+            IN_FLIGHT => Some(KeyKind::Leases),
             _ => None,
         });
-        [Kind::Counters].into_iter().chain(own).chain(self.interval.map(|_| Kind::Lesson))
+        [KeyKind::Counters].into_iter().chain(own).chain(self.interval.map(|_| KeyKind::LearnedLimits))
     }
 
     /// A limit's `field` is its place in the unpacked string, or among the part's keys.
@@ -136,14 +136,14 @@ type Steps = Vec<(Wall, u64)>;
 #[derive(Default)]
 pub(super) struct Call {
     places: HashMap<String, usize>,
-    forms: HashMap<Form, usize>,
+    forms: HashMap<ClaimShape, usize>,
     claims: Vec<usize>,
     amendments: Vec<serde_json::Value>,
     leases: Vec<(usize, u64)>,
     raises: Vec<(usize, u32, u64, Wall, Wall, u32)>,
     logs: Vec<(usize, Span, Steps)>,
     keeps: Vec<(usize, Wall, Wall, Span)>,
-    lessons: Vec<(usize, String, Span)>,
+    learned_limits: Vec<(usize, String, Span)>,
 }
 
 impl Call {
@@ -157,10 +157,10 @@ impl Call {
         *self.places.entry(key).or_insert(next)
     }
 
-    pub fn claim(&mut self, names: &Names, form: &Form, scopes: &[Scope], count: usize) {
-        let (known, next) = (self.forms.get(form).copied(), self.forms.len() + 1);
-        self.claims.extend([known.unwrap_or_else(|| *self.forms.entry(form.clone()).or_insert(next)), count]);
-        for (part, scope) in form.parts.iter().zip(scopes) {
+    pub fn claim(&mut self, names: &Names, shape: &ClaimShape, scopes: &[Scope], count: usize) {
+        let (known, next) = (self.forms.get(shape).copied(), self.forms.len() + 1);
+        self.claims.extend([known.unwrap_or_else(|| *self.forms.entry(shape.clone()).or_insert(next)), count]);
+        for (part, scope) in shape.parts.iter().zip(scopes) {
             for kind in part.keys() {
                 let place = self.place(names.key(scope, kind));
                 self.claims.push(place);
@@ -172,10 +172,10 @@ impl Call {
     pub fn amend(&mut self, names: &Names, amendment: &Amendment, current: Clocks) {
         let Amendment { scope, target, expires, clocks, change } = amendment;
         let (key, mut fields) = match target {
-            Target::Spacing(nanos) => (Kind::Counters, json!({ "kind": SPACING, "period": 0, "interval": nanos })),
+            Target::Spacing(nanos) => (KeyKind::Counters, json!({ "kind": SPACING, "period": 0, "interval": nanos })),
             Target::Limit(limit) => {
                 let kind = kind_of(limit);
-                let key = if kind == SLIDING { Kind::Log { seconds: limit.seconds() } } else { Kind::Counters };
+                let key = if kind == SLIDING { KeyKind::Log { seconds: limit.seconds() } } else { KeyKind::Counters };
                 let period = Span::from(limit.period());
                 (
                     key,
@@ -191,34 +191,35 @@ impl Call {
 
     /// Says how many units this node has in flight.
     pub fn lease(&mut self, names: &Names, scope: &Scope, units: u64) {
-        let place = self.place(names.key(scope, Kind::Leases));
+        let place = self.place(names.key(scope, KeyKind::Leases));
         self.leases.push((place, units));
     }
 
     pub fn pause(&mut self, names: &Names, scope: &Scope, until: Wall) {
         // `Retry-After` saturates, and the script has four bytes for a second.
         let until = until.min(Wall(0) + Span::secs(u32::MAX.into()));
-        let place = self.place(names.key(scope, Kind::Counters));
+        let place = self.place(names.key(scope, KeyKind::Counters));
         self.raises.push((place, PAUSE, 0, until, until, 0));
     }
 
     pub fn keep(&mut self, names: &Names, scope: &Scope, keep: Keep, clocks: Clocks) {
-        let place = self.place(names.key(scope, Kind::Counters));
+        let place = self.place(names.key(scope, KeyKind::Counters));
         let until = keep.until.map_or(Wall(0), |until| clocks.there(until));
         self.keeps.push((place, until, keep.since, keep.unit_turn));
     }
 
-    pub fn lesson(&mut self, names: &Names, scope: &Scope, lesson: &Lesson, kept_for: Span) {
-        let place = self.place(names.key(scope, Kind::Lesson));
-        self.lessons.push((place, json!(lesson).to_string(), kept_for));
+    pub fn learned(&mut self, names: &Names, scope: &Scope, learned: &LearnedLimits, kept_for: Span) {
+        let place = self.place(names.key(scope, KeyKind::LearnedLimits));
+        self.learned_limits.push((place, json!(learned).to_string(), kept_for));
     }
 
     /// Makes the store hold at least what `counter` does.
     pub fn raise(&mut self, names: &Names, scope: &Scope, (limit, counter): (&Limit, &Counter), clocks: Clocks) {
         let (period, now) = (Span::from(limit.period()), clocks.0.mono);
-        let mut raise = |used, time, whole_at| {
-            let (place, shape) = (self.place(names.key(scope, Kind::Counters)), 8 * limit.seconds() + kind_of(limit));
-            self.raises.push((place, shape, used, time, clocks.there(whole_at), limit.quantity()));
+        let mut raise = |used, time, full_at| {
+            let (place, shape) =
+                (self.place(names.key(scope, KeyKind::Counters)), 8 * limit.seconds() + kind_of(limit));
+            self.raises.push((place, shape, used, time, clocks.there(full_at), limit.quantity()));
         };
         match *counter {
             Counter::Bucket { used: used @ 1.., at, .. } => {
@@ -231,7 +232,7 @@ impl Call {
             }
             Counter::Sliding { seconds, ref log } if log.used() > 0 => {
                 let steps = log.in_steps(Span(period.0 / STEPS).max(Span::SECOND));
-                let place = self.place(names.key(scope, Kind::Log { seconds }));
+                let place = self.place(names.key(scope, KeyKind::Log { seconds }));
                 self.logs.push((place, period, steps.map(|(at, used)| (clocks.there(at), used)).collect()));
             }
             _ => {}
@@ -240,17 +241,18 @@ impl Call {
 
     /// The keys and the argument.
     pub fn finish(self, Heading { node, lease, deadline, now }: &Heading) -> (Vec<String>, String) {
-        let form = |form: Form| {
-            let (horizon, brief) = (or_false(form.horizon.map(|span| span.0)), or_false(form.brief.map(|span| span.0)));
-            let parts: Vec<_> = form.parts.iter().map(PartForm::json).collect();
-            json!({ "max_pause": form.max_pause, "horizon": horizon, "brief": brief, "parts": parts })
+        let shape = |shape: ClaimShape| {
+            let (horizon, brief) =
+                (or_false(shape.horizon.map(|span| span.0)), or_false(shape.brief.map(|span| span.0)));
+            let parts: Vec<_> = shape.parts.iter().map(PartShape::json).collect();
+            json!({ "max_pause": shape.max_pause, "horizon": horizon, "brief": brief, "parts": parts })
         };
         let argument = json!({
             "node": node, "lease": lease, "deadline": deadline, "now": or_false(now.map(|now| now.0)),
             // Keys expire by the real clock, which a manual one does not keep up with.
             "spare_millis": if now.is_some() { 3_600_000 } else { 0 },
-            "forms": in_order(self.forms).map(form).collect::<Vec<_>>(),
-            "claims": self.claims, "leases": self.leases, "raises": self.raises, "lessons": self.lessons,
+            "forms": in_order(self.forms).map(shape).collect::<Vec<_>>(),
+            "claims": self.claims, "leases": self.leases, "raises": self.raises, "learned": self.learned_limits,
             "amendments": self.amendments, "max_debt": MAX_DEBT, "logs": self.logs, "keeps": self.keeps,
         });
         (in_order(self.places).collect(), argument.to_string())
@@ -280,7 +282,7 @@ pub(super) struct PartFound {
     pub paused_until: Mono,
     pub kept: Kept,
     /// With its stamp and its age.
-    pub lesson: Option<(u64, Span, Lesson)>,
+    pub learned: Option<(u64, Span, LearnedLimits)>,
 }
 
 pub(super) struct Reply {
@@ -305,22 +307,23 @@ impl Reply {
     }
 
     /// Reads the answer to the call's next claim, which had this form.
-    pub fn found(&mut self, form: &Form) -> Option<Found> {
+    pub fn found(&mut self, shape: &ClaimShape) -> Option<Found> {
         let (admitted, clocks) = (self.number()? as usize, self.clocks);
         let mut texts = SmallVec::<[_; 2]>::new();
-        for part in &form.parts {
+        for part in &shape.parts {
             texts.push((self.bytes()?, if part.interval.is_some() { self.bytes()? } else { Vec::new() }));
         }
-        let at = if form.horizon.is_some() { clocks.0.not_before(clocks.here(self.number()?)) } else { clocks.0 };
-        let parts = form.parts.iter().zip(texts).map(|(part, (text, lesson))| self.part(part, &text, &lesson));
+        let at = if shape.horizon.is_some() { clocks.0.not_before(clocks.here(self.number()?)) } else { clocks.0 };
+        let parts = shape.parts.iter().zip(texts).map(|(part, (text, learned))| self.part(part, &text, &learned));
         Some(Found { admitted, at, parts: parts.collect::<Option<_>>()? })
     }
 
-    fn part(&mut self, form: &PartForm, text: &[u8], lesson: &[u8]) -> Option<PartFound> {
+    fn part(&mut self, shape: &PartShape, text: &[u8], learned: &[u8]) -> Option<PartFound> {
         let double = |bytes: &[u8]| Some(f64::from_le_bytes(*bytes.first_chunk()?).ceil() as u64);
         let mut records =
             text.get(4..)?.chunks_exact(20).filter_map(|record| double(&record[4..]).zip(double(&record[12..])));
-        let (clocks, mut paced) = (self.clocks, || if form.interval.is_some() { records.next() } else { Some((0, 0)) });
+        let (clocks, mut paced) =
+            (self.clocks, || if shape.interval.is_some() { records.next() } else { Some((0, 0)) });
         let ((next_turn, _), (_, paused_until), (keeper, kept_until), (kept_since, _)) =
             (paced()?, paced()?, paced()?, paced()?);
         let counter = |(limit, _): &(Limit, Span)| {
@@ -344,12 +347,12 @@ impl Reply {
             })
         };
         Some(PartFound {
-            usage: form.limits.iter().map(counter).collect::<Option<_>>()?,
+            usage: shape.limits.iter().map(counter).collect::<Option<_>>()?,
             next_turn: clocks.here(next_turn),
             paused_until: clocks.here(paused_until),
             kept: Kept { keeper, until: clocks.here(kept_until), since: Wall(kept_since) },
-            lesson: double(lesson).and_then(|stamp| {
-                Some((stamp, clocks.0.wall - Wall(stamp), serde_json::from_slice(&lesson[8..]).ok()?))
+            learned: double(learned).and_then(|stamp| {
+                Some((stamp, clocks.0.wall - Wall(stamp), serde_json::from_slice(&learned[8..]).ok()?))
             }),
         })
     }

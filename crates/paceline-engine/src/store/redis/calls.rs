@@ -3,7 +3,7 @@
 use ahash::HashMap;
 use tokio::sync::oneshot;
 
-use super::call::{Call, Form};
+use super::call::{Call, ClaimShape};
 use super::enforcing::{Decided, OwnedClaim};
 use super::names::{Names, Scope};
 use super::pacing::TurnWanted;
@@ -11,7 +11,7 @@ use super::pacing::TurnWanted;
 /// Who waits for one claim of a call.
 pub(super) enum Waiting {
     /// The claim, its form, how many of it are taken, and their callers.
-    Takes(OwnedClaim, Form, usize, Vec<oneshot::Sender<Decided>>),
+    Takes(OwnedClaim, ClaimShape, usize, Vec<oneshot::Sender<Decided>>),
     Turn(TurnWanted),
 }
 

@@ -110,7 +110,7 @@ impl Connection {
     }
 }
 
-pub(super) async fn within<T>(patience: Duration, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
-    let silent = || std::io::Error::new(std::io::ErrorKind::TimedOut, format!("no answer within {patience:?}"));
-    tokio::time::timeout(patience, work).await.map_err(|_| silent())?
+pub(super) async fn within<T>(timeout: Duration, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
+    let silent = || std::io::Error::new(std::io::ErrorKind::TimedOut, format!("no answer within {timeout:?}"));
+    tokio::time::timeout(timeout, work).await.map_err(|_| silent())?
 }

@@ -71,9 +71,9 @@ local function read_log(log, key, period, time)
   return log
 end
 
-local function append(key, whole_at, ...)
+local function append(key, full_at, ...)
   command('RPUSH', key, ...)
-  command('PEXPIRE', key, millis_until(whole_at))
+  command('PEXPIRE', key, millis_until(full_at))
 end
 
 local function add_to_log(log, period, time, units)
@@ -101,16 +101,16 @@ local function read_leases(key)
   return all, own
 end
 
--- Replaces the first records of a text that has been lined up, and keeps it until `whole_at` at least.
-local function put(key, text, whole_at, records)
-  local kept = math.max(unpack_from('<I4', text), ceil(whole_at / 1e6))
+-- Replaces the first records of a text that has been lined up, and keeps it until `full_at` at least.
+local function put(key, text, full_at, records)
+  local kept = math.max(unpack_from('<I4', text), ceil(full_at / 1e6))
   command('SET', key, pack('<I4', kept) .. records .. text:sub(5 + #records), 'PX', millis_until(kept * 1e6))
 end
 
 -- Makes a counter hold at least what a node knows of. Saying it twice changes nothing.
-local function raise(key, shape, a, b, whole_at, quantity)
+local function raise(key, shape, a, b, full_at, quantity)
   local kind, period = shape % 8, floor(shape / 8) * 1e6
-  if whole_at <= now then return end
+  if full_at <= now then return end
   local text = line_up(command('GET', key), { shape })
   local _, own_a, own_b = unpack_from('<' .. RECORD, text, 5)
   if kind == BUCKET then
@@ -123,7 +123,7 @@ local function raise(key, shape, a, b, whole_at, quantity)
   elseif b < own_b then
     return
   end
-  put(key, text, whole_at, pack('<' .. RECORD, shape, a, b))
+  put(key, text, full_at, pack('<' .. RECORD, shape, a, b))
 end
 
 -- The same for a sliding window. Each step is a time, and the units in the window up to it.
@@ -144,24 +144,24 @@ local function amend(key, charge)
   local kind, period, change, expires = charge.kind, charge.period, charge.change, charge.expires
   local stored, shape = command('GET', key), 8 * period / 1e6 + kind
   if expires <= now and not (kind == BUCKET and change > 0) or change < 0 and not stored then return end
-  local text, whole_at = line_up(stored, { shape }), now + 1e6
+  local text, full_at = line_up(stored, { shape }), now + 1e6
   local _, a, b = unpack_from('<' .. RECORD, text, 5)
   if kind == BUCKET then
     if now > b then a, b = math.max(0, a - (now - b) * charge.quantity), now end
     if change > 0 then
       a = math.min(a + change * period, math.max(a, charge.capacity * period + call.max_debt * charge.quantity))
-      whole_at = math.max(whole_at, b + a / charge.quantity)
+      full_at = math.max(full_at, b + a / charge.quantity)
     else
       a = math.max(0, a - math.min(-change * period, (expires - now) * charge.quantity))
     end
   elseif kind == WINDOW then
     if b <= now then a, b = 0, expires end
     if b >= expires + period / 2 then return end
-    a, whole_at = math.max(0, a + change), b
+    a, full_at = math.max(0, a + change), b
   else
     a = math.max(0, a - math.min(-change * charge.interval / 1e3, expires - now))
   end
-  put(key, text, whole_at, pack('<' .. RECORD, shape, a, b))
+  put(key, text, full_at, pack('<' .. RECORD, shape, a, b))
 end
 
 -- The same for a sliding window, whose later charges must all have their totals moved. `Log::amend` does the same.
@@ -213,8 +213,8 @@ end
 for _, least in ipairs(call.raises) do raise(KEYS[least[1]], unpack(least, 2)) end
 for _, least in ipairs(call.logs) do raise_log(KEYS[least[1]], unpack(least, 2)) end
 for _, kept in ipairs(call.keeps) do keep(KEYS[kept[1]], unpack(kept, 2)) end
-for _, lesson in ipairs(call.lessons) do
-  command('SET', KEYS[lesson[1]], pack('<d', now) .. lesson[2], 'PX', millis_until(now + lesson[3]))
+for _, learned in ipairs(call.learned) do
+  command('SET', KEYS[learned[1]], pack('<d', now) .. learned[2], 'PX', millis_until(now + learned[3]))
 end
 
 local claims, reply, replied = call.claims, { now }, 1
@@ -312,7 +312,7 @@ while read < last do
 
   for p = 1, #parts do
     local part, cost = parts[p], parts[p].cost
-    local state, limits, units, whole_at = part.state, part.limits, cost * (part.fit < count and part.fit or count), 0
+    local state, limits, units, full_at = part.state, part.limits, cost * (part.fit < count and part.fit or count), 0
     for index = 1, #limits do
       local limit = limits[index]
       local kind, a, whole = limit.kind, limit.field, 0
@@ -344,13 +344,13 @@ while read < last do
         reply[replied + 1], replied = limit.used, replied + 1
         if units > 0 then hold(limit.key, limit.own + units) end
       end
-      if whole > whole_at then whole_at = whole end
+      if whole > full_at then full_at = whole end
     end
 
-    if form.brief and whole_at > now + form.brief then whole_at = now + form.brief end
-    local is_extended = whole_at > now and whole_at > state[1] * 1e6
-    if is_extended or whole_at > 0 and stored[part.place] then
-      if is_extended then state[1] = ceil(whole_at / 1e6) end
+    if form.brief and full_at > now + form.brief then full_at = now + form.brief end
+    local is_extended = full_at > now and full_at > state[1] * 1e6
+    if is_extended or full_at > 0 and stored[part.place] then
+      if is_extended then state[1] = ceil(full_at / 1e6) end
       local text = pack(part.layout, unpack(state))
       if #part.text > part.size then text = text .. part.text:sub(part.size + 1) end
       stored[part.place] = text

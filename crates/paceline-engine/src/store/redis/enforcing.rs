@@ -4,8 +4,8 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use ahash::HashMap;
-use paceline_core::claim::{Allowance, Claim, Owner};
-use paceline_core::decision::{Decision, Ruling, Standing};
+use paceline_core::claim::{Claim, LimitSet, Owner};
+use paceline_core::decision::{Decision, LimitStatus, OwnedDecision};
 use paceline_core::limit::{Algorithm, Charges};
 use paceline_core::time::{Mono, Span};
 use parking_lot::Mutex;
@@ -13,11 +13,11 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
 use super::amending::StoreReceipt;
-use super::call::{Clocks, Form, Found, PartForm};
+use super::call::{ClaimShape, Clocks, Found, PartShape};
 use super::inbox::Job;
 use super::leases::Lease;
 use super::names::Scope;
-use super::{Shared, Store, Unreachable};
+use super::{Store, StoreState, Unreachable};
 use crate::store::amend::OwnedPart;
 use crate::store::memory::Fit;
 use crate::store::{Counters, OpenCharge, Permit, Receipt, Taken};
@@ -45,8 +45,8 @@ impl OwnedClaim {
         Self { counters: counters.clone(), owner: claim.owner, is_junk: false, parts }
     }
 
-    fn identity(&self) -> impl Iterator<Item = (*const Allowance, &str, u32)> {
-        self.parts.iter().map(|part| (Arc::as_ptr(&part.allowance), part.key.as_str(), part.cost))
+    fn identity(&self) -> impl Iterator<Item = (*const LimitSet, &str, u32)> {
+        self.parts.iter().map(|part| (Arc::as_ptr(&part.limit_set), part.key.as_str(), part.cost))
     }
 
     pub fn borrowed(&self) -> Claim<'_> {
@@ -57,16 +57,16 @@ impl OwnedClaim {
         self.borrowed().parts.iter().map(|part| Scope::of(part, false)).collect()
     }
 
-    pub fn form(&self) -> Form {
-        let part = |OwnedPart { allowance, cost, .. }: &OwnedPart| PartForm {
+    pub fn shape(&self) -> ClaimShape {
+        let part = |OwnedPart { limit_set, cost, .. }: &OwnedPart| PartShape {
             cost: *cost,
-            shadow: allowance.shadow,
+            shadow: limit_set.shadow,
             interval: None,
             unit_turn: Span::ZERO,
-            limits: allowance.limits.iter().map(|&limit| (limit, Span::ZERO)).collect(),
+            limits: limit_set.limits.iter().map(|&limit| (limit, Span::ZERO)).collect(),
         };
         let (brief, parts) = (self.is_junk.then_some(JUNK_KEPT_FOR), self.parts.iter().map(part).collect());
-        Form { horizon: None, max_pause: Span::ZERO, brief, parts }
+        ClaimShape { horizon: None, max_pause: Span::ZERO, brief, parts }
     }
 }
 
@@ -87,7 +87,7 @@ impl Hash for OwnedClaim {
 /// The store's answer to one claim, on its way to the caller. If the caller has hung up, it gives the charge back.
 pub(super) struct Decided {
     claim: Arc<OwnedClaim>,
-    ruling: Ruling,
+    owned_decision: OwnedDecision,
     permit: Option<Permit>,
     /// `None` once the caller has it, or if nothing was charged.
     receipt: Option<Receipt>,
@@ -95,7 +95,7 @@ pub(super) struct Decided {
 
 impl Decided {
     fn receive<'p>(mut self, claim: &Claim<'p>) -> Taken<'p> {
-        let decision = self.ruling.attach(|part| claim.parts[part].allowance);
+        let decision = self.owned_decision.attach(|part| claim.parts[part].limit_set);
         Taken { decision, permit: self.permit.take(), receipt: self.receipt.take().unwrap_or_default() }
     }
 }
@@ -110,12 +110,12 @@ impl Drop for Decided {
 
 /// Recent refusals, and when each was made.
 #[derive(Default)]
-pub(super) struct Refusals(Mutex<HashMap<OwnedClaim, (Ruling, Mono)>>);
+pub(super) struct Refusals(Mutex<HashMap<OwnedClaim, (OwnedDecision, Mono)>>);
 
 impl Refusals {
-    fn recall(&self, claim: &OwnedClaim, now: Mono) -> Option<Ruling> {
-        let (ruling, at) = *self.0.lock().get(claim)?;
-        ruling.after(now - at).filter(|_| now - at < REMEMBER_REFUSALS)
+    fn recall(&self, claim: &OwnedClaim, now: Mono) -> Option<OwnedDecision> {
+        let (owned_decision, at) = *self.0.lock().get(claim)?;
+        owned_decision.after(now - at).filter(|_| now - at < REMEMBER_REFUSALS)
     }
 
     pub fn forget_old(&self, now: Mono) {
@@ -130,17 +130,17 @@ impl Refusals {
 impl Store {
     /// Takes a claim. `counters` follow the store, and decide while it is away.
     pub async fn take<'p>(&self, counters: &Counters, claim: &Claim<'p>) -> Result<Taken<'p>, Unreachable> {
-        if claim.parts.iter().all(|part| part.allowance.limits.is_empty()) {
+        if claim.parts.iter().all(|part| part.limit_set.limits.is_empty()) {
             return Ok(Taken::default());
         }
         // No usage makes a difference to such a claim, so the store need not be asked.
-        if claim.parts.iter().any(|part| part.can_never_fit() && !part.allowance.shadow) {
+        if claim.parts.iter().any(|part| part.can_never_fit() && !part.limit_set.shadow) {
             return Ok(counters.take(claim));
         }
         let (shared, mut owned) = (self.shared(), OwnedClaim::of(counters, claim));
-        let quota = |part: usize| &**claim.parts[part].allowance;
-        if let Some(ruling) = shared.refusals.recall(&owned, counters.clock().now().mono) {
-            return Ok(Taken { decision: ruling.attach(quota), ..Taken::default() });
+        let quota = |part: usize| &**claim.parts[part].limit_set;
+        if let Some(owned_decision) = shared.refusals.recall(&owned, counters.clock().now().mono) {
+            return Ok(Taken { decision: owned_decision.attach(quota), ..Taken::default() });
         }
         match counters.fit(claim) {
             Fit::No => return Ok(Taken { decision: Decision::no_room(), ..Taken::default() }),
@@ -151,11 +151,11 @@ impl Store {
             shared.inbox.submit(Job::Take(owned, reply));
             answer
         };
-        let counts_in_flight = claim.parts.iter().any(|part| part.allowance.limits_concurrency);
+        let counts_in_flight = claim.parts.iter().any(|part| part.limit_set.limits_concurrency);
         let (again, mut answer) = (counts_in_flight.then(|| owned.clone()), ask(owned).await);
         let lacks_a_place = |decided: &Decided| {
-            let Decision { refused, standing, .. } = decided.ruling.attach(quota);
-            refused && standing.is_some_and(|standing| standing.limit().algorithm() == Algorithm::InFlight)
+            let Decision { refused, limit_status, .. } = decided.owned_decision.attach(quota);
+            refused && limit_status.is_some_and(|limit_status| limit_status.limit().algorithm() == Algorithm::InFlight)
         };
         if let Some(owned) = again.filter(|_| answer.as_ref().is_ok_and(lacks_a_place)) {
             shared.sleep(RELEASE_LAG).await;
@@ -163,12 +163,12 @@ impl Store {
         }
         match answer {
             Ok(decided) => Ok(decided.receive(claim)),
-            Err(_) if shared.settings.deny_on_failure && !claim.parts.iter().all(|part| part.allowance.shadow) => {
+            Err(_) if shared.settings.deny_on_failure && !claim.parts.iter().all(|part| part.limit_set.shadow) => {
                 Err(Unreachable)
             }
             Err(_) => {
                 let mut taken = counters.take(claim);
-                shared.arrears.lock().note_taken_alone(counters, claim);
+                shared.resync.lock().note_taken_alone(counters, claim);
                 taken.permit = taken.permit.map(|permit| leased(permit, shared, claim, &taken.decision));
                 taken.receipt.in_store = Some(StoreReceipt { shared: shared.clone(), clocks: None });
                 Ok(taken)
@@ -184,14 +184,14 @@ impl Store {
     }
 }
 
-fn leased(permit: Permit, shared: &Arc<Shared>, claim: &Claim, decision: &Decision) -> Permit {
+fn leased(permit: Permit, shared: &Arc<StoreState>, claim: &Claim, decision: &Decision) -> Permit {
     let held =
-        claim.parts.iter().enumerate().filter(|(i, part)| part.allowance.limits_concurrency && decision.charges(*i));
+        claim.parts.iter().enumerate().filter(|(i, part)| part.limit_set.limits_concurrency && decision.charges(*i));
     permit.along_with(Lease::of(shared, held.map(|(_, part)| (Scope::of(part, false), part.cost))))
 }
 
 /// Answers each of `count` equal claims in turn, from what the script found before the first.
-pub(super) fn decide(shared: &Arc<Shared>, owned: OwnedClaim, count: usize, mut found: Found) -> Vec<Decided> {
+pub(super) fn decide(shared: &Arc<StoreState>, owned: OwnedClaim, count: usize, mut found: Found) -> Vec<Decided> {
     let owned = Arc::new(owned);
     let (claim, now) = (owned.borrowed(), found.at);
     let mut held = SmallVec::<[u64; 2]>::from_elem(0, claim.parts.len());
@@ -210,7 +210,7 @@ pub(super) fn decide(shared: &Arc<Shared>, owned: OwnedClaim, count: usize, mut 
         for (index, (part, found)) in claim.parts.iter().zip(&mut found.parts).enumerate() {
             if decision.charges(index) {
                 decision.charge(part, &mut found.usage, now.mono);
-                found.usage.note_charges(index, &part.allowance.limits, now.mono, &mut charges);
+                found.usage.note_charges(index, &part.limit_set.limits, now.mono, &mut charges);
                 held[index] += u64::from(part.cost);
             }
         }
@@ -218,18 +218,20 @@ pub(super) fn decide(shared: &Arc<Shared>, owned: OwnedClaim, count: usize, mut 
     }
 
     for ((part, found), held) in claim.parts.iter().zip(&mut found.parts).zip(held) {
-        found.usage.advance(&part.allowance.limits, now);
+        found.usage.advance(&part.limit_set.limits, now);
         owned.counters.follow(part, claim.owner, &found.usage, held, now.mono);
     }
-    let place = |quota: &Allowance| claim.parts.iter().position(|part| part.allowance.id == quota.id);
+    let place = |quota: &LimitSet| claim.parts.iter().position(|part| part.limit_set.id == quota.id);
     // Places in flight and estimates may come back at any moment, and what is left of a dearer claim's limit grows while
     // that claim waits.
-    let is_timed = |standing: Standing| {
+    let is_timed = |limit_status: LimitStatus| {
         let is_steady =
-            claim.parts.iter().all(|part| part.cost == 1) || standing.limit().algorithm() == Algorithm::FixedWindow;
-        is_steady && !claim.parts.iter().any(|part| part.allowance.limits_concurrency || part.is_estimate)
+            claim.parts.iter().all(|part| part.cost == 1) || limit_status.limit().algorithm() == Algorithm::FixedWindow;
+        is_steady && !claim.parts.iter().any(|part| part.limit_set.limits_concurrency || part.is_estimate)
     };
-    if let Some((last, _)) = decisions.last().filter(|(last, _)| last.refused && last.standing.is_some_and(is_timed)) {
+    if let Some((last, _)) =
+        decisions.last().filter(|(last, _)| last.refused && last.limit_status.is_some_and(is_timed))
+    {
         shared.refusals.0.lock().insert(OwnedClaim::clone(&owned), (last.detach(place), now.mono));
     }
     let answer = |(decision, charges): (Decision, Charges)| {
@@ -237,7 +239,7 @@ pub(super) fn decide(shared: &Arc<Shared>, owned: OwnedClaim, count: usize, mut 
         let in_store = || Some(StoreReceipt { shared: shared.clone(), clocks: Some(Clocks(now)) });
         Decided {
             claim: owned.clone(),
-            ruling: decision.detach(place),
+            owned_decision: decision.detach(place),
             permit: permit.map(|permit| leased(permit, shared, &claim, &decision)),
             receipt: (!charges.is_empty()).then(|| Receipt { charges, in_store: in_store() }),
         }

@@ -5,13 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use paceline_core::schedule::Lesson;
+use paceline_core::schedule::LearnedLimits;
 use paceline_core::time::Mono;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, oneshot};
 
 use super::enforcing::{Decided, OwnedClaim};
-use super::keeping::Keep;
+use super::fairness::Keep;
 use super::names::Scope;
 use super::pacing::TurnWanted;
 
@@ -28,7 +28,7 @@ pub(super) enum Job {
     Turn(TurnWanted),
     Pause(Scope, Mono),
     Keep(Scope, Keep),
-    Teach(Scope, Lesson),
+    Teach(Scope, LearnedLimits),
     /// Has the bulletin exchanged now.
     Publish(oneshot::Sender<()>),
 }

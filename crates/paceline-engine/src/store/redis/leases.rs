@@ -7,7 +7,7 @@ use ahash::{HashMap, HashSet};
 use paceline_core::time::Span;
 use parking_lot::Mutex;
 
-use super::Shared;
+use super::StoreState;
 use super::names::Scope;
 
 pub(super) const LEASE: Span = Span::secs(6);
@@ -33,14 +33,14 @@ impl Leases {
 
 /// Units in flight on some scopes, until it is dropped.
 pub(super) struct Lease {
-    shared: Arc<Shared>,
+    shared: Arc<StoreState>,
     /// Each scope, with its units.
     scopes: Vec<(Scope, u64)>,
 }
 
 impl Lease {
     /// The store knows already, or will with the renewal that ends an outage.
-    pub fn of(shared: &Arc<Shared>, scopes: impl Iterator<Item = (Scope, u32)>) -> Option<Self> {
+    pub fn of(shared: &Arc<StoreState>, scopes: impl Iterator<Item = (Scope, u32)>) -> Option<Self> {
         let scopes = Vec::from_iter(scopes.filter(|(_, cost)| *cost > 0).map(|(scope, cost)| (scope, u64::from(cost))));
         if scopes.is_empty() {
             return None;

@@ -4,20 +4,20 @@
 //! store is away, each node decides from the usage that it last saw, and hands that back afterwards.
 
 mod amending;
-mod arrears;
-mod bulletin;
+mod batch_worker;
 mod call;
 mod calls;
-mod coming_back;
+mod change_feed;
 mod connection;
 mod enforcing;
+mod fairness;
 mod inbox;
 mod inspect;
-mod keeping;
 mod leases;
 mod names;
 mod pacing;
-mod rounds;
+mod recovery;
+mod resync;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -25,8 +25,8 @@ use std::time::Duration;
 
 pub(super) use amending::StoreReceipt;
 use connection::Connection;
+pub(crate) use fairness::Denials;
 use inbox::Inbox;
-pub(crate) use keeping::Rebuffs;
 use names::Names;
 use paceline_core::claim::is_name;
 use paceline_core::policy::CounterSettings;
@@ -43,7 +43,7 @@ use crate::pacing::WeakTurns;
 #[derive(Clone)]
 pub struct Store(Arc<Open>);
 
-struct Open(Arc<Shared>);
+struct Open(Arc<StoreState>);
 
 impl Drop for Open {
     fn drop(&mut self) {
@@ -52,7 +52,7 @@ impl Drop for Open {
 }
 
 /// What callers and the store's thread both use.
-struct Shared {
+struct StoreState {
     settings: StoreBuilder,
     /// Tells this node from the others. It is small enough for Lua's numbers.
     node: u64,
@@ -62,13 +62,13 @@ struct Shared {
     inbox: Inbox,
     /// The amendments that the store has not been sent. They wait through an outage.
     amendments: Mutex<Vec<amending::Amendment>>,
-    arrears: Mutex<arrears::Arrears>,
+    resync: Mutex<resync::ResyncState>,
     leases: leases::Leases,
     refusals: enforcing::Refusals,
-    subscribers: Mutex<bulletin::Subscribers>,
+    subscribers: Mutex<change_feed::Subscribers>,
 }
 
-impl Shared {
+impl StoreState {
     /// On the store's runtime, because a caller need not have one.
     async fn sleep(&self, time: Span) {
         _ = self.runtime.spawn(async move { tokio::time::sleep(time.into()).await }).await;
@@ -100,10 +100,10 @@ impl Store {
 
     /// Has a pacer's usage and pauses handed back after each outage.
     pub(crate) fn follow(&self, turns: WeakTurns) {
-        self.shared().arrears.lock().note_paced(turns);
+        self.shared().resync.lock().note_paced(turns);
     }
 
-    fn shared(&self) -> &Arc<Shared> {
+    fn shared(&self) -> &Arc<StoreState> {
         &self.0.0
     }
 }
@@ -151,10 +151,10 @@ impl StoreBuilder {
         let (runtime, (opened, store)) = (runtime.expect("a thread can have a runtime"), oneshot::channel());
         let run = move || {
             runtime.block_on(async {
-                match rounds::Rounds::start(self).await {
-                    Ok(rounds) => {
-                        _ = opened.send(Ok(Store(Arc::new(Open(rounds.shared.clone())))));
-                        rounds.run().await;
+                match batch_worker::BatchWorker::start(self).await {
+                    Ok(batch_worker) => {
+                        _ = opened.send(Ok(Store(Arc::new(Open(batch_worker.shared.clone())))));
+                        batch_worker.run().await;
                     }
                     Err(error) => _ = opened.send(Err(ConnectError::from(error))),
                 }

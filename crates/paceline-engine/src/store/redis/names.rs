@@ -22,18 +22,18 @@ pub(super) struct Scope {
 }
 
 impl Scope {
-    pub fn of(Part { allowance, key, .. }: &Part, is_paced: bool) -> Self {
-        Self { is_paced, quota: allowance.id, shard_key: allowance.shard_key, key: key.clone() }
+    pub fn of(Part { limit_set, key, .. }: &Part, is_paced: bool) -> Self {
+        Self { is_paced, quota: limit_set.id, shard_key: limit_set.shard_key, key: key.clone() }
     }
 }
 
 /// Which of a scope's keys.
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(super) enum KeyKind {
     Counters,
     Log { seconds: u32 },
     Leases,
-    Lesson,
+    LearnedLimits,
 }
 
 #[derive(Clone)]
@@ -49,20 +49,20 @@ impl Names {
         self.is_cluster.then(|| Owner::named(value().unwrap_or_default(), true).slot % TAGS)
     }
 
-    pub fn key(&self, scope: &Scope, kind: Kind) -> String {
+    pub fn key(&self, scope: &Scope, kind: KeyKind) -> String {
         let tag = self.tag(scope).map(|tag| format!("{{{tag}}}")).unwrap_or_default();
         let kind = match kind {
-            Kind::Counters => CompactString::const_new("c"),
-            Kind::Log { seconds } => compact_str::format_compact!("s{seconds}"),
-            Kind::Leases => CompactString::const_new("f"),
-            Kind::Lesson => CompactString::const_new("l"),
+            KeyKind::Counters => CompactString::const_new("c"),
+            KeyKind::Log { seconds } => compact_str::format_compact!("s{seconds}"),
+            KeyKind::Leases => CompactString::const_new("f"),
+            KeyKind::LearnedLimits => CompactString::const_new("l"),
         };
         let side = if scope.is_paced { 'p' } else { 'e' };
         format!("paceline:{FORMAT}:{}:{side}:{tag}{:08x}:{kind}:{}", self.name, scope.quota.0, scope.key)
     }
 
     /// The header, which every format has under the same name; the entries; and their revisions.
-    pub fn bulletin(&self) -> [String; 3] {
+    pub fn change_feed(&self) -> [String; 3] {
         let name = &self.name;
         let own = |what| format!("paceline:{FORMAT}:{{{name}}}:{what}");
         [format!("paceline:{{{name}}}:format"), own("entries"), own("revisions")]

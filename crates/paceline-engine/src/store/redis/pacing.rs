@@ -11,12 +11,12 @@ use paceline_core::time::{Mono, Now, Span};
 use tokio::sync::oneshot;
 
 use super::amending::{Amendment, Target};
-use super::call::{Clocks, Form, Found, PartForm, PartFound};
+use super::call::{ClaimShape, Clocks, Found, PartFound, PartShape};
+use super::fairness::{ASK_EVERY, Denials};
 use super::inbox::Job;
-use super::keeping::{ASK_EVERY, Rebuffs};
 use super::leases::Lease;
 use super::names::Scope;
-use super::{Shared, Store};
+use super::{Store, StoreState};
 use crate::pacing::Turn;
 
 /// The store gives out a turn this far ahead at most, because until then nothing more urgent can take it.
@@ -27,7 +27,7 @@ const LEAD: Span = Span::millis(20);
 const ASK_FOR_ESTIMATES: Span = Span::millis(250);
 
 pub(super) struct TurnWanted {
-    pub form: Form,
+    pub shape: ClaimShape,
     pub scopes: Vec<Scope>,
     pub reply: oneshot::Sender<(Found, Option<SharedTurn>)>,
 }
@@ -41,7 +41,7 @@ pub(crate) enum Confirmed {
 
 /// A turn's side in the store. Dropping it gives its charges back, unless it has been told to [`keep`](Self::keep) them.
 pub(crate) struct SharedTurn {
-    shared: Arc<Shared>,
+    shared: Arc<StoreState>,
     scopes: Vec<Scope>,
     /// For each part, the units that the store counts now, and the amendments that would change that.
     charges: Vec<(u32, Vec<Amendment>)>,
@@ -50,31 +50,31 @@ pub(crate) struct SharedTurn {
 
 impl Store {
     /// Waits until a turn that this node has granted may go.
-    pub(crate) async fn confirm(&self, turn: &mut Turn, claim: &Claim<'_>, rebuffs: &mut Rebuffs) -> Confirmed {
+    pub(crate) async fn confirm(&self, turn: &mut Turn, claim: &Claim<'_>, denials: &mut Denials) -> Confirmed {
         let (shared, scopes) = (self.shared().clone(), Vec::from_iter(claim.parts.iter().map(|p| Scope::of(p, true))));
         let (gates, max_pause, asked_at) =
             turn.with(|scheduler, grant, now| (scheduler.shared_gates(grant, now), scheduler.max_pause(), now.mono));
-        let (form, (reply, answer)) = (form(claim, gates, max_pause), oneshot::channel());
-        shared.inbox.submit(Job::Turn(TurnWanted { form: form.clone(), scopes: scopes.clone(), reply }));
+        let (shape, (reply, answer)) = (shape(claim, gates, max_pause), oneshot::channel());
+        shared.inbox.submit(Job::Turn(TurnWanted { shape: shape.clone(), scopes: scopes.clone(), reply }));
         let Ok((mut found, with_others)) = answer.await else {
             turn.with(|scheduler, grant, now| scheduler.hear(grant, repeat(StoreSays::default()), now));
             return match shared.settings.deny_on_failure {
                 true => Confirmed::Unreachable,
-                false => Confirmed::Yes(SharedTurn::uncharged(&shared, &form, scopes)),
+                false => Confirmed::Yes(SharedTurn::uncharged(&shared, &shape, scopes)),
             };
         };
 
         let (wait, to_keep) = turn.with(|scheduler, grant, now| {
-            for (index, PartFound { usage, lesson, .. }) in found.parts.iter().enumerate() {
+            for (index, PartFound { usage, learned, .. }) in found.parts.iter().enumerate() {
                 if found.admitted > 0 {
                     scheduler.note_usage(grant, index, usage, now);
                 }
-                if let Some((stamp, age, lesson)) = lesson {
-                    scheduler.follow(grant, index, (*stamp, *age, lesson), now);
+                if let Some((stamp, age, learned)) = learned {
+                    scheduler.follow(grant, index, (*stamp, *age, learned), now);
                 }
             }
             let (at, round_trip) = (found.at, now.mono - asked_at);
-            let parts = found.parts.iter_mut().zip(&form.parts);
+            let parts = found.parts.iter_mut().zip(&shape.parts);
             if found.admitted > 0 {
                 let words = parts.map(|(found, part)| after_a_turn(found, part, at.mono - round_trip));
                 scheduler.hear(
@@ -89,13 +89,13 @@ impl Store {
                 Vec::from_iter(words.zip(&claim.parts).map(|(word, part)| soon_if_estimated(word, part, now)));
             let kept = found.parts.iter().map(|part| part.kept.against(shared.node, at.mono));
             let one_turn =
-                |part: usize| Span(form.parts[part].unit_turn.0.saturating_mul(form.parts[part].cost.into()));
-            let to_keep = rebuffs.note(&mut words, kept, one_turn, Now { mono: now.mono, wall: at.wall });
+                |part: usize| Span(shape.parts[part].unit_turn.0.saturating_mul(shape.parts[part].cost.into()));
+            let to_keep = denials.note(&mut words, kept, one_turn, Now { mono: now.mono, wall: at.wall });
             scheduler.hear(grant, words, now);
             (Span::ZERO, to_keep)
         });
         for (part, until) in to_keep {
-            rebuffs.keep(&shared, &scopes[part], until, form.parts[part].unit_turn);
+            denials.keep(&shared, &scopes[part], until, shape.parts[part].unit_turn);
         }
         let Some(with_others) = with_others else { return Confirmed::NotYet };
         if wait > Span::ZERO {
@@ -109,12 +109,12 @@ impl Store {
 }
 
 /// Half a burst, or an advertised limit, may be less than the cost. Then the request goes alone.
-fn form(claim: &Claim, gates: Vec<SharedGates>, max_pause: Span) -> Form {
+fn shape(claim: &Claim, gates: Vec<SharedGates>, max_pause: Span) -> ClaimShape {
     let part = |(SharedGates { interval, unit_turn, limits }, &Part { cost, .. })| {
         let limits = limits.into_iter().map(|(limit, extra)| (limit.with_burst(limit.burst().max(cost)), extra));
-        PartForm { cost, shadow: false, interval: Some(interval), unit_turn, limits: limits.collect() }
+        PartShape { cost, shadow: false, interval: Some(interval), unit_turn, limits: limits.collect() }
     };
-    Form {
+    ClaimShape {
         horizon: Some(HORIZON),
         max_pause,
         brief: None,
@@ -127,19 +127,19 @@ fn soon_if_estimated(word: StoreSays, part: &Part, now: Now) -> StoreSays {
 }
 
 /// The time from a turn to the next, under a part's spacing.
-fn gap(part: &PartForm) -> Span {
+fn gap(part: &PartShape) -> Span {
     Span(part.interval.unwrap_or(0).saturating_mul(part.cost.into()) / 1_000)
 }
 
 /// `asking_at` is when this node would have asked, for the answer to come just in time for the turn.
-fn after_a_turn(found: &PartFound, part: &PartForm, asking_at: Mono) -> StoreSays {
+fn after_a_turn(found: &PartFound, part: &PartShape, asking_at: Mono) -> StoreSays {
     let gap = gap(part);
     let ask_at = if gap > Span::ZERO { asking_at + gap - LEAD } else { Mono(0) };
     StoreSays { is_taken: false, ask_at, paused_until: found.paused_until }
 }
 
 /// Chance decides which node asks again first, so that none is always second.
-fn refusal(found: &mut PartFound, part: &PartForm, at: Now, round_trip: Span) -> StoreSays {
+fn refusal(found: &mut PartFound, part: &PartShape, at: Now, round_trip: Span) -> StoreSays {
     let limits: Vec<_> = part.limits.iter().map(|&(limit, _)| limit).collect();
     found.usage.advance(&limits, at);
     let has_room_at = |(limit, counter): (&Limit, &Counter)| match counter.wait(limit, part.cost, at.mono) {
@@ -157,17 +157,17 @@ fn refusal(found: &mut PartFound, part: &PartForm, at: Now, round_trip: Span) ->
 }
 
 /// How to amend what the script has just charged one part. `at` is the time of the turn.
-fn amendments(form: &PartForm, scope: &Scope, found: &PartFound, at: Now) -> Vec<Amendment> {
+fn amendments(shape: &PartShape, scope: &Scope, found: &PartFound, at: Now) -> Vec<Amendment> {
     let amendment =
         |target, expires| Amendment { scope: scope.clone(), target, expires, clocks: Some(Clocks(at)), change: 0 };
     let spacing =
-        form.interval.filter(|&nanos| nanos > 0).map(|nanos| amendment(Target::Spacing(nanos), at.mono + gap(form)));
+        shape.interval.filter(|&nanos| nanos > 0).map(|nanos| amendment(Target::Spacing(nanos), at.mono + gap(shape)));
     let on_limit = |(&(limit, extra), counter): (&(Limit, Span), &Counter)| {
         let expires = match *counter {
             Counter::Bucket { .. } => {
                 let mut counter = counter.clone();
                 counter.advance(&limit, at);
-                counter.charge(&limit, form.cost, at.mono);
+                counter.charge(&limit, shape.cost, at.mono);
                 counter.last_charge(0, &limit, at.mono)?.expires
             }
             // A window that had ended was begun anew, to end where this node said.
@@ -182,21 +182,21 @@ fn amendments(form: &PartForm, scope: &Scope, found: &PartFound, at: Now) -> Vec
         };
         Some(amendment(Target::Limit(limit), expires))
     };
-    form.limits.iter().zip(found.usage.counters()).filter_map(on_limit).chain(spacing).collect()
+    shape.limits.iter().zip(found.usage.counters()).filter_map(on_limit).chain(spacing).collect()
 }
 
 impl SharedTurn {
     /// For a turn that this node has given alone, in an outage. The store is handed its usage afterwards.
-    fn uncharged(shared: &Arc<Shared>, form: &Form, scopes: Vec<Scope>) -> Self {
-        let limited = form.parts.iter().zip(&scopes).filter(|(part, _)| part.counts_in_flight());
+    fn uncharged(shared: &Arc<StoreState>, shape: &ClaimShape, scopes: Vec<Scope>) -> Self {
+        let limited = shape.parts.iter().zip(&scopes).filter(|(part, _)| part.counts_in_flight());
         let lease = Lease::of(shared, limited.map(|(part, scope)| (scope.clone(), part.cost)));
         Self { shared: shared.clone(), scopes, charges: Vec::new(), _lease: lease }
     }
 
     /// For a turn that the script has admitted.
-    pub(super) fn charged(shared: &Arc<Shared>, form: &Form, scopes: Vec<Scope>, found: &Found) -> Self {
-        let mut turn = Self::uncharged(shared, form, scopes);
-        for ((part, scope), found_part) in form.parts.iter().zip(&turn.scopes).zip(&found.parts) {
+    pub(super) fn charged(shared: &Arc<StoreState>, shape: &ClaimShape, scopes: Vec<Scope>, found: &Found) -> Self {
+        let mut turn = Self::uncharged(shared, shape, scopes);
+        for ((part, scope), found_part) in shape.parts.iter().zip(&turn.scopes).zip(&found.parts) {
             turn.charges.push((part.cost, amendments(part, scope, found_part, found.at)));
         }
         turn
@@ -222,13 +222,13 @@ impl SharedTurn {
     /// Learns from an answer, and tells the other nodes what is news.
     pub fn learn(&self, turn: &mut Turn, judgement: &Judgement) {
         let news = turn.with(|scheduler, grant, now| {
-            let before: Vec<_> = (0..self.scopes.len()).map(|part| scheduler.lesson(grant, part)).collect();
+            let before: Vec<_> = (0..self.scopes.len()).map(|part| scheduler.learned(grant, part)).collect();
             scheduler.learn(grant, judgement, now);
             let mut news = Vec::new();
             for (part, (scope, (known, closed_until))) in self.scopes.iter().zip(before).enumerate() {
-                let (lesson, until) = scheduler.lesson(grant, part);
+                let (learned, until) = scheduler.learned(grant, part);
                 news.extend((until > closed_until.max(now.mono)).then(|| Job::Pause(scope.clone(), until)));
-                news.extend(lesson.is_news_after(&known).then(|| Job::Teach(scope.clone(), lesson)));
+                news.extend(learned.is_news_after(&known).then(|| Job::Teach(scope.clone(), learned)));
             }
             news
         });

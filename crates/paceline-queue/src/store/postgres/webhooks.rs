@@ -5,14 +5,14 @@
 //! again at each sweep.
 
 use super::{Postgres, rows, values};
-use crate::reconcile::{Event, MAX_NAMESAKES, Proof};
+use crate::reconcile::{Event, MAX_WITH_EXTERNAL_ID, Proof};
 use crate::store::{Filter, MessageStore, Result};
 
 impl Postgres {
     pub(super) async fn match_webhook(&self, event: &Event) -> Result<()> {
         let provider_id = Vec::from(event.provider_id.as_bytes());
         let external_id = Some(event.external_id.clone());
-        let candidates = self.list(Filter { external_id, limit: MAX_NAMESAKES, ..Filter::default() }).await?;
+        let candidates = self.list(Filter { external_id, limit: MAX_WITH_EXTERNAL_ID, ..Filter::default() }).await?;
         let is_decided = match event.proof(&candidates) {
             Proof::Settles(seq) => {
                 let seqs: Vec<i64> = candidates.iter().map(|message| message.seq).collect();

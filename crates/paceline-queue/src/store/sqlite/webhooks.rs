@@ -10,12 +10,12 @@ use super::pending_writes::Partition;
 use super::sql::CachedQueries;
 use super::{Tx, read};
 use crate::message::{Receipt, Seq, State};
-use crate::reconcile::{Event, MAX_NAMESAKES, Proof};
+use crate::reconcile::{Event, MAX_WITH_EXTERNAL_ID, Proof};
 
 impl Tx {
     pub fn apply_webhook(&mut self, event: &Event) -> Result<()> {
         self.flush(Partition::of_alias(Alias::External(&event.external_id).fingerprint()))?;
-        let candidates = read::by_external_id(&self.db, &event.external_id, Seq::MAX, MAX_NAMESAKES, |_| true)?;
+        let candidates = read::by_external_id(&self.db, &event.external_id, Seq::MAX, MAX_WITH_EXTERNAL_ID, |_| true)?;
         match event.proof(&candidates) {
             Proof::Settles(_) if self.has_provider_id(&event.provider_id)? => {}
             Proof::Settles(seq) => {

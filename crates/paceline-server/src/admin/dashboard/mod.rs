@@ -39,10 +39,10 @@ pub(super) fn page() -> impl IntoResponse {
 pub(super) async fn overview(node: State<Arc<Node>>) -> Answer {
     let (counts, Json(senders)) = (queue::counts(node.clone()).await?.0, queue::senders_up_to(&node, ROWS).await?);
     let (policy, now) = (node.policy.load(), node.engine.now().mono);
-    let tight = |Tight { allowance, key, limit, used, refusals, at }: &Tight| {
-        let limit = limit.map(|index| allowance.limits[index].to_string());
-        let keys = usage::keys_of(&policy, allowance.id, key);
-        json!({ "quota": allowance.name, "keys": keys, "limit": limit, "used": used, "refusals": refusals, "shadow": allowance.shadow, "secondsAgo": (now - *at).0 / 1_000_000 })
+    let tight = |Tight { limit_set, key, limit, used, refusals, at }: &Tight| {
+        let limit = limit.map(|index| limit_set.limits[index].to_string());
+        let keys = usage::keys_of(&policy, limit_set.id, key);
+        json!({ "quota": limit_set.name, "keys": keys, "limit": limit, "used": used, "refusals": refusals, "shadow": limit_set.shadow, "secondsAgo": (now - *at).0 / 1_000_000 })
     };
     let (mut pauses, (waiting, in_flight, _)) =
         (node.engine.turns.paused(|_, _| false), node.engine.turns.with(|scheduler, _| scheduler.load()));

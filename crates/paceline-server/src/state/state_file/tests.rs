@@ -3,7 +3,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use paceline_core::claim::{Allowance, Claim, Owner, Part};
+use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::limit::Limit;
 use paceline_core::time::Span;
 use paceline_engine::Clock;
@@ -23,10 +23,10 @@ fn open_at(path: &Path, seconds: u64) -> Result<Store> {
 
 /// Whether one unit was admitted, what is left, and the wait.
 fn take(store: &Store, limit: Limit, key: &str) -> (bool, u32, Span) {
-    let allowance = &Arc::new(Allowance::new("api", &["key"], vec![limit]).unwrap());
+    let limit_set = &Arc::new(LimitSet::new("api", &["key"], vec![limit]).unwrap());
     let decision =
-        store.state.take(&Claim::single(Owner::named(key, true), Part::new(allowance, key.into(), 1))).decision;
-    (!decision.refused, decision.standing.unwrap().remaining, decision.wait)
+        store.state.take(&Claim::single(Owner::named(key, true), Part::new(limit_set, key.into(), 1))).decision;
+    (!decision.refused, decision.limit_status.unwrap().remaining, decision.wait)
 }
 
 #[test]
@@ -57,8 +57,8 @@ fn a_restart_changes_no_decision() {
 #[test]
 fn charges_that_are_amended_between_saves_are_restored_as_amended() {
     let limits = vec![Limit::token_bucket(900, HOUR), Limit::fixed_window(900, HOUR), Limit::sliding_window(900, HOUR)];
-    let allowance = &Arc::new(Allowance::new("api", &["key"], limits.clone()).unwrap());
-    let claim = Claim::single(Owner::named("", true), Part::new(allowance, "key".into(), 5));
+    let limit_set = &Arc::new(LimitSet::new("api", &["key"], limits.clone()).unwrap());
+    let claim = Claim::single(Owner::named("", true), Part::new(limit_set, "key".into(), 5));
     for seed in 0..30 {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("counters");

@@ -14,7 +14,7 @@ use crate::store::Counters;
 use crate::store::memory::Copied;
 
 #[derive(Default)]
-pub(super) struct Arrears {
+pub(super) struct ResyncState {
     /// This node's copies of the enforced usage.
     pub copies: Vec<Counters>,
     /// For each of their quotas, its `shard_key`, and the slowest that each of its limits has been under any plan.
@@ -24,15 +24,15 @@ pub(super) struct Arrears {
     pub missed: Option<HashSet<(QuotaId, CompactString)>>,
 }
 
-impl Arrears {
+impl ResyncState {
     pub fn note_enforced(&mut self, counters: &Counters, claim: &Claim) {
         if !self.copies.iter().any(|copy| copy.is(counters)) {
             self.copies.push(counters.clone());
         }
-        for allowance in claim.parts.iter().map(|part| part.allowance) {
-            let (shard_key, slowest) = self.quotas.entry(allowance.id).or_default();
-            *shard_key = allowance.shard_key;
-            for &limit in &allowance.limits {
+        for limit_set in claim.parts.iter().map(|part| part.limit_set) {
+            let (shard_key, slowest) = self.quotas.entry(limit_set.id).or_default();
+            *shard_key = limit_set.shard_key;
+            for &limit in &limit_set.limits {
                 match slowest.iter_mut().find(|known| known.shares_counter_with(&limit)) {
                     Some(known) if limit.quantity() < known.quantity() => *known = limit,
                     Some(_) => {}
@@ -51,7 +51,7 @@ impl Arrears {
 
     pub fn note_changed_alone(&mut self, part: &Part) {
         if let Some(missed) = &mut self.missed {
-            missed.insert((part.allowance.id, part.key.clone()));
+            missed.insert((part.limit_set.id, part.key.clone()));
         }
     }
 
@@ -79,8 +79,8 @@ impl Arrears {
 
 pub(super) fn paced_calls(used: Vec<Used>, names: &Names, clocks: Clocks) -> Calls {
     let mut calls = Calls::default();
-    for (allowance, key, usage, paused_until) in used {
-        let scope = Scope::of(&Part::new(&allowance, key, 0), true);
+    for (limit_set, key, usage, paused_until) in used {
+        let scope = Scope::of(&Part::new(&limit_set, key, 0), true);
         let (call, _) = calls.with(names, &scope);
         call.pause(names, &scope, clocks.there(paused_until));
         usage.iter().for_each(|(limit, counter)| call.raise(names, &scope, (limit, counter), clocks));

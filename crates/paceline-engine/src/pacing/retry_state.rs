@@ -5,11 +5,11 @@ use http::{HeaderMap, HeaderValue, Method, Response};
 use paceline_core::answer::AnswerHead;
 use paceline_core::claim::Claim;
 use paceline_core::classify::Classified;
-use paceline_core::headers::Wishes;
+use paceline_core::headers::RequestPreferences;
 use paceline_core::judge::{Attempt, Judge, Judgement, Outcome, Retries};
 use paceline_core::plans::Source;
 use paceline_core::policy::Side;
-use paceline_core::schedule::{Attempts, Class, Refusal, Step, Terms};
+use paceline_core::schedule::{Attempts, Class, RetryPolicy, Step, TurnRefusal};
 
 use super::{Turn, Turns};
 use crate::meter::{self, Meter};
@@ -19,20 +19,20 @@ use crate::{Body, BodyObserver, Engine};
 pub const MAX_ERROR_BODY: usize = 64 << 10;
 
 /// The terms that the policy and the request's own headers set. `body` is its size, or `None` if it is streamed.
-pub fn terms(request: &Classified, method: &Method, headers: &HeaderMap, body: Option<usize>) -> Terms {
-    let (policy, route, wishes) = (request.policy, request.route, Wishes::read(headers));
+pub fn retry_policy(request: &Classified, method: &Method, headers: &HeaderMap, body: Option<usize>) -> RetryPolicy {
+    let (policy, route, preferences) = (request.policy, request.route, RequestPreferences::read(headers));
     // A gateway's client has retries of its own, and two layers of them multiply.
     let is_caller = policy.side == Side::Caller;
     let head: usize = headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-    Terms {
+    RetryPolicy {
         class: Class::Direct,
-        urgency: route.urgency(wishes),
+        urgency: route.urgency(preferences),
         retries: Retries {
             throttled: is_caller && route.retry_throttled,
             unknown: is_caller && route.is_idempotent(method),
         },
         max_attempts: if body.is_some() { policy.upstream.max_attempts } else { 1 },
-        max_wait: wishes.wait.map_or(policy.max_wait(), |wait| wait.min(policy.max_wait())),
+        max_wait: preferences.wait.map_or(policy.max_wait(), |wait| wait.min(policy.max_wait())),
         bytes: Some(head + body.unwrap_or(policy.server.max_body)),
     }
 }
@@ -63,13 +63,13 @@ pub trait Sender {
 /// Why a request got no attempt at all.
 pub enum NoReply {
     /// The scheduler gave it no turn.
-    Refused(Refusal),
+    Refused(TurnRefusal),
     /// Its sender abandoned it while it waited.
     Abandoned,
 }
 
 /// The state of one request between its attempts.
-pub struct Course<'c> {
+pub struct RetryState<'c> {
     turns: &'c Turns,
     /// Its claim, under the plans in force at its last turn.
     pub claim: Claim<'c>,
@@ -82,9 +82,17 @@ pub struct Course<'c> {
 
 impl Engine {
     /// Begins to pace a request by its route's `pace` quotas.
-    pub fn pace<'c>(&'c self, request: &'c Classified<'c>, method: Method, terms: Terms) -> Course<'c> {
+    pub fn pace<'c>(
+        &'c self,
+        request: &'c Classified<'c>,
+        method: Method,
+        retry_policy: RetryPolicy,
+    ) -> RetryState<'c> {
         let claim = self.paced_claim(request);
-        Course { under_policy: Some((request, self)), ..Course::new(&self.turns, claim, Some(method), terms) }
+        RetryState {
+            under_policy: Some((request, self)),
+            ..RetryState::new(&self.turns, claim, Some(method), retry_policy)
+        }
     }
 
     fn paced_claim<'c>(&self, request: &Classified<'c>) -> Claim<'c> {
@@ -92,10 +100,10 @@ impl Engine {
     }
 }
 
-impl<'c> Course<'c> {
+impl<'c> RetryState<'c> {
     /// For a claim that never changes.
-    pub fn new(turns: &'c Turns, claim: Claim<'c>, method: Option<Method>, terms: Terms) -> Self {
-        Self { turns, claim, attempts: Attempts::new(terms, turns.next_arrival()), under_policy: None, method }
+    pub fn new(turns: &'c Turns, claim: Claim<'c>, method: Option<Method>, retry_policy: RetryPolicy) -> Self {
+        Self { turns, claim, attempts: Attempts::new(retry_policy, turns.next_arrival()), under_policy: None, method }
     }
 
     /// The request, if it is paced under a policy.
@@ -111,7 +119,7 @@ impl<'c> Course<'c> {
     /// Asks for an answer whose body can be read. One that could be a throttle is judged by its first bytes, and so is
     /// asked for uncompressed.
     pub fn negotiate_encoding(&self, headers: &mut HeaderMap) {
-        let mut rules = self.claim.parts.iter().filter_map(|part| part.allowance.throttled_by.as_ref());
+        let mut rules = self.claim.parts.iter().filter_map(|part| part.limit_set.throttled_by.as_ref());
         if rules.any(|rule| rule.reads_bodies()) && headers.contains_key(ACCEPT_ENCODING) {
             headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         }
@@ -119,7 +127,7 @@ impl<'c> Course<'c> {
     }
 
     /// Makes attempts until one is final, or the terms allow no more. Returns the last reply, with its turn if that is
-    /// still in flight. The turn is to be given to [`Course::hold`].
+    /// still in flight. The turn is to be given to [`RetryState::hold`].
     pub async fn run<S: Sender>(&mut self, sender: &mut S) -> Result<(S::Reply, Option<Turn>), NoReply> {
         let mut last = None;
         loop {
@@ -157,9 +165,9 @@ impl<'c> Course<'c> {
         Meter::new(turn, &self.claim, head, |_, _| {})
     }
 
-    /// The first step of [`Course::run`]: waits for the next turn, and before it for any backoff. The drain takes the
+    /// The first step of [`RetryState::run`]: waits for the next turn, and before it for any backoff. The drain takes the
     /// steps itself, because it spends the time between attempts in its store.
-    pub async fn turn(&mut self) -> Result<Turn, Refusal> {
+    pub async fn turn(&mut self) -> Result<Turn, TurnRefusal> {
         if self.attempts.made > 0 {
             self.reclaim();
         }

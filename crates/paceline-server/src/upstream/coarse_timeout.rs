@@ -9,14 +9,14 @@ use std::time::Duration;
 use paceline_core::time::Span;
 use slab::Slab;
 
-/// How often [`Patience::tick`] is called.
+/// How often [`CoarseTimeout::tick`] is called.
 pub(super) const TICK: Duration = Duration::from_secs(1);
 
 /// The requests that have waited since the last tick. A place is emptied when its request is woken.
 #[derive(Default)]
-pub(super) struct Patience(RefCell<Slab<Option<Waker>>>);
+pub(super) struct CoarseTimeout(RefCell<Slab<Option<Waker>>>);
 
-struct Place<'p>(&'p Patience, usize);
+struct Place<'p>(&'p CoarseTimeout, usize);
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
@@ -24,7 +24,7 @@ impl Drop for Place<'_> {
     }
 }
 
-impl Patience {
+impl CoarseTimeout {
     pub fn tick(&self) {
         self.0.borrow_mut().iter_mut().filter_map(|(_, waker)| waker.take()).for_each(Waker::wake);
     }
@@ -44,15 +44,15 @@ impl Patience {
     }
 }
 
-/// Waits for `answer`, of whose `patience` some is `spent`; for longer only while the request's body keeps moving.
+/// Waits for `answer`, of whose `coarse_timeout` some is `spent`; for longer only while the request's body keeps moving.
 pub(super) async fn patiently<T>(
     answer: impl Future<Output = T>,
-    patience: Span,
+    coarse_timeout: Span,
     spent: Span,
     upload: Option<&Cell<u64>>,
 ) -> Option<T> {
-    // An upload is looked at several times in one `patience`, so that the wait after its last byte is about right.
-    let (steps, step) = if upload.is_some() { (8, Span(patience.0 / 8)) } else { (1, patience - spent) };
+    // An upload is looked at several times in one `coarse_timeout`, so that the wait after its last byte is about right.
+    let (steps, step) = if upload.is_some() { (8, Span(coarse_timeout.0 / 8)) } else { (1, coarse_timeout - spent) };
     let (mut answer, mut frames, mut still_for) = (pin!(answer), 0, 0);
     while still_for < steps {
         if let Ok(answer) = tokio::time::timeout(step.into(), &mut answer).await {

@@ -6,15 +6,15 @@ use ahash::HashSet;
 use paceline_core::time::Mono;
 use redis::RedisResult;
 
-use super::arrears::paced_calls;
+use super::batch_worker::{BatchWorker, connect};
 use super::calls::Calls;
-use super::rounds::{Rounds, connect};
+use super::resync::paced_calls;
 use crate::store::memory::{Copied, SHARDS};
 
 /// For handing usage back, of which requests wait only for the last part.
 const LONG_TIMEOUT: Duration = Duration::from_secs(5);
 
-impl Rounds {
+impl BatchWorker {
     /// Connects again, and raises the store's counters to this node's: it may have missed calls, or lost everything.
     pub async fn come_back(&mut self) -> RedisResult<()> {
         // A Cluster's client finds its way by itself, also when the node in the URL is the one that died.
@@ -22,9 +22,9 @@ impl Rounds {
             *self.shared.connection.lock() = connect(&self.shared.settings).await?;
             self.poll().await?;
         }
-        self.shared.arrears.lock().missed = Some(HashSet::default());
+        self.shared.resync.lock().missed = Some(HashSet::default());
         let handed_back = self.hand_back().await;
-        self.shared.arrears.lock().missed = None;
+        self.shared.resync.lock().missed = None;
         self.renewed_at = Mono(0);
         handed_back.inspect_err(|_| self.shared.inbox.set_open(false))
     }
@@ -35,7 +35,7 @@ impl Rounds {
         let mut calls = Calls::default();
         self.gather_amendments(&mut calls);
         self.send(calls, LONG_TIMEOUT).await?;
-        let (first_began, copies) = (self.clock.now().mono, self.shared.arrears.lock().copies.clone());
+        let (first_began, copies) = (self.clock.now().mono, self.shared.resync.lock().copies.clone());
         for (copy, shard) in copies.iter().flat_map(|copy| (0..SHARDS).map(move |shard| (copy, shard))) {
             self.raise_enforced(copy.shard(shard)).await?;
         }
@@ -52,8 +52,8 @@ impl Rounds {
         // First, before turns that wait for the store are among them.
         self.raise_paced(since).await?;
         let (missed, copies) = {
-            let mut arrears = self.shared.arrears.lock();
-            (arrears.missed.replace(HashSet::default()).unwrap_or_default(), arrears.copies.clone())
+            let mut resync = self.shared.resync.lock();
+            (resync.missed.replace(HashSet::default()).unwrap_or_default(), resync.copies.clone())
         };
         for copy in copies {
             self.raise_enforced(missed.iter().filter_map(|(quota, key)| copy.key(*quota, key)).collect()).await?;
@@ -62,12 +62,12 @@ impl Rounds {
     }
 
     async fn raise_enforced(&self, keys: Vec<Copied>) -> RedisResult<()> {
-        let calls = self.shared.arrears.lock().enforced_calls(keys, &self.shared.names, self.clocks);
+        let calls = self.shared.resync.lock().enforced_calls(keys, &self.shared.names, self.clocks);
         self.send(calls, LONG_TIMEOUT).await
     }
 
     async fn raise_paced(&self, since: Mono) -> RedisResult<()> {
-        let pacers = self.shared.arrears.lock().pacers.clone();
+        let pacers = self.shared.resync.lock().pacers.clone();
         for used in pacers.iter().flat_map(|pacer| (0..).map_while(|batch| pacer.used(batch, since))) {
             self.send(paced_calls(used, &self.shared.names, self.clocks), LONG_TIMEOUT).await?;
         }

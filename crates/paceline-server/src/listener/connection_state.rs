@@ -17,7 +17,7 @@ use paceline_engine::identity::KnownCaller;
 use tokio::sync::mpsc;
 
 use super::Worker;
-use crate::hush;
+use crate::wake_filter;
 
 /// What the thread wants of a connection.
 #[derive(Clone, Copy)]
@@ -27,7 +27,7 @@ pub(super) enum Order {
     Close,
 }
 
-pub(crate) struct Link {
+pub(crate) struct ConnectionState {
     pub worker: Rc<Worker>,
     pub peer: IpAddr,
     pub peer_header: HeaderValue,
@@ -40,7 +40,7 @@ pub(crate) struct Link {
     waker: Cell<Option<Waker>>,
 }
 
-impl Link {
+impl ConnectionState {
     pub(super) fn new(worker: Rc<Worker>, peer: IpAddr) -> Rc<Self> {
         worker.node.connections.fetch_add(1, Relaxed);
         let peer = peer.to_canonical();
@@ -75,9 +75,9 @@ impl Link {
         Busy(self)
     }
 
-    pub(super) fn tick(&self, patience: u64) {
+    pub(super) fn tick(&self, timeout: u64) {
         self.stalled_for.update(|seconds| if self.busy.get() > 0 { 0 } else { seconds + 1 });
-        if self.stalled_for.get() > patience {
+        if self.stalled_for.get() > timeout {
             self.give(Order::Close);
         }
     }
@@ -100,13 +100,13 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for ConnectionState {
     fn drop(&mut self) {
         self.worker.node.connections.fetch_sub(1, Relaxed);
     }
 }
 
-pub(crate) struct Busy<'l>(&'l Link);
+pub(crate) struct Busy<'l>(&'l ConnectionState);
 
 impl Drop for Busy<'_> {
     fn drop(&mut self) {
@@ -118,7 +118,7 @@ impl Drop for Busy<'_> {
 /// A body whose movement counts as progress on a client's connection.
 pub(crate) struct Watched {
     source: Source,
-    link: Option<Rc<Link>>,
+    connection_state: Option<Rc<ConnectionState>>,
     /// How many frames have passed, for an upload whose time-out they put off.
     frames: Option<Rc<Cell<u64>>>,
 }
@@ -131,13 +131,13 @@ enum Source {
 }
 
 impl Watched {
-    pub fn new(body: Incoming, version: Version, link: Option<&Rc<Link>>) -> Self {
+    pub fn new(body: Incoming, version: Version, connection_state: Option<&Rc<ConnectionState>>) -> Self {
         let source = if version < Version::HTTP_2 { Source::Http1(body) } else { Source::Http2(body) };
-        Self { source, link: link.cloned(), frames: None }
+        Self { source, connection_state: connection_state.cloned(), frames: None }
     }
 
     pub fn relayed(frames: mpsc::Receiver<hyper::Result<Frame<Bytes>>>) -> Self {
-        Self { source: Source::Relay(frames), link: None, frames: None }
+        Self { source: Source::Relay(frames), connection_state: None, frames: None }
     }
 
     fn incoming(&self) -> Option<&Incoming> {
@@ -158,12 +158,12 @@ impl Body for Watched {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let frame = std::task::ready!(match &mut self.source {
-            Source::Http1(body) => hush::poll_frame(body, cx),
+            Source::Http1(body) => wake_filter::poll_frame(body, cx),
             Source::Http2(body) => Pin::new(body).poll_frame(cx),
             Source::Relay(frames) => frames.poll_recv(cx),
         });
-        if let Some(link) = &self.link {
-            link.stalled_for.set(0);
+        if let Some(connection_state) = &self.connection_state {
+            connection_state.stalled_for.set(0);
         }
         if let Some(frames) = &self.frames {
             frames.update(|frames| frames + 1);

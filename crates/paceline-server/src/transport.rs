@@ -9,7 +9,7 @@ use http::{HeaderMap, Request, Response};
 use paceline_core::judge::Outcome;
 use paceline_core::policy::Policy;
 use paceline_engine::Engine;
-use paceline_engine::pacing::Course;
+use paceline_engine::pacing::RetryState;
 use paceline_queue::{Queue, drain};
 use tokio_util::sync::CancellationToken;
 
@@ -19,17 +19,17 @@ use crate::node::Node;
 use crate::provider;
 use crate::upstream::{Body, Pool, Target};
 
-struct Courier {
+struct Transport {
     node: Arc<Node>,
     pool: Rc<Pool>,
     recorder: Recorder,
 }
 
 pub(crate) async fn drain(node: Arc<Node>, target: Arc<Target>, stopping: CancellationToken) {
-    drain::run(Courier { recorder: node.metrics.recorder(), node, pool: Pool::new(target) }, stopping).await;
+    drain::run(Transport { recorder: node.metrics.recorder(), node, pool: Pool::new(target) }, stopping).await;
 }
 
-impl drain::Courier for Courier {
+impl drain::Transport for Transport {
     type Body = Watched;
 
     fn queue(&self) -> &Queue {
@@ -48,12 +48,12 @@ impl drain::Courier for Courier {
         provider::ids_in(reply)
     }
 
-    fn attempted(&self, policy: &Arc<Policy>, course: &Course, took: Duration) {
-        let Some(request) = course.request() else { return };
+    fn attempted(&self, policy: &Arc<Policy>, retry_state: &RetryState, took: Duration) {
+        let Some(request) = retry_state.request() else { return };
         let mut record = Record::default();
         record.fate = Fate::Drained;
         record.classified(request);
-        record.paced(course);
+        record.paced(retry_state);
         self.recorder.record(policy, request.route, &record, took.into());
     }
 

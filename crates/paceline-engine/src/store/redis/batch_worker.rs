@@ -10,16 +10,16 @@ use redis::{ErrorKind, RedisError, RedisResult};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::bulletin::Bulletin;
 use super::call::{Call, Clocks, Heading, Reply};
 use super::calls::{Calls, Waiting};
+use super::change_feed::ChangeFeed;
 use super::connection::{Connection, Script, within};
 use super::enforcing::{self, OwnedClaim};
 use super::inbox::Job;
 use super::leases::{LEASE, RENEW_EVERY};
 use super::names::Names;
 use super::pacing::{SharedTurn, TurnWanted};
-use super::{ConnectError, Shared, StoreBuilder};
+use super::{ConnectError, StoreBuilder, StoreState};
 use crate::Clock;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("counters.lua")));
@@ -28,12 +28,12 @@ static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("cou
 const POLL_EVERY: Duration = Duration::from_millis(200);
 const LESSON_KEPT_FOR: Span = Span::secs(600);
 
-pub(super) struct Rounds {
-    pub shared: Arc<Shared>,
+pub(super) struct BatchWorker {
+    pub shared: Arc<StoreState>,
     node: String,
     pub clock: Clock,
     pub clocks: Clocks,
-    bulletin: Bulletin,
+    change_feed: ChangeFeed,
     pub renewed_at: Mono,
 }
 
@@ -44,14 +44,14 @@ pub(super) async fn connect(settings: &StoreBuilder) -> RedisResult<Connection> 
     Connection::open(&settings.url, settings.ca_file.as_ref().map(read).transpose()?.as_deref()).await
 }
 
-impl Rounds {
+impl BatchWorker {
     pub async fn start(settings: StoreBuilder) -> RedisResult<Self> {
         let connection = connect(&settings).await?;
         let names = Names { name: settings.name.clone(), is_cluster: connection.is_cluster() };
         let (clock, runtime) = (settings.clock.clone().unwrap_or_default(), tokio::runtime::Handle::current());
         let node = fastrand::u64(1..1 << 48);
-        let (inbox, arrears, leases, refusals, subscribers) = Default::default();
-        let shared = Shared {
+        let (inbox, resync, leases, refusals, subscribers) = Default::default();
+        let shared = StoreState {
             settings,
             node,
             names,
@@ -59,17 +59,17 @@ impl Rounds {
             connection: connection.into(),
             inbox,
             amendments: Default::default(),
-            arrears,
+            resync,
             leases,
             refusals,
             subscribers,
         };
-        let (clocks, bulletin, renewed_at) = Default::default();
+        let (clocks, change_feed, renewed_at) = Default::default();
         let node = format!("{node:016x}");
-        let mut rounds = Self { shared: shared.into(), node, clock, clocks, bulletin, renewed_at };
-        rounds.poll().await?;
-        rounds.shared.inbox.set_open(true);
-        Ok(rounds)
+        let mut batch_worker = Self { shared: shared.into(), node, clock, clocks, change_feed, renewed_at };
+        batch_worker.poll().await?;
+        batch_worker.shared.inbox.set_open(true);
+        Ok(batch_worker)
     }
 
     pub async fn run(mut self) {
@@ -112,7 +112,7 @@ impl Rounds {
 
     /// Returns whether the store has lost its data.
     pub async fn poll(&mut self) -> RedisResult<bool> {
-        let (wall, has_lost_data) = self.bulletin.exchange(&self.shared, &self.connection(), &self.node).await?;
+        let (wall, has_lost_data) = self.change_feed.exchange(&self.shared, &self.connection(), &self.node).await?;
         let now = self.clock.now();
         self.clocks = Clocks(if self.shared.settings.clock.is_some() { now } else { Now { wall, ..now } });
         self.shared.refusals.forget_old(now.mono);
@@ -139,23 +139,23 @@ impl Rounds {
                 Job::Turn(wanted) if wanted.reply.is_closed() => {}
                 Job::Turn(wanted) => {
                     let (call, waiting) = calls.with(names, &wanted.scopes[0]);
-                    call.claim(names, &wanted.form, &wanted.scopes, 1);
+                    call.claim(names, &wanted.shape, &wanted.scopes, 1);
                     waiting.push(Waiting::Turn(wanted));
                 }
                 Job::Pause(scope, until) => calls.with(names, &scope).0.pause(names, &scope, self.clocks.there(until)),
                 Job::Keep(scope, keep) => calls.with(names, &scope).0.keep(names, &scope, keep, self.clocks),
-                Job::Teach(scope, lesson) => {
-                    calls.with(names, &scope).0.lesson(names, &scope, &lesson, LESSON_KEPT_FOR)
+                Job::Teach(scope, learned) => {
+                    calls.with(names, &scope).0.learned(names, &scope, &learned, LESSON_KEPT_FOR)
                 }
                 Job::Publish(reply) => publishers.push(reply),
             }
         }
         for ((claim, takes), replies) in claims {
-            let (form, scopes, count) = (claim.form(), claim.scopes(), if takes { replies.len() } else { 0 });
-            self.shared.arrears.lock().note_enforced(&claim.counters, &claim.borrowed());
+            let (shape, scopes, count) = (claim.shape(), claim.scopes(), if takes { replies.len() } else { 0 });
+            self.shared.resync.lock().note_enforced(&claim.counters, &claim.borrowed());
             let (call, waiting) = calls.with(names, &scopes[0]);
-            call.claim(names, &form, &scopes, count);
-            waiting.push(Waiting::Takes(claim, form, count, replies));
+            call.claim(names, &shape, &scopes, count);
+            waiting.push(Waiting::Takes(claim, shape, count, replies));
         }
         (calls, publishers)
     }
@@ -190,13 +190,13 @@ impl Rounds {
 
     fn answer(&self, waiting: Waiting, reply: &mut Reply) -> Option<()> {
         match waiting {
-            Waiting::Takes(claim, form, count, callers) => {
-                let decided = enforcing::decide(&self.shared, claim, count, reply.found(&form)?);
+            Waiting::Takes(claim, shape, count, callers) => {
+                let decided = enforcing::decide(&self.shared, claim, count, reply.found(&shape)?);
                 callers.into_iter().zip(decided).for_each(|(caller, decided)| _ = caller.send(decided));
             }
-            Waiting::Turn(TurnWanted { form, scopes, reply: caller }) => {
-                let found = reply.found(&form)?;
-                let turn = (found.admitted > 0).then(|| SharedTurn::charged(&self.shared, &form, scopes, &found));
+            Waiting::Turn(TurnWanted { shape, scopes, reply: caller }) => {
+                let found = reply.found(&shape)?;
+                let turn = (found.admitted > 0).then(|| SharedTurn::charged(&self.shared, &shape, scopes, &found));
                 _ = caller.send((found, turn));
             }
         }

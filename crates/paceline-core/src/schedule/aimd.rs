@@ -21,7 +21,7 @@ const FIRST_PAUSE: Span = Span::millis(50);
 const LONGEST_PAUSE: Span = Span::secs(30);
 
 #[derive(Default)]
-pub(super) struct Slowdown {
+pub(super) struct Aimd {
     /// Units that were not throttled: when the current second began, its count, and the count of the second before.
     recent: (Mono, u64, u64),
     /// A running mean over successes, in seconds.
@@ -52,7 +52,7 @@ impl Cut {
     }
 }
 
-impl Slowdown {
+impl Aimd {
     pub fn is_active(&self) -> bool {
         self.cut.is_some()
     }

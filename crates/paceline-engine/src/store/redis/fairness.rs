@@ -9,7 +9,7 @@ use std::sync::Arc;
 use paceline_core::schedule::StoreSays;
 use paceline_core::time::{Mono, Now, Span, Wall};
 
-use super::Shared;
+use super::StoreState;
 use super::inbox::Job;
 use super::names::Scope;
 
@@ -51,7 +51,7 @@ impl Kept {
 }
 
 /// Lets a scope go when its request ends, whether served or not.
-struct Hold(Arc<Shared>, Scope, Wall);
+struct Hold(Arc<StoreState>, Scope, Wall);
 
 impl Drop for Hold {
     fn drop(&mut self) {
@@ -61,7 +61,7 @@ impl Drop for Hold {
 }
 
 /// The store's refusals of one request.
-pub(crate) struct Rebuffs {
+pub(crate) struct Denials {
     deadline: Mono,
     first_at: Option<Now>,
     /// For each part, the longest that it has had no room for, if it has ever had none.
@@ -69,13 +69,13 @@ pub(crate) struct Rebuffs {
     holds: Vec<Hold>,
 }
 
-impl Rebuffs {
+impl Denials {
     pub fn until(deadline: Mono) -> Self {
         Self { deadline, first_at: None, longest_waits: Vec::new(), holds: Vec::new() }
     }
 
     /// Keeps a scope that [`Self::note`] has named.
-    pub(super) fn keep(&mut self, shared: &Arc<Shared>, scope: &Scope, until: Mono, unit_turn: Span) {
+    pub(super) fn keep(&mut self, shared: &Arc<StoreState>, scope: &Scope, until: Mono, unit_turn: Span) {
         let since = self.first_at.unwrap_or_default().wall;
         shared.inbox.submit(Job::Keep(scope.clone(), Keep { until: Some(until), since, unit_turn }));
         if self.holds.iter().all(|Hold(_, held, _)| held != scope) {
@@ -124,35 +124,35 @@ mod tests {
     const START: Mono = Mono(1_000_000_000);
 
     /// The parts that are kept after a refusal `at` so many milliseconds, with each part's wait. Turns are 17 s apart.
-    fn kept(rebuffs: &mut Rebuffs, at: u64, waits: [u64; 2]) -> Vec<usize> {
+    fn kept(denials: &mut Denials, at: u64, waits: [u64; 2]) -> Vec<usize> {
         let now = START + Span::millis(at);
         let mut words =
             waits.map(|wait| StoreSays { is_taken: wait > 0, ask_at: now + Span::millis(wait), paused_until: Mono(0) });
         let at = Now { mono: now, wall: Wall(now.0) };
-        rebuffs.note(&mut words, [None; 2].into_iter(), |_| Span::secs(17), at).iter().map(|kept| kept.0).collect()
+        denials.note(&mut words, [None; 2].into_iter(), |_| Span::secs(17), at).iter().map(|kept| kept.0).collect()
     }
 
-    fn rebuffs() -> Rebuffs {
-        Rebuffs::until(START + Span::secs(30))
+    fn denials() -> Denials {
+        Denials::until(START + Span::secs(30))
     }
 
     #[test]
     fn a_long_wait_is_kept_at_once_if_the_request_outlasts_it() {
-        assert_eq!(kept(&mut rebuffs(), 0, [0, 20_000]), [1]);
-        assert!(kept(&mut rebuffs(), 0, [0, 40_000]).is_empty() && kept(&mut rebuffs(), 0, [0, 100]).is_empty());
+        assert_eq!(kept(&mut denials(), 0, [0, 20_000]), [1]);
+        assert!(kept(&mut denials(), 0, [0, 40_000]).is_empty() && kept(&mut denials(), 0, [0, 100]).is_empty());
     }
 
     #[test]
     fn a_quick_scope_is_not_kept_through_the_wait_for_a_slow_one() {
-        let mut rebuffs = rebuffs();
-        assert_eq!(kept(&mut rebuffs, 0, [200, 6_000]), [1]);
-        assert_eq!(kept(&mut rebuffs, 6_000, [200, 0]), [0, 1]);
+        let mut denials = denials();
+        assert_eq!(kept(&mut denials, 0, [200, 6_000]), [1]);
+        assert_eq!(kept(&mut denials, 6_000, [200, 0]), [0, 1]);
     }
 
     #[test]
     fn two_scopes_that_are_free_in_turns_are_both_kept() {
-        let mut rebuffs = rebuffs();
-        assert_eq!(kept(&mut rebuffs, 0, [500, 1_500]), [1]);
-        assert_eq!(kept(&mut rebuffs, 1_500, [1_000, 0]), [0, 1]);
+        let mut denials = denials();
+        assert_eq!(kept(&mut denials, 0, [500, 1_500]), [1]);
+        assert_eq!(kept(&mut denials, 1_500, [1_000, 0]), [0, 1]);
     }
 }

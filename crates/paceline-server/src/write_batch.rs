@@ -18,23 +18,23 @@ use tokio::net::TcpStream;
 const MAX_HELD: usize = 4 << 10;
 
 #[derive(Default)]
-struct Outbox {
-    holding: Vec<Arc<Mutex<Wire>>>,
+struct WriteBatch {
+    holding: Vec<Arc<Mutex<BufferedSocket>>>,
     /// The task that empties it, once it has started.
     sender: Option<Waker>,
 }
 
 thread_local! {
-    static OUTBOX: RefCell<Outbox> = RefCell::default();
+    static OUTBOX: RefCell<WriteBatch> = RefCell::default();
 }
 
 /// Empties this thread's outbox whenever its turn comes. On a thread that does not run it, nothing is held.
 pub(crate) async fn run() {
     let mut wires = Vec::new();
     poll_fn(|cx| {
-        OUTBOX.with_borrow_mut(|outbox| {
-            outbox.sender.get_or_insert_with(|| cx.waker().clone());
-            std::mem::swap(&mut outbox.holding, &mut wires);
+        OUTBOX.with_borrow_mut(|write_batch| {
+            write_batch.sender.get_or_insert_with(|| cx.waker().clone());
+            std::mem::swap(&mut write_batch.holding, &mut wires);
         });
         wires.drain(..).for_each(|wire| wire.lock().send());
         Poll::Pending
@@ -43,9 +43,9 @@ pub(crate) async fn run() {
 }
 
 /// A TCP stream whose small writes go through the outbox. It is `Send` only because hyper's upgrades ask for that.
-pub(crate) struct Socket(Arc<Mutex<Wire>>);
+pub(crate) struct Socket(Arc<Mutex<BufferedSocket>>);
 
-struct Wire {
+struct BufferedSocket {
     stream: TcpStream,
     held: Vec<u8>,
     /// Whether the outbox could not write all of `held`, which is then its owner's to finish.
@@ -55,11 +55,16 @@ struct Wire {
 
 impl Socket {
     pub fn new(stream: TcpStream) -> Self {
-        Self(Arc::new(Mutex::new(Wire { stream, held: Vec::new(), is_stuck: false, owner: Waker::noop().clone() })))
+        Self(Arc::new(Mutex::new(BufferedSocket {
+            stream,
+            held: Vec::new(),
+            is_stuck: false,
+            owner: Waker::noop().clone(),
+        })))
     }
 }
 
-impl Wire {
+impl BufferedSocket {
     fn send(&mut self) {
         if !self.held.is_empty() {
             self.held.drain(..self.stream.try_write(&self.held).unwrap_or(0));
@@ -101,12 +106,12 @@ impl AsyncRead for Socket {
 impl AsyncWrite for Socket {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         let wire = &mut *self.0.lock();
-        let hold = |outbox: &mut Outbox| {
-            let sender = outbox.sender.as_ref()?;
-            if outbox.holding.is_empty() {
+        let hold = |write_batch: &mut WriteBatch| {
+            let sender = write_batch.sender.as_ref()?;
+            if write_batch.holding.is_empty() {
                 sender.wake_by_ref();
             }
-            outbox.holding.push(self.0.clone());
+            write_batch.holding.push(self.0.clone());
             Some(())
         };
         if wire.held.len() + bytes.len() <= MAX_HELD && !wire.is_stuck && OUTBOX.with_borrow_mut(hold).is_some() {

@@ -38,12 +38,12 @@ pub(super) fn discard(mut body: Body, head: &Parts, response: &mut Response<Body
 }
 
 /// A time-out that costs nothing when `work` is ready at once, as reading a small body is.
-pub(super) async fn within<T>(patience: Span, work: impl Future<Output = T>) -> Option<T> {
+pub(super) async fn within<T>(timeout: Span, work: impl Future<Output = T>) -> Option<T> {
     let (mut work, mut timer) = (pin!(work), None);
     poll_fn(|cx| match work.as_mut().poll(cx) {
         Poll::Ready(done) => Poll::Ready(Some(done)),
         Poll::Pending => {
-            timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(patience.into()))).as_mut().poll(cx).map(|()| None)
+            timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(timeout.into()))).as_mut().poll(cx).map(|()| None)
         }
     })
     .await

@@ -13,9 +13,9 @@ use tokio::sync::oneshot;
 use super::connection::{Connection, Script, within};
 use super::inbox::Job;
 use super::names::FORMAT;
-use super::{Shared, Store, Unreachable};
+use super::{Store, StoreState, Unreachable};
 
-static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("bulletin.lua")));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("change_feed.lua")));
 
 /// The most entries in one call, each way.
 const PAGE: usize = 1_000;
@@ -81,7 +81,7 @@ fn plan_entry(plans: &Plans, (source, key, value): &Holder, overrules: bool) -> 
 
 /// How far this node has read.
 #[derive(Default)]
-pub(super) struct Bulletin {
+pub(super) struct ChangeFeed {
     born: u64,
     since: u64,
     /// When it first read, by the store's clock. Earlier resets are none of its business.
@@ -90,11 +90,11 @@ pub(super) struct Bulletin {
     offers: Vec<Holder>,
 }
 
-impl Bulletin {
+impl ChangeFeed {
     /// Posts and reads until nothing is left. Returns the store's time, and whether it has lost its data.
     pub async fn exchange(
         &mut self,
-        shared: &Shared,
+        shared: &StoreState,
         connection: &Connection,
         node: &str,
     ) -> RedisResult<(Wall, bool)> {
@@ -120,7 +120,7 @@ impl Bulletin {
 
             let call =
                 json!({ "format": FORMAT, "born": self.born, "since": self.since, "page": PAGE, "entries": entries });
-            let (keys, call) = (shared.names.bulletin(), call.to_string());
+            let (keys, call) = (shared.names.change_feed(), call.to_string());
             let reply = within(shared.settings.timeout, connection.run(&SCRIPT, &keys, &call)).await;
             let (format, born, now, since, news): (u32, u64, u64, u64, Vec<Vec<String>>) =
                 reply.inspect_err(|_| plans.write().unshared().extend(changed.iter().cloned()))?;
@@ -141,7 +141,7 @@ impl Bulletin {
         }
     }
 
-    fn follow(&self, shared: &Shared, plans: &RwLock<Plans>, entry: &[String], node: &str) -> Option<()> {
+    fn follow(&self, shared: &StoreState, plans: &RwLock<Plans>, entry: &[String], node: &str) -> Option<()> {
         let [subject, text, revision] = entry else { return None };
         let [kind, key, value] = subject.splitn(3, KEY_SEPARATOR).collect::<Vec<_>>().try_into().ok()?;
         if let Some(&(_, source)) = SOURCES.iter().find(|(name, _)| *name == kind) {

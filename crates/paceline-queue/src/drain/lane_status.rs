@@ -31,7 +31,7 @@ pub enum Hold {
 
 /// The holds on lanes.
 #[derive(Default)]
-pub struct Board {
+pub struct LaneStatus {
     /// What operators have paused, among other things.
     pub settings: RwLock<Settings>,
     /// Whether the policy, when it was loaded, left stored messages without their route.
@@ -70,7 +70,7 @@ impl Faults {
     }
 }
 
-impl Board {
+impl LaneStatus {
     /// What is holding a lane's messages back: all of them or, with `is_parked`, also those that are set aside.
     pub fn hold(&self, lane: &Lane, is_parked: bool) -> Option<Hold> {
         if self.is_paused(lane) {

@@ -9,13 +9,13 @@ use paceline_core::claim::{Owner, has_room};
 const SLOTS: usize = 1 << 14;
 
 /// Counts the keys of proven owners. The others are bounded by eviction, in each shard.
-pub(super) struct Room {
+pub(super) struct KeyBudget {
     max: AtomicUsize,
     total: AtomicUsize,
     held: Box<[AtomicU32]>,
 }
 
-impl Room {
+impl KeyBudget {
     pub fn new(max: usize) -> Self {
         Self { max: max.into(), total: 0.into(), held: (0..SLOTS).map(|_| 0.into()).collect() }
     }
