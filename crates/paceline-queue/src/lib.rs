@@ -5,6 +5,7 @@
 //!
 //! This crate serves the `paceline` command, and its API changes with it.
 
+pub mod api;
 mod businesses;
 pub mod drain;
 pub mod message;

@@ -28,7 +28,7 @@ pub fn accepted_at(seq: Seq) -> Wall {
 }
 
 /// The state of an accepted message. The stores keep the discriminants, which must therefore never change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     /// The message is still to be sent.
@@ -320,7 +320,7 @@ impl Change {
 }
 
 /// A set of lanes, for a pause or a filter. An absent field matches every value.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Selection {
     /// The account.

@@ -1,4 +1,5 @@
-//! The queue as the gateway sees it: requests in, messages out.
+//! The queue as the gateway sees it. [`Queue`] turns a request into a stored message, and holds the state that the
+//! gateway's threads share with the drain.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,31 +12,29 @@ use paceline_core::classify::Classified;
 use paceline_core::policy::ACCOUNT;
 use paceline_core::policy::Policy;
 use paceline_core::time::Wall;
-use serde_json::{Value, json};
 
 use crate::Secret;
 use crate::businesses::Businesses;
 use crate::drain::{LaneStatus, Spares};
-use crate::message::timestamp;
 use crate::message::{
     Change, Idempotency, Lane, Message, NewMessage, Payload, Routing, Selection, State, StoredThrottle,
 };
 use crate::store::{Accepted, Backlog, Capacity, Filter, QueueStore, Result};
 
-/// How many lanes one call of the store is given.
+/// The most lanes in one call of the store, so that no call holds the store for long.
 const LANES_AT_ONCE: usize = 500;
-/// How many of a route's waiting messages are looked at, to tell whether a policy leaves them without one.
+/// How many of a route's waiting messages are sampled, to tell whether a policy leaves them without a route.
 const ROUTE_SAMPLE: usize = 20;
 
 /// A store, its secret, and the state of its drain.
 pub struct Queue {
     /// Where messages are kept.
     pub store: Box<dyn QueueStore>,
-    /// What seals their headers, and makes their ids.
+    /// The key that encrypts the messages' headers, and makes their ids.
     pub secret: Arc<Secret>,
     /// What is holding lanes back.
     pub lane_status: LaneStatus,
-    /// The credentials that can stand in for one that has stopped working.
+    /// The credentials that can replace a credential that has stopped working.
     pub spares: Spares,
     pub(crate) businesses: Businesses,
 }
@@ -45,30 +44,35 @@ pub struct Queue {
 pub struct Submission<'s> {
     /// The request as the upstream will get it.
     pub request: &'s Request<Bytes>,
-    /// Its route and keys.
+    /// The request's route and keys.
     pub classified: &'s Classified<'s>,
-    /// Its account.
+    /// The account that sent the request.
     pub account: &'s str,
     /// From 0, the most urgent, to 7.
     pub urgency: u8,
-    /// The caller's own name for it.
+    /// The caller's own id for the message.
     pub external_id: Option<String>,
-    /// When it expires.
+    /// When the message expires.
     pub expires: Wall,
-    /// Its `Idempotency-Key`.
+    /// The request's `Idempotency-Key`.
     pub idempotency: Option<Idempotency>,
 }
 
 impl Queue {
-    /// Takes over a store, with the pauses that it has.
+    /// Takes over a store, and reads the pauses that the store holds.
     pub async fn new(store: Box<dyn QueueStore>, secret: Secret) -> Result<Self> {
-        let (lane_status, spares, businesses) = Default::default();
-        let queue = Self { store, secret: secret.into(), lane_status, spares, businesses };
+        let queue = Self {
+            store,
+            secret: secret.into(),
+            lane_status: LaneStatus::default(),
+            spares: Spares::default(),
+            businesses: Businesses::default(),
+        };
         queue.read_settings().await?;
         Ok(queue)
     }
 
-    /// Stores a request. When this returns, it is on disk.
+    /// Stores a request. When this returns, the message is on disk.
     pub async fn accept(&self, submission: Submission<'_>) -> Result<Accepted> {
         let Submission { request, classified, account, urgency, external_id, expires, idempotency } = submission;
         let Classified { policy, route, .. } = *classified;
@@ -117,7 +121,7 @@ impl Queue {
         if state == State::Failed && was_refused {
             self.store.change(seq, Change::Supersede).await?;
         }
-        // It is read again, because a retry or a twin of this request may have come first.
+        // The message is read again, because a retry or a twin of this request may have come first.
         let note = self.store.get(vec![seq]).await?.pop().and_then(|message| message.receipt.note);
         let is_superseded = note.as_deref() == Some(Change::SUPERSEDED_NOTE);
         if is_superseded {
@@ -126,14 +130,14 @@ impl Queue {
         Ok(is_superseded)
     }
 
-    /// The message with an id.
+    /// Finds the message that has a public id.
     pub async fn find(&self, id: &str) -> Result<Option<Message>> {
         let Some(seq) = self.secret.seq(id) else { return Ok(None) };
         Ok(self.store.get(vec![seq]).await?.pop())
     }
 
-    /// Ends by `until` the stored pauses that `is_throttle` picks, and the waits of the messages in the lanes that
-    /// `is_lane` picks. A message that is let go too early for another pause is held by the pacer again.
+    /// Makes the stored pauses that `is_throttle` selects end by `until`, and likewise the waits of the messages in the
+    /// lanes that `is_lane` selects. If another pause still covers a released message, the pacer holds it again.
     pub async fn shorten_pauses(
         &self,
         until: Wall,
@@ -148,8 +152,8 @@ impl Queue {
         let backlogs = self.store.backlogs().await?;
         let lanes: Vec<i64> =
             backlogs.iter().map(|backlog| &backlog.lane).filter(|lane| is_lane(lane)).map(Lane::id).collect();
-        for some in lanes.chunks(LANES_AT_ONCE) {
-            self.store.shorten_waits(some.into(), until).await?;
+        for chunk in lanes.chunks(LANES_AT_ONCE) {
+            self.store.shorten_waits(chunk.into(), until).await?;
         }
         Ok(())
     }
@@ -176,53 +180,11 @@ impl Queue {
         Ok(lost)
     }
 
-    /// Follows what other nodes have paused, learned and are held by.
+    /// Reads the pauses, businesses and holds that other nodes have stored, and publishes this node's holds.
     pub(crate) async fn catch_up(&self, now: Wall) -> Result<()> {
         self.read_settings().await?;
         self.read_businesses(now).await?;
         self.lane_status.set_elsewhere(&self.store.exchange_holds(self.lane_status.own_holds()).await?);
         Ok(())
     }
-
-    /// A message as lists show it.
-    pub fn show_briefly(&self, message: &Message) -> Value {
-        let Message { lane, receipt, state, .. } = message;
-        json!({
-            "id": self.secret.id(message.seq),
-            "status": state,
-            "route": lane.route,
-            "sender": lane.sender,
-            "externalId": message.external_id,
-            "createTime": timestamp(message.created),
-            "updateTime": timestamp(message.updated),
-            "attempts": message.attempts,
-            "providerId": receipt.provider_id,
-            "note": receipt.note,
-            "heldBy": state.is_in_backlog().then(|| self.lane_status.hold(lane, message.is_parked)).flatten(),
-        })
-    }
-
-    /// A message as its owner sees it.
-    pub fn show(&self, message: &Message) -> Value {
-        let mut shown = self.show_briefly(message);
-        shown["response"] = message
-            .receipt
-            .reply
-            .as_ref()
-            .map(|(status, body)| json!({ "status": status, "body": json_or_text(body) }))
-            .into();
-        shown
-    }
-
-    /// A message as an operator sees it.
-    pub fn show_whole(&self, message: &Message) -> Value {
-        let (mut shown, Routing { method, path, .. }) = (self.show(message), &message.routing);
-        shown["account"] = message.lane.account.as_str().into();
-        shown["request"] = json!({ "method": method, "path": path, "body": json_or_text(&message.body) });
-        shown
-    }
-}
-
-fn json_or_text(body: &[u8]) -> Value {
-    serde_json::from_slice(body).unwrap_or_else(|_| String::from_utf8_lossy(body).into())
 }

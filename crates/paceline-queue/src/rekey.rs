@@ -57,7 +57,7 @@ pub enum ReplacementError {
 }
 
 /// The outcome of a rekey.
-#[derive(Default, serde::Serialize)]
+#[derive(Default)]
 pub struct RekeyTotals {
     /// How many messages have the new credential.
     pub moved: u64,

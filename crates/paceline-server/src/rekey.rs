@@ -1,12 +1,13 @@
-//! Giving an account's stored messages a new key, once the upstream has had a say about that key.
+//! Rotates the credential of an account's stored messages, after asking the upstream whether the new key is valid.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use compact_str::CompactString;
 use http::HeaderMap;
+use paceline_queue::api::RekeyResult;
 use paceline_queue::drain::Verification;
-use paceline_queue::rekey::{RekeyTotals, ReplacementError};
+use paceline_queue::rekey::ReplacementError;
 use tokio::sync::oneshot;
 
 use crate::node::Node;
@@ -14,49 +15,52 @@ use crate::threads::Threads;
 use crate::upstream::Pool;
 
 /// Why no message was moved.
-pub(crate) enum NotRekeyed {
-    Unfit(ReplacementError),
+pub(crate) enum RekeyError {
+    /// The new key cannot replace the stored one, or the store failed.
+    Replacement(ReplacementError),
     /// The upstream answers the new key with 401.
     Refused,
 }
 
-/// What came of giving an account a new key.
-#[derive(serde::Serialize)]
-#[serde(rename_all = "camelCase")]
-pub(crate) struct Rekeyed {
-    /// The account that the messages now belong to.
-    account: CompactString,
-    #[serde(flatten)]
-    moved: RekeyTotals,
-    /// Whether the upstream has accepted the new key.
-    checked: bool,
-    /// The other accounts that have been given this one's messages before.
-    moved_before_to: Vec<CompactString>,
-}
-
 impl Node {
-    pub async fn rekey(self: &Arc<Self>, account: &str, key: &str) -> Result<Rekeyed, NotRekeyed> {
+    /// Gives the messages of `account` the credential `key`, and moves them to the account that `key` belongs to.
+    pub async fn rekey(self: &Arc<Self>, account: &str, key: &str) -> Result<RekeyResult, RekeyError> {
         let policy = self.policy.load_full();
-        let replacement = self.queue.replacement(&policy, account, key).await.map_err(NotRekeyed::Unfit)?;
-        let heir = replacement.account.clone();
+        let replacement = self.queue.replacement(&policy, account, key).await.map_err(RekeyError::Replacement)?;
+        let new_account = replacement.account.clone();
         // A key that cannot be checked is taken at the operator's word, since its messages can be moved again.
-        let verification = self.verify_apart(heir.clone(), replacement.headers()).await;
+        let verification = self.verify_on_own_thread(new_account.clone(), replacement.headers()).await;
         if verification == Some(Verification::Unauthorized) {
-            return Err(NotRekeyed::Refused);
+            return Err(RekeyError::Refused);
         }
-        let moved = self.queue.rekey(&policy, replacement, self.engine.now().wall).await;
-        let moved = moved.map_err(|error| NotRekeyed::Unfit(error.into()))?;
-        tracing::info!(from = ?account, to = ?heir, messages = moved.moved, "messages have a new credential");
-        let mut moved_before_to = self.queue.lane_status.settings.read().successors(account);
-        moved_before_to.retain(|earlier| *earlier != heir);
-        Ok(Rekeyed { account: heir, moved, checked: verification == Some(Verification::Accepted), moved_before_to })
+        let totals = self.queue.rekey(&policy, replacement, self.engine.now().wall).await;
+        let totals = totals.map_err(|error| RekeyError::Replacement(error.into()))?;
+        tracing::info!(from = ?account, to = ?new_account, messages = totals.moved, "messages have a new credential");
+        let successors = self.queue.lane_status.settings.read().successors(account);
+        Ok(RekeyResult {
+            moved: totals.moved,
+            left: totals.left,
+            checked: verification == Some(Verification::Accepted),
+            moved_before_to: successors.into_iter().filter(|other| *other != new_account).map(String::from).collect(),
+            account: new_account.into(),
+        })
     }
 
-    /// On a thread of its own, because the caller's has no connections to the upstream.
-    async fn verify_apart(self: &Arc<Self>, account: CompactString, headers: HeaderMap) -> Option<Verification> {
-        let (node, target) = (self.clone(), self.target.get()?.clone());
+    /// Calls `auth.verify` from a new thread. Upstream connections belong to one thread, and the admin listener's thread
+    /// has none.
+    async fn verify_on_own_thread(
+        self: &Arc<Self>,
+        account: CompactString,
+        headers: HeaderMap,
+    ) -> Option<Verification> {
+        let node = self.clone();
+        let target = self.target.get()?.clone();
         let (reply, verified) = oneshot::channel();
-        let verify = async move |_| _ = reply.send(node.verify(&Pool::new(target), &account, &headers).await);
+        let verify = async move |_| {
+            let verification = node.verify(&Pool::new(target), &account, &headers).await;
+            // The receiver is gone only if the node is stopping.
+            reply.send(verification).ok();
+        };
         Threads::default().spawn("paceline-verify", verify).ok()?;
         verified.await.ok()?
     }

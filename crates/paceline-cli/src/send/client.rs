@@ -6,13 +6,12 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, anyhow};
 use http::request::Parts;
 use http::{HeaderMap, Method, StatusCode, Uri};
-use paceline_queue::drain::Hold;
-use paceline_queue::message::State;
+use paceline_queue::api::MessageSummary;
 use reqwest::RequestBuilder;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::table::cell;
+use crate::table::printable;
 
 /// The most ids in one look-up.
 const MAX_LOOKUP: usize = 1_000;
@@ -28,22 +27,11 @@ pub struct QueueClient {
     pub name: String,
 }
 
-/// The queue's report on one message.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct MessageStatus {
-    id: String,
-    pub status: State,
-    pub provider_id: Option<String>,
-    pub note: Option<String>,
-    pub held_by: Option<Hold>,
-}
-
 /// The response to `POST /_paceline/messages`.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct LookupResponse {
-    messages: Vec<MessageStatus>,
+    messages: Vec<MessageSummary>,
     /// The message id for each idempotency key in the request.
     ids: Vec<Option<String>>,
     /// The name of the upstream, if the gateway is a `pace` that queues messages.
@@ -103,7 +91,7 @@ impl QueueClient {
 
     /// Returns the status, by id, of each message that the queue knows. With `withdraw`, the queue first cancels the
     /// messages that are still waiting.
-    pub async fn look_up(&self, ids: &[&str], withdraw: bool) -> Result<HashMap<String, MessageStatus>> {
+    pub async fn look_up(&self, ids: &[&str], withdraw: bool) -> Result<HashMap<String, MessageSummary>> {
         let mut all = HashMap::new();
         for ids in ids.chunks(MAX_LOOKUP) {
             let response = self.find(json!({ "ids": ids, "withdraw": withdraw })).await?;
@@ -139,6 +127,6 @@ impl QueueClient {
 
 fn error_from_response(status: StatusCode, body: &[u8]) -> anyhow::Error {
     let body: Value = serde_json::from_slice(body).unwrap_or_default();
-    let reason = [&body["error"]["message"], &body["detail"]].into_iter().find(|text| text.is_string()).map(cell);
+    let reason = [&body["error"]["message"], &body["detail"]].into_iter().find_map(Value::as_str).map(printable);
     anyhow!("the queue answered {status}: {}", reason.unwrap_or_else(|| "is it a `paceline pace`?".into()))
 }

@@ -1,6 +1,7 @@
 //! The real binary, end to end, against servers on loopback.
 
 mod adapters;
+mod admin_api;
 mod backlog;
 mod charges;
 mod commands;

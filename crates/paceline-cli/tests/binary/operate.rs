@@ -258,19 +258,3 @@ async fn trace_context_is_passed_on_through_the_queue_and_logged() {
     assert_eq!(upstream.posts()[0].header("traceparent"), parent);
     assert_contains!(gateway.setup.log(), parent);
 }
-
-#[tokio::test]
-async fn every_call_in_the_openapi_description_exists() {
-    let gateway = Paceline::serve(PRESET, "sandbox").await;
-    let id = gateway.post(QUEUED, &message(0)).await.json()["id"].take();
-    let description = gateway.admin_get("/api/openapi.json").await.json();
-    let paths = description["paths"].as_object().unwrap();
-    assert!(!paths.is_empty(), "the description has no paths");
-    for (path, calls) in paths {
-        let path = path.replace("{id}", id.as_str().unwrap()).replace("{key}/{value}", "sender/1");
-        for method in calls.as_object().unwrap().keys().filter(|name| *name != "parameters") {
-            let status = admin(&gateway, method.to_uppercase().parse().unwrap(), &path, &json!({})).await.status;
-            assert!([200, 400, 409].contains(&status), "{method} {path}: {status}");
-        }
-    }
-}

@@ -14,7 +14,7 @@ use crate::message::Lane;
 use crate::settings::Settings;
 
 /// Why a lane's messages are not going.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(tag = "state", content = "reason", rename_all = "snake_case")]
 pub enum Hold {
     /// An operator paused it, or else paceline did for this reason.

@@ -12,12 +12,19 @@ use tokio_util::io::ReaderStream;
 use super::AdminError;
 use crate::node::Node;
 
-pub(super) async fn download(State(node): State<Arc<Node>>) -> Result<Response, AdminError> {
+/// Downloads a copy of the SQLite queue.
+///
+/// The queue goes on working meanwhile. A gateway that opens the copy starts paused.
+#[utoipa::path(get, path = "/api/queue/backup", responses(
+    (status = OK, description = "The copy.", content_type = "application/vnd.sqlite3"),
+))]
+pub(super) async fn download_backup(State(node): State<Arc<Node>>) -> Result<Response, AdminError> {
     let failed = |cause: &dyn std::fmt::Display| {
         let detail = format!("The copy could not be made: {cause}. It needs room in the gateway's TMPDIR.");
         AdminError::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     };
-    // Away from the queue's own disk if possible, which the copy might fill. A container may have nowhere else to write.
+    // The copy goes in TMPDIR, because it might fill the queue's own disk. In a read-only container, the state folder
+    // is the only place to write.
     let folder = tempfile::tempdir().or_else(|_| tempfile::tempdir_in(&node.state_folder));
     let folder = folder.map_err(|error| failed(&error))?;
     let path = folder.path().join("queue.db");

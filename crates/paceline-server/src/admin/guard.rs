@@ -1,7 +1,8 @@
-//! Who may use the admin listener.
+//! Access control for the admin listener.
 //!
-//! Without a token it is on loopback, where the danger is a web page in the operator's browser: one that posts to it,
-//! or whose name has been pointed at 127.0.0.1. Hence the checks on `Origin` and `Host`.
+//! Without a token the listener is on loopback, where the danger is a web page in the operator's browser: a page that
+//! posts to the listener (CSRF), or whose host name has been pointed at 127.0.0.1 (DNS rebinding). The checks on
+//! `Origin` and `Host` stop both.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use http::{HeaderMap, HeaderName, StatusCode};
 
 use super::AdminError;
 
+/// The middleware that lets only authorised requests through.
 pub(super) async fn check(State(token): State<Option<Arc<str>>>, request: Request, next: Next) -> Response {
     match refusal(token.as_deref(), request.headers()) {
         // The page holds no data, and is what asks a person for the token.
@@ -27,6 +29,7 @@ pub(super) async fn check(State(token): State<Option<Arc<str>>>, request: Reques
     }
 }
 
+/// Returns the response for a request that is not authorised.
 fn refusal(token: Option<&str>, headers: &HeaderMap) -> Option<Response> {
     let header = |name: HeaderName| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     let Some(token) = token else {

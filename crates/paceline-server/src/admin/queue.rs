@@ -1,88 +1,91 @@
-//! The admin API's calls on the queue.
+//! The admin API's calls on the queue as a whole: its backlogs, its pauses and its credentials.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::{Path, Query, State};
-use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::Json;
+use axum::extract::State;
 use bytes::Bytes;
 use http::StatusCode;
 use paceline_core::policy::{ACCOUNT, KeyFormat};
 use paceline_core::request::phone;
-use paceline_queue::message::timestamp;
-use paceline_queue::message::{self, Change, Lane, Message, Selection};
+use paceline_queue::api::{Backlogs, Pauses, RekeyRequest, RekeyResult, SenderBacklog, StateCounts};
+use paceline_queue::message::{Lane, Selection, timestamp};
 use paceline_queue::rekey::ReplacementError;
-use paceline_queue::store::{Backlog, Filter};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use paceline_queue::store::{Backlog, StoreError};
+use utoipa_axum::routes;
 
-use super::{AdminError, Answer, backup, parse, usage};
+use super::error::{AdminError, JsonResult, parse_body};
+use super::{Routes, usage};
 use crate::node::Node;
-use crate::rekey::NotRekeyed;
+use crate::rekey::RekeyError;
 
-const MAX_PAGE: usize = 1_000;
+const MAX_BACKLOGS: usize = 1_000;
 
-pub(super) fn routes() -> Router<Arc<Node>> {
-    Router::new()
-        .route("/api/queue", get(counts))
-        .route("/api/queue/senders", get(async |node: State<Arc<Node>>| senders_up_to(&node, MAX_PAGE).await))
-        .route("/api/queue/pause", post(|node, body| set_paused(node, body, true)))
-        .route("/api/queue/resume", post(|node, body| set_paused(node, body, false)))
-        .route("/api/queue/rekey", post(rekey))
-        .route("/api/queue/backup", get(backup::download))
-        .route("/api/queue/messages", get(list))
-        .route("/api/queue/messages/{id}", get(show))
-        .route("/api/queue/messages/{id}/retry", post(retry))
-        .route(
-            "/api/queue/messages/{id}/cancel",
-            post(async |node: State<_>, Path(id): Path<String>| change(&node, &id, Change::Cancel).await),
-        )
-        .route("/api/queue/messages/{id}/resolve", post(resolve))
+pub(super) fn routes() -> Routes {
+    Routes::default()
+        .routes(routes!(count_messages))
+        .routes(routes!(list_backlogs))
+        .routes(routes!(pause_queue))
+        .routes(routes!(resume_queue))
+        .routes(routes!(rekey))
 }
 
-pub(super) async fn counts(node: State<Arc<Node>>) -> Answer {
-    let counts = node.queue.store.counts().await?.by_state;
-    Ok(Json(
-        message::State::ALL
-            .iter()
-            .zip(counts)
-            .map(|(state, count)| (state.name().into(), count.into()))
-            .collect::<Map<_, _>>()
-            .into(),
-    ))
+/// Counts the messages in each state.
+#[utoipa::path(get, path = "/api/queue", responses((status = OK, description = "The counts.", body = StateCounts)))]
+async fn count_messages(State(node): State<Arc<Node>>) -> JsonResult<StateCounts> {
+    Ok(Json(node.queue.store.counts().await?.by_state.into()))
 }
 
-pub(super) async fn senders_up_to(node: &Node, limit: usize) -> Answer {
+/// Lists the 1,000 largest backlogs.
+#[utoipa::path(get, path = "/api/queue/senders", responses((status = OK, description = "The backlogs.", body = Backlogs)))]
+async fn list_backlogs(State(node): State<Arc<Node>>) -> JsonResult<Backlogs> {
+    Ok(Json(largest_backlogs(&node, MAX_BACKLOGS).await?))
+}
+
+pub(super) async fn largest_backlogs(node: &Node, limit: usize) -> Result<Backlogs, StoreError> {
     let mut backlogs = node.queue.store.backlogs().await?;
-    let total = backlogs.len();
-    backlogs.sort_unstable_by_key(|backlog| std::cmp::Reverse(backlog.messages));
-    let sender = |Backlog { lane, messages }: &Backlog| json!({ "account": lane.account, "sender": lane.sender, "route": lane.route, "backlog": messages, "secondsToDrain": time_to_drain(node, lane, *messages).as_secs(), "heldBy": node.queue.lane_status.hold(lane, true) });
+    backlogs.sort_unstable_by_key(|backlog| Reverse(backlog.messages));
+    let describe = |Backlog { lane, messages }: &Backlog| SenderBacklog {
+        account: lane.account.to_string(),
+        sender: lane.sender.to_string(),
+        route: lane.route.to_string(),
+        backlog: *messages,
+        seconds_to_drain: time_to_drain(node, lane, *messages).as_secs(),
+        held_by: node.queue.lane_status.hold(lane, true),
+    };
     let oldest = node.queue.store.counts().await?.oldest.map(timestamp);
-    let senders: Value = backlogs.iter().take(limit).map(sender).collect();
+    let senders = backlogs.iter().take(limit).map(describe).collect();
     let settings = node.queue.lane_status.settings.read();
-    let (paused, restored) = (settings.pauses(), &settings.restored);
-    Ok(Json(json!({ "senders": senders, "total": total, "oldest": oldest, "paused": paused, "restored": restored })))
+    Ok(Backlogs {
+        senders,
+        total: backlogs.len(),
+        oldest,
+        paused: settings.pauses(),
+        restored: settings.restored.clone(),
+    })
 }
 
-/// At the full rate of the quotas that all of the lane's messages share.
+/// Estimates how long a lane's messages take, at the full rate of the quotas that all of them share.
 fn time_to_drain(node: &Node, lane: &Lane, messages: u64) -> Duration {
-    let (policy, plans) = (node.policy.load(), node.engine.plans.read());
+    let policy = node.policy.load();
+    let plans = node.engine.plans.read();
     let Some(route) = policy.routes.iter().find(|route| route.pattern == lane.route) else { return Duration::ZERO };
-    let shared = policy.rate_quota(route).map_or(&[][..], |quota| &quota.per);
+    let sender_keys = policy.rate_quota(route).map_or(&[][..], |quota| &quota.per);
     let quotas = route
         .pace
         .iter()
         .map(|&quota| &policy.quotas[quota])
-        .filter(|quota| quota.per.iter().all(|key| *key == ACCOUNT || shared.contains(key)));
+        .filter(|quota| quota.per.iter().all(|key| *key == ACCOUNT || sender_keys.contains(key)));
     let limits = quotas.flat_map(|quota| {
         &policy.limit_set(quota, |key| Some(if key == ACCOUNT { &lane.account } else { &lane.sender }), &plans).limits
     });
     limits.map(|limit| limit.time_for(messages * u64::from(route.cost))).max().unwrap_or_default()
 }
 
-/// A sender as an operator types it.
-fn canonical(node: &Node, selection: Selection) -> Selection {
+/// Rewrites a sender's phone number, as an operator types it, in the form that lanes store.
+pub(super) fn canonical(node: &Node, selection: Selection) -> Selection {
     let policy = node.policy.load();
     let mut sender_keys =
         policy.routes.iter().filter_map(|route| policy.rate_quota(route)).flat_map(|quota| &quota.per);
@@ -91,115 +94,49 @@ fn canonical(node: &Node, selection: Selection) -> Selection {
     Selection { sender, ..selection }
 }
 
-async fn set_paused(node: State<Arc<Node>>, body: Bytes, paused: bool) -> Answer {
-    let selection = canonical(&node, parse(&body)?);
-    node.queue.set_paused(selection.clone(), paused).await?;
-    let all = node.queue.lane_status.settings.read().pauses();
-    if !paused && all.iter().any(|wider| wider.covers(selection.account.as_deref(), selection.sender.as_deref())) {
-        return Err(AdminError::new(StatusCode::CONFLICT, "A wider pause still covers this. Resume that one."));
-    }
-    Ok(Json(json!({ "paused": all })))
+/// Stops delivering, for all senders or some. Messages are still accepted.
+#[utoipa::path(post, path = "/api/queue/pause", request_body = Option<Selection>, responses(
+    (status = OK, description = "The pauses that are now in force.", body = Pauses),
+))]
+async fn pause_queue(State(node): State<Arc<Node>>, body: Bytes) -> JsonResult<Pauses> {
+    node.queue.set_paused(canonical(&node, parse_body(&body)?), true).await?;
+    Ok(Json(Pauses { paused: node.queue.lane_status.settings.read().pauses() }))
 }
 
-async fn rekey(State(node): State<Arc<Node>>, body: Bytes) -> Answer {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Given {
-        account: String,
-        credential: String,
+/// Delivers again, and probes a stopped sender or a halted account at once.
+#[utoipa::path(post, path = "/api/queue/resume", request_body = Option<Selection>, responses(
+    (status = OK, description = "The pauses that are still in force.", body = Pauses),
+))]
+async fn resume_queue(State(node): State<Arc<Node>>, body: Bytes) -> JsonResult<Pauses> {
+    let selection = canonical(&node, parse_body(&body)?);
+    node.queue.set_paused(selection.clone(), false).await?;
+    let paused = node.queue.lane_status.settings.read().pauses();
+    if paused.iter().any(|wider| wider.covers(selection.account.as_deref(), selection.sender.as_deref())) {
+        return Err(AdminError::new(StatusCode::CONFLICT, "A wider pause still covers this. Resume that one."));
     }
-    // The parser's own message may quote the credential.
+    Ok(Json(Pauses { paused }))
+}
+
+/// Gives an account's messages, and its idempotency keys, to a new credential.
+#[utoipa::path(post, path = "/api/queue/rekey", request_body = RekeyRequest, responses(
+    (status = OK, description = "What was moved.", body = RekeyResult),
+))]
+async fn rekey(State(node): State<Arc<Node>>, body: Bytes) -> JsonResult<RekeyResult> {
+    // The parser's own message is dropped, because it may quote the credential.
     let malformed =
         |_| AdminError::new(StatusCode::BAD_REQUEST, "The body must have the strings `account` and `credential`.");
-    let Given { account, credential } = parse(&body).map_err(malformed)?;
+    let RekeyRequest { account, credential } = parse_body(&body).map_err(malformed)?;
     // An account that has left the policy may still have messages.
     if !node.queue.store.backlogs().await?.iter().any(|backlog| backlog.lane.account == account) {
         usage::check_account(&node.policy.load(), &account)?;
     }
-    // On a task of its own, so that a client that gives up does not leave the messages half moved.
-    let rekeyed = tokio::spawn(async move { node.rekey(&account, &credential).await });
-    match rekeyed.await.expect("it does not panic") {
-        Ok(rekeyed) => Ok(Json(json!(rekeyed))),
-        Err(NotRekeyed::Unfit(ReplacementError::Store(error))) => Err(error.into()),
-        Err(NotRekeyed::Unfit(unfit)) => Err(AdminError::new(StatusCode::UNPROCESSABLE_ENTITY, unfit.to_string())),
-        Err(NotRekeyed::Refused) => {
-            Err(AdminError::new(StatusCode::UNPROCESSABLE_ENTITY, "The upstream does not accept the new credential."))
-        }
-    }
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-struct Listing {
-    state: Option<message::State>,
-    account: Option<String>,
-    sender: Option<String>,
-    external_id: Option<String>,
-    before: Option<String>,
-    limit: Option<usize>,
-}
-
-async fn list(node: State<Arc<Node>>, Query(listing): Query<Listing>) -> Answer {
-    let Listing { state, account, sender, external_id, before, limit } = listing;
-    let before = before.map(|id| {
-        node.queue
-            .secret
-            .seq(&id)
-            .ok_or_else(|| AdminError::new(StatusCode::BAD_REQUEST, "`before` is no message's id."))
-    });
-    let (lanes, limit) = (canonical(&node, Selection { account, sender }), limit.unwrap_or(50).clamp(1, MAX_PAGE));
-    let page = node
-        .queue
-        .store
-        .list(Filter { state, lanes, route: None, external_id, before: before.transpose()?, limit: limit + 1 })
-        .await?;
-    let next = (page.len() > limit).then(|| node.queue.secret.id(page[limit - 1].seq));
-    let shown = |message: &Message| {
-        let mut shown = node.queue.show_briefly(message);
-        shown["account"] = message.lane.account.as_str().into();
-        shown
+    // The work has a task of its own, so that a client that gives up does not leave the messages half moved.
+    let task = tokio::spawn(async move { node.rekey(&account, &credential).await });
+    let detail = match task.await.expect("a rekey does not panic") {
+        Ok(result) => return Ok(Json(result)),
+        Err(RekeyError::Replacement(ReplacementError::Store(error))) => return Err(error.into()),
+        Err(RekeyError::Replacement(error)) => error.to_string(),
+        Err(RekeyError::Refused) => "The upstream does not accept the new credential.".into(),
     };
-    Ok(Json(json!({ "messages": page.iter().take(limit).map(shown).collect::<Value>(), "next": next })))
-}
-
-async fn find(node: &Node, id: &str) -> Result<Message, AdminError> {
-    node.queue
-        .find(id)
-        .await?
-        .ok_or_else(|| AdminError::new(StatusCode::NOT_FOUND, format!("There is no message {id:?}.")))
-}
-
-async fn show(node: State<Arc<Node>>, Path(id): Path<String>) -> Answer {
-    Ok(Json(node.queue.show_whole(&find(&node, &id).await?)))
-}
-
-async fn retry(node: State<Arc<Node>>, Path(id): Path<String>) -> Answer {
-    let expires = node.engine.now().wall + node.policy.load().queue.ttl;
-    change(&node, &id, Change::Retry(expires)).await
-}
-
-async fn resolve(node: State<Arc<Node>>, Path(id): Path<String>, body: Bytes) -> Answer {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields, rename_all = "camelCase")]
-    struct Resolution {
-        status: message::State,
-        provider_id: Option<String>,
-    }
-    let Resolution { status, provider_id } = parse(&body)?;
-    change(&node, &id, Change::Resolve(status, provider_id)).await
-}
-
-async fn change(node: &Arc<Node>, id: &str, change: Change) -> Answer {
-    let from = node.queue.store.change(find(node, id).await?.seq, change.clone()).await?;
-    if let Some(state) = from.filter(|&from| change.target_state(from).is_none()) {
-        let rule = match change {
-            Change::Retry(_) => "Only a failed, expired or unknown one can be retried",
-            Change::Cancel | Change::Withdraw | Change::Supersede => {
-                "Only a waiting, failed or expired one can be cancelled"
-            }
-            Change::Resolve(..) => "Only an unknown one can be resolved, as sent or as failed",
-        };
-        return Err(AdminError::new(StatusCode::CONFLICT, format!("The message is {state}. {rule}.")));
-    }
-    Ok(Json(node.queue.show_whole(&find(node, id).await?)))
+    Err(AdminError::new(StatusCode::UNPROCESSABLE_ENTITY, detail))
 }

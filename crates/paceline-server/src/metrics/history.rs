@@ -9,7 +9,7 @@ use super::{Fate, Totals};
 const SECONDS: usize = 180;
 
 /// Requests in one second.
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Sample {
     admitted: u64,

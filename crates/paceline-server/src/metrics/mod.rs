@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use ahash::HashMap;
 use compact_str::CompactString;
-pub(crate) use history::History;
+pub(crate) use history::{History, Sample};
 use paceline_core::classify::Classified;
 use paceline_core::policy::Policy;
 use paceline_core::policy::Route;

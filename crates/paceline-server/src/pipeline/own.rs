@@ -7,7 +7,7 @@ use paceline_core::problem::{Problem, ProblemKind};
 use paceline_queue::message::{Change, Message, Seq, State};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::queueing::unavailable;
 use super::{Exchange, json_response};
@@ -81,7 +81,7 @@ impl Exchange<'_> {
     }
 
     fn show(&self, message: &Message) -> Response<Body> {
-        json_response(StatusCode::OK, self.connection_state.worker.node.queue.show(message).to_string())
+        json_response(StatusCode::OK, json!(self.connection_state.worker.node.queue.status(message)).to_string())
     }
 
     async fn look_up_many(&mut self) -> Answer {
@@ -111,7 +111,7 @@ impl Exchange<'_> {
             queue.store.change_all(own.clone(), Change::Withdraw).await.map_err(unavailable)?;
             messages = queue.store.get(own).await.map_err(unavailable)?;
         }
-        let shown = Value::from_iter(messages.iter().map(|message| queue.show_briefly(message)));
+        let shown = Vec::from_iter(messages.iter().map(|message| queue.summary(message)));
         let mut answer = json!({ "messages": shown, "ids": [] });
         if !keys.is_empty() {
             let found = self.queued_with(&caller, &keys).await?;
