@@ -13,7 +13,7 @@ use paceline_engine::pacing::RetryState;
 use paceline_queue::{Queue, drain};
 use tokio_util::sync::CancellationToken;
 
-use crate::listener::Watched;
+use crate::listener::TrackedBody;
 use crate::metrics::{Fate, Record, Recorder};
 use crate::node::Node;
 use crate::provider;
@@ -30,7 +30,7 @@ pub(crate) async fn drain(node: Arc<Node>, target: Arc<Target>, stopping: Cancel
 }
 
 impl drain::Transport for Transport {
-    type Body = Watched;
+    type Body = TrackedBody;
 
     fn queue(&self) -> &Queue {
         &self.node.queue

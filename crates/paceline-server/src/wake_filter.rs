@@ -14,26 +14,26 @@ use http_body::{Body, Frame};
 use hyper::body::Incoming;
 
 #[derive(Default)]
-enum Wakes {
+enum FilterState {
     #[default]
     Pass,
-    Wait(Option<Arc<Gate>>),
+    Intercept(Option<Arc<FilteredWaker>>),
 }
 
 thread_local! {
-    static WAKES: Cell<Wakes> = Cell::default();
+    static FILTER_STATE: Cell<FilterState> = Cell::default();
 }
 
 /// Stands in front of a connection's waker.
-struct Gate(Waker);
+struct FilteredWaker(Waker);
 
-impl Wake for Gate {
+impl Wake for FilteredWaker {
     fn wake(self: Arc<Self>) {
-        let wakes = WAKES.try_with(Cell::take).unwrap_or_default();
-        if matches!(wakes, Wakes::Wait(None)) {
-            return WAKES.set(Wakes::Wait(Some(self)));
+        let state = FILTER_STATE.try_with(Cell::take).unwrap_or_default();
+        if matches!(state, FilterState::Intercept(None)) {
+            return FILTER_STATE.set(FilterState::Intercept(Some(self)));
         }
-        _ = WAKES.try_with(|slot| slot.set(wakes));
+        _ = FILTER_STATE.try_with(|slot| slot.set(state));
         self.0.wake_by_ref();
     }
 
@@ -43,20 +43,20 @@ impl Wake for Gate {
 }
 
 /// Runs a connection, which must be a task of its own, so that [`poll_frame`] can spare it.
-pub(crate) async fn gated<F: Future>(connection: impl FnOnce() -> F) -> F::Output {
-    let waker = Waker::from(Arc::new(Gate(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await)));
+pub(crate) async fn filtered<F: Future>(connection: impl FnOnce() -> F) -> F::Output {
+    let waker = Waker::from(Arc::new(FilteredWaker(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await)));
     let mut connection = pin!(connection());
     poll_fn(|_| connection.as_mut().poll(&mut Context::from_waker(&waker))).await
 }
 
 /// The next piece of an HTTP/1 body. HTTP/2 needs its wake-up even after the last, to give back the window.
 pub(crate) fn poll_frame(body: &mut Incoming, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-    WAKES.set(Wakes::Wait(None));
+    FILTER_STATE.set(FilterState::Intercept(None));
     let frame = Pin::new(&mut *body).poll_frame(cx);
-    if let Wakes::Wait(Some(gate)) = WAKES.take()
+    if let FilterState::Intercept(Some(waker)) = FILTER_STATE.take()
         && !body.is_end_stream()
     {
-        gate.0.wake_by_ref();
+        waker.0.wake_by_ref();
     }
     frame
 }

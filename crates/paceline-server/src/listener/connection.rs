@@ -10,40 +10,43 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::io::{AsyncRead, AsyncWrite};
 
-use super::connection_state::{ConnectionState, Order};
+use super::connection_state::{ConnectionState, Shutdown};
 use crate::pipeline;
-use crate::upstream::OnThisThread;
-use crate::write_batch::Socket;
+use crate::upstream::LocalExecutor;
+use crate::write_batch::BatchedStream;
 
-pub(super) type Http = Builder<OnThisThread>;
+pub(super) type HttpBuilder = Builder<LocalExecutor>;
 
 /// The most bytes in a request's line and headers.
 const MAX_HEAD: usize = 64 << 10;
 
-pub(super) fn http() -> Http {
-    let mut http = Builder::new(OnThisThread);
+pub(super) fn http_builder() -> HttpBuilder {
+    let mut http = Builder::new(LocalExecutor);
     // Copying a small body behind its head costs less than a vectored write.
     http.http1().writev(false).max_buf_size(MAX_HEAD).header_read_timeout(None);
     http.http2().timer(TokioTimer::new()).max_header_list_size(MAX_HEAD as u32).max_concurrent_streams(256);
     http
 }
 
-pub(super) async fn serve(stream: Socket, connection_state: Rc<ConnectionState>) {
-    let Some(tls) = &connection_state.worker.tls else { return speak(stream, &connection_state).await };
+pub(super) async fn serve(stream: BatchedStream, connection_state: Rc<ConnectionState>) {
+    let Some(tls) = &connection_state.worker.tls else { return serve_http(stream, &connection_state).await };
     // Boxed, so that plain connections do not carry the room for it.
     Box::pin(async {
         let handshake = tokio::select! {
             handshake = tls.accept(stream) => handshake,
-            _ = poll_fn(|cx| connection_state.poll_order(cx)) => return,
+            _ = poll_fn(|cx| connection_state.poll_shutdown(cx)) => return,
         };
         if let Ok(stream) = handshake {
-            speak(stream, &connection_state).await;
+            serve_http(stream, &connection_state).await;
         }
     })
     .await;
 }
 
-async fn speak(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, connection_state: &Rc<ConnectionState>) {
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    connection_state: &Rc<ConnectionState>,
+) {
     let service = service_fn({
         let connection_state = connection_state.clone();
         move |request| pipeline::handle(request, connection_state.clone())
@@ -51,9 +54,9 @@ async fn speak(stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, con
     let mut connection =
         pin!(connection_state.worker.http.serve_connection_with_upgrades(TokioIo::new(stream), service));
     poll_fn(|cx| {
-        match connection_state.poll_order(cx) {
-            Poll::Ready(Order::Close) => return Poll::Ready(()),
-            Poll::Ready(Order::Finish) => connection.as_mut().graceful_shutdown(),
+        match connection_state.poll_shutdown(cx) {
+            Poll::Ready(Shutdown::Immediate) => return Poll::Ready(()),
+            Poll::Ready(Shutdown::Graceful) => connection.as_mut().graceful_shutdown(),
             Poll::Pending => {}
         }
         // A client that breaks its connection is no fault of ours to report.

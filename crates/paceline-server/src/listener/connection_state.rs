@@ -21,22 +21,22 @@ use crate::wake_filter;
 
 /// What the thread wants of a connection.
 #[derive(Clone, Copy)]
-pub(super) enum Order {
+pub(super) enum Shutdown {
     /// Answer what has been asked, then close.
-    Finish,
-    Close,
+    Graceful,
+    Immediate,
 }
 
 pub(crate) struct ConnectionState {
     pub worker: Rc<Worker>,
     pub peer: IpAddr,
     pub peer_header: HeaderValue,
-    known: RefCell<(Weak<Policy>, KnownCaller)>,
+    known_caller: RefCell<(Weak<Policy>, KnownCaller)>,
     /// Seconds without progress.
-    stalled_for: Cell<u64>,
+    idle_seconds: Cell<u64>,
     /// Requests being worked on. They have time-outs of their own.
     busy: Cell<u32>,
-    order: Cell<Option<Order>>,
+    shutdown: Cell<Option<Shutdown>>,
     waker: Cell<Option<Waker>>,
 }
 
@@ -48,10 +48,10 @@ impl ConnectionState {
             worker,
             peer,
             peer_header: peer.to_string().try_into().expect("an address is valid in a header"),
-            known: RefCell::default(),
-            stalled_for: 0.into(),
+            known_caller: RefCell::default(),
+            idle_seconds: 0.into(),
             busy: 0.into(),
-            order: None.into(),
+            shutdown: None.into(),
             waker: None.into(),
         })
     }
@@ -62,41 +62,41 @@ impl ConnectionState {
 
     /// Lends out the connection's last credential, which is forgotten when the policy changes.
     pub fn with_known_caller<R>(&self, policy: &Arc<Policy>, act: impl FnOnce(&mut KnownCaller) -> R) -> R {
-        let (under, known) = &mut *self.known.borrow_mut();
-        if under.as_ptr() != Arc::as_ptr(policy) {
-            (*under, *known) = (Arc::downgrade(policy), KnownCaller::default());
+        let (cached_policy, known) = &mut *self.known_caller.borrow_mut();
+        if cached_policy.as_ptr() != Arc::as_ptr(policy) {
+            (*cached_policy, *known) = (Arc::downgrade(policy), KnownCaller::default());
         }
         act(known)
     }
 
     /// Keeps the connection open for as long as the guard lives.
-    pub fn busy(&self) -> Busy<'_> {
+    pub fn busy(&self) -> BusyGuard<'_> {
         self.busy.update(|busy| busy + 1);
-        Busy(self)
+        BusyGuard(self)
     }
 
     pub(super) fn tick(&self, timeout: u64) {
-        self.stalled_for.update(|seconds| if self.busy.get() > 0 { 0 } else { seconds + 1 });
-        if self.stalled_for.get() > timeout {
-            self.give(Order::Close);
+        self.idle_seconds.update(|seconds| if self.busy.get() > 0 { 0 } else { seconds + 1 });
+        if self.idle_seconds.get() > timeout {
+            self.request_shutdown(Shutdown::Immediate);
         }
     }
 
-    pub(super) fn finish(&self) {
-        self.give(Order::Finish);
+    pub(super) fn shut_down_gracefully(&self) {
+        self.request_shutdown(Shutdown::Graceful);
     }
 
-    fn give(&self, order: Order) {
-        self.order.set(Some(order));
+    fn request_shutdown(&self, shutdown: Shutdown) {
+        self.shutdown.set(Some(shutdown));
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }
     }
 
     /// Always polled from the connection's one task, so its waker is stored once.
-    pub(super) fn poll_order(&self, cx: &Context<'_>) -> Poll<Order> {
+    pub(super) fn poll_shutdown(&self, cx: &Context<'_>) -> Poll<Shutdown> {
         self.waker.set(self.waker.take().or_else(|| Some(cx.waker().clone())));
-        self.order.take().map_or(Poll::Pending, Poll::Ready)
+        self.shutdown.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
 
@@ -106,44 +106,44 @@ impl Drop for ConnectionState {
     }
 }
 
-pub(crate) struct Busy<'l>(&'l ConnectionState);
+pub(crate) struct BusyGuard<'l>(&'l ConnectionState);
 
-impl Drop for Busy<'_> {
+impl Drop for BusyGuard<'_> {
     fn drop(&mut self) {
         self.0.busy.update(|busy| busy - 1);
-        self.0.stalled_for.set(0);
+        self.0.idle_seconds.set(0);
     }
 }
 
 /// A body whose movement counts as progress on a client's connection.
-pub(crate) struct Watched {
-    source: Source,
+pub(crate) struct TrackedBody {
+    source: FrameSource,
     connection_state: Option<Rc<ConnectionState>>,
     /// How many frames have passed, for an upload whose time-out they put off.
     frames: Option<Rc<Cell<u64>>>,
 }
 
-enum Source {
+enum FrameSource {
     Http1(Incoming),
     Http2(Incoming),
     /// Another task reads the body, and hands its frames on.
     Relay(mpsc::Receiver<hyper::Result<Frame<Bytes>>>),
 }
 
-impl Watched {
+impl TrackedBody {
     pub fn new(body: Incoming, version: Version, connection_state: Option<&Rc<ConnectionState>>) -> Self {
-        let source = if version < Version::HTTP_2 { Source::Http1(body) } else { Source::Http2(body) };
+        let source = if version < Version::HTTP_2 { FrameSource::Http1(body) } else { FrameSource::Http2(body) };
         Self { source, connection_state: connection_state.cloned(), frames: None }
     }
 
     pub fn relayed(frames: mpsc::Receiver<hyper::Result<Frame<Bytes>>>) -> Self {
-        Self { source: Source::Relay(frames), connection_state: None, frames: None }
+        Self { source: FrameSource::Relay(frames), connection_state: None, frames: None }
     }
 
     fn incoming(&self) -> Option<&Incoming> {
         match &self.source {
-            Source::Http1(body) | Source::Http2(body) => Some(body),
-            Source::Relay(_) => None,
+            FrameSource::Http1(body) | FrameSource::Http2(body) => Some(body),
+            FrameSource::Relay(_) => None,
         }
     }
 
@@ -152,18 +152,18 @@ impl Watched {
     }
 }
 
-impl Body for Watched {
+impl Body for TrackedBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
         let frame = std::task::ready!(match &mut self.source {
-            Source::Http1(body) => wake_filter::poll_frame(body, cx),
-            Source::Http2(body) => Pin::new(body).poll_frame(cx),
-            Source::Relay(frames) => frames.poll_recv(cx),
+            FrameSource::Http1(body) => wake_filter::poll_frame(body, cx),
+            FrameSource::Http2(body) => Pin::new(body).poll_frame(cx),
+            FrameSource::Relay(frames) => frames.poll_recv(cx),
         });
         if let Some(connection_state) = &self.connection_state {
-            connection_state.stalled_for.set(0);
+            connection_state.idle_seconds.set(0);
         }
         if let Some(frames) = &self.frames {
             frames.update(|frames| frames + 1);

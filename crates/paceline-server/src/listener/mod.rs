@@ -10,10 +10,10 @@ mod worker;
 use std::sync::Arc;
 
 use anyhow::Result;
-pub(crate) use connection_state::{ConnectionState, Watched};
+pub(crate) use connection_state::{ConnectionState, TrackedBody};
 use tokio::sync::mpsc;
 use tokio_rustls::TlsAcceptor;
-use worker::Intake;
+use worker::ConnectionSource;
 pub(crate) use worker::Worker;
 
 use crate::node::Node;
@@ -32,11 +32,14 @@ pub(crate) fn start(
     tls: Option<TlsAcceptor>,
     count: usize,
 ) -> Result<()> {
-    let (others, inboxes): (Vec<_>, Vec<_>) = (1..count).map(|_| mpsc::channel(HANDOVER_BACKLOG)).unzip();
-    for intake in [Intake::Accept(listener, others)].into_iter().chain(inboxes.into_iter().map(Intake::Receive)) {
+    let (other_workers, inboxes): (Vec<_>, Vec<_>) = (1..count).map(|_| mpsc::channel(HANDOVER_BACKLOG)).unzip();
+    for source in [ConnectionSource::Accept(listener, other_workers)]
+        .into_iter()
+        .chain(inboxes.into_iter().map(ConnectionSource::Receive))
+    {
         let (node, target, tls) = (node.clone(), target.clone(), tls.clone());
         threads.spawn("paceline-worker", async |finishing| {
-            Worker::new(node, target, tls).serve(intake, finishing).await
+            Worker::new(node, target, tls).serve(source, finishing).await
         })?;
     }
     Ok(())

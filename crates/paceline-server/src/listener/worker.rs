@@ -14,32 +14,32 @@ use tokio::task::spawn_local;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::connection::{self, Http};
+use super::connection::{self, HttpBuilder};
 use super::connection_state::ConnectionState;
 use crate::metrics::Recorder;
 use crate::node::Node;
-use crate::pipeline::LastRefusal;
+use crate::pipeline::RefusalCache;
 use crate::upstream::{Pool, Target};
 use crate::wake_filter;
-use crate::write_batch::Socket;
+use crate::write_batch::BatchedStream;
 
-type Accepted = (std::net::TcpStream, SocketAddr);
+type AcceptedConnection = (std::net::TcpStream, SocketAddr);
 
 /// Where a thread's connections come from.
-pub(super) enum Intake {
-    Accept(std::net::TcpListener, Vec<mpsc::Sender<Accepted>>),
-    Receive(mpsc::Receiver<Accepted>),
+pub(super) enum ConnectionSource {
+    Accept(std::net::TcpListener, Vec<mpsc::Sender<AcceptedConnection>>),
+    Receive(mpsc::Receiver<AcceptedConnection>),
 }
 
 /// Requests count references to this, and not to the `Arc` that every thread would write to.
 pub(crate) struct LocalPolicy {
     policy: Arc<Policy>,
-    pub last_refusal: LastRefusal,
+    pub refusal_cache: RefusalCache,
 }
 
 impl LocalPolicy {
     fn new(policy: Arc<Policy>) -> Rc<Self> {
-        Rc::new(Self { policy, last_refusal: LastRefusal::default() })
+        Rc::new(Self { policy, refusal_cache: RefusalCache::default() })
     }
 }
 
@@ -57,9 +57,9 @@ pub(crate) struct Worker {
     pub lookup_pool: Option<Rc<Pool>>,
     pub recorder: Recorder,
     pub(super) tls: Option<TlsAcceptor>,
-    pub(super) http: Http,
+    pub(super) http: HttpBuilder,
     policy: RefCell<Rc<LocalPolicy>>,
-    links: RefCell<Vec<Weak<ConnectionState>>>,
+    connections: RefCell<Vec<Weak<ConnectionState>>>,
 }
 
 impl Worker {
@@ -71,47 +71,57 @@ impl Worker {
             node,
             pool: Pool::new(target),
             tls,
-            http: connection::http(),
+            http: connection::http_builder(),
             policy,
-            links: RefCell::default(),
+            connections: RefCell::default(),
         })
     }
 
     /// The policy in force.
     pub fn policy(&self) -> Rc<LocalPolicy> {
-        let (current, mut known) = (self.node.policy.load(), self.policy.borrow_mut());
-        if !Arc::ptr_eq(&current, &known) {
-            *known = LocalPolicy::new(current.clone());
+        let (current, mut local) = (self.node.policy.load(), self.policy.borrow_mut());
+        if !Arc::ptr_eq(&current, &local) {
+            *local = LocalPolicy::new(current.clone());
         }
-        known.clone()
+        local.clone()
     }
 
     /// Serves until `draining`, and then until the last connection has finished.
-    pub(super) async fn serve(self: &Rc<Self>, intake: Intake, draining: CancellationToken) {
+    pub(super) async fn serve(self: &Rc<Self>, source: ConnectionSource, draining: CancellationToken) {
         spawn_local(self.clone().close_stalled_connections());
-        match intake {
-            Intake::Accept(listener, others) => _ = draining.run_until_cancelled(self.accept(listener, others)).await,
-            Intake::Receive(mut inbox) => {
+        match source {
+            ConnectionSource::Accept(listener, other_workers) => {
+                _ = draining.run_until_cancelled(self.accept(listener, other_workers)).await
+            }
+            ConnectionSource::Receive(mut inbox) => {
                 while let Some((stream, peer)) = inbox.recv().await {
-                    _ = TcpStream::from_std(stream).map(|stream| self.adopt(stream, peer));
+                    _ = TcpStream::from_std(stream).map(|stream| self.spawn_connection(stream, peer));
                 }
             }
         }
-        self.links.borrow().iter().filter_map(Weak::upgrade).for_each(|connection_state| connection_state.finish());
-        while self.links.borrow().iter().any(|connection_state| connection_state.strong_count() > 0) {
+        self.connections
+            .borrow()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .for_each(|connection_state| connection_state.shut_down_gracefully());
+        while self.connections.borrow().iter().any(|connection_state| connection_state.strong_count() > 0) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
 
-    async fn accept(self: &Rc<Self>, listener: std::net::TcpListener, others: Vec<mpsc::Sender<Accepted>>) {
+    async fn accept(
+        self: &Rc<Self>,
+        listener: std::net::TcpListener,
+        other_workers: Vec<mpsc::Sender<AcceptedConnection>>,
+    ) {
         let listener = TcpListener::from_std(listener).expect("it was a tokio listener before");
-        let mut turns = others.iter().map(Some).chain([None]).cycle();
+        let mut turns = other_workers.iter().map(Some).chain([None]).cycle();
         loop {
             match listener.accept().await {
                 Ok(_) if self.node.connections.load(Relaxed) >= self.policy().server.max_connections => {}
                 Ok((stream, peer)) => match turns.next().flatten().and_then(|other| other.try_reserve().ok()) {
-                    Some(place) => _ = stream.into_std().map(|stream| place.send((stream, peer))),
-                    None => self.adopt(stream, peer),
+                    Some(permit) => _ = stream.into_std().map(|stream| permit.send((stream, peer))),
+                    None => self.spawn_connection(stream, peer),
                 },
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
@@ -123,10 +133,10 @@ impl Worker {
         }
     }
 
-    fn adopt(self: &Rc<Self>, stream: TcpStream, peer: SocketAddr) {
+    fn spawn_connection(self: &Rc<Self>, stream: TcpStream, peer: SocketAddr) {
         let connection_state = ConnectionState::new(self.clone(), peer.ip());
-        self.links.borrow_mut().push(Rc::downgrade(&connection_state));
-        spawn_local(wake_filter::gated(|| connection::serve(Socket::new(stream), connection_state)));
+        self.connections.borrow_mut().push(Rc::downgrade(&connection_state));
+        spawn_local(wake_filter::filtered(|| connection::serve(BatchedStream::new(stream), connection_state)));
     }
 
     /// One timer for all connections, in place of one for each request.
@@ -134,7 +144,7 @@ impl Worker {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let timeout = self.policy().server.client_timeout.ceil_secs();
-            self.links.borrow_mut().retain(|connection_state| {
+            self.connections.borrow_mut().retain(|connection_state| {
                 connection_state.upgrade().map(|connection_state| connection_state.tick(timeout)).is_some()
             });
         }

@@ -8,35 +8,35 @@ use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::time::Span;
 
 use super::Exchange;
-use super::discard_body::within;
+use super::discard_body::lazy_timeout;
 
 /// A body of this size is always let in, so that large ones cannot crowd out ordinary requests.
-const SMALL: usize = 16 << 10;
+const MAX_EXEMPT_BODY: usize = 16 << 10;
 
 /// One request's share of `[server] max_buffered`.
-pub(super) struct Share<'n> {
+pub(super) struct BufferShare<'n> {
     total: &'n AtomicUsize,
-    own: usize,
+    reserved: usize,
 }
 
-impl<'n> Share<'n> {
+impl<'n> BufferShare<'n> {
     pub fn of(total: &'n AtomicUsize) -> Self {
-        Self { total, own: 0 }
+        Self { total, reserved: 0 }
     }
 
     fn grow_to(&mut self, bytes: usize, bound: usize) -> bool {
-        if bytes <= SMALL.max(self.own) {
+        if bytes <= MAX_EXEMPT_BODY.max(self.reserved) {
             return true;
         }
-        let more = bytes - std::mem::replace(&mut self.own, bytes);
+        let more = bytes - std::mem::replace(&mut self.reserved, bytes);
         self.total.fetch_add(more, Relaxed) + more <= bound
     }
 }
 
-impl Drop for Share<'_> {
+impl Drop for BufferShare<'_> {
     fn drop(&mut self) {
-        if self.own > 0 {
-            self.total.fetch_sub(self.own, Relaxed);
+        if self.reserved > 0 {
+            self.total.fetch_sub(self.reserved, Relaxed);
         }
     }
 }
@@ -46,10 +46,10 @@ impl Exchange<'_> {
     pub(super) async fn buffer(&mut self) -> Result<(), Problem<'static>> {
         let (settings, mut fits) = (&self.policy.server, true);
         let read = self.body.read_while(settings.max_body, |bytes| {
-            fits = self.share.grow_to(bytes, settings.max_buffered);
+            fits = self.buffer_share.grow_to(bytes, settings.max_buffered);
             fits
         });
-        match within(settings.client_timeout, read).await {
+        match lazy_timeout(settings.client_timeout, read).await {
             None => Err(Problem::new(ProblemKind::RequestTimeout, "The body did not arrive in time.")),
             Some(Err(_)) => Err(Problem::cut_short()),
             Some(Ok(())) if fits => Ok(()),

@@ -34,11 +34,11 @@ pub(super) fn discard(mut body: Body, head: &Parts, response: &mut Response<Body
             return;
         }
     }
-    tokio::task::spawn_local(within(MAX_WAIT, async move { while let Some(Ok(_)) = body.frame().await {} }));
+    tokio::task::spawn_local(lazy_timeout(MAX_WAIT, async move { while let Some(Ok(_)) = body.frame().await {} }));
 }
 
 /// A time-out that costs nothing when `work` is ready at once, as reading a small body is.
-pub(super) async fn within<T>(timeout: Span, work: impl Future<Output = T>) -> Option<T> {
+pub(super) async fn lazy_timeout<T>(timeout: Span, work: impl Future<Output = T>) -> Option<T> {
     let (mut work, mut timer) = (pin!(work), None);
     poll_fn(|cx| match work.as_mut().poll(cx) {
         Poll::Ready(done) => Poll::Ready(Some(done)),

@@ -23,13 +23,13 @@ impl Exchange<'_> {
         }
         let mut codings = self.head.headers.get_all(TRANSFER_ENCODING).iter();
         let Some(coding) = codings.next() else { return Ok(()) };
-        let is_plain = is(coding, "chunked") && codings.next().is_none();
+        let is_plain = equals_ignoring_case(coding, "chunked") && codings.next().is_none();
         let message = "The length of the request's body is ambiguous. A chunked request has no other transfer coding.";
         is_plain.then_some(()).ok_or_else(|| Problem::new(ProblemKind::BadRequest, message))
     }
 
     /// Makes the head that of the request which another proxy is asking about. Envoy sends that request's own line.
-    pub(super) fn take_as_question(&mut self) -> Result<(), Problem<'static>> {
+    pub(super) fn apply_forward_auth_headers(&mut self) -> Result<(), Problem<'static>> {
         let malformed = || Problem::new(ProblemKind::BadRequest, "X-Forwarded-Method or X-Forwarded-Uri is malformed.");
         if let Some(method) = self.head.headers.get("x-forwarded-method") {
             self.head.method = method.as_bytes().try_into().map_err(|_| malformed())?;
@@ -41,15 +41,16 @@ impl Exchange<'_> {
     }
 
     /// Makes the head what the upstream will see, so that keys are read from nothing that is dropped later.
-    pub(super) fn receive(&mut self) -> Result<(), Problem<'static>> {
+    pub(super) fn normalize_request(&mut self) -> Result<(), Problem<'static>> {
         let bad = |message| Problem::new(ProblemKind::BadRequest, message);
         let (head, is_trusted) = (&mut self.head, self.is_trusted || self.policy.side == Side::Caller);
         let headers = &mut head.headers;
         if let Some(host) = head.uri.authority().and_then(|authority| authority.as_str().try_into().ok()) {
             headers.insert(HOST, host);
         }
-        let located = self.connection_state.worker.pool.target.locate(std::mem::take(&mut head.uri));
-        head.uri = located.filter(|_| head.method != Method::CONNECT).ok_or_else(|| bad("The request has no path."))?;
+        let upstream_uri = self.connection_state.worker.pool.target.upstream_uri(std::mem::take(&mut head.uri));
+        head.uri =
+            upstream_uri.filter(|_| head.method != Method::CONNECT).ok_or_else(|| bad("The request has no path."))?;
 
         let is_spoofable = |name: &HeaderName| {
             let text = name.as_str();
@@ -64,7 +65,7 @@ impl Exchange<'_> {
         // No other upgrade goes through: after `h2c`, a caller could send any number of requests uncounted.
         let is_websocket = head.version == Version::HTTP_11
             && head.method == Method::GET
-            && headers.get(UPGRADE).is_some_and(|protocol| is(protocol, "websocket"));
+            && headers.get(UPGRADE).is_some_and(|protocol| equals_ignoring_case(protocol, "websocket"));
         let wants_trailers =
             headers.get_all(TE).iter().flat_map(tokens).any(|token| token.eq_ignore_ascii_case(b"trailers"));
         unwanted.iter().for_each(|name| _ = headers.remove(name));
@@ -78,13 +79,13 @@ impl Exchange<'_> {
     }
 
     /// The request for the upstream. It leaves the exchange without headers or body.
-    pub(super) fn outgoing(&mut self) -> Request<Body> {
+    pub(super) fn take_upstream_request(&mut self) -> Request<Body> {
         let mut headers = std::mem::take(&mut self.head.headers);
         headers.remove(EXPECT);
         // A caller's requests reach the provider as the caller made them.
         if self.policy.side == Side::Owner {
             headers.insert(&self.policy.responses.request_id, self.id.clone().into());
-            self.say_who_asked(&mut headers);
+            self.add_forwarded_headers(&mut headers);
         }
         let mut request = Request::new(std::mem::take(&mut self.body));
         *request.method_mut() = self.head.method.clone();
@@ -95,7 +96,7 @@ impl Exchange<'_> {
     }
 
     /// Any of these headers that is still there came from a trusted proxy.
-    fn say_who_asked(&self, headers: &mut HeaderMap) {
+    fn add_forwarded_headers(&self, headers: &mut HeaderMap) {
         let peer = &self.connection_state.peer_header;
         let chain = if self.is_trusted {
             let hops: Vec<&[u8]> = headers.get_all(&FORWARDED_FOR).iter().chain([peer]).map(|v| v.as_bytes()).collect();
@@ -114,7 +115,7 @@ impl Exchange<'_> {
 }
 
 /// The upstream's response, for the client.
-pub(super) fn returning(mut response: Response<Body>) -> Response<Body> {
+pub(super) fn prepare_response(mut response: Response<Body>) -> Response<Body> {
     *response.version_mut() = Version::HTTP_11;
     let headers = response.headers_mut();
     let unwanted = hop_by_hop(headers, |name| name == header::ALT_SVC);
@@ -126,7 +127,7 @@ pub(super) fn returning(mut response: Response<Body>) -> Response<Body> {
 }
 
 /// The names that concern one connection only, and those that `also` picks. One pass costs less than a look-up for each.
-fn hop_by_hop(headers: &HeaderMap, also: impl Fn(&HeaderName) -> bool) -> SmallVec<[HeaderName; 4]> {
+fn hop_by_hop(headers: &HeaderMap, is_also_unwanted: impl Fn(&HeaderName) -> bool) -> SmallVec<[HeaderName; 4]> {
     let mut names = SmallVec::new();
     for (name, value) in headers {
         let is_hop = match name.as_str() {
@@ -137,7 +138,7 @@ fn hop_by_hop(headers: &HeaderMap, also: impl Fn(&HeaderName) -> bool) -> SmallV
             }
             "keep-alive" | "proxy-connection" | "proxy-authenticate" | "proxy-authorization" => true,
             "te" | "transfer-encoding" | "upgrade" => true,
-            _ => also(name),
+            _ => is_also_unwanted(name),
         };
         if is_hop {
             names.push(name.clone());
@@ -150,6 +151,6 @@ fn tokens(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
     value.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii)
 }
 
-fn is(value: &HeaderValue, word: &str) -> bool {
+fn equals_ignoring_case(value: &HeaderValue, word: &str) -> bool {
     value.as_bytes().eq_ignore_ascii_case(word.as_bytes())
 }

@@ -13,27 +13,27 @@ use paceline_queue::message::{Idempotency, digest};
 use paceline_queue::store::{IdempotencyState, StoreError};
 
 use super::Exchange;
-use super::replay::is_a_final_refusal;
+use super::replay::is_final_refusal;
 
-pub(super) static KEY: HeaderName = HeaderName::from_static("idempotency-key");
+pub(super) static KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
 const MAX_KEY: usize = 255;
 
 /// A request's key, as the store knows it.
-pub(super) struct Keyed {
-    pub own: Idempotency,
+pub(super) struct RequestKey {
+    pub current: Idempotency,
     /// Where else its first use may have been stored.
-    earlier: Vec<Earlier>,
+    earlier: Vec<EarlierDigest>,
 }
 
 /// A key's digest under an account that this one has replaced, or from before format version 3.
-pub(super) struct Earlier {
+pub(super) struct EarlierDigest {
     account: CompactString,
     pub key: [u8; 32],
 }
 
 /// The key, without the quotes that the IETF draft puts around it.
-pub(super) fn key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>> {
-    let mut values = headers.get_all(&KEY).iter().map(HeaderValue::as_bytes);
+pub(super) fn parse_key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>> {
+    let mut values = headers.get_all(&KEY_HEADER).iter().map(HeaderValue::as_bytes);
     let Some(value) = values.next() else { return Ok(None) };
     let key = value.strip_prefix(b"\"").and_then(|inner| inner.strip_suffix(b"\"")).unwrap_or(value);
     if values.next().is_some() || !(1..=MAX_KEY).contains(&key.len()) {
@@ -45,7 +45,7 @@ pub(super) fn key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>
     Ok(Some(key))
 }
 
-pub(super) fn reused() -> Problem<'static> {
+pub(super) fn key_reused() -> Problem<'static> {
     Problem::new(ProblemKind::Unprocessable, "This Idempotency-Key was used for another request.")
 }
 
@@ -71,7 +71,7 @@ impl Exchange<'_> {
     }
 
     /// The digest under which `key` is stored for this caller, and those under which it may have been stored before.
-    pub(super) fn key_digests(&self, account: &Account, key: &[u8]) -> ([u8; 32], Vec<Earlier>) {
+    pub(super) fn key_digests(&self, account: &Account, key: &[u8]) -> ([u8; 32], Vec<EarlierDigest>) {
         let node = &self.connection_state.worker.node;
         let now = node.engine.now().wall;
         let scope = self.scope(account);
@@ -79,17 +79,21 @@ impl Exchange<'_> {
 
         let predecessors = self.former_names(account);
         let mut earlier =
-            Vec::from_iter(predecessors.iter().map(|name| Earlier { account: name.clone(), key: scoped(name) }));
+            Vec::from_iter(predecessors.iter().map(|name| EarlierDigest { account: name.clone(), key: scoped(name) }));
         if now < node.queue.lane_status.settings.read().unscoped_keys_until {
-            let unscoped = |name: CompactString| Earlier { key: digest(&[name.as_bytes(), key]), account: name };
+            let unscoped = |name: CompactString| EarlierDigest { key: digest(&[name.as_bytes(), key]), account: name };
             earlier.extend([account.name.clone()].into_iter().chain(predecessors).map(unscoped));
         }
         (scoped(&account.name), earlier)
     }
 
     /// `body` is `None` if it is too large to be held, and so to be compared.
-    pub(super) fn keyed(&self, account: &Account, body: Option<&Bytes>) -> Result<Option<Keyed>, Problem<'static>> {
-        let Some(key) = key(&self.head.headers)? else { return Ok(None) };
+    pub(super) fn request_key(
+        &self,
+        account: &Account,
+        body: Option<&Bytes>,
+    ) -> Result<Option<RequestKey>, Problem<'static>> {
+        let Some(key) = parse_key(&self.head.headers)? else { return Ok(None) };
         let too_large =
             || Problem::new(ProblemKind::TooLarge, "A request with an Idempotency-Key must fit [server] max_body.");
         let uri = self.head.uri.path_and_query().map_or("", |uri| uri.as_str());
@@ -107,20 +111,20 @@ impl Exchange<'_> {
         let (key, earlier) = self.key_digests(account, key);
         let settings = &self.policy.queue;
         let expires = self.connection_state.worker.node.engine.now().wall + settings.ttl + settings.retention;
-        Ok(Some(Keyed { own: Idempotency { key, request: digest(&request), expires }, earlier }))
+        Ok(Some(RequestKey { current: Idempotency { key, request: digest(&request), expires }, earlier }))
     }
 
     /// What is known of the key under its earlier digests, and the account that any answer is sealed for.
     pub(super) async fn find_earlier_request<'k>(
         &self,
-        keyed: &'k Keyed,
+        request_key: &'k RequestKey,
     ) -> Result<Option<(IdempotencyState, &'k str)>, StoreError> {
         let queue = &self.connection_state.worker.node.queue;
-        for Earlier { account, key } in &keyed.earlier {
-            match self.begin_idempotent(Idempotency { key: *key, ..keyed.own }).await? {
+        for EarlierDigest { account, key } in &request_key.earlier {
+            match self.begin_idempotent(Idempotency { key: *key, ..request_key.current }).await? {
                 // Earlier formats kept a refusal, which would have freed the key now.
-                Some(IdempotencyState::Answered(sealed)) if is_a_final_refusal(&queue.secret, account, &sealed) => {}
-                Some(recalled) => return Ok(Some((recalled, account))),
+                Some(IdempotencyState::Answered(sealed)) if is_final_refusal(&queue.secret, account, &sealed) => {}
+                Some(state) => return Ok(Some((state, account))),
                 None => {}
             }
         }
@@ -132,10 +136,10 @@ impl Exchange<'_> {
         &self,
         idempotency: Idempotency,
     ) -> Result<Option<IdempotencyState>, StoreError> {
-        let recalled = self.connection_state.worker.node.queue.store.begin_idempotent(idempotency, false).await?;
-        let may_have_a_message = matches!(recalled, Some(IdempotencyState::Queued(_) | IdempotencyState::KeyReused));
+        let state = self.connection_state.worker.node.queue.store.begin_idempotent(idempotency, false).await?;
+        let may_have_a_message = matches!(state, Some(IdempotencyState::Queued(_) | IdempotencyState::KeyReused));
         let is_freed = may_have_a_message && self.free_key_if_refused(idempotency.key).await?;
-        Ok(recalled.filter(|_| !is_freed))
+        Ok(state.filter(|_| !is_freed))
     }
 
     pub(super) async fn free_key_if_refused(&self, key: [u8; 32]) -> Result<bool, StoreError> {

@@ -1,12 +1,12 @@
 //! The gateway's adapter for the engine: each request is admitted, then queued, paced or forwarded, and then settled.
 
 mod buffering;
+mod credential_check;
 mod discard_body;
 mod forwarding;
 mod idempotency;
 mod own;
 mod pacing;
-mod proof;
 mod queueing;
 mod refusal;
 mod replay;
@@ -32,33 +32,35 @@ use paceline_core::request::below;
 use paceline_core::time::{Mono, Span};
 use paceline_engine::meter::negotiate_encoding;
 use paceline_engine::{Denial, Evaluation, RequestId, Reservation};
-pub(crate) use refusal::LastRefusal;
+pub(crate) use refusal::RefusalCache;
 use tokio::task::{JoinError, spawn_local};
 use tokio_util::sync::CancellationToken;
 
-use crate::listener::{ConnectionState, Watched};
+use crate::listener::{ConnectionState, TrackedBody};
 use crate::metrics::{Fate, Record};
-use crate::upstream::{Body, Failure};
+use crate::upstream::{Body, SendError};
 
-type Answering = Pin<Box<dyn Future<Output = Result<Response<Body>, JoinError>>>>;
+type ResponseFuture = Pin<Box<dyn Future<Output = Result<Response<Body>, JoinError>>>>;
 
 /// Boxed, because hyper moves a future several times, and keeps room for it in every idle connection.
-pub(crate) fn handle(request: Request<Incoming>, connection_state: Rc<ConnectionState>) -> Answering {
-    let has_key = request.headers().keys().any(|name| name == idempotency::KEY);
+pub(crate) fn handle(request: Request<Incoming>, connection_state: Rc<ConnectionState>) -> ResponseFuture {
+    let has_key = request.headers().keys().any(|name| name == idempotency::KEY_HEADER);
     if !has_key || connection_state.worker.policy().upstream.honours_idempotency {
         return Box::pin(exchange(request, connection_state, None));
     }
     // Its caller may give up and ask again, so once it is sent its answer must be kept even if nobody is listening.
-    let hung_up = CancellationToken::new();
-    let (when_dropped, task) =
-        (hung_up.clone().drop_guard(), spawn_local(Box::pin(exchange(request, connection_state, Some(hung_up)))));
+    let client_gone = CancellationToken::new();
+    let (when_dropped, task) = (
+        client_gone.clone().drop_guard(),
+        spawn_local(Box::pin(exchange(request, connection_state, Some(client_gone)))),
+    );
     Box::pin(async move { (task.await?, when_dropped).0 })
 }
 
 async fn exchange(
     request: Request<Incoming>,
     connection_state: Rc<ConnectionState>,
-    hung_up: Option<CancellationToken>,
+    client_gone: Option<CancellationToken>,
 ) -> Result<Response<Body>, JoinError> {
     let _busy = connection_state.busy();
     let policy = connection_state.worker.policy();
@@ -66,43 +68,43 @@ async fn exchange(
     let body = if body.is_end_stream() {
         Body::default()
     } else {
-        Body::streaming(Watched::new(body, head.version, Some(&connection_state)))
+        Body::streaming(TrackedBody::new(body, head.version, Some(&connection_state)))
     };
     let is_trusted = policy.server.trusts(connection_state.peer);
     let given_id = is_trusted.then(|| RequestId::given(head.headers.get(&policy.responses.request_id)?)).flatten();
     let id = given_id.unwrap_or_else(RequestId::random);
 
     let (node, route) = (&connection_state.worker.node, policy.unmatched());
-    let (began, trace) = (
+    let (started_at, trace_id) = (
         node.engine.now().mono,
         node.mode.access_log.then(|| head.headers.get("traceparent").and_then(RequestId::given)).flatten(),
     );
-    let (upgrade, upstream_said, record) = Default::default();
+    let (upgrade, upstream_status, record) = Default::default();
     let mut exchange = Exchange {
         connection_state: &connection_state,
         policy: &policy,
-        last_refusal: &policy.last_refusal,
+        refusal_cache: &policy.refusal_cache,
         route,
-        began,
+        started_at,
         head,
         body,
-        share: buffering::Share::of(&node.buffered),
+        buffer_share: buffering::BufferShare::of(&node.buffered),
         id,
         is_trusted,
         upgrade,
-        hung_up,
-        upstream_said,
+        client_gone,
+        upstream_status,
         record,
     };
-    let mut response = exchange.answer().await.unwrap_or_else(|problem| exchange.turn_away(&problem));
-    let took = node.engine.now().mono - began;
+    let mut response = exchange.respond().await.unwrap_or_else(|problem| exchange.reject(&problem));
+    let took = node.engine.now().mono - started_at;
     connection_state.worker.recorder.record(&policy, exchange.route, &exchange.record, took);
     if node.mode.access_log {
-        exchange.log(response.status(), took, trace.as_ref());
+        exchange.log(response.status(), took, trace_id.as_ref());
     }
     discard_body::discard(exchange.body, &exchange.head, &mut response);
     if let Some(client) = exchange.upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-        websocket::join(client, &mut response, connection_state.clone());
+        websocket::spawn_tunnel(client, &mut response, connection_state.clone());
     }
     // A caller must see the provider's own id.
     if policy.side == Side::Owner || !response.headers().contains_key(&policy.responses.request_id) {
@@ -116,69 +118,69 @@ async fn exchange(
 struct Exchange<'x> {
     connection_state: &'x Rc<ConnectionState>,
     policy: &'x Arc<Policy>,
-    last_refusal: &'x LastRefusal,
+    refusal_cache: &'x RefusalCache,
     /// Its route, as soon as that is known.
     route: &'x Route,
-    began: Mono,
+    started_at: Mono,
     head: Parts,
     body: Body,
-    share: buffering::Share<'x>,
+    buffer_share: buffering::BufferShare<'x>,
     id: RequestId,
     /// Whether the peer is one of `trusted_proxies`.
     is_trusted: bool,
     /// The client's side of a WebSocket.
     upgrade: Option<OnUpgrade>,
     /// For an exchange that is not simply dropped when its caller hangs up.
-    hung_up: Option<CancellationToken>,
+    client_gone: Option<CancellationToken>,
     /// The status that the upstream answered with, if it did.
-    upstream_said: Option<StatusCode>,
+    upstream_status: Option<StatusCode>,
     record: Record,
 }
 
 impl<'x> Exchange<'x> {
-    async fn answer(&mut self) -> Result<Response<Body>, Problem<'static>> {
+    async fn respond(&mut self) -> Result<Response<Body>, Problem<'static>> {
         if let Some(path) = below(own::ROOT, self.head.uri.path()) {
-            return Box::pin(self.answer_own(&path)).await;
+            return Box::pin(self.serve_local_api(&path)).await;
         }
         let (worker, mode) = (&self.connection_state.worker, self.connection_state.worker.node.mode);
         self.check_framing()?;
         if mode.decide {
-            self.take_as_question()?;
+            self.apply_forward_auth_headers()?;
         }
-        self.receive()?;
+        self.normalize_request()?;
         self.upgrade = self.head.extensions.remove().filter(|_| websocket::is_requested(&self.head));
 
         let mut reservation = match worker.node.engine.admit(self.policy, self).await {
             Ok(reservation) => reservation,
-            Err(denial) if mode.shadow => return Box::pin(self.forward_despite(denial)).await,
+            Err(denial) if mode.shadow => return Box::pin(self.forward_in_shadow_mode(denial)).await,
             Err(Denial::Rejected { route, problem }) => {
                 self.route = route;
                 return Err(problem);
             }
             Err(Denial::OverQuota(refused)) => {
-                self.note(&refused);
-                self.vouch_for_a_question(&refused);
+                self.record_evaluation(&refused);
+                self.vouch_in_decide_mode(&refused);
                 return Ok(self.refuse_over_quota(&refused));
             }
         };
-        self.note(&reservation.evaluation);
+        self.record_evaluation(&reservation.evaluation);
         negotiate_encoding(&reservation.evaluation.claim, &mut self.head.headers);
         // The request's headers go to the upstream, so its credential is taken now, in case that accepts it.
-        let credential = self.credential_to_offer();
-        let mut response = self.serve(&reservation).await.unwrap_or_else(|problem| self.turn_away(&problem));
+        let credential = self.spare_credential();
+        let mut response = self.dispatch(&reservation).await.unwrap_or_else(|problem| self.reject(&problem));
 
-        let is_accepted = self.upstream_said.is_some_and(|status| status.is_success());
+        let is_accepted = self.upstream_status.is_some_and(|status| status.is_success());
         if is_accepted {
-            worker.node.queue.lane_status.note_acceptance(self.began);
+            worker.node.queue.lane_status.note_acceptance(self.started_at);
         }
-        let is_good = (is_accepted || self.record.fate == Fate::Queued) && self.route.auth;
-        if let Some(credential) = credential.filter(|_| is_good) {
+        let is_credential_good = (is_accepted || self.record.fate == Fate::Queued) && self.route.auth;
+        if let Some(credential) = credential.filter(|_| is_credential_good) {
             worker.node.queue.spares.offer(&reservation.evaluation.account.name, &credential);
         }
-        if self.upstream_said.is_some() {
+        if self.upstream_status.is_some() {
             reservation.settle(&mut response);
         } else {
-            self.vouch_for_a_question(&reservation.evaluation);
+            self.vouch_in_decide_mode(&reservation.evaluation);
             reservation.close(&mut response);
         }
         if !mode.shadow {
@@ -188,17 +190,17 @@ impl<'x> Exchange<'x> {
     }
 
     /// Notes what the policy made of the request, for the log and the metrics.
-    fn note(&mut self, evaluation: &Evaluation<'x>) {
+    fn record_evaluation(&mut self, evaluation: &Evaluation<'x>) {
         let decision = &evaluation.decision;
         self.route = evaluation.request.route;
-        self.connection_state.worker.recorder.watch(evaluation, self.began);
+        self.connection_state.worker.recorder.watch(evaluation, self.started_at);
         self.record.classified(&evaluation.request);
         self.record.would_refuse =
             if decision.refused { self.connection_state.worker.node.mode.shadow } else { decision.shadowed != 0 };
     }
 
     /// In shadow mode, forwards a request that would have been turned away.
-    async fn forward_despite(&mut self, denial: Denial<'x>) -> Result<Response<Body>, Problem<'static>> {
+    async fn forward_in_shadow_mode(&mut self, denial: Denial<'x>) -> Result<Response<Body>, Problem<'static>> {
         match denial {
             Denial::Rejected { route, problem } => {
                 self.route = route;
@@ -210,11 +212,11 @@ impl<'x> Exchange<'x> {
                 Ok(self.forward(None).await)
             }
             Denial::OverQuota(refused) => {
-                self.note(&refused);
+                self.record_evaluation(&refused);
                 let mut response = self.forward(None).await;
-                match self.upstream_said {
+                match self.upstream_status {
                     Some(_) => refused.learn_from(&self.connection_state.worker.node.engine, &mut response),
-                    None => self.vouch_for_a_question(&refused),
+                    None => self.vouch_in_decide_mode(&refused),
                 }
                 Ok(response)
             }
@@ -222,14 +224,14 @@ impl<'x> Exchange<'x> {
     }
 
     /// The credential, if it could stand in for another of its account's in the queue.
-    fn credential_to_offer(&self) -> Option<HeaderValue> {
+    fn spare_credential(&self) -> Option<HeaderValue> {
         let auth = &self.policy.auth;
         let header = auth.header.as_ref().filter(|_| auth.names_accounts() && self.policy.may_queue())?;
         self.head.headers.get(header).cloned()
     }
 
     /// No upstream will ever vouch for it, and a flood of junk keys must not be a way to have its usage forgotten.
-    fn vouch_for_a_question(&self, evaluation: &Evaluation) {
+    fn vouch_in_decide_mode(&self, evaluation: &Evaluation) {
         let node = &self.connection_state.worker.node;
         if node.mode.decide && evaluation.is_repeat() {
             node.engine.vouch(&evaluation.account, &evaluation.claim);
@@ -241,17 +243,17 @@ impl<'x> Exchange<'x> {
     }
 
     /// What happens to a request that its quotas admit. Each way out that does not make the reservation depart costs nothing.
-    async fn serve(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
+    async fn dispatch(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
         let account = &reservation.evaluation.account;
         self.record.fate = Fate::Admitted;
         if self.connection_state.worker.node.mode.shadow {
             return Ok(self.forward(Some(reservation)).await);
         }
-        if self.is_for_the_queue(self.route) {
+        if self.should_queue(self.route) {
             return Box::pin(self.enqueue(reservation)).await;
         }
         if self.head.method == Method::GET
-            && let Some(response) = self.status(account).await?
+            && let Some(response) = self.message_status(account).await?
         {
             // For a queued message the gateway is the API, and its answer counts as the upstream's would.
             reservation.depart();
@@ -260,9 +262,9 @@ impl<'x> Exchange<'x> {
         if self.is_paced(self.route) {
             return Box::pin(self.forward_paced(reservation)).await;
         }
-        if self.hung_up.is_some()
+        if self.client_gone.is_some()
             && self.connection_state.worker.node.queue.lane_status.has_lost_routes.load(Relaxed)
-            && let Some(first) = Box::pin(self.answer_for_a_held_message(account)).await?
+            && let Some(first) = Box::pin(self.replay_stored_message(account)).await?
         {
             return Ok(first);
         }
@@ -283,23 +285,23 @@ impl<'x> Exchange<'x> {
             depart();
             return Response::default();
         }
-        let answer = self
+        let result = self
             .connection_state
             .worker
             .pool
-            .send(self.outgoing(), &self.policy.upstream, Some(self.connection_state), depart)
+            .send(self.take_upstream_request(), &self.policy.upstream, Some(self.connection_state), depart)
             .await;
-        if let (Some(reservation), Err(Failure { maybe_sent: false, .. })) = (reservation, &answer) {
+        if let (Some(reservation), Err(SendError { maybe_sent: false, .. })) = (reservation, &result) {
             reservation.return_unsent();
         }
-        self.pass_on(answer)
+        self.client_response(result)
     }
 
     /// With the route's pattern, never the path: a path may hold a key or a phone number.
     #[cold]
-    fn log(&self, status: StatusCode, took: Span, trace: Option<&RequestId>) {
+    fn log(&self, status: StatusCode, took: Span, trace_id: Option<&RequestId>) {
         let (route, method, millis) = (&self.route.pattern, self.head.method.as_str(), took.0 as f64 / 1e3);
-        let traceparent = trace.map(RequestId::as_str);
+        let traceparent = trace_id.map(RequestId::as_str);
         tracing::info!(
             route,
             method,
@@ -311,29 +313,37 @@ impl<'x> Exchange<'x> {
         );
     }
 
-    fn pass_on(&mut self, answer: Result<Response<Body>, Failure>) -> Response<Body> {
-        self.upstream_said = answer.as_ref().ok().map(Response::status);
-        match answer {
-            Ok(response) if response.status() != StatusCode::SWITCHING_PROTOCOLS => forwarding::returning(response),
+    fn client_response(&mut self, result: Result<Response<Body>, SendError>) -> Response<Body> {
+        self.upstream_status = result.as_ref().ok().map(Response::status);
+        match result {
+            Ok(response) if response.status() != StatusCode::SWITCHING_PROTOCOLS => {
+                forwarding::prepare_response(response)
+            }
             Ok(response) if self.upgrade.is_some() => response,
-            Ok(_) => self.refuse(&Problem::new(ProblemKind::BadGateway, "The upstream switched protocols unasked.")),
+            Ok(_) => {
+                self.error_response(&Problem::new(ProblemKind::BadGateway, "The upstream switched protocols unasked."))
+            }
             Err(failure) => {
                 tracing::warn!(route = self.route.pattern, id = self.id.as_str(), "upstream: {}", failure.cause);
-                with_outcome(self.refuse(&gateway_problem(&failure)), failure.outcome())
+                with_outcome(self.error_response(&gateway_problem(&failure)), failure.outcome())
             }
         }
     }
 
-    fn refuse(&self, problem: &Problem) -> Response<Body> {
+    fn error_response(&self, problem: &Problem) -> Response<Body> {
         self.policy.responses.error(problem, self.id.as_bytes()).map(Body::from)
     }
 
     /// Refuses a request that has gone nowhere, and says so to whoever might otherwise wonder.
-    fn turn_away(&mut self, problem: &Problem) -> Response<Body> {
+    fn reject(&mut self, problem: &Problem) -> Response<Body> {
         self.record.fate =
             if problem.status() == StatusCode::TOO_MANY_REQUESTS { Fate::Refused } else { Fate::Rejected };
-        let leaves_doubt = self.policy.side == Side::Caller || problem.status().is_server_error();
-        if leaves_doubt { with_outcome(self.refuse(problem), Outcome::NotSent) } else { self.refuse(problem) }
+        let needs_outcome = self.policy.side == Side::Caller || problem.status().is_server_error();
+        if needs_outcome {
+            with_outcome(self.error_response(problem), Outcome::NotSent)
+        } else {
+            self.error_response(problem)
+        }
     }
 }
 
@@ -351,7 +361,7 @@ fn with_outcome(mut response: Response<Body>, outcome: Outcome) -> Response<Body
     response
 }
 
-fn gateway_problem(failure: &Failure) -> Problem<'static> {
+fn gateway_problem(failure: &SendError) -> Problem<'static> {
     match (failure.maybe_sent, failure.timed_out) {
         (false, _) => {
             Problem::new(ProblemKind::BadGateway, "The upstream could not be reached. The request was not sent.")

@@ -18,18 +18,18 @@ use crate::upstream::Body;
 pub(super) const ROOT: &str = "_paceline";
 pub(super) const MESSAGES: &str = "/_paceline/messages";
 const MAX_LOOKUP: usize = 1_000;
-const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'=');
+const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'=');
 
-type Answer = Result<Response<Body>, Problem<'static>>;
+type ApiResult = Result<Response<Body>, Problem<'static>>;
 
 fn no_such_message() -> Problem<'static> {
     Problem::new(ProblemKind::NotFound, "This account has no such message.")
 }
 
 impl Exchange<'_> {
-    pub(super) async fn answer_own(&mut self, path: &[String]) -> Answer {
+    pub(super) async fn serve_local_api(&mut self, path: &[String]) -> ApiResult {
         match (self.head.method.clone(), &path.iter().map(String::as_str).collect::<Vec<_>>()[..]) {
-            (Method::POST, ["webhooks"]) => self.take_webhook().await,
+            (Method::POST, ["webhooks"]) => self.handle_webhook().await,
             (Method::POST, ["messages"]) => self.look_up_many().await,
             (Method::GET, ["messages", id]) => {
                 let message = self.own_message(id).await?;
@@ -84,10 +84,10 @@ impl Exchange<'_> {
         json_response(StatusCode::OK, json!(self.connection_state.worker.node.queue.status(message)).to_string())
     }
 
-    async fn look_up_many(&mut self) -> Answer {
+    async fn look_up_many(&mut self) -> ApiResult {
         #[derive(Deserialize)]
         #[serde(deny_unknown_fields)]
-        struct Wanted {
+        struct LookupRequest {
             #[serde(default)]
             ids: Vec<String>,
             #[serde(default)]
@@ -95,13 +95,13 @@ impl Exchange<'_> {
             #[serde(default)]
             withdraw: bool,
         }
-        let wanted = serde_json::from_slice::<Wanted>(&self.whole_body().await?)
+        let lookup = serde_json::from_slice::<LookupRequest>(&self.whole_body().await?)
             .ok()
-            .filter(|wanted| wanted.ids.len() + wanted.keys.len() <= MAX_LOOKUP);
+            .filter(|lookup| lookup.ids.len() + lookup.keys.len() <= MAX_LOOKUP);
         let malformed =
             || Problem::new(ProblemKind::BadRequest, format!("The body lists up to {MAX_LOOKUP} `ids` and `keys`."));
-        let (Wanted { ids, keys, withdraw }, node, caller) =
-            (wanted.ok_or_else(malformed)?, &self.connection_state.worker.node, self.caller().await?);
+        let (LookupRequest { ids, keys, withdraw }, node, caller) =
+            (lookup.ok_or_else(malformed)?, &self.connection_state.worker.node, self.caller().await?);
         let queue = &node.queue;
         let mut messages =
             queue.store.get(ids.iter().filter_map(|id| queue.secret.seq(id)).collect()).await.map_err(unavailable)?;
@@ -125,7 +125,7 @@ impl Exchange<'_> {
         Ok(json_response(StatusCode::OK, answer.to_string()))
     }
 
-    async fn take_webhook(&mut self) -> Answer {
+    async fn handle_webhook(&mut self) -> ApiResult {
         let (body, node) = (self.whole_body().await?, &self.connection_state.worker.node);
         let unset =
             || Problem::new(ProblemKind::NotFound, "Webhooks are off, because PACELINE_WEBHOOK_SECRET is not set.");
@@ -145,7 +145,10 @@ impl Exchange<'_> {
     }
 
     /// Answers a `GET` on `status_at`. `None` if the upstream is to be asked, and then the path has its id.
-    pub(super) async fn status(&mut self, account: &Account) -> Result<Option<Response<Body>>, Problem<'static>> {
+    pub(super) async fn message_status(
+        &mut self,
+        account: &Account,
+    ) -> Result<Option<Response<Body>>, Problem<'static>> {
         let (policy, queue) = (self.policy, &self.connection_state.worker.node.queue);
         let asked = policy.status_route(&self.head.method, self.head.uri.path()).filter(|_| policy.side == Side::Owner);
         let Some((queueing, id)) = asked else { return Ok(None) };
@@ -153,10 +156,10 @@ impl Exchange<'_> {
         if !self.owns(account, &message) {
             return Err(no_such_message());
         }
-        if let (State::Sent, Some(theirs), Some(path)) =
+        if let (State::Sent, Some(provider_id), Some(path)) =
             (message.state, &message.receipt.provider_id, &queueing.status_at)
         {
-            let path = path.replace("{id}", &utf8_percent_encode(theirs, RESERVED).to_string());
+            let path = path.replace("{id}", &utf8_percent_encode(provider_id, ESCAPED_IN_PATH).to_string());
             let query = self.head.uri.query().map(|query| format!("?{query}")).unwrap_or_default();
             if let Ok(uri) = (path + &query).parse() {
                 self.head.uri = uri;
@@ -166,8 +169,9 @@ impl Exchange<'_> {
         let (lane, routing) = (&message.lane, &message.routing);
         let business =
             ycloud::is_whatsapp(&routing.path).then(|| queue.business(&lane.account, &lane.sender).unwrap_or_default());
-        let as_ycloud =
-            (queueing.reply == Some(ycloud::NAME)).then(|| ycloud::shown(&id, &message, business.as_deref())).flatten();
+        let as_ycloud = (queueing.reply == Some(ycloud::NAME))
+            .then(|| ycloud::status_reply(&id, &message, business.as_deref()))
+            .flatten();
         let mut response = as_ycloud.map_or_else(|| self.show(&message), |body| json_response(StatusCode::OK, body));
         response.headers_mut().insert("paceline-state", HeaderValue::from_static(message.state.name()));
         Ok(Some(response))

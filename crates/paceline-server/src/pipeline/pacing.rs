@@ -7,9 +7,9 @@ use paceline_core::problem::{Problem, ProblemKind};
 use paceline_engine::pacing::{NoReply, Sender, Turn, retry_policy};
 use paceline_engine::{Evaluation, Reservation};
 
-use super::idempotency::Keyed;
+use super::idempotency::RequestKey;
 use super::{Exchange, with_outcome};
-use crate::upstream::{Body, Sent};
+use crate::upstream::{Body, SentAttempt};
 
 impl Exchange<'_> {
     /// Returns the last answer. An error means that nothing was sent.
@@ -21,10 +21,10 @@ impl Exchange<'_> {
         let engine = &self.connection_state.worker.node.engine;
         // Read first, so that it can be sent again, and so that a slow client wastes no turn.
         self.buffer().await?;
-        let keyed =
-            if self.policy.upstream.honours_idempotency { None } else { self.keyed(account, self.body.whole())? };
-        if let Some(keyed) = &keyed
-            && let Some(first) = self.first_answer(account, keyed).await
+        let request_key =
+            if self.policy.upstream.honours_idempotency { None } else { self.request_key(account, self.body.whole())? };
+        if let Some(request_key) = &request_key
+            && let Some(first) = self.replay_if_repeated(account, request_key).await
         {
             return Ok(first);
         }
@@ -33,20 +33,20 @@ impl Exchange<'_> {
             retry_policy(request, &self.head.method, &self.head.headers, self.body.whole().map(|bytes| bytes.len()));
         let mut retry_state = engine.pace(request, self.head.method.clone(), retry_policy);
         retry_state.negotiate_encoding(&mut self.head.headers);
-        let (head, body) = self.outgoing().into_parts();
+        let (head, body) = self.take_upstream_request().into_parts();
         let mut sender = Forwarder {
             exchange: self,
             reservation,
             head,
             body,
-            keyed: keyed.as_ref(),
+            request_key: request_key.as_ref(),
             is_recorded: false,
             was_sent: false,
             is_in_doubt: false,
         };
-        let ran = retry_state.run(&mut sender).await;
+        let result = retry_state.run(&mut sender).await;
         let Forwarder { head, body, is_recorded, .. } = sender;
-        let (sent, turn) = match ran {
+        let (sent, turn) = match result {
             Ok((Forwarded::Sent(sent), turn)) => (sent, turn),
             Ok((Forwarded::Replayed(first), _)) => return Ok(first),
             Err(NoReply::Abandoned) => {
@@ -54,22 +54,22 @@ impl Exchange<'_> {
             }
             Err(NoReply::Refused(refusal)) => {
                 self.body = body;
-                return Ok(with_outcome(self.turn_away(&refusal.problem()), Outcome::NotSent));
+                return Ok(with_outcome(self.reject(&refusal.problem()), Outcome::NotSent));
             }
         };
 
         self.record.paced(&retry_state);
-        let mut response = with_outcome(self.pass_on(sent.answer), retry_state.attempts.outcome);
+        let mut response = with_outcome(self.client_response(sent.result), retry_state.attempts.outcome);
         // Before the answer is kept, so that a repeat does not show it.
         engine.take_plan(request, &account.name, response.headers_mut());
         if response.status().is_success() {
             self.learn_business(request, account, head.uri.path(), &mut response).await;
         }
-        if let Some(turn) = turn.filter(|_| self.upstream_said.is_some()) {
+        if let Some(turn) = turn.filter(|_| self.upstream_status.is_some()) {
             retry_state.hold(turn, &mut response);
         }
-        if let Some(keyed) = keyed.as_ref().filter(|_| is_recorded) {
-            self.keep_answer(account, keyed, &mut response).await;
+        if let Some(request_key) = request_key.as_ref().filter(|_| is_recorded) {
+            self.store_response(account, request_key, &mut response).await;
         }
         Ok(response)
     }
@@ -81,7 +81,7 @@ struct Forwarder<'f, 'x, 'p> {
     reservation: &'f Reservation<'p>,
     head: Parts,
     body: Body,
-    keyed: Option<&'f Keyed>,
+    request_key: Option<&'f RequestKey>,
     /// Whether the store has the key as in progress.
     is_recorded: bool,
     /// Whether any attempt may have reached the upstream.
@@ -91,7 +91,7 @@ struct Forwarder<'f, 'x, 'p> {
 }
 
 enum Forwarded {
-    Sent(Sent),
+    Sent(SentAttempt),
     /// A twin with the same `Idempotency-Key` came first after all, and this is the answer for that.
     Replayed(Response<Body>),
 }
@@ -102,8 +102,8 @@ impl Sender for Forwarder<'_, '_, '_> {
     async fn send(&mut self, turn: &mut Turn, judge: Judge<'_, '_>) -> Forwarded {
         let Self { exchange, reservation, .. } = *self;
         // The key is recorded only now, so that a crash while the request waits leaves it free.
-        if let Some(keyed) = self.keyed.filter(|_| !self.is_recorded) {
-            if let Some(first) = exchange.record_key(&reservation.evaluation.account, keyed).await {
+        if let Some(request_key) = self.request_key.filter(|_| !self.is_recorded) {
+            if let Some(first) = exchange.record_key(&reservation.evaluation.account, request_key).await {
                 return Forwarded::Replayed(first);
             }
             self.is_recorded = true;
@@ -115,7 +115,7 @@ impl Sender for Forwarder<'_, '_, '_> {
             reservation.depart();
         };
         let connection_state = exchange.connection_state;
-        let sent = Sent::once(
+        let sent = SentAttempt::send(
             &connection_state.worker.pool,
             request,
             &exchange.policy.upstream,
@@ -139,8 +139,8 @@ impl Sender for Forwarder<'_, '_, '_> {
     }
 
     async fn unless_abandoned<T>(&mut self, turn: impl Future<Output = T>) -> Option<T> {
-        match &self.exchange.hung_up {
-            Some(hung_up) => hung_up.run_until_cancelled(turn).await,
+        match &self.exchange.client_gone {
+            Some(client_gone) => client_gone.run_until_cancelled(turn).await,
             None => Some(turn.await),
         }
     }
@@ -152,9 +152,9 @@ impl Sender for Forwarder<'_, '_, '_> {
             Outcome::Refused => judgement.throttle.is_none() || self.exchange.route.retry_throttled,
             Outcome::Succeeded | Outcome::Unknown => false,
         };
-        if let Some(keyed) = self.keyed.filter(|_| self.is_recorded && had_no_effect && !self.is_in_doubt) {
+        if let Some(request_key) = self.request_key.filter(|_| self.is_recorded && had_no_effect && !self.is_in_doubt) {
             self.is_recorded = false;
-            self.exchange.free_key(keyed).await;
+            self.exchange.free_key(request_key).await;
         }
     }
 }

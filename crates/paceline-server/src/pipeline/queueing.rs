@@ -16,9 +16,9 @@ use paceline_queue::message::{Seq, accepted_at};
 use paceline_queue::store::{Accepted, IdempotencyState, StoreError, StoreErrorKind};
 use serde_json::json;
 
-use super::discard_body::within;
+use super::discard_body::lazy_timeout;
 use super::own::MESSAGES;
-use super::replay::replayed;
+use super::replay::mark_replayed;
 use super::{Exchange, idempotency, json_response, with_outcome};
 use crate::metrics::Fate;
 use crate::provider::ycloud;
@@ -28,7 +28,7 @@ use crate::upstream::{Body, join_cookies};
 const MAX_EXTERNAL_ID: usize = 256;
 
 impl Exchange<'_> {
-    pub(super) fn is_for_the_queue(&self, route: &Route) -> bool {
+    pub(super) fn should_queue(&self, route: &Route) -> bool {
         match self.policy.side {
             Side::Owner => route.queue.is_some(),
             Side::Caller => RequestPreferences::read(&self.head.headers).respond_async,
@@ -36,24 +36,24 @@ impl Exchange<'_> {
     }
 
     /// All that can be wrong with a request for the queue, found before its credential is checked with the upstream.
-    async fn check_for_the_queue(&mut self, route: &Route) -> Result<(), Problem<'static>> {
+    async fn validate_for_queue(&mut self, route: &Route) -> Result<(), Problem<'static>> {
         let body = self.whole_body().await?;
         let starts_an_object = body.trim_ascii_start().starts_with(b"{");
         // A route with a key in the body has had all of it parsed.
         if self.has_ycloud_reply(route) && !(route.parses_body() && starts_an_object) && Fields::of(&body).is_none() {
             return Err(Problem::new(ProblemKind::BadRequest, "The body must be a JSON object."));
         }
-        idempotency::key(&self.head.headers)?;
+        idempotency::parse_key(&self.head.headers)?;
         ttl(&self.head.headers).map(drop)
     }
 
     pub(super) async fn enqueue(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
         let Evaluation { request, account, .. } = &reservation.evaluation;
-        self.check_for_the_queue(request.route).await?;
-        self.prove(request.route, account).await?;
+        self.validate_for_queue(request.route).await?;
+        self.verify_credential(request.route, account).await?;
         let (node, settings) = (&self.connection_state.worker.node, &self.policy.queue);
         let body = self.whole_body().await?;
-        let (fields, keyed) = (Fields::of(&body), self.keyed(account, Some(&body))?);
+        let (fields, request_key) = (Fields::of(&body), self.request_key(account, Some(&body))?);
         let is_whatsapp = ycloud::is_whatsapp(self.head.uri.path());
         let urgency = request.route.urgency(RequestPreferences::read(&self.head.headers));
         let expires =
@@ -61,12 +61,12 @@ impl Exchange<'_> {
         let external_id =
             fields.as_ref().and_then(|fields| fields.text("externalId")).filter(|id| id.len() <= MAX_EXTERNAL_ID);
 
-        let earlier = match &keyed {
-            Some(keyed) => self.find_earlier_request(keyed).await.map_err(unavailable)?,
+        let earlier = match &request_key {
+            Some(request_key) => self.find_earlier_request(request_key).await.map_err(unavailable)?,
             None => None,
         };
 
-        let mut outgoing = self.outgoing().map(|_| body.clone());
+        let mut outgoing = self.take_upstream_request().map(|_| body.clone());
         // The queue is the one who waits now, and who reads the answer.
         RequestPreferences::remove_met(outgoing.headers_mut());
         outgoing.headers_mut().remove(ACCEPT_ENCODING);
@@ -79,7 +79,7 @@ impl Exchange<'_> {
             urgency,
             external_id,
             expires,
-            idempotency: keyed.as_ref().map(|keyed| keyed.own),
+            idempotency: request_key.as_ref().map(|request_key| request_key.current),
         };
         // If the caller hangs up during the commit, the message is stored all the same.
         reservation.depart();
@@ -96,13 +96,13 @@ impl Exchange<'_> {
             Err(_) if is_in_doubt => {
                 let message = "The queue's store failed while this was being stored. It may yet be sent.";
                 return Ok(with_outcome(
-                    self.turn_away(&Problem::new(ProblemKind::Unavailable, message)),
+                    self.reject(&Problem::new(ProblemKind::Unavailable, message)),
                     Outcome::Unknown,
                 ));
             }
             Err(error) => return Err(unavailable(error)),
             Ok(Accepted::Stored(seq) | Accepted::Repeated(seq)) => seq,
-            Ok(Accepted::KeyReused) => return Err(idempotency::reused()),
+            Ok(Accepted::KeyReused) => return Err(idempotency::key_reused()),
             Ok(Accepted::Full) => {
                 let (messages, bytes) = (settings.max_waiting, settings.max_waiting_bytes);
                 let message =
@@ -130,10 +130,10 @@ impl Exchange<'_> {
             }
             None => {
                 let status_at = request.route.queue.as_ref().and_then(|queue| queue.status_at.as_deref());
-                self.stored_reply(seq, status_at.filter(|_| self.policy.side == Side::Owner))
+                self.queued_response(seq, status_at.filter(|_| self.policy.side == Side::Owner))
             }
         };
-        Ok(if matches!(accepted, Ok(Accepted::Repeated(_))) { replayed(response) } else { response })
+        Ok(if matches!(accepted, Ok(Accepted::Repeated(_))) { mark_replayed(response) } else { response })
     }
 
     /// Stores a message. The store knows whether its key has come before, so a new key costs no further look-up.
@@ -149,12 +149,12 @@ impl Exchange<'_> {
     }
 
     /// The 202 for a message that is in the queue.
-    pub(super) fn stored_reply(&self, seq: Seq, status_at: Option<&str>) -> Response<Body> {
+    pub(super) fn queued_response(&self, seq: Seq, status_at: Option<&str>) -> Response<Body> {
         let id = self.connection_state.worker.node.queue.secret.id(seq);
         let mut response = json_response(StatusCode::ACCEPTED, json!({ "id": id, "status": "waiting" }).to_string());
         let location = status_at.map_or_else(
             || format!("{MESSAGES}/{id}"),
-            |path| self.connection_state.worker.pool.target.as_asked(path).replace("{id}", &id),
+            |path| self.connection_state.worker.pool.target.client_path(path).replace("{id}", &id),
         );
         response.headers_mut().extend(HeaderValue::try_from(location).ok().map(|location| (LOCATION, location)));
         response
@@ -173,7 +173,7 @@ impl Exchange<'_> {
         }
         let (queue, sender) = (&self.connection_state.worker.node.queue, request.sender());
         if queue.business(&account.name, &sender).is_none() {
-            let body = within(self.policy.upstream.timeout, response.body_mut().peek(MAX_ERROR_BODY))
+            let body = lazy_timeout(self.policy.upstream.timeout, response.body_mut().peek(MAX_ERROR_BODY))
                 .await
                 .unwrap_or_default();
             if let Some(business) = Fields::of(&body).and_then(|fields| fields.text(ycloud::BUSINESS_FIELD)) {

@@ -16,18 +16,18 @@ use crate::upstream::Body;
 
 /// A thread's last refusal under one policy.
 #[derive(Default)]
-pub(crate) struct LastRefusal(RefCell<Option<(Likeness, HeaderMap)>>);
+pub(crate) struct RefusalCache(RefCell<Option<(CacheKey, HeaderMap)>>);
 
 /// All that a refusal's headers depend on, besides the policy, which keeps these addresses taken.
 #[derive(PartialEq)]
-struct Likeness {
+struct CacheKey {
     quotas: SmallVec<[*const LimitSet; 4]>,
     /// The quota, its limit, the units left, and the seconds to its reset.
     limit_status: Option<(*const LimitSet, u32, u32, u64)>,
     wait_seconds: u64,
 }
 
-impl Likeness {
+impl CacheKey {
     fn of(Evaluation { claim, decision, .. }: &Evaluation) -> Self {
         Self {
             quotas: claim.parts.iter().map(|part| Arc::as_ptr(part.limit_set)).collect(),
@@ -44,22 +44,22 @@ impl Exchange<'_> {
         let policy = self.policy;
         let problem = &refused.problem();
         if refused.decision.can_never_fit() {
-            return self.turn_away(problem);
+            return self.reject(problem);
         }
-        let likeness = Likeness::of(refused);
-        let mut last = self.last_refusal.0.borrow_mut();
-        if let Some((_, headers)) = last.as_ref().filter(|(known, _)| *known == likeness) {
+        let cache_key = CacheKey::of(refused);
+        let mut last = self.refusal_cache.0.borrow_mut();
+        if let Some((_, headers)) = last.as_ref().filter(|(known, _)| *known == cache_key) {
             self.record.fate = Fate::Refused;
             let mut response = Response::new(problem.body(&policy.responses.errors, self.id.as_bytes()).into());
             (*response.status_mut(), *response.headers_mut()) = (problem.status(), headers.clone());
             return response;
         }
-        let mut response = self.turn_away(problem);
+        let mut response = self.reject(problem);
         refused.write_headers(&self.connection_state.worker.node.engine, response.headers_mut());
         let mut headers = response.headers().clone();
         // A copy has no room to spare, so it keeps a place for the id.
         headers.insert(&policy.responses.request_id, HeaderValue::from_static(""));
-        *last = Some((likeness, headers));
+        *last = Some((cache_key, headers));
         response
     }
 }

@@ -17,10 +17,10 @@ use paceline_queue::store::{IdempotencyState, StoreError};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
-use super::idempotency::{Keyed, reused};
+use super::idempotency::{RequestKey, key_reused};
 use super::queueing::unavailable;
 use super::{Exchange, discard_body, with_outcome};
-use crate::listener::Watched;
+use crate::listener::TrackedBody;
 use crate::node::Node;
 use crate::upstream::Body;
 
@@ -29,38 +29,42 @@ const BODY_LOST: &str = "paceline-body-lost";
 
 impl Exchange<'_> {
     /// The answer to a repeat of a stored message whose route is gone. Forwarded, it would arrive twice.
-    pub(super) async fn answer_for_a_held_message(
+    pub(super) async fn replay_stored_message(
         &mut self,
         account: &Account,
     ) -> Result<Option<Response<Body>>, Problem<'static>> {
         self.buffer().await?;
-        let Ok(Some(keyed)) = self.keyed(account, self.body.whole()) else { return Ok(None) };
-        Ok(self.first_answer(account, &keyed).await)
+        let Ok(Some(request_key)) = self.request_key(account, self.body.whole()) else { return Ok(None) };
+        Ok(self.replay_if_repeated(account, &request_key).await)
     }
 
     /// The answer for a key that came before.
-    pub(super) async fn first_answer(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
+    pub(super) async fn replay_if_repeated(
+        &self,
+        account: &Account,
+        request_key: &RequestKey,
+    ) -> Option<Response<Body>> {
         let begin_idempotent = async {
-            match self.begin_idempotent(keyed.own).await? {
-                Some(recalled) => Ok(Some((recalled, account.name.as_str()))),
-                None => self.find_earlier_request(keyed).await,
+            match self.begin_idempotent(request_key.current).await? {
+                Some(state) => Ok(Some((state, account.name.as_str()))),
+                None => self.find_earlier_request(request_key).await,
             }
         };
         self.replay(begin_idempotent.await)
     }
 
     /// Records the key as in progress. If a twin has come first after all, returns the answer for that.
-    pub(super) async fn record_key(&self, account: &Account, keyed: &Keyed) -> Option<Response<Body>> {
-        let recalled = self.connection_state.worker.node.queue.store.begin_idempotent(keyed.own, true).await;
-        self.replay(recalled.map(|recalled| Some((recalled?, account.name.as_str()))))
+    pub(super) async fn record_key(&self, account: &Account, request_key: &RequestKey) -> Option<Response<Body>> {
+        let state = self.connection_state.worker.node.queue.store.begin_idempotent(request_key.current, true).await;
+        self.replay(state.map(|state| Some((state?, account.name.as_str()))))
     }
 
-    fn replay(&self, recalled: Result<Option<(IdempotencyState, &str)>, StoreError>) -> Option<Response<Body>> {
-        let refuse = |problem: Problem, outcome| with_outcome(self.refuse(&problem), outcome);
-        let first = match recalled.transpose()? {
+    fn replay(&self, state: Result<Option<(IdempotencyState, &str)>, StoreError>) -> Option<Response<Body>> {
+        let refuse = |problem: Problem, outcome| with_outcome(self.error_response(&problem), outcome);
+        let first = match state.transpose()? {
             Err(error) => return Some(refuse(unavailable(error), Outcome::NotSent)),
-            Ok((IdempotencyState::KeyReused, _)) => return Some(refuse(reused(), Outcome::NotSent)),
-            Ok((IdempotencyState::Queued(seq), _)) => Some(self.stored_reply(seq, None)),
+            Ok((IdempotencyState::KeyReused, _)) => return Some(refuse(key_reused(), Outcome::NotSent)),
+            Ok((IdempotencyState::Queued(seq), _)) => Some(self.queued_response(seq, None)),
             Ok((IdempotencyState::InProgress, _)) => {
                 let message = "The first request with this Idempotency-Key is still on its way.";
                 return Some(refuse(
@@ -85,42 +89,47 @@ impl Exchange<'_> {
             );
             response = refuse(Problem::new(ProblemKind::BadGateway, message), Outcome::Unknown);
         }
-        Some(replayed(response))
+        Some(mark_replayed(response))
     }
 
     /// Frees a key that is in progress, because its request had no effect.
-    pub(super) async fn free_key(&self, keyed: &Keyed) {
-        finish_idempotent(&self.connection_state.worker.node, keyed.own.key, None).await;
+    pub(super) async fn free_key(&self, request_key: &RequestKey) {
+        finish_idempotent(&self.connection_state.worker.node, request_key.current.key, None).await;
     }
 
     /// Gives a key that is in progress its answer.
-    pub(super) async fn keep_answer(&self, account: &Account, keyed: &Keyed, response: &mut Response<Body>) {
-        let recording = Recording {
+    pub(super) async fn store_response(
+        &self,
+        account: &Account,
+        request_key: &RequestKey,
+        response: &mut Response<Body>,
+    ) {
+        let recorder = ResponseRecorder {
             node: self.connection_state.worker.node.clone(),
             account: account.name.clone(),
-            key: keyed.own.key,
+            key: request_key.current.key,
             status: response.status(),
             headers: response.headers().clone(),
         };
         let (limit, timeout) = (self.policy.server.max_body.max(MAX_ERROR_BODY), self.policy.upstream.timeout);
         let body = response.body_mut();
         if body.size_hint().exact().is_some_and(|length| length <= MAX_ERROR_BODY as u64) {
-            discard_body::within(timeout, body.peek(MAX_ERROR_BODY)).await;
-            return recording.finish(body.whole().map(|bytes| &bytes[..])).await;
+            discard_body::lazy_timeout(timeout, body.peek(MAX_ERROR_BODY)).await;
+            return recorder.finish(body.whole().map(|bytes| &bytes[..])).await;
         }
         let (frames, relayed) = mpsc::channel(1);
-        let source = std::mem::replace(body, Body::streaming(Watched::relayed(relayed)));
-        spawn_local(recording.relay(source, frames, limit, timeout));
+        let source = std::mem::replace(body, Body::streaming(TrackedBody::relayed(relayed)));
+        spawn_local(recorder.relay(source, frames, limit, timeout));
     }
 }
 
-pub(super) fn replayed(mut response: Response<Body>) -> Response<Body> {
+pub(super) fn mark_replayed(mut response: Response<Body>) -> Response<Body> {
     response.headers_mut().insert("paceline-replayed", HeaderValue::from_static("true"));
     response
 }
 
 /// An answer whose head is known, and whose body may be still to come.
-struct Recording {
+struct ResponseRecorder {
     node: Arc<Node>,
     account: CompactString,
     key: [u8; 32],
@@ -128,7 +137,7 @@ struct Recording {
     headers: HeaderMap,
 }
 
-impl Recording {
+impl ResponseRecorder {
     /// Passes each frame on as it comes, and reads to the end even if the caller has gone. The answer is stored before
     /// the caller can see that it has ended, so that a repeat just after it is not told that it is in progress.
     async fn relay(
@@ -138,8 +147,8 @@ impl Recording {
         limit: usize,
         timeout: Span,
     ) {
-        let mut kept = Vec::new();
-        let (last, is_whole) = loop {
+        let mut recorded = Vec::new();
+        let (last, is_complete) = loop {
             let abandoned = async {
                 caller.closed().await;
                 tokio::time::sleep(timeout.into()).await;
@@ -152,14 +161,14 @@ impl Recording {
                 let has_ended = frame.is_none();
                 break (frame, has_ended);
             };
-            kept.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
-            if kept.len() > limit || frame.is_trailers() || source.is_end_stream() {
-                break (Some(Ok(frame)), kept.len() <= limit);
+            recorded.extend_from_slice(frame.data_ref().map_or(&[], |data| data));
+            if recorded.len() > limit || frame.is_trailers() || source.is_end_stream() {
+                break (Some(Ok(frame)), recorded.len() <= limit);
             }
             _ = caller.send(Ok(frame)).await;
         };
-        self.finish(is_whole.then_some(&kept)).await;
-        drop(kept);
+        self.finish(is_complete.then_some(&recorded)).await;
+        drop(recorded);
 
         let mut next = last;
         while let Some(frame) = next {
@@ -208,7 +217,7 @@ fn unseal(secret: &Secret, account: &str, sealed: &[u8]) -> Option<Response<Body
 }
 
 /// Whether a stored answer is a refusal, other than a throttle, after which nothing had happened.
-pub(super) fn is_a_final_refusal(secret: &Secret, account: &str, sealed: &[u8]) -> bool {
+pub(super) fn is_final_refusal(secret: &Secret, account: &str, sealed: &[u8]) -> bool {
     unseal(secret, account, sealed).is_some_and(|answer| {
         answer.status() != StatusCode::TOO_MANY_REQUESTS
             && answer.headers().get(&OUTCOME_HEADER) == Outcome::Refused.header().as_ref()

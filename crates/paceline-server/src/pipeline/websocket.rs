@@ -17,7 +17,7 @@ pub(super) fn is_requested(head: &Parts) -> bool {
 }
 
 /// Passes the upstream's 101 on, and from then on copies bytes both ways. Whatever its body holds is held to the end.
-pub(super) fn join(client: OnUpgrade, response: &mut Response<Body>, connection_state: Rc<ConnectionState>) {
+pub(super) fn spawn_tunnel(client: OnUpgrade, response: &mut Response<Body>, connection_state: Rc<ConnectionState>) {
     let (body, upstream) = (std::mem::take(response.body_mut()), hyper::upgrade::on(response));
     tokio::task::spawn_local(async move {
         let _held = (connection_state, body);

@@ -36,7 +36,7 @@ pub fn reply(fields: &Fields, id: &str, created: Wall, business: Option<&str>, s
 }
 
 /// A stored message, in the states that YCloud's own have.
-pub fn shown(id: &str, message: &Message, business: Option<&str>) -> Option<Vec<u8>> {
+pub fn status_reply(id: &str, message: &Message, business: Option<&str>) -> Option<Vec<u8>> {
     let state = message.state.name().to_ascii_uppercase();
     let code = message.receipt.note.as_deref().filter(|_| message.state == State::Failed).unwrap_or(&state);
     let status: &[_] = match message.state {

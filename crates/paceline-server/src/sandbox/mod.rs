@@ -15,7 +15,7 @@ use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode, Uri};
-use numbers::Numbers;
+use numbers::NumberLimiter;
 use parking_lot::Mutex;
 use replies::{Channel, SandboxError};
 use serde_json::{Value, json};
@@ -24,16 +24,16 @@ use tokio::net::TcpListener;
 use crate::node::Node;
 
 /// How many bytes of recent WhatsApp messages can be looked up.
-const REMEMBERED: usize = 8 << 20;
+const MAX_REPLY_BYTES: usize = 8 << 20;
 
 struct Sandbox {
-    numbers: Numbers,
-    messages: Mutex<Messages>,
+    numbers: NumberLimiter,
+    recent_replies: Mutex<RecentReplies>,
 }
 
 /// Replies by the key that sent them and their id.
 #[derive(Default)]
-struct Messages {
+struct RecentReplies {
     replies: HashMap<(Option<HeaderValue>, String), Bytes>,
     oldest_first: VecDeque<(Option<HeaderValue>, String)>,
     bytes: usize,
@@ -56,8 +56,8 @@ pub(crate) async fn start(node: Arc<Node>) -> Result<Uri> {
         .fallback(async || {
             SandboxError::not_found("The sandbox has the five sends, the message look-up and /v2/balance.")
         })
-        .layer(axum::middleware::map_response(disclaim))
-        .with_state(Arc::new(Sandbox { numbers: Numbers::new(node), messages: Mutex::default() }));
+        .layer(axum::middleware::map_response(add_sandbox_header))
+        .with_state(Arc::new(Sandbox { numbers: NumberLimiter::new(node), recent_replies: Mutex::default() }));
 
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.context("cannot start the sandbox")?;
     let url = format!("http://{}", listener.local_addr()?).parse()?;
@@ -65,7 +65,7 @@ pub(crate) async fn start(node: Arc<Node>) -> Result<Uri> {
     Ok(url)
 }
 
-async fn disclaim(mut response: Response) -> Response {
+async fn add_sandbox_header(mut response: Response) -> Response {
     response.headers_mut().insert("paceline-sandbox", HeaderValue::from_static("nothing is really sent"));
     response
 }
@@ -76,16 +76,16 @@ async fn send(
     headers: HeaderMap,
     body: Bytes,
 ) -> Result<Response, SandboxError> {
-    let queued_as = headers.get("paceline-message-id").and_then(|id| id.to_str().ok());
-    let id = queued_as.map_or_else(|| format!("{:024x}", fastrand::u128(..) >> 32), String::from);
+    let queue_id = headers.get("paceline-message-id").and_then(|id| id.to_str().ok());
+    let id = queue_id.map_or_else(|| format!("{:024x}", fastrand::u128(..) >> 32), String::from);
     let reply = channel.reply(&body, &id)?;
     if channel != Channel::WhatsApp {
         return Ok(Json(reply).into_response());
     }
-    if !sandbox.numbers.admits(reply["from"].as_str().unwrap_or_default()) {
-        return Err(SandboxError::over_the_ceiling());
+    if !sandbox.numbers.try_acquire(reply["from"].as_str().unwrap_or_default()) {
+        return Err(SandboxError::throttled());
     }
-    sandbox.messages.lock().remember((key_of(&headers), id), reply.to_string().into());
+    sandbox.recent_replies.lock().remember((api_key(&headers), id), reply.to_string().into());
     let is_upgraded = sandbox.numbers.is_upgraded(reply["from"].as_str().unwrap_or_default());
     Ok((is_upgraded.then_some([("paceline-plan", "sender=high_throughput")]), Json(reply)).into_response())
 }
@@ -101,7 +101,7 @@ async fn send_through_meta(
     sandbox: State<Arc<Sandbox>>,
     Path((_, number)): Path<(String, String)>,
 ) -> (StatusCode, Json<Value>) {
-    if !sandbox.numbers.admits(&number) {
+    if !sandbox.numbers.try_acquire(&number) {
         return (StatusCode::BAD_REQUEST, Json(json!({ "error": { "code": 130429, "message": "Rate limit hit" } })));
     }
     let id = format!("wamid.{:032x}", fastrand::u128(..));
@@ -113,7 +113,7 @@ async fn look_up(
     headers: HeaderMap,
     Path(id): Path<String>,
 ) -> Result<Json<Value>, SandboxError> {
-    let reply = sandbox.messages.lock().replies.get(&(key_of(&headers), id)).cloned();
+    let reply = sandbox.recent_replies.lock().replies.get(&(api_key(&headers), id)).cloned();
     let mut message: Value = reply
         .and_then(|reply| serde_json::from_slice(&reply).ok())
         .ok_or_else(|| SandboxError::not_found("The sandbox remembers no such message."))?;
@@ -122,16 +122,16 @@ async fn look_up(
 }
 
 /// A copy, because the value itself would keep its connection's whole buffer alive.
-fn key_of(headers: &HeaderMap) -> Option<HeaderValue> {
+fn api_key(headers: &HeaderMap) -> Option<HeaderValue> {
     HeaderValue::from_bytes(headers.get("x-api-key")?.as_bytes()).ok()
 }
 
-impl Messages {
+impl RecentReplies {
     fn remember(&mut self, name: (Option<HeaderValue>, String), reply: Bytes) {
         self.bytes += reply.len();
         self.bytes -= self.replies.insert(name.clone(), reply).map_or(0, |earlier| earlier.len());
         self.oldest_first.push_back(name);
-        while let Some(oldest) = self.oldest_first.pop_front_if(|_| self.bytes > REMEMBERED) {
+        while let Some(oldest) = self.oldest_first.pop_front_if(|_| self.bytes > MAX_REPLY_BYTES) {
             self.bytes -= self.replies.remove(&oldest).map_or(0, |reply| reply.len());
         }
     }

@@ -14,18 +14,18 @@ use parking_lot::Mutex;
 
 use crate::node::Node;
 
-const USUAL_CEILING: u32 = 80;
+const DEFAULT_CEILING: u32 = 80;
 const MAX_NUMBERS: usize = 5_000_000;
 const MAX_UPGRADED: usize = 100_000;
 
-pub(super) struct Numbers {
+pub(super) struct NumberLimiter {
     node: Arc<Node>,
     counters: Counters,
     by_ceiling: Mutex<HashMap<u32, Arc<LimitSet>>>,
     upgraded: Mutex<HashSet<CompactString>>,
 }
 
-impl Numbers {
+impl NumberLimiter {
     pub fn new(node: Arc<Node>) -> Self {
         Self {
             node,
@@ -45,7 +45,7 @@ impl Numbers {
         phone(sender).is_some_and(|sender| self.upgraded.lock().contains(&sender))
     }
 
-    pub fn admits(&self, sender: &str) -> bool {
+    pub fn try_acquire(&self, sender: &str) -> bool {
         let (ceiling, sender) = (self.ceiling(sender), phone(sender).unwrap_or_else(|| sender.into()));
         let limits = || LimitSet::keyed(None, vec![Limit::token_bucket(ceiling, Duration::from_secs(1))]);
         let mut by_ceiling = self.by_ceiling.lock();
@@ -60,7 +60,7 @@ impl Numbers {
             _ if self.is_upgraded(sender) => 1_000,
             Some(("high_throughput", _)) => 1_000,
             Some(("coexistence", _)) => 20,
-            _ => USUAL_CEILING,
+            _ => DEFAULT_CEILING,
         }
     }
 }

@@ -35,8 +35,9 @@ impl Channel {
 
     /// The answer to a send: the request's fields, and those that the API adds.
     pub fn reply(self, body: &[u8], id: &str) -> Result<Value, SandboxError> {
-        let mut fields: Map<String, Value> = serde_json::from_slice(body)
-            .map_err(|error| SandboxError::bad("BAD_REQUEST", format!("The body is not a JSON object: {error}.")))?;
+        let mut fields: Map<String, Value> = serde_json::from_slice(body).map_err(|error| {
+            SandboxError::bad_request("BAD_REQUEST", format!("The body is not a JSON object: {error}."))
+        })?;
         for name in ["from", "to"] {
             if let Some(number) = fields.get_mut(name).filter(|value| value.is_u64()) {
                 *number = number.to_string().into();
@@ -45,7 +46,10 @@ impl Channel {
         let has = |name: &str| fields.get(name).is_some_and(Value::is_string);
         let no_recipient = (!has("to") && !has("recipient")).then_some(&"to");
         if let Some(name) = self.required().iter().find(|name| !has(name)).or(no_recipient) {
-            return Err(SandboxError::bad("PARAM_MISSING", format!("The field {name} is required, as a string.")));
+            return Err(SandboxError::bad_request(
+                "PARAM_MISSING",
+                format!("The field {name} is required, as a string."),
+            ));
         }
         fields.retain(|name, value| !value.is_null() && !self.not_echoed().contains(&name.as_str()));
 
@@ -53,7 +57,7 @@ impl Channel {
         reply["id"] = id.into();
         reply["createTime"] = format!("{:.3}", jiff::Timestamp::now()).into();
         match self {
-            Self::Email => mailboxes(&mut reply),
+            Self::Email => expand_mailboxes(&mut reply),
             Self::Sms | Self::Voice => reply["status"] = "accepted".into(),
             Self::WhatsApp => (reply["status"], reply["wabaId"]) = ("accepted".into(), "sandbox".into()),
         }
@@ -62,7 +66,7 @@ impl Channel {
 }
 
 /// An email is sent with addresses in strings, and answered with objects.
-fn mailboxes(email: &mut Value) {
+fn expand_mailboxes(email: &mut Value) {
     email["from"] = mailbox(email["from"].as_str().unwrap_or_default());
     for name in ["to", "cc", "bcc", "replyTo"] {
         if let Some(list) = email.get(name).and_then(Value::as_str) {
@@ -81,7 +85,7 @@ fn mailbox(text: &str) -> Value {
 pub(super) struct SandboxError(StatusCode, Value);
 
 impl SandboxError {
-    fn bad(code: &str, message: String) -> Self {
+    fn bad_request(code: &str, message: String) -> Self {
         Self(StatusCode::BAD_REQUEST, json!({ "code": code, "message": message }))
     }
 
@@ -89,7 +93,7 @@ impl SandboxError {
         Self(StatusCode::NOT_FOUND, json!({ "code": "NOT_FOUND", "message": message }))
     }
 
-    pub fn over_the_ceiling() -> Self {
+    pub fn throttled() -> Self {
         let message = "This number is over its throughput.";
         let meta = json!({ "code": "130429", "message": message });
         Self(

@@ -16,9 +16,9 @@ pub(super) const TICK: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct CoarseTimeout(RefCell<Slab<Option<Waker>>>);
 
-struct Place<'p>(&'p CoarseTimeout, usize);
+struct Registration<'p>(&'p CoarseTimeout, usize);
 
-impl Drop for Place<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
         self.0.0.borrow_mut().remove(self.1);
     }
@@ -30,14 +30,14 @@ impl CoarseTimeout {
     }
 
     /// Waits for `answer` until the next tick.
-    pub async fn briefly<T>(&self, mut answer: Pin<&mut impl Future<Output = T>>) -> Option<T> {
-        let mut place = None;
+    pub async fn until_next_tick<T>(&self, mut work: Pin<&mut impl Future<Output = T>>) -> Option<T> {
+        let mut registration = None;
         poll_fn(|cx| {
-            if let Poll::Ready(answer) = answer.as_mut().poll(cx) {
-                return Poll::Ready(Some(answer));
+            if let Poll::Ready(work) = work.as_mut().poll(cx) {
+                return Poll::Ready(Some(work));
             }
-            let Place(_, index) =
-                place.get_or_insert_with(|| Place(self, self.0.borrow_mut().insert(Some(cx.waker().clone()))));
+            let Registration(_, index) = registration
+                .get_or_insert_with(|| Registration(self, self.0.borrow_mut().insert(Some(cx.waker().clone()))));
             if self.0.borrow()[*index].is_some() { Poll::Pending } else { Poll::Ready(None) }
         })
         .await
@@ -45,21 +45,21 @@ impl CoarseTimeout {
 }
 
 /// Waits for `answer`, of whose `coarse_timeout` some is `spent`; for longer only while the request's body keeps moving.
-pub(super) async fn patiently<T>(
-    answer: impl Future<Output = T>,
-    coarse_timeout: Span,
+pub(super) async fn precise_timeout<T>(
+    work: impl Future<Output = T>,
+    timeout: Span,
     spent: Span,
     upload: Option<&Cell<u64>>,
 ) -> Option<T> {
     // An upload is looked at several times in one `coarse_timeout`, so that the wait after its last byte is about right.
-    let (steps, step) = if upload.is_some() { (8, Span(coarse_timeout.0 / 8)) } else { (1, coarse_timeout - spent) };
-    let (mut answer, mut frames, mut still_for) = (pin!(answer), 0, 0);
-    while still_for < steps {
-        if let Ok(answer) = tokio::time::timeout(step.into(), &mut answer).await {
-            return Some(answer);
+    let (steps, step) = if upload.is_some() { (8, Span(timeout.0 / 8)) } else { (1, timeout - spent) };
+    let (mut work, mut frames, mut idle_steps) = (pin!(work), 0, 0);
+    while idle_steps < steps {
+        if let Ok(work) = tokio::time::timeout(step.into(), &mut work).await {
+            return Some(work);
         }
         let moved = upload.is_some_and(|upload| std::mem::replace(&mut frames, upload.get()) != frames);
-        still_for = if moved { 0 } else { still_for + 1 };
+        idle_steps = if moved { 0 } else { idle_steps + 1 };
     }
     None
 }

@@ -9,24 +9,24 @@ use std::error::Error;
 
 use paceline_core::judge::Outcome;
 pub(crate) use pool::Pool;
-pub(crate) use sent::Sent;
+pub(crate) use sent::SentAttempt;
 pub(crate) use target::{Target, join_cookies};
 
-use crate::listener::Watched;
+use crate::listener::TrackedBody;
 
 /// A body in either direction.
-pub(crate) type Body = paceline_engine::Body<Watched>;
+pub(crate) type Body = paceline_engine::Body<TrackedBody>;
 
 /// Why there is no answer.
 #[derive(Debug)]
-pub(crate) struct Failure {
+pub(crate) struct SendError {
     /// False only when it is certain that the upstream did not act on the request.
     pub maybe_sent: bool,
     pub timed_out: bool,
     pub cause: String,
 }
 
-impl Failure {
+impl SendError {
     pub fn outcome(&self) -> Outcome {
         if self.maybe_sent { Outcome::Unknown } else { Outcome::NotSent }
     }
@@ -45,7 +45,7 @@ impl Failure {
         Self { maybe_sent: !unprocessed, ..Self::not_sent(error) }
     }
 
-    fn held_back() -> Self {
+    fn cancelled() -> Self {
         Self { maybe_sent: false, timed_out: false, cause: "it was held back before it was written".into() }
     }
 
@@ -57,9 +57,9 @@ impl Failure {
 
 /// Runs hyper's tasks on the thread that asks.
 #[derive(Clone, Copy)]
-pub(crate) struct OnThisThread;
+pub(crate) struct LocalExecutor;
 
-impl<F: Future + 'static> hyper::rt::Executor<F> for OnThisThread {
+impl<F: Future + 'static> hyper::rt::Executor<F> for LocalExecutor {
     fn execute(&self, task: F) {
         tokio::task::spawn_local(task);
     }

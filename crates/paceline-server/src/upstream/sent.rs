@@ -9,17 +9,17 @@ use paceline_core::judge::{Attempt, Judge};
 use paceline_core::policy::Upstream;
 use paceline_engine::pacing::MAX_ERROR_BODY;
 
-use super::{Body, Failure, Pool};
+use super::{Body, Pool, SendError};
 use crate::listener::ConnectionState;
 
-pub(crate) struct Sent {
-    pub answer: Result<Response<Body>, Failure>,
-    beginning: Bytes,
+pub(crate) struct SentAttempt {
+    pub result: Result<Response<Body>, SendError>,
+    body_prefix: Bytes,
 }
 
-impl Sent {
+impl SentAttempt {
     /// Sends a request once. `depart` is called just before it is written.
-    pub async fn once(
+    pub async fn send(
         pool: &Rc<Pool>,
         request: Request<Body>,
         settings: &Upstream,
@@ -31,17 +31,17 @@ impl Sent {
             depart();
             true
         };
-        let mut answer = pool.send(request, settings, Some(connection_state), may_write).await;
-        let beginning = match &mut answer {
-            Ok(response) if judge.needs_body(AnswerHead::of(response)) => beginning(response, settings).await,
+        let mut result = pool.send(request, settings, Some(connection_state), may_write).await;
+        let body_prefix = match &mut result {
+            Ok(response) if judge.needs_body(AnswerHead::of(response)) => read_body_prefix(response, settings).await,
             _ => Bytes::new(),
         };
-        Self { answer, beginning }
+        Self { result, body_prefix }
     }
 
     pub fn attempt(&self) -> Attempt<'_> {
-        match &self.answer {
-            Ok(response) => Attempt::Answered { head: AnswerHead::of(response), body: &self.beginning },
+        match &self.result {
+            Ok(response) => Attempt::Answered { head: AnswerHead::of(response), body: &self.body_prefix },
             Err(failure) if failure.maybe_sent => Attempt::MaybeSent,
             Err(_) => Attempt::NotSent,
         }
@@ -55,14 +55,14 @@ impl Pool {
         request: Request<Bytes>,
         settings: &Upstream,
         may_write: impl FnMut() -> bool,
-    ) -> Result<Response<Bytes>, Failure> {
+    ) -> Result<Response<Bytes>, SendError> {
         let mut response = self.send(request.map(Body::from), settings, None, may_write).await?;
-        let body = beginning(&mut response, settings).await;
+        let body = read_body_prefix(&mut response, settings).await;
         // A copy, because the bytes themselves would keep the connection's buffer alive.
         Ok(response.map(|_| Bytes::copy_from_slice(&body[..body.len().min(MAX_ERROR_BODY)])))
     }
 }
 
-async fn beginning(response: &mut Response<Body>, settings: &Upstream) -> Bytes {
+async fn read_body_prefix(response: &mut Response<Body>, settings: &Upstream) -> Bytes {
     tokio::time::timeout(settings.timeout.into(), response.body_mut().peek(MAX_ERROR_BODY)).await.unwrap_or_default()
 }

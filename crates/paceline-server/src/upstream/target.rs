@@ -17,8 +17,8 @@ use tokio::net::TcpStream;
 use tokio::task::spawn_local;
 use tokio_rustls::TlsConnector;
 
-use super::{Body, OnThisThread};
-use crate::write_batch::Socket;
+use super::{Body, LocalExecutor};
+use crate::write_batch::BatchedStream;
 use crate::{tls, wake_filter};
 
 pub(crate) struct Target {
@@ -28,18 +28,18 @@ pub(crate) struct Target {
     address: (String, u16),
     /// Without a closing slash.
     base_path: String,
-    tls: Option<Secure>,
+    tls: Option<TlsSettings>,
     plain_http2: bool,
 }
 
-struct Secure {
+struct TlsSettings {
     name: ServerName<'static>,
     any_version: TlsConnector,
     /// For upgrades, which only HTTP/1.1 has.
     http1_only: TlsConnector,
 }
 
-pub(super) enum Sender {
+pub(super) enum RequestSender {
     Http1(http1::SendRequest<Body>),
     Http2(http2::SendRequest<Body>),
 }
@@ -48,7 +48,7 @@ impl Target {
     pub fn new(url: &Uri, settings: &Upstream) -> Result<Self> {
         let (scheme, authority) = url.scheme().zip(url.authority()).context("the upstream's URL has no host")?;
         let (host, is_tls) = (authority.host().trim_matches(['[', ']']).to_owned(), *scheme == Scheme::HTTPS);
-        let secure = || -> Result<Secure> {
+        let secure = || -> Result<TlsSettings> {
             let config = tls::client(settings.ca_file.as_deref())?;
             let offering = |protocols: &[&[u8]]| {
                 let mut config = config.clone();
@@ -56,7 +56,7 @@ impl Target {
                 TlsConnector::from(Arc::new(config))
             };
             let name = host.clone().try_into().with_context(|| format!("{host} is not a host's name"))?;
-            Ok(Secure {
+            Ok(TlsSettings {
                 name,
                 any_version: offering(&[tls::HTTP_2, tls::HTTP_1]),
                 http1_only: offering(&[tls::HTTP_1]),
@@ -74,7 +74,7 @@ impl Target {
     }
 
     /// The path and query that the upstream will see. Whatever host the request named is dropped.
-    pub fn locate(&self, uri: Uri) -> Option<Uri> {
+    pub fn upstream_uri(&self, uri: Uri) -> Option<Uri> {
         if !uri.path().starts_with('/') {
             return None;
         }
@@ -86,19 +86,19 @@ impl Target {
     }
 
     /// The path that a client asks for, for the upstream to see `path`.
-    pub fn as_asked<'p>(&self, path: &'p str) -> &'p str {
+    pub fn client_path<'p>(&self, path: &'p str) -> &'p str {
         path.strip_prefix(&self.base_path).unwrap_or(path)
     }
 
     /// Addresses a request in the way of the connection's version.
-    pub(super) fn address(&self, request: &mut Request<Body>, sender: &Sender) {
-        let is_http2 = matches!(sender, Sender::Http2(_));
+    pub(super) fn set_destination(&self, request: &mut Request<Body>, sender: &RequestSender) {
+        let is_http2 = matches!(sender, RequestSender::Http2(_));
         if is_http2 || request.uri().authority().is_some() {
             let mut parts = std::mem::take(request.uri_mut()).into_parts();
             (parts.scheme, parts.authority) = is_http2.then(|| (self.scheme.clone(), self.authority.clone())).unzip();
             *request.uri_mut() = Uri::from_parts(parts).expect("it has a path, and a scheme only with a host");
         }
-        let came_as =
+        let client_version =
             std::mem::replace(request.version_mut(), if is_http2 { Version::HTTP_2 } else { Version::HTTP_11 });
         let has_no_length = !request.body().is_end_stream() && request.body().size_hint().exact().is_none();
         let headers = request.headers_mut();
@@ -111,15 +111,15 @@ impl Target {
             // hyper would take a GET without this for one with no body.
             headers.insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
         }
-        if came_as == Version::HTTP_2 {
+        if client_version == Version::HTTP_2 {
             join_cookies(headers);
         }
     }
 
-    pub(super) async fn connect(&self, http1_only: bool) -> Result<Sender, Box<dyn Error>> {
+    pub(super) async fn connect(&self, http1_only: bool) -> Result<RequestSender, Box<dyn Error>> {
         let stream = TcpStream::connect((self.address.0.as_str(), self.address.1)).await?;
         stream.set_nodelay(true)?;
-        let stream = Socket::new(stream);
+        let stream = BatchedStream::new(stream);
         let Some(secure) = &self.tls else { return Ok(handshake(stream, self.plain_http2 && !http1_only).await?) };
         let connector = if http1_only { &secure.http1_only } else { &secure.any_version };
         let stream = connector.connect(secure.name.clone(), stream).await?;
@@ -139,17 +139,17 @@ pub(crate) fn join_cookies(headers: &mut HeaderMap) {
 async fn handshake(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     is_http2: bool,
-) -> hyper::Result<Sender> {
+) -> hyper::Result<RequestSender> {
     let stream = TokioIo::new(stream);
     if is_http2 {
-        let mut builder = http2::Builder::new(OnThisThread);
+        let mut builder = http2::Builder::new(LocalExecutor);
         // Without pings, a connection that died silently would swallow every request given to it.
         builder.timer(TokioTimer::new()).keep_alive_interval(std::time::Duration::from_secs(300));
         let (sender, connection) = builder.handshake(stream).await?;
         spawn_local(connection);
-        return Ok(Sender::Http2(sender));
+        return Ok(RequestSender::Http2(sender));
     }
     let (sender, connection) = http1::Builder::new().writev(false).handshake(stream).await?;
-    spawn_local(wake_filter::gated(|| connection.with_upgrades()));
-    Ok(Sender::Http1(sender))
+    spawn_local(wake_filter::filtered(|| connection.with_upgrades()));
+    Ok(RequestSender::Http1(sender))
 }

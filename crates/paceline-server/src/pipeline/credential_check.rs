@@ -10,30 +10,30 @@ use paceline_queue::drain::Verification;
 use super::Exchange;
 
 impl Exchange<'_> {
-    pub(super) async fn prove(&mut self, route: &Route, account: &Account) -> Result<(), Problem<'static>> {
+    pub(super) async fn verify_credential(&mut self, route: &Route, account: &Account) -> Result<(), Problem<'static>> {
         let (worker, auth) = (&self.connection_state.worker, &self.policy.auth);
         let engine = &worker.node.engine;
         if account.is_anonymous() || !route.auth || auth.names_accounts() || engine.is_proven(&account.name) {
             return Ok(());
         }
         let verify = async {
-            let verified = worker.node.verify(&worker.pool, &account.name, &self.head.headers).await;
-            if verified == Some(Verification::Accepted) {
+            let verification = worker.node.verify(&worker.pool, &account.name, &self.head.headers).await;
+            if verification == Some(Verification::Accepted) {
                 engine.prove(&account.name);
             }
-            verified
+            verification
         };
         let unchecked = |wait| {
             Problem::new(ProblemKind::Unavailable, "The credential cannot be checked just now.").retry_after(wait)
         };
-        let verified = Box::pin(worker.node.verifications.share(&account.name, verify)).await;
+        let verification = Box::pin(worker.node.verifications.share(&account.name, verify)).await;
         // The upstream's refusal of a credential is charged like any answer of its own, or guessing keys would be free.
-        self.upstream_said = match verified {
+        self.upstream_status = match verification {
             Some(Verification::Unauthorized) => Some(StatusCode::UNAUTHORIZED),
             Some(Verification::Refused(StatusCode::FORBIDDEN)) => Some(StatusCode::FORBIDDEN),
             _ => None,
         };
-        match verified {
+        match verification {
             Some(Verification::Accepted) => Ok(()),
             // A caller's keys are its own, so there is nobody to keep from filling its disk.
             Some(Verification::Throttled(_)) if self.policy.side == Side::Caller => Ok(()),
