@@ -1,4 +1,4 @@
-//! TLS settings for both sides.
+//! This module builds the rustls configurations for the listener and for outgoing connections, on one crypto provider.
 
 use std::sync::Arc;
 
@@ -11,7 +11,9 @@ use rustls::{ClientConfig, ServerConfig};
 use rustls_platform_verifier::Verifier;
 use tokio_rustls::TlsAcceptor;
 
+/// The ALPN id of HTTP/2.
 pub(crate) const HTTP_2: &[u8] = b"h2";
+/// The ALPN id of HTTP/1.1.
 pub(crate) const HTTP_1: &[u8] = b"http/1.1";
 
 #[expect(deprecated, reason = "ring lacks post-quantum key exchange, but builds in seconds with a C compiler alone")]
@@ -19,6 +21,7 @@ fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
+/// Builds the listener's acceptor, which offers HTTP/2 and HTTP/1.1.
 pub(crate) fn acceptor(Tls { cert, key }: &Tls) -> Result<TlsAcceptor> {
     let private_key =
         PrivateKeyDer::from_pem_file(key).with_context(|| format!("cannot read a private key from {key}"))?;
@@ -31,9 +34,10 @@ pub(crate) fn acceptor(Tls { cert, key }: &Tls) -> Result<TlsAcceptor> {
     Ok(Arc::new(config).into())
 }
 
-/// Trusts the system's authorities, and those in `ca_file`.
+/// Builds a client configuration that trusts the system's certificate authorities, and those in `ca_file`.
 pub(crate) fn client(ca_file: Option<&str>) -> Result<ClientConfig> {
-    let (provider, roots) = (provider(), ca_file.map(certificates).transpose()?);
+    let provider = provider();
+    let roots = ca_file.map(certificates).transpose()?;
     let verifier = Verifier::new_with_extra_roots(roots.unwrap_or_default(), provider.clone())
         .context("cannot load the system's certificate authorities; name a file of them in [upstream] ca_file")?;
     let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;

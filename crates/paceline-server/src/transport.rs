@@ -1,4 +1,7 @@
-//! The thread that drains the queue, with an upstream pool of its own.
+//! This module connects the queue's drain to the gateway's upstream client, policy and metrics.
+//!
+//! The queue crate has no HTTP client, so it sends through the [`drain::Transport`] trait. The drain has a thread and a
+//! pool of its own, so a backlog never takes a worker's connections.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -25,6 +28,7 @@ struct Transport {
     recorder: Recorder,
 }
 
+/// Drains the queue on the current thread until `stopping` is cancelled.
 pub(crate) async fn drain(node: Arc<Node>, target: Arc<Target>, stopping: CancellationToken) {
     drain::run(Transport { recorder: node.metrics.recorder(), node, pool: Pool::new(target) }, stopping).await;
 }

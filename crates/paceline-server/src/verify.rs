@@ -1,4 +1,6 @@
-//! `auth.verify`: the policy's harmless call, which tells whether a credential is good and the upstream is there.
+//! This module makes the policy's `auth.verify` call, a harmless request that probes the upstream.
+//!
+//! The response shows whether a credential is good and whether the upstream is up, without putting a message at risk.
 
 use std::rc::Rc;
 
@@ -14,11 +16,11 @@ use paceline_queue::drain::Verification;
 use crate::node::Node;
 use crate::upstream::Pool;
 
-/// Whoever needs the answer has something better to do than to wait for a spent quota.
+/// The longest wait for a turn. If the quota is spent for longer, the result is [`Verification::Throttled`].
 const MAX_WAIT: Span = Span::secs(2);
 
 impl Node {
-    /// Makes the call once, in its turn like any other. `None` if the policy has no such call.
+    /// Makes the call once, paced like any other request. Returns `None` if the policy has no such call.
     pub async fn verify(&self, pool: &Rc<Pool>, account: &str, headers: &HeaderMap) -> Option<Verification> {
         let policy = self.policy.load_full();
         let request = policy.auth.verification(headers)?;
@@ -55,10 +57,10 @@ impl Node {
         let mut meter = retry_state.meter(&mut turn, head);
         meter.on_data(response.body());
         meter.on_end();
+        if judgement.throttle.is_some() {
+            return Some(Verification::Throttled(judgement.report.retry_after.unwrap_or(Span::SECOND)));
+        }
         Some(match judgement.outcome {
-            _ if judgement.throttle.is_some() => {
-                Verification::Throttled(judgement.report.retry_after.unwrap_or(Span::SECOND))
-            }
             Outcome::Succeeded if status.is_success() => {
                 self.queue.lane_status.note_acceptance(sent_at);
                 Verification::Accepted

@@ -1,4 +1,6 @@
-//! One client connection: the TLS handshake, then HTTP/1.1 or HTTP/2.
+//! This module drives one client connection: first the TLS handshake, if any, and then HTTP/1.1 or HTTP/2.
+//!
+//! Both stages watch for the worker's request to shut down, so a silent client cannot hold a connection open.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -28,9 +30,10 @@ pub(super) fn http_builder() -> HttpBuilder {
     http
 }
 
+/// Serves a connection until the client closes it or the worker shuts it down.
 pub(super) async fn serve(stream: BatchedStream, connection_state: Rc<ConnectionState>) {
     let Some(tls) = &connection_state.worker.tls else { return serve_http(stream, &connection_state).await };
-    // Boxed, so that plain connections do not carry the room for it.
+    // The TLS future is boxed, so that it does not enlarge the task of a plain connection.
     Box::pin(async {
         let handshake = tokio::select! {
             handshake = tls.accept(stream) => handshake,
@@ -59,7 +62,7 @@ async fn serve_http(
             Poll::Ready(Shutdown::Graceful) => connection.as_mut().graceful_shutdown(),
             Poll::Pending => {}
         }
-        // A client that breaks its connection is no fault of ours to report.
+        // A connection error is the client's doing, and is not logged.
         connection.as_mut().poll(cx).map(drop)
     })
     .await;

@@ -1,42 +1,46 @@
-//! What a client's connection and the requests on it know about each other.
+//! This module holds the state that a client's connection shares with its requests and its worker.
+//!
+//! The state implements the idle timeout without a timer for each connection. The worker ticks every connection once a
+//! second, requests and bodies reset the count, and a connection is never closed as idle while a request is in
+//! progress.
 
 use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
-use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, Waker};
 
-use bytes::Bytes;
-use http::{HeaderValue, Version};
-use http_body::{Body, Frame, SizeHint};
-use hyper::body::Incoming;
+use http::HeaderValue;
 use paceline_core::policy::Policy;
 use paceline_engine::identity::KnownCaller;
-use tokio::sync::mpsc;
 
 use super::Worker;
-use crate::wake_filter;
 
-/// What the thread wants of a connection.
+/// How the worker wants a connection to close.
 #[derive(Clone, Copy)]
 pub(super) enum Shutdown {
-    /// Answer what has been asked, then close.
+    /// The connection finishes the requests in progress, and then closes.
     Graceful,
+    /// The connection closes at once.
     Immediate,
 }
 
+/// The state of one client connection, which counts towards `max_connections` for as long as the state lives.
 pub(crate) struct ConnectionState {
     pub worker: Rc<Worker>,
     pub peer: IpAddr,
+    /// The peer's address, formatted once for `X-Forwarded-For`.
     pub peer_header: HeaderValue,
+    /// The connection's latest caller, and the policy under which that caller was identified.
     known_caller: RefCell<(Weak<Policy>, KnownCaller)>,
-    /// Seconds without progress.
+    /// The seconds since the connection last made progress.
     idle_seconds: Cell<u64>,
-    /// Requests being worked on. They have time-outs of their own.
+    /// The number of requests in progress, which have timeouts of their own.
     busy: Cell<u32>,
+    /// A request to shut down that the connection's task has not yet seen.
     shutdown: Cell<Option<Shutdown>>,
+    /// The waker of the connection's task.
     waker: Cell<Option<Waker>>,
 }
 
@@ -60,21 +64,28 @@ impl ConnectionState {
         self.worker.tls.is_some()
     }
 
-    /// Lends out the connection's last credential, which is forgotten when the policy changes.
+    /// Gives `act` the connection's cached caller. The cache is cleared when the policy changes.
     pub fn with_known_caller<R>(&self, policy: &Arc<Policy>, act: impl FnOnce(&mut KnownCaller) -> R) -> R {
         let (cached_policy, known) = &mut *self.known_caller.borrow_mut();
         if cached_policy.as_ptr() != Arc::as_ptr(policy) {
-            (*cached_policy, *known) = (Arc::downgrade(policy), KnownCaller::default());
+            *cached_policy = Arc::downgrade(policy);
+            *known = KnownCaller::default();
         }
         act(known)
     }
 
-    /// Keeps the connection open for as long as the guard lives.
+    /// Suspends the idle timeout for as long as the guard lives.
     pub fn busy(&self) -> BusyGuard<'_> {
         self.busy.update(|busy| busy + 1);
         BusyGuard(self)
     }
 
+    /// Restarts the idle timeout.
+    pub(super) fn note_progress(&self) {
+        self.idle_seconds.set(0);
+    }
+
+    /// Counts one second, and closes the connection if it has been idle for more than `timeout` seconds.
     pub(super) fn tick(&self, timeout: u64) {
         self.idle_seconds.update(|seconds| if self.busy.get() > 0 { 0 } else { seconds + 1 });
         if self.idle_seconds.get() > timeout {
@@ -93,9 +104,10 @@ impl ConnectionState {
         }
     }
 
-    /// Always polled from the connection's one task, so its waker is stored once.
+    /// Takes a pending request to shut down. Only the connection's task polls this, so a stored waker is never stale.
     pub(super) fn poll_shutdown(&self, cx: &Context<'_>) -> Poll<Shutdown> {
-        self.waker.set(self.waker.take().or_else(|| Some(cx.waker().clone())));
+        let waker = self.waker.take().unwrap_or_else(|| cx.waker().clone());
+        self.waker.set(Some(waker));
         self.shutdown.take().map_or(Poll::Pending, Poll::Ready)
     }
 }
@@ -106,76 +118,12 @@ impl Drop for ConnectionState {
     }
 }
 
+/// Marks a request as in progress on a connection.
 pub(crate) struct BusyGuard<'l>(&'l ConnectionState);
 
 impl Drop for BusyGuard<'_> {
     fn drop(&mut self) {
         self.0.busy.update(|busy| busy - 1);
-        self.0.idle_seconds.set(0);
-    }
-}
-
-/// A body whose movement counts as progress on a client's connection.
-pub(crate) struct TrackedBody {
-    source: FrameSource,
-    connection_state: Option<Rc<ConnectionState>>,
-    /// How many frames have passed, for an upload whose time-out they put off.
-    frames: Option<Rc<Cell<u64>>>,
-}
-
-enum FrameSource {
-    Http1(Incoming),
-    Http2(Incoming),
-    /// Another task reads the body, and hands its frames on.
-    Relay(mpsc::Receiver<hyper::Result<Frame<Bytes>>>),
-}
-
-impl TrackedBody {
-    pub fn new(body: Incoming, version: Version, connection_state: Option<&Rc<ConnectionState>>) -> Self {
-        let source = if version < Version::HTTP_2 { FrameSource::Http1(body) } else { FrameSource::Http2(body) };
-        Self { source, connection_state: connection_state.cloned(), frames: None }
-    }
-
-    pub fn relayed(frames: mpsc::Receiver<hyper::Result<Frame<Bytes>>>) -> Self {
-        Self { source: FrameSource::Relay(frames), connection_state: None, frames: None }
-    }
-
-    fn incoming(&self) -> Option<&Incoming> {
-        match &self.source {
-            FrameSource::Http1(body) | FrameSource::Http2(body) => Some(body),
-            FrameSource::Relay(_) => None,
-        }
-    }
-
-    pub fn count_frames(&mut self) -> Rc<Cell<u64>> {
-        self.frames.get_or_insert_default().clone()
-    }
-}
-
-impl Body for TrackedBody {
-    type Data = Bytes;
-    type Error = hyper::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let frame = std::task::ready!(match &mut self.source {
-            FrameSource::Http1(body) => wake_filter::poll_frame(body, cx),
-            FrameSource::Http2(body) => Pin::new(body).poll_frame(cx),
-            FrameSource::Relay(frames) => frames.poll_recv(cx),
-        });
-        if let Some(connection_state) = &self.connection_state {
-            connection_state.idle_seconds.set(0);
-        }
-        if let Some(frames) = &self.frames {
-            frames.update(|frames| frames + 1);
-        }
-        Poll::Ready(frame)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.incoming().is_some_and(Incoming::is_end_stream)
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.incoming().map(Incoming::size_hint).unwrap_or_default()
+        self.0.note_progress();
     }
 }

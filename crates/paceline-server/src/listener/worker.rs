@@ -1,4 +1,6 @@
-//! One serving thread.
+//! A worker is one serving thread, with the state that its connections share.
+//!
+//! Only the worker's thread touches that state, so the state needs no locks and no atomic reference counts.
 
 use std::cell::RefCell;
 use std::net::SocketAddr;
@@ -25,13 +27,18 @@ use crate::write_batch::BatchedStream;
 
 type AcceptedConnection = (std::net::TcpStream, SocketAddr);
 
-/// Where a thread's connections come from.
+/// Where a worker's connections come from.
 pub(super) enum ConnectionSource {
+    /// The worker accepts connections, and shares them with the other workers through these channels.
     Accept(std::net::TcpListener, Vec<mpsc::Sender<AcceptedConnection>>),
+    /// The worker receives connections from the accepting worker.
     Receive(mpsc::Receiver<AcceptedConnection>),
 }
 
-/// Requests count references to this, and not to the `Arc` that every thread would write to.
+/// One worker's handle on the policy.
+///
+/// Requests clone an `Rc` of this handle, because cloning the policy's `Arc` would make all threads contend for its
+/// count.
 pub(crate) struct LocalPolicy {
     policy: Arc<Policy>,
     pub refusal_cache: RefusalCache,
@@ -54,6 +61,7 @@ impl std::ops::Deref for LocalPolicy {
 pub(crate) struct Worker {
     pub node: Arc<Node>,
     pub pool: Rc<Pool>,
+    /// The connections to the service that identifies callers, if the policy has such a look-up.
     pub lookup_pool: Option<Rc<Pool>>,
     pub recorder: Recorder,
     pub(super) tls: Option<TlsAcceptor>,
@@ -77,55 +85,65 @@ impl Worker {
         })
     }
 
-    /// The policy in force.
+    /// Returns the current policy. The first call after a reload replaces the worker's handle.
     pub fn policy(&self) -> Rc<LocalPolicy> {
-        let (current, mut local) = (self.node.policy.load(), self.policy.borrow_mut());
+        let current = self.node.policy.load();
+        let mut local = self.policy.borrow_mut();
         if !Arc::ptr_eq(&current, &local) {
             *local = LocalPolicy::new(current.clone());
         }
         local.clone()
     }
 
-    /// Serves until `draining`, and then until the last connection has finished.
+    /// Serves until `draining` is cancelled, and then waits for the open connections to finish.
+    ///
+    /// A receiving worker stops when the accepting worker does, because its channel then closes.
     pub(super) async fn serve(self: &Rc<Self>, source: ConnectionSource, draining: CancellationToken) {
         spawn_local(self.clone().close_stalled_connections());
         match source {
             ConnectionSource::Accept(listener, other_workers) => {
-                _ = draining.run_until_cancelled(self.accept(listener, other_workers)).await
+                draining.run_until_cancelled(self.accept(listener, other_workers)).await;
             }
             ConnectionSource::Receive(mut inbox) => {
                 while let Some((stream, peer)) = inbox.recv().await {
-                    _ = TcpStream::from_std(stream).map(|stream| self.spawn_connection(stream, peer));
+                    if let Ok(stream) = TcpStream::from_std(stream) {
+                        self.spawn_connection(stream, peer);
+                    }
                 }
             }
         }
-        self.connections
-            .borrow()
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|connection_state| connection_state.shut_down_gracefully());
+        for connection_state in self.connections.borrow().iter().filter_map(Weak::upgrade) {
+            connection_state.shut_down_gracefully();
+        }
         while self.connections.borrow().iter().any(|connection_state| connection_state.strong_count() > 0) {
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }
 
+    /// Accepts connections and distributes them round-robin. This worker keeps any that another has no capacity for.
     async fn accept(
         self: &Rc<Self>,
         listener: std::net::TcpListener,
         other_workers: Vec<mpsc::Sender<AcceptedConnection>>,
     ) {
         let listener = TcpListener::from_std(listener).expect("it was a tokio listener before");
+        // `None` stands for this worker's own turn.
         let mut turns = other_workers.iter().map(Some).chain([None]).cycle();
         loop {
             match listener.accept().await {
+                // Over the limit, the new connection is dropped, which closes it.
                 Ok(_) if self.node.connections.load(Relaxed) >= self.policy().server.max_connections => {}
                 Ok((stream, peer)) => match turns.next().flatten().and_then(|other| other.try_reserve().ok()) {
-                    Some(permit) => _ = stream.into_std().map(|stream| permit.send((stream, peer))),
+                    Some(permit) => {
+                        if let Ok(stream) = stream.into_std() {
+                            permit.send((stream, peer));
+                        }
+                    }
                     None => self.spawn_connection(stream, peer),
                 },
                 Err(error) if error.kind() == std::io::ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    // Usually out of descriptors: trying again at once would only spin.
+                    // The usual cause is a lack of file descriptors, so an immediate retry would only spin.
                     tracing::warn!(%error, "cannot accept a connection");
                     tokio::time::sleep(Duration::from_millis(250)).await;
                 }
@@ -139,13 +157,15 @@ impl Worker {
         spawn_local(wake_filter::filtered(|| connection::serve(BatchedStream::new(stream), connection_state)));
     }
 
-    /// One timer for all connections, in place of one for each request.
+    /// Ticks every connection's idle timeout once a second, and forgets the connections that have closed.
     async fn close_stalled_connections(self: Rc<Self>) {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
             let timeout = self.policy().server.client_timeout.ceil_secs();
             self.connections.borrow_mut().retain(|connection_state| {
-                connection_state.upgrade().map(|connection_state| connection_state.tick(timeout)).is_some()
+                let Some(connection_state) = connection_state.upgrade() else { return false };
+                connection_state.tick(timeout);
+                true
             });
         }
     }

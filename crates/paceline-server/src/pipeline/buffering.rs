@@ -1,4 +1,7 @@
-//! Reading a body into memory, within a time and within a bound on all such bodies together.
+//! This module reads a request's body into memory, for the steps that must parse, store or resend the body.
+//!
+//! Three settings of `[server]` bound the cost: `max_body` bounds one body, `max_buffered` bounds all large bodies
+//! together, and `client_timeout` bounds the wait.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,13 +11,14 @@ use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::time::Span;
 
 use super::Exchange;
-use super::discard_body::lazy_timeout;
+use super::lazy_timeout::lazy_timeout;
 
-/// A body of this size is always let in, so that large ones cannot crowd out ordinary requests.
+/// A body up to this size is exempt from `max_buffered`, so that large bodies cannot crowd out ordinary requests.
 const MAX_EXEMPT_BODY: usize = 16 << 10;
 
-/// One request's share of `[server] max_buffered`.
+/// One request's share of `[server] max_buffered`. Dropping the share releases its bytes.
 pub(super) struct BufferShare<'n> {
+    /// The bytes that all requests have reserved.
     total: &'n AtomicUsize,
     reserved: usize,
 }
@@ -24,12 +28,14 @@ impl<'n> BufferShare<'n> {
         Self { total, reserved: 0 }
     }
 
+    /// Grows the share to `bytes`, and returns false if that growth takes the total over `bound`.
     fn grow_to(&mut self, bytes: usize, bound: usize) -> bool {
         if bytes <= MAX_EXEMPT_BODY.max(self.reserved) {
             return true;
         }
-        let more = bytes - std::mem::replace(&mut self.reserved, bytes);
-        self.total.fetch_add(more, Relaxed) + more <= bound
+        let growth = bytes - self.reserved;
+        self.reserved = bytes;
+        self.total.fetch_add(growth, Relaxed) + growth <= bound
     }
 }
 
@@ -42,9 +48,10 @@ impl Drop for BufferShare<'_> {
 }
 
 impl Exchange<'_> {
-    /// Reads the body, unless it is over `max_body`.
+    /// Reads the body into memory. A body over `max_body` is no error: the rest of that body is left to stream.
     pub(super) async fn buffer(&mut self) -> Result<(), Problem<'static>> {
-        let (settings, mut fits) = (&self.policy.server, true);
+        let settings = &self.policy.server;
+        let mut fits = true;
         let read = self.body.read_while(settings.max_body, |bytes| {
             fits = self.buffer_share.grow_to(bytes, settings.max_buffered);
             fits
@@ -58,7 +65,7 @@ impl Exchange<'_> {
         }
     }
 
-    /// A body that must be understood, not just passed on.
+    /// Returns the whole body for parsing or storing, or the problem that makes the body unreadable.
     pub(super) async fn whole_body(&mut self) -> Result<Bytes, Problem<'static>> {
         self.buffer().await?;
         self.policy.readable_body(&self.head, self.body.whole()).cloned()

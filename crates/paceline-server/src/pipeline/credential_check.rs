@@ -1,4 +1,7 @@
-//! Nothing is stored for a credential that is not known to be good.
+//! This module checks a credential with the upstream before a message is queued for that credential.
+//!
+//! The upstream sees a queued message only later, so without the check anyone could fill the disk by inventing keys.
+//! Concurrent checks of one account share a single call (single flight).
 
 use http::StatusCode;
 use paceline_core::classify::Account;
@@ -10,8 +13,10 @@ use paceline_queue::drain::Verification;
 use super::Exchange;
 
 impl Exchange<'_> {
+    /// Succeeds if messages may be stored for `account`. Makes the `auth.verify` call if the credential is unproven.
     pub(super) async fn verify_credential(&mut self, route: &Route, account: &Account) -> Result<(), Problem<'static>> {
-        let (worker, auth) = (&self.connection_state.worker, &self.policy.auth);
+        let worker = &self.connection_state.worker;
+        let auth = &self.policy.auth;
         let engine = &worker.node.engine;
         if account.is_anonymous() || !route.auth || auth.names_accounts() || engine.is_proven(&account.name) {
             return Ok(());
@@ -27,7 +32,7 @@ impl Exchange<'_> {
             Problem::new(ProblemKind::Unavailable, "The credential cannot be checked just now.").retry_after(wait)
         };
         let verification = Box::pin(worker.node.verifications.share(&account.name, verify)).await;
-        // The upstream's refusal of a credential is charged like any answer of its own, or guessing keys would be free.
+        // A refused credential is charged like any other response of the upstream, or guessing keys would be free.
         self.upstream_status = match verification {
             Some(Verification::Unauthorized) => Some(StatusCode::UNAUTHORIZED),
             Some(Verification::Refused(StatusCode::FORBIDDEN)) => Some(StatusCode::FORBIDDEN),
@@ -35,7 +40,7 @@ impl Exchange<'_> {
         };
         match verification {
             Some(Verification::Accepted) => Ok(()),
-            // A caller's keys are its own, so there is nobody to keep from filling its disk.
+            // On the caller's side, the keys and the disk have the same owner, so the disk needs no protection.
             Some(Verification::Throttled(_)) if self.policy.side == Side::Caller => Ok(()),
             Some(Verification::Throttled(wait)) => Err(unchecked(wait.min(self.policy.upstream.max_pause))),
             Some(Verification::Unauthorized) => {

@@ -1,4 +1,7 @@
-//! What a proxy changes in a message that it passes on (RFC 9110, section 7.6).
+//! This module makes the changes that a proxy must make to a message that it forwards (RFC 9110, section 7.6).
+//!
+//! Hop-by-hop headers are removed in both directions. On the owner's side, forwarding headers such as `X-Forwarded-For`
+//! are kept only if a trusted proxy sent them, so a client cannot forge its address.
 
 use http::header::{self, CONNECTION, CONTENT_LENGTH, EXPECT, FORWARDED, HOST, TE, TRANSFER_ENCODING, UPGRADE};
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Version};
@@ -15,20 +18,26 @@ static FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 static FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 impl Exchange<'_> {
-    /// Refuses a transfer coding that could not be passed on. A request that has `Content-Length` beside `chunked` is framed
-    /// by the latter: hyper drops the length and closes the connection afterwards, as RFC 9112, section 6.1, allows.
+    /// Rejects a transfer coding that could not be forwarded.
+    ///
+    /// A request with both `Content-Length` and `chunked` is framed by `chunked`. hyper drops the length and closes the
+    /// connection afterwards, as RFC 9112, section 6.1, allows.
     pub(super) fn check_framing(&self) -> Result<(), Problem<'static>> {
         if self.body.size_hint().exact().is_some() {
             return Ok(());
         }
         let mut codings = self.head.headers.get_all(TRANSFER_ENCODING).iter();
         let Some(coding) = codings.next() else { return Ok(()) };
-        let is_plain = equals_ignoring_case(coding, "chunked") && codings.next().is_none();
+        if equals_ignoring_case(coding, "chunked") && codings.next().is_none() {
+            return Ok(());
+        }
         let message = "The length of the request's body is ambiguous. A chunked request has no other transfer coding.";
-        is_plain.then_some(()).ok_or_else(|| Problem::new(ProblemKind::BadRequest, message))
+        Err(Problem::new(ProblemKind::BadRequest, message))
     }
 
-    /// Makes the head that of the request which another proxy is asking about. Envoy sends that request's own line.
+    /// In decide mode, takes the method and URI of the original request from the headers of a forward-auth request.
+    ///
+    /// Envoy sends no such headers, because its request line is already that of the original request.
     pub(super) fn apply_forward_auth_headers(&mut self) -> Result<(), Problem<'static>> {
         let malformed = || Problem::new(ProblemKind::BadRequest, "X-Forwarded-Method or X-Forwarded-Uri is malformed.");
         if let Some(method) = self.head.headers.get("x-forwarded-method") {
@@ -40,17 +49,20 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    /// Makes the head what the upstream will see, so that keys are read from nothing that is dropped later.
+    /// Rewrites the head as the upstream will see it, so that no limit's key is read from a header that is later
+    /// dropped.
     pub(super) fn normalize_request(&mut self) -> Result<(), Problem<'static>> {
-        let bad = |message| Problem::new(ProblemKind::BadRequest, message);
-        let (head, is_trusted) = (&mut self.head, self.is_trusted || self.policy.side == Side::Caller);
+        let head = &mut self.head;
+        let is_trusted = self.is_trusted || self.policy.side == Side::Caller;
         let headers = &mut head.headers;
         if let Some(host) = head.uri.authority().and_then(|authority| authority.as_str().try_into().ok()) {
             headers.insert(HOST, host);
         }
         let upstream_uri = self.connection_state.worker.pool.target.upstream_uri(std::mem::take(&mut head.uri));
-        head.uri =
-            upstream_uri.filter(|_| head.method != Method::CONNECT).ok_or_else(|| bad("The request has no path."))?;
+        head.uri = match upstream_uri {
+            Some(uri) if head.method != Method::CONNECT => uri,
+            _ => return Err(Problem::new(ProblemKind::BadRequest, "The request has no path.")),
+        };
 
         let is_spoofable = |name: &HeaderName| {
             let text = name.as_str();
@@ -62,13 +74,15 @@ impl Exchange<'_> {
         if unwanted.is_empty() {
             return Ok(());
         }
-        // No other upgrade goes through: after `h2c`, a caller could send any number of requests uncounted.
+        // Only a WebSocket upgrade is forwarded. After `h2c`, a caller could send any number of requests uncounted.
         let is_websocket = head.version == Version::HTTP_11
             && head.method == Method::GET
             && headers.get(UPGRADE).is_some_and(|protocol| equals_ignoring_case(protocol, "websocket"));
         let wants_trailers =
             headers.get_all(TE).iter().flat_map(tokens).any(|token| token.eq_ignore_ascii_case(b"trailers"));
-        unwanted.iter().for_each(|name| _ = headers.remove(name));
+        for name in &unwanted {
+            headers.remove(name);
+        }
         if is_websocket {
             headers.insert(CONNECTION, HeaderValue::from_static("upgrade"));
             headers.insert(UPGRADE, HeaderValue::from_static("websocket"));
@@ -78,11 +92,11 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    /// The request for the upstream. It leaves the exchange without headers or body.
+    /// Builds the request for the upstream, by moving the URI, the headers and the body out of the exchange.
     pub(super) fn take_upstream_request(&mut self) -> Request<Body> {
         let mut headers = std::mem::take(&mut self.head.headers);
         headers.remove(EXPECT);
-        // A caller's requests reach the provider as the caller made them.
+        // On the caller's side, a request reaches the provider without added headers.
         if self.policy.side == Side::Owner {
             headers.insert(&self.policy.responses.request_id, self.id.clone().into());
             self.add_forwarded_headers(&mut headers);
@@ -95,7 +109,7 @@ impl Exchange<'_> {
         request
     }
 
-    /// Any of these headers that is still there came from a trusted proxy.
+    /// Adds the `X-Forwarded-*` headers. Values that are already present came from a trusted proxy, and are kept.
     fn add_forwarded_headers(&self, headers: &mut HeaderMap) {
         let peer = &self.connection_state.peer_header;
         let chain = if self.is_trusted {
@@ -105,8 +119,11 @@ impl Exchange<'_> {
             peer.clone()
         };
         headers.insert(&FORWARDED_FOR, chain);
-        let [plain, secure] = const { [HeaderValue::from_static("http"), HeaderValue::from_static("https")] };
-        let scheme = if self.connection_state.is_tls() { secure } else { plain };
+        let scheme = if self.connection_state.is_tls() {
+            const { HeaderValue::from_static("https") }
+        } else {
+            const { HeaderValue::from_static("http") }
+        };
         headers.entry(&FORWARDED_PROTO).or_insert(scheme);
         if let Some(host) = headers.get(HOST).cloned() {
             headers.entry(&FORWARDED_HOST).or_insert(host);
@@ -114,7 +131,7 @@ impl Exchange<'_> {
     }
 }
 
-/// The upstream's response, for the client.
+/// Removes from the upstream's response whatever describes the upstream's connection rather than the client's.
 pub(super) fn prepare_response(mut response: Response<Body>) -> Response<Body> {
     *response.version_mut() = Version::HTTP_11;
     let headers = response.headers_mut();
@@ -122,11 +139,15 @@ pub(super) fn prepare_response(mut response: Response<Body>) -> Response<Body> {
     if unwanted.contains(&TRANSFER_ENCODING) {
         headers.remove(CONTENT_LENGTH);
     }
-    unwanted.iter().for_each(|name| _ = headers.remove(name));
+    for name in &unwanted {
+        headers.remove(name);
+    }
     response
 }
 
-/// The names that concern one connection only, and those that `also` picks. One pass costs less than a look-up for each.
+/// Returns the names of the hop-by-hop headers, and the names that `is_also_unwanted` selects.
+///
+/// One pass over the headers costs less than a look-up for each name.
 fn hop_by_hop(headers: &HeaderMap, is_also_unwanted: impl Fn(&HeaderName) -> bool) -> SmallVec<[HeaderName; 4]> {
     let mut names = SmallVec::new();
     for (name, value) in headers {
@@ -147,6 +168,7 @@ fn hop_by_hop(headers: &HeaderMap, is_also_unwanted: impl Fn(&HeaderName) -> boo
     names
 }
 
+/// Splits a comma-separated header value into its items.
 fn tokens(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
     value.as_bytes().split(|&byte| byte == b',').map(<[u8]>::trim_ascii)
 }

@@ -1,6 +1,7 @@
-//! `Idempotency-Key`: whose key it is, and whether it has come before.
+//! This module scopes an `Idempotency-Key` to its caller, and finds out whether the key has been used before.
 //!
-//! A key is stored under a digest of itself and of all that says who is calling, so one caller's key is never another's.
+//! A key is stored under a digest of the key and of everything that identifies the caller, so one caller's key never
+//! matches another's. A second digest, the request's fingerprint, tells a repeat from a different request.
 
 use bytes::Bytes;
 use compact_str::CompactString;
@@ -16,22 +17,24 @@ use super::Exchange;
 use super::replay::is_final_refusal;
 
 pub(super) static KEY_HEADER: HeaderName = HeaderName::from_static("idempotency-key");
+/// The most bytes in a key.
 const MAX_KEY: usize = 255;
 
-/// A request's key, as the store knows it.
+/// A request's `Idempotency-Key`, in the forms that the store uses.
 pub(super) struct RequestKey {
+    /// The record under which the key is stored now.
     pub current: Idempotency,
-    /// Where else its first use may have been stored.
+    /// The other digests under which the key's first use may have been stored.
     earlier: Vec<EarlierDigest>,
 }
 
-/// A key's digest under an account that this one has replaced, or from before format version 3.
+/// A key's digest under a former name of the caller's account, or in the unscoped form of formats before version 3.
 pub(super) struct EarlierDigest {
     account: CompactString,
     pub key: [u8; 32],
 }
 
-/// The key, without the quotes that the IETF draft puts around it.
+/// Returns the request's key, without the quotes that the IETF draft puts around a key.
 pub(super) fn parse_key(headers: &HeaderMap) -> Result<Option<&[u8]>, Problem<'static>> {
     let mut values = headers.get_all(&KEY_HEADER).iter().map(HeaderValue::as_bytes);
     let Some(value) = values.next() else { return Ok(None) };
@@ -50,27 +53,29 @@ pub(super) fn key_reused() -> Problem<'static> {
 }
 
 impl Exchange<'_> {
-    /// The names and values of the headers that identify the caller further than its account does.
+    /// Returns the names and values of the headers that identify the caller more narrowly than its account does.
     fn scope(&self, account: &Account) -> Vec<&[u8]> {
         let headers = &self.head.headers;
-        // Any key of an account stands for that account.
+        // The credential is left out, because all credentials of one account share their idempotency keys.
         let credential = self.policy.auth.header_in(headers).filter(|_| !account.is_anonymous());
         let others = self.policy.identifying_headers(headers).into_iter().filter(|(name, _)| Some(*name) != credential);
         others.flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()]).collect()
     }
 
-    /// The accounts whose messages and keys the caller has inherited.
+    /// Returns the accounts whose messages and idempotency keys the caller has inherited.
     pub(super) fn former_names(&self, account: &Account) -> Vec<CompactString> {
         let node = &self.connection_state.worker.node;
         let mut names = node.queue.lane_status.settings.read().predecessors(&account.name, node.engine.now().wall);
-        // The policy may have given the account its name since they were stored.
+        // Messages may have been stored under the credential's default name, before the policy named the account.
         let auth = &self.policy.auth;
         let header = auth.header.as_ref().filter(|_| auth.names_accounts() && !account.is_anonymous());
-        names.extend(header.and_then(|name| self.head.headers.get(name)).map(|key| auth.default_name(key)));
+        if let Some(credential) = header.and_then(|name| self.head.headers.get(name)) {
+            names.push(auth.default_name(credential));
+        }
         names
     }
 
-    /// The digest under which `key` is stored for this caller, and those under which it may have been stored before.
+    /// Returns the digest under which `key` is stored for this caller, and the digests that `key` may have had before.
     pub(super) fn key_digests(&self, account: &Account, key: &[u8]) -> ([u8; 32], Vec<EarlierDigest>) {
         let node = &self.connection_state.worker.node;
         let now = node.engine.now().wall;
@@ -87,7 +92,9 @@ impl Exchange<'_> {
         (scoped(&account.name), earlier)
     }
 
-    /// `body` is `None` if it is too large to be held, and so to be compared.
+    /// Digests the request's key, if it has one, and fingerprints the request.
+    ///
+    /// `body` is `None` if the body is too large to buffer. Such a request cannot be fingerprinted, and is rejected.
     pub(super) fn request_key(
         &self,
         account: &Account,
@@ -97,24 +104,24 @@ impl Exchange<'_> {
         let too_large =
             || Problem::new(ProblemKind::TooLarge, "A request with an Idempotency-Key must fit [server] max_body.");
         let uri = self.head.uri.path_and_query().map_or("", |uri| uri.as_str());
-        let mut request = vec![self.head.method.as_str().as_bytes(), uri.as_bytes(), body.ok_or_else(too_large)?];
-        // A key from before format version 3 does not say whose it was. With the scope in here, such a key matches no
-        // request that has one, which then gets 422 in place of an answer that may be another caller's.
-        request.extend(self.scope(account));
-        // Another cookie may be another user, or the same one a moment later. That too gets 422.
+        let mut fingerprint = vec![self.head.method.as_str().as_bytes(), uri.as_bytes(), body.ok_or_else(too_large)?];
+        // A key from before format version 3 does not record its scope. With the scope in the fingerprint, a scoped
+        // request never matches such a key, and gets 422 in place of a response that may be another caller's.
+        fingerprint.extend(self.scope(account));
+        // Different cookies may mean another user, or the same user a moment later. Either case gets 422 as well.
         let cookies =
             self.head.headers.get_all(COOKIE).iter().flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
         let mut cookies: Vec<&[u8]> = cookies.map(<[u8]>::trim_ascii).collect();
         cookies.sort_unstable();
-        request.extend(cookies);
+        fingerprint.extend(cookies);
 
         let (key, earlier) = self.key_digests(account, key);
         let settings = &self.policy.queue;
         let expires = self.connection_state.worker.node.engine.now().wall + settings.ttl + settings.retention;
-        Ok(Some(RequestKey { current: Idempotency { key, request: digest(&request), expires }, earlier }))
+        Ok(Some(RequestKey { current: Idempotency { key, request: digest(&fingerprint), expires }, earlier }))
     }
 
-    /// What is known of the key under its earlier digests, and the account that any answer is sealed for.
+    /// Looks a key up under its earlier digests. Returns its state, and the account that its response is sealed for.
     pub(super) async fn find_earlier_request<'k>(
         &self,
         request_key: &'k RequestKey,
@@ -122,7 +129,7 @@ impl Exchange<'_> {
         let queue = &self.connection_state.worker.node.queue;
         for EarlierDigest { account, key } in &request_key.earlier {
             match self.begin_idempotent(Idempotency { key: *key, ..request_key.current }).await? {
-                // Earlier formats kept a refusal, which would have freed the key now.
+                // Earlier formats stored a final refusal. Such a refusal now frees the key, so the record is ignored.
                 Some(IdempotencyState::Answered(sealed)) if is_final_refusal(&queue.secret, account, &sealed) => {}
                 Some(state) => return Ok(Some((state, account))),
                 None => {}
@@ -131,7 +138,7 @@ impl Exchange<'_> {
         Ok(None)
     }
 
-    /// What is known of a key under one digest. A key whose queued message was refused is freed here.
+    /// Looks a key up under one digest, without recording the key. A key whose queued message was refused is freed.
     pub(super) async fn begin_idempotent(
         &self,
         idempotency: Idempotency,
@@ -142,10 +149,12 @@ impl Exchange<'_> {
         Ok(state.filter(|_| !is_freed))
     }
 
+    /// Frees a key if the upstream refused its queued message without acting on it. Returns whether the key was freed.
     pub(super) async fn free_key_if_refused(&self, key: [u8; 32]) -> Result<bool, StoreError> {
-        // Only a route that does not retry throttles lets one fail a message, and there it may have had an effect.
+        // A throttle fails a message only on a route that does not retry throttles. On such a route a throttled request
+        // may have had an effect, so its key is kept.
         let is_final = |status: StatusCode, body: &[u8]| {
-            // The answer's headers are not stored, so a match that needs one is taken to have held.
+            // The response's headers are not stored, so a rule that reads a header is assumed to have matched.
             let head = AnswerHead { status, headers: &HeaderMap::new() };
             let mut rules =
                 self.route.pace.iter().filter_map(|&quota| self.policy.quotas[quota].base.throttled_by.as_ref());

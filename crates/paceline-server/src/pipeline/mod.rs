@@ -1,15 +1,21 @@
-//! The gateway's adapter for the engine: each request is admitted, then queued, paced or forwarded, and then settled.
+//! The pipeline takes each request on the main listener from its arrival to its response.
+//!
+//! This module is the gateway's adapter for the engine. The engine admits a request and reserves its cost. The pipeline
+//! then queues, paces or forwards the request, and settles the reservation by the response. A request that is neither
+//! sent, stored nor answered from the queue is refunded.
 
 mod buffering;
 mod credential_check;
 mod discard_body;
 mod forwarding;
 mod idempotency;
+mod lazy_timeout;
 mod own;
 mod pacing;
 mod queueing;
 mod refusal;
 mod replay;
+mod responses;
 mod view;
 mod websocket;
 
@@ -18,14 +24,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::Bytes;
-use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, Response, StatusCode};
 use http_body::Body as _;
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
-use paceline_core::judge::{OUTCOME_HEADER, Outcome};
 use paceline_core::policy::{Policy, Route, Side};
 use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::request::below;
@@ -36,27 +39,34 @@ pub(crate) use refusal::RefusalCache;
 use tokio::task::{JoinError, spawn_local};
 use tokio_util::sync::CancellationToken;
 
+use self::responses::{gateway_problem, with_outcome};
 use crate::listener::{ConnectionState, TrackedBody};
 use crate::metrics::{Fate, Record};
 use crate::upstream::{Body, SendError};
 
+/// The future that hyper polls for a response. It fails only if a detached exchange panics or is aborted.
 type ResponseFuture = Pin<Box<dyn Future<Output = Result<Response<Body>, JoinError>>>>;
 
-/// Boxed, because hyper moves a future several times, and keeps room for it in every idle connection.
+/// Starts to handle a request.
+///
+/// The future is boxed, because hyper moves it several times, and reserves space for it in every idle connection.
 pub(crate) fn handle(request: Request<Incoming>, connection_state: Rc<ConnectionState>) -> ResponseFuture {
     let has_key = request.headers().keys().any(|name| name == idempotency::KEY_HEADER);
     if !has_key || connection_state.worker.policy().upstream.honours_idempotency {
         return Box::pin(exchange(request, connection_state, None));
     }
-    // Its caller may give up and ask again, so once it is sent its answer must be kept even if nobody is listening.
+    // A client may give up and repeat a request that has an `Idempotency-Key`, so the response must be stored even if
+    // the client has gone. hyper drops its future on a disconnect, so the exchange runs in a detached task.
     let client_gone = CancellationToken::new();
-    let (when_dropped, task) = (
-        client_gone.clone().drop_guard(),
-        spawn_local(Box::pin(exchange(request, connection_state, Some(client_gone)))),
-    );
-    Box::pin(async move { (task.await?, when_dropped).0 })
+    let cancel_guard = client_gone.clone().drop_guard();
+    let task = spawn_local(Box::pin(exchange(request, connection_state, Some(client_gone))));
+    Box::pin(async move {
+        let _cancel_guard = cancel_guard;
+        task.await?
+    })
 }
 
+/// Answers one request, and records it in the metrics and the access log.
 async fn exchange(
     request: Request<Incoming>,
     connection_state: Rc<ConnectionState>,
@@ -71,30 +81,28 @@ async fn exchange(
         Body::streaming(TrackedBody::new(body, head.version, Some(&connection_state)))
     };
     let is_trusted = policy.server.trusts(connection_state.peer);
-    let given_id = is_trusted.then(|| RequestId::given(head.headers.get(&policy.responses.request_id)?)).flatten();
+    let given_id =
+        if is_trusted { head.headers.get(&policy.responses.request_id).and_then(RequestId::given) } else { None };
     let id = given_id.unwrap_or_else(RequestId::random);
 
-    let (node, route) = (&connection_state.worker.node, policy.unmatched());
-    let (started_at, trace_id) = (
-        node.engine.now().mono,
-        node.mode.access_log.then(|| head.headers.get("traceparent").and_then(RequestId::given)).flatten(),
-    );
-    let (upgrade, upstream_status, record) = Default::default();
+    let node = &connection_state.worker.node;
+    let started_at = node.engine.now().mono;
+    let trace_id = if node.mode.access_log { head.headers.get("traceparent").and_then(RequestId::given) } else { None };
     let mut exchange = Exchange {
         connection_state: &connection_state,
         policy: &policy,
         refusal_cache: &policy.refusal_cache,
-        route,
+        route: policy.unmatched(),
         started_at,
         head,
         body,
         buffer_share: buffering::BufferShare::of(&node.buffered),
         id,
         is_trusted,
-        upgrade,
+        upgrade: None,
         client_gone,
-        upstream_status,
-        record,
+        upstream_status: None,
+        record: Record::default(),
     };
     let mut response = exchange.respond().await.unwrap_or_else(|problem| exchange.reject(&problem));
     let took = node.engine.now().mono - started_at;
@@ -106,20 +114,21 @@ async fn exchange(
     if let Some(client) = exchange.upgrade.filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
         websocket::spawn_tunnel(client, &mut response, connection_state.clone());
     }
-    // A caller must see the provider's own id.
+    // On the caller's side, the provider's own request id takes precedence over paceline's.
     if policy.side == Side::Owner || !response.headers().contains_key(&policy.responses.request_id) {
         response.headers_mut().insert(&policy.responses.request_id, exchange.id.into());
     }
     Ok(response)
 }
 
-/// One request, and what is needed to answer it. The rarer steps are boxed, so that the usual request does not carry
-/// the room for them.
+/// One request, and the state that is needed to answer it.
+///
+/// The futures of the rarer steps are boxed, so that they do not enlarge the future of an ordinary request.
 struct Exchange<'x> {
     connection_state: &'x Rc<ConnectionState>,
     policy: &'x Arc<Policy>,
     refusal_cache: &'x RefusalCache,
-    /// Its route, as soon as that is known.
+    /// The request's route, or the policy's fallback route until the request has been classified.
     route: &'x Route,
     started_at: Mono,
     head: Parts,
@@ -130,19 +139,21 @@ struct Exchange<'x> {
     is_trusted: bool,
     /// The client's side of a WebSocket.
     upgrade: Option<OnUpgrade>,
-    /// For an exchange that is not simply dropped when its caller hangs up.
+    /// Cancelled when the client disconnects. Only a detached exchange has this token; any other is simply dropped.
     client_gone: Option<CancellationToken>,
-    /// The status that the upstream answered with, if it did.
+    /// The status of the upstream's response, if there was a response.
     upstream_status: Option<StatusCode>,
     record: Record,
 }
 
 impl<'x> Exchange<'x> {
+    /// Admits the request, dispatches it, and settles its reservation.
     async fn respond(&mut self) -> Result<Response<Body>, Problem<'static>> {
         if let Some(path) = below(own::ROOT, self.head.uri.path()) {
             return Box::pin(self.serve_local_api(&path)).await;
         }
-        let (worker, mode) = (&self.connection_state.worker, self.connection_state.worker.node.mode);
+        let worker = &self.connection_state.worker;
+        let mode = worker.node.mode;
         self.check_framing()?;
         if mode.decide {
             self.apply_forward_auth_headers()?;
@@ -165,7 +176,7 @@ impl<'x> Exchange<'x> {
         };
         self.record_evaluation(&reservation.evaluation);
         negotiate_encoding(&reservation.evaluation.claim, &mut self.head.headers);
-        // The request's headers go to the upstream, so its credential is taken now, in case that accepts it.
+        // Dispatching moves the headers out, so the credential is copied before the upstream has judged it.
         let credential = self.spare_credential();
         let mut response = self.dispatch(&reservation).await.unwrap_or_else(|problem| self.reject(&problem));
 
@@ -189,7 +200,7 @@ impl<'x> Exchange<'x> {
         Ok(response)
     }
 
-    /// Notes what the policy made of the request, for the log and the metrics.
+    /// Records the request's route and the policy's decision, for the access log and the metrics.
     fn record_evaluation(&mut self, evaluation: &Evaluation<'x>) {
         let decision = &evaluation.decision;
         self.route = evaluation.request.route;
@@ -199,12 +210,12 @@ impl<'x> Exchange<'x> {
             if decision.refused { self.connection_state.worker.node.mode.shadow } else { decision.shadowed != 0 };
     }
 
-    /// In shadow mode, forwards a request that would have been turned away.
+    /// Forwards a request that would have been denied, were the gateway not in shadow mode.
     async fn forward_in_shadow_mode(&mut self, denial: Denial<'x>) -> Result<Response<Body>, Problem<'static>> {
         match denial {
             Denial::Rejected { route, problem } => {
                 self.route = route;
-                // Half a body would reach the upstream as a whole one.
+                // The upstream would take a truncated body for a complete one.
                 if problem == Problem::cut_short() {
                     return Err(problem);
                 }
@@ -223,14 +234,17 @@ impl<'x> Exchange<'x> {
         }
     }
 
-    /// The credential, if it could stand in for another of its account's in the queue.
+    /// Returns the request's credential, if the queue could use it as a spare for other messages of the same account.
     fn spare_credential(&self) -> Option<HeaderValue> {
         let auth = &self.policy.auth;
         let header = auth.header.as_ref().filter(|_| auth.names_accounts() && self.policy.may_queue())?;
         self.head.headers.get(header).cloned()
     }
 
-    /// No upstream will ever vouch for it, and a flood of junk keys must not be a way to have its usage forgotten.
+    /// Protects a returning caller's counters from eviction in decide mode.
+    ///
+    /// Normally the upstream's acceptance of a credential earns that protection, but decide mode never sees the
+    /// upstream's response. Without the protection, a flood of junk keys could evict a real caller's usage.
     fn vouch_in_decide_mode(&self, evaluation: &Evaluation) {
         let node = &self.connection_state.worker.node;
         if node.mode.decide && evaluation.is_repeat() {
@@ -242,7 +256,9 @@ impl<'x> Exchange<'x> {
         !route.pace.is_empty() || self.policy.side == Side::Caller
     }
 
-    /// What happens to a request that its quotas admit. Each way out that does not make the reservation depart costs nothing.
+    /// Queues, paces or forwards a request that its quotas have admitted.
+    ///
+    /// The request is charged only on the paths that call [`Reservation::depart`].
     async fn dispatch(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
         let account = &reservation.evaluation.account;
         self.record.fate = Fate::Admitted;
@@ -255,7 +271,7 @@ impl<'x> Exchange<'x> {
         if self.head.method == Method::GET
             && let Some(response) = self.message_status(account).await?
         {
-            // For a queued message the gateway is the API, and its answer counts as the upstream's would.
+            // The gateway stands in for the API here, so the look-up is charged as a forwarded one would be.
             reservation.depart();
             return Ok(response);
         }
@@ -281,26 +297,26 @@ impl<'x> Exchange<'x> {
             true
         };
         if self.connection_state.worker.node.mode.decide {
-            // The proxy that has asked will send it.
+            // The proxy that asked for the decision sends the request itself.
             depart();
             return Response::default();
         }
-        let result = self
-            .connection_state
-            .worker
-            .pool
-            .send(self.take_upstream_request(), &self.policy.upstream, Some(self.connection_state), depart)
-            .await;
+        let pool = &self.connection_state.worker.pool;
+        let result =
+            pool.send(self.take_upstream_request(), &self.policy.upstream, Some(self.connection_state), depart).await;
         if let (Some(reservation), Err(SendError { maybe_sent: false, .. })) = (reservation, &result) {
             reservation.return_unsent();
         }
         self.client_response(result)
     }
 
-    /// With the route's pattern, never the path: a path may hold a key or a phone number.
+    /// Writes a line of the access log. The line has the route's pattern, and never the path, since a path may hold a
+    /// key or a phone number.
     #[cold]
     fn log(&self, status: StatusCode, took: Span, trace_id: Option<&RequestId>) {
-        let (route, method, millis) = (&self.route.pattern, self.head.method.as_str(), took.0 as f64 / 1e3);
+        let route = &self.route.pattern;
+        let method = self.head.method.as_str();
+        let millis = took.0 as f64 / 1e3;
         let traceparent = trace_id.map(RequestId::as_str);
         tracing::info!(
             route,
@@ -313,6 +329,7 @@ impl<'x> Exchange<'x> {
         );
     }
 
+    /// Turns the result of an attempt into the response for the client, and records the upstream's status.
     fn client_response(&mut self, result: Result<Response<Body>, SendError>) -> Response<Body> {
         self.upstream_status = result.as_ref().ok().map(Response::status);
         match result {
@@ -327,50 +344,6 @@ impl<'x> Exchange<'x> {
                 tracing::warn!(route = self.route.pattern, id = self.id.as_str(), "upstream: {}", failure.cause);
                 with_outcome(self.error_response(&gateway_problem(&failure)), failure.outcome())
             }
-        }
-    }
-
-    fn error_response(&self, problem: &Problem) -> Response<Body> {
-        self.policy.responses.error(problem, self.id.as_bytes()).map(Body::from)
-    }
-
-    /// Refuses a request that has gone nowhere, and says so to whoever might otherwise wonder.
-    fn reject(&mut self, problem: &Problem) -> Response<Body> {
-        self.record.fate =
-            if problem.status() == StatusCode::TOO_MANY_REQUESTS { Fate::Refused } else { Fate::Rejected };
-        let needs_outcome = self.policy.side == Side::Caller || problem.status().is_server_error();
-        if needs_outcome {
-            with_outcome(self.error_response(problem), Outcome::NotSent)
-        } else {
-            self.error_response(problem)
-        }
-    }
-}
-
-fn json_response(status: StatusCode, body: impl Into<Bytes>) -> Response<Body> {
-    let mut response = Response::new(Body::from(body.into()));
-    *response.status_mut() = status;
-    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response
-}
-
-fn with_outcome(mut response: Response<Body>, outcome: Outcome) -> Response<Body> {
-    if let Some(value) = outcome.header() {
-        response.headers_mut().insert(&OUTCOME_HEADER, value);
-    }
-    response
-}
-
-fn gateway_problem(failure: &SendError) -> Problem<'static> {
-    match (failure.maybe_sent, failure.timed_out) {
-        (false, _) => {
-            Problem::new(ProblemKind::BadGateway, "The upstream could not be reached. The request was not sent.")
-        }
-        (true, false) => {
-            Problem::new(ProblemKind::BadGateway, "The upstream gave no answer. It may have acted on the request.")
-        }
-        (true, true) => {
-            Problem::new(ProblemKind::GatewayTimeout, "The upstream did not answer in time. It may still act.")
         }
     }
 }

@@ -1,4 +1,7 @@
-//! Forwarding in turn: the gateway's adapter for the engine's retry driver.
+//! This module forwards a paced request, which waits for its turn and may be retried.
+//!
+//! The engine's retry driver decides when each attempt is made, and [`Forwarder`] makes the attempts. An
+//! `Idempotency-Key` is recorded before an attempt is sent, and is freed only if no attempt can have had an effect.
 
 use http::request::Parts;
 use http::{Request, Response};
@@ -7,19 +10,20 @@ use paceline_core::problem::{Problem, ProblemKind};
 use paceline_engine::pacing::{NoReply, Sender, Turn, retry_policy};
 use paceline_engine::{Evaluation, Reservation};
 
+use super::Exchange;
 use super::idempotency::RequestKey;
-use super::{Exchange, with_outcome};
+use super::responses::with_outcome;
 use crate::upstream::{Body, SentAttempt};
 
 impl Exchange<'_> {
-    /// Returns the last answer. An error means that nothing was sent.
+    /// Forwards the request in its turn, and returns the last attempt's response. An error means that nothing was sent.
     pub(super) async fn forward_paced(
         &mut self,
         reservation: &Reservation<'_>,
     ) -> Result<Response<Body>, Problem<'static>> {
         let Evaluation { request, account, .. } = &reservation.evaluation;
         let engine = &self.connection_state.worker.node.engine;
-        // Read first, so that it can be sent again, and so that a slow client wastes no turn.
+        // The body is read first, so that a retry can resend it, and so that a slow client wastes no turn.
         self.buffer().await?;
         let request_key =
             if self.policy.upstream.honours_idempotency { None } else { self.request_key(account, self.body.whole())? };
@@ -60,7 +64,7 @@ impl Exchange<'_> {
 
         self.record.paced(&retry_state);
         let mut response = with_outcome(self.client_response(sent.result), retry_state.attempts.outcome);
-        // Before the answer is kept, so that a repeat does not show it.
+        // The plan header is removed before the response is stored, so that a replay does not show the header.
         engine.take_plan(request, &account.name, response.headers_mut());
         if response.status().is_success() {
             self.learn_business(request, account, head.uri.path(), &mut response).await;
@@ -75,7 +79,7 @@ impl Exchange<'_> {
     }
 }
 
-/// Makes the attempts of one paced request, and keeps its reservation and its `Idempotency-Key` in step with them.
+/// Makes the attempts of one paced request, and keeps its reservation and `Idempotency-Key` in step with the attempts.
 struct Forwarder<'f, 'x, 'p> {
     exchange: &'f Exchange<'x>,
     reservation: &'f Reservation<'p>,
@@ -90,9 +94,10 @@ struct Forwarder<'f, 'x, 'p> {
     is_in_doubt: bool,
 }
 
+/// What came of one turn.
 enum Forwarded {
     Sent(SentAttempt),
-    /// A twin with the same `Idempotency-Key` came first after all, and this is the answer for that.
+    /// Another request recorded the same `Idempotency-Key` while this request waited, so nothing was sent.
     Replayed(Response<Body>),
 }
 
@@ -101,14 +106,17 @@ impl Sender for Forwarder<'_, '_, '_> {
 
     async fn send(&mut self, turn: &mut Turn, judge: Judge<'_, '_>) -> Forwarded {
         let Self { exchange, reservation, .. } = *self;
-        // The key is recorded only now, so that a crash while the request waits leaves it free.
+        // The key is recorded only now, so that a crash while the request waits leaves the key free.
         if let Some(request_key) = self.request_key.filter(|_| !self.is_recorded) {
             if let Some(first) = exchange.record_key(&reservation.evaluation.account, request_key).await {
                 return Forwarded::Replayed(first);
             }
             self.is_recorded = true;
         }
-        let body = self.body.whole().cloned().map_or_else(|| std::mem::take(&mut self.body), Body::from);
+        let body = match self.body.whole() {
+            Some(bytes) => Body::from(bytes.clone()),
+            None => std::mem::take(&mut self.body),
+        };
         let request = Request::from_parts(self.head.clone(), body);
         let depart = || {
             turn.depart();

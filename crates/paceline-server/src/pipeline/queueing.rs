@@ -1,4 +1,7 @@
-//! Storing a request, and answering for it at once.
+//! This module stores a request in the queue and answers at once, so that the drain can send the request later.
+//!
+//! The caller is told that a message is accepted only after the store has committed the message. The reservation is
+//! refunded unless a new message was stored, or may have been.
 
 use http::header::{ACCEPT_ENCODING, LOCATION};
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode};
@@ -16,15 +19,16 @@ use paceline_queue::message::{Seq, accepted_at};
 use paceline_queue::store::{Accepted, IdempotencyState, StoreError, StoreErrorKind};
 use serde_json::json;
 
-use super::discard_body::lazy_timeout;
+use super::lazy_timeout::lazy_timeout;
 use super::own::MESSAGES;
 use super::replay::mark_replayed;
-use super::{Exchange, idempotency, json_response, with_outcome};
+use super::responses::{json_response, with_outcome};
+use super::{Exchange, idempotency};
 use crate::metrics::Fate;
 use crate::provider::ycloud;
 use crate::upstream::{Body, join_cookies};
 
-/// A longer `externalId` is sent on, but not kept for searching.
+/// The most bytes in a searchable `externalId`. A longer id is still sent to the upstream.
 const MAX_EXTERNAL_ID: usize = 256;
 
 impl Exchange<'_> {
@@ -35,25 +39,29 @@ impl Exchange<'_> {
         }
     }
 
-    /// All that can be wrong with a request for the queue, found before its credential is checked with the upstream.
+    /// Rejects a malformed request before a call to the upstream is spent on checking its credential.
     async fn validate_for_queue(&mut self, route: &Route) -> Result<(), Problem<'static>> {
         let body = self.whole_body().await?;
         let starts_an_object = body.trim_ascii_start().starts_with(b"{");
-        // A route with a key in the body has had all of it parsed.
+        // If the route reads a key from the body, classification has already parsed the whole body.
         if self.has_ycloud_reply(route) && !(route.parses_body() && starts_an_object) && Fields::of(&body).is_none() {
             return Err(Problem::new(ProblemKind::BadRequest, "The body must be a JSON object."));
         }
         idempotency::parse_key(&self.head.headers)?;
-        ttl(&self.head.headers).map(drop)
+        ttl(&self.head.headers)?;
+        Ok(())
     }
 
+    /// Stores the request as a message, and returns the response that acknowledges the message.
     pub(super) async fn enqueue(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
         let Evaluation { request, account, .. } = &reservation.evaluation;
         self.validate_for_queue(request.route).await?;
         self.verify_credential(request.route, account).await?;
-        let (node, settings) = (&self.connection_state.worker.node, &self.policy.queue);
+        let node = &self.connection_state.worker.node;
+        let settings = &self.policy.queue;
         let body = self.whole_body().await?;
-        let (fields, request_key) = (Fields::of(&body), self.request_key(account, Some(&body))?);
+        let fields = Fields::of(&body);
+        let request_key = self.request_key(account, Some(&body))?;
         let is_whatsapp = ycloud::is_whatsapp(self.head.uri.path());
         let urgency = request.route.urgency(RequestPreferences::read(&self.head.headers));
         let expires =
@@ -67,10 +75,10 @@ impl Exchange<'_> {
         };
 
         let mut outgoing = self.take_upstream_request().map(|_| body.clone());
-        // The queue is the one who waits now, and who reads the answer.
+        // The queue has met the caller's preferences for waiting, and the drain must be able to read the response.
         RequestPreferences::remove_met(outgoing.headers_mut());
         outgoing.headers_mut().remove(ACCEPT_ENCODING);
-        // The store does not keep the version of HTTP that it came in.
+        // The store does not keep the HTTP version, so cookies are stored in the form that every version accepts.
         join_cookies(outgoing.headers_mut());
         let submission = Submission {
             request: &outgoing,
@@ -104,7 +112,8 @@ impl Exchange<'_> {
             Ok(Accepted::Stored(seq) | Accepted::Repeated(seq)) => seq,
             Ok(Accepted::KeyReused) => return Err(idempotency::key_reused()),
             Ok(Accepted::Full) => {
-                let (messages, bytes) = (settings.max_waiting, settings.max_waiting_bytes);
+                let messages = settings.max_waiting;
+                let bytes = settings.max_waiting_bytes;
                 let message =
                     format!("This account may have {messages} messages or {bytes} bytes waiting, and no more.");
                 return Err(Problem::new(ProblemKind::TooManyRequests, message)
@@ -136,7 +145,7 @@ impl Exchange<'_> {
         Ok(if matches!(accepted, Ok(Accepted::Repeated(_))) { mark_replayed(response) } else { response })
     }
 
-    /// Stores a message. The store knows whether its key has come before, so a new key costs no further look-up.
+    /// Stores a message. The store detects a repeated key as it inserts, so a new key costs no separate look-up.
     async fn accept(&self, submission: Submission<'_>) -> Result<Accepted, StoreError> {
         let queue = &self.connection_state.worker.node.queue;
         let accepted = queue.accept(submission.clone()).await?;
@@ -148,19 +157,23 @@ impl Exchange<'_> {
         Ok(accepted)
     }
 
-    /// The 202 for a message that is in the queue.
+    /// Returns the 202 for a queued message, with a `Location` at which its status can be read.
     pub(super) fn queued_response(&self, seq: Seq, status_at: Option<&str>) -> Response<Body> {
         let id = self.connection_state.worker.node.queue.secret.id(seq);
         let mut response = json_response(StatusCode::ACCEPTED, json!({ "id": id, "status": "waiting" }).to_string());
-        let location = status_at.map_or_else(
-            || format!("{MESSAGES}/{id}"),
-            |path| self.connection_state.worker.pool.target.client_path(path).replace("{id}", &id),
-        );
-        response.headers_mut().extend(HeaderValue::try_from(location).ok().map(|location| (LOCATION, location)));
+        let location = match status_at {
+            Some(path) => self.connection_state.worker.pool.target.client_path(path).replace("{id}", &id),
+            None => format!("{MESSAGES}/{id}"),
+        };
+        if let Ok(location) = HeaderValue::try_from(location) {
+            response.headers_mut().insert(LOCATION, location);
+        }
         response
     }
 
-    /// Reads a sender's `wabaId` from the reply to a direct send, unless it is known. The drain's replies keep it current.
+    /// Learns a sender's `wabaId` from the response to a direct send, unless the id is known already.
+    ///
+    /// Later changes of the id are learned from the responses that the drain gets.
     pub(super) async fn learn_business(
         &self,
         request: &Classified<'_>,
@@ -171,7 +184,8 @@ impl Exchange<'_> {
         if !(self.policy.replies_as(ycloud::NAME) && self.head.method == Method::POST && ycloud::is_whatsapp(path)) {
             return;
         }
-        let (queue, sender) = (&self.connection_state.worker.node.queue, request.sender());
+        let queue = &self.connection_state.worker.node.queue;
+        let sender = request.sender();
         if queue.business(&account.name, &sender).is_none() {
             let body = lazy_timeout(self.policy.upstream.timeout, response.body_mut().peek(MAX_ERROR_BODY))
                 .await
@@ -187,6 +201,7 @@ impl Exchange<'_> {
     }
 }
 
+/// Parses the `Paceline-Ttl` header, which shortens how long a message may wait.
 fn ttl(headers: &HeaderMap) -> Result<Option<Span>, Problem<'static>> {
     let seconds =
         |value: &HeaderValue| value.to_str().ok()?.parse().ok().filter(|&seconds| seconds > 0).map(Span::secs);
@@ -195,8 +210,9 @@ fn ttl(headers: &HeaderMap) -> Result<Option<Span>, Problem<'static>> {
     headers.get("paceline-ttl").map(|value| seconds(value).ok_or_else(malformed)).transpose()
 }
 
+/// Returns the 503 for a failure of the queue's store.
 pub(super) fn unavailable(error: StoreError) -> Problem<'static> {
-    // The cause is in the log: it may name the database, which is no business of a caller.
+    // The cause goes only to the log, because it may name the database.
     tracing::debug!(%error, "the queue cannot be used");
     Problem::new(ProblemKind::Unavailable, "The queue cannot be used just now.").retry_after(Span::SECOND)
 }

@@ -1,5 +1,8 @@
-//! The 429 of an enforced quota. A flood of them is the load that a limiter must bear best, and in a flood each has the
-//! headers of the one before, which cost a quarter as much to copy as to write.
+//! This module builds the 429 of an enforced quota, and caches the headers of the latest one.
+//!
+//! A flood of refused requests is the load that a limiter must bear best. In a flood, consecutive refusals have the
+//! same headers, which cost a quarter as much to copy as to write. Cached headers are reused only if every input is
+//! equal.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -14,17 +17,27 @@ use super::Exchange;
 use crate::metrics::Fate;
 use crate::upstream::Body;
 
-/// A thread's last refusal under one policy.
+/// The headers of one thread's latest refusal under one policy.
 #[derive(Default)]
 pub(crate) struct RefusalCache(RefCell<Option<(CacheKey, HeaderMap)>>);
 
-/// All that a refusal's headers depend on, besides the policy, which keeps these addresses taken.
+/// Everything that a refusal's headers depend on, apart from the policy.
+///
+/// Limit sets are compared by address. The policy owns them and lives as long as the cache, so no address is reused.
 #[derive(PartialEq)]
 struct CacheKey {
     quotas: SmallVec<[*const LimitSet; 4]>,
-    /// The quota, its limit, the units left, and the seconds to its reset.
-    limit_status: Option<(*const LimitSet, u32, u32, u64)>,
+    limit_status: Option<LimitStatusKey>,
     wait_seconds: u64,
+}
+
+/// A [`LimitStatus`] at the precision that the headers show.
+#[derive(PartialEq)]
+struct LimitStatusKey {
+    limit_set: *const LimitSet,
+    index: u32,
+    remaining: u32,
+    reset_seconds: u64,
 }
 
 impl CacheKey {
@@ -32,7 +45,7 @@ impl CacheKey {
         Self {
             quotas: claim.parts.iter().map(|part| Arc::as_ptr(part.limit_set)).collect(),
             limit_status: decision.limit_status.map(|LimitStatus { limit_set, index, remaining, reset }| {
-                (&raw const *limit_set, index, remaining, reset.ceil_secs())
+                LimitStatusKey { limit_set: &raw const *limit_set, index, remaining, reset_seconds: reset.ceil_secs() }
             }),
             wait_seconds: decision.wait.ceil_secs(),
         }
@@ -40,6 +53,7 @@ impl CacheKey {
 }
 
 impl Exchange<'_> {
+    /// Returns the response for a request that a quota has refused.
     pub(super) fn refuse_over_quota(&mut self, refused: &Evaluation) -> Response<Body> {
         let policy = self.policy;
         let problem = &refused.problem();
@@ -47,19 +61,22 @@ impl Exchange<'_> {
             return self.reject(problem);
         }
         let cache_key = CacheKey::of(refused);
-        let mut last = self.refusal_cache.0.borrow_mut();
-        if let Some((_, headers)) = last.as_ref().filter(|(known, _)| *known == cache_key) {
+        let mut cached = self.refusal_cache.0.borrow_mut();
+        if let Some((cached_key, headers)) = cached.as_ref()
+            && *cached_key == cache_key
+        {
             self.record.fate = Fate::Refused;
             let mut response = Response::new(problem.body(&policy.responses.errors, self.id.as_bytes()).into());
-            (*response.status_mut(), *response.headers_mut()) = (problem.status(), headers.clone());
+            *response.status_mut() = problem.status();
+            *response.headers_mut() = headers.clone();
             return response;
         }
         let mut response = self.reject(problem);
         refused.write_headers(&self.connection_state.worker.node.engine, response.headers_mut());
         let mut headers = response.headers().clone();
-        // A copy has no room to spare, so it keeps a place for the id.
+        // A cloned map has no spare capacity. This placeholder lets the request id be set without a reallocation.
         headers.insert(&policy.responses.request_id, HeaderValue::from_static(""));
-        *last = Some((cache_key, headers));
+        *cached = Some((cache_key, headers));
         response
     }
 }

@@ -1,4 +1,7 @@
-//! The answer to a live request with an `Idempotency-Key`: it is kept as it passes, and a repeat gets it again.
+//! This module stores the response to a paced request that has an `Idempotency-Key`, and replays it to a repeat.
+//!
+//! The response is recorded as it streams to the client, and is sealed before it is stored. While a key is in the
+//! store, a repeat is never forwarded: it gets the first response, or an error that says why there is none.
 
 use std::sync::Arc;
 
@@ -17,18 +20,22 @@ use paceline_queue::store::{IdempotencyState, StoreError};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
+use super::Exchange;
 use super::idempotency::{RequestKey, key_reused};
+use super::lazy_timeout::lazy_timeout;
 use super::queueing::unavailable;
-use super::{Exchange, discard_body, with_outcome};
+use super::responses::with_outcome;
 use crate::listener::TrackedBody;
 use crate::node::Node;
 use crate::upstream::Body;
 
-/// Marks a stored answer whose body is missing. Replayed as it is, it would pass for an empty one.
+/// Marks a stored response whose body is missing. Without the mark, the body would be replayed as an empty one.
 const BODY_LOST: &str = "paceline-body-lost";
 
 impl Exchange<'_> {
-    /// The answer to a repeat of a stored message whose route is gone. Forwarded, it would arrive twice.
+    /// Answers a repeat of a queued message whose route the policy no longer queues.
+    ///
+    /// If the repeat were forwarded, the message would arrive twice.
     pub(super) async fn replay_stored_message(
         &mut self,
         account: &Account,
@@ -38,27 +45,28 @@ impl Exchange<'_> {
         Ok(self.replay_if_repeated(account, &request_key).await)
     }
 
-    /// The answer for a key that came before.
+    /// Returns the response for a key that has been used before, or `None` if the key is new.
     pub(super) async fn replay_if_repeated(
         &self,
         account: &Account,
         request_key: &RequestKey,
     ) -> Option<Response<Body>> {
-        let begin_idempotent = async {
+        let look_up = async {
             match self.begin_idempotent(request_key.current).await? {
                 Some(state) => Ok(Some((state, account.name.as_str()))),
                 None => self.find_earlier_request(request_key).await,
             }
         };
-        self.replay(begin_idempotent.await)
+        self.replay(look_up.await)
     }
 
-    /// Records the key as in progress. If a twin has come first after all, returns the answer for that.
+    /// Records the key as in progress. If another request has recorded the key first, returns the response to a repeat.
     pub(super) async fn record_key(&self, account: &Account, request_key: &RequestKey) -> Option<Response<Body>> {
         let state = self.connection_state.worker.node.queue.store.begin_idempotent(request_key.current, true).await;
         self.replay(state.map(|state| Some((state?, account.name.as_str()))))
     }
 
+    /// Turns the result of a key's look-up into the response to a repeat. Returns `None` if the key is new.
     fn replay(&self, state: Result<Option<(IdempotencyState, &str)>, StoreError>) -> Option<Response<Body>> {
         let refuse = |problem: Problem, outcome| with_outcome(self.error_response(&problem), outcome);
         let first = match state.transpose()? {
@@ -92,12 +100,14 @@ impl Exchange<'_> {
         Some(mark_replayed(response))
     }
 
-    /// Frees a key that is in progress, because its request had no effect.
+    /// Frees a key that is in progress, because the key's request had no effect.
     pub(super) async fn free_key(&self, request_key: &RequestKey) {
         finish_idempotent(&self.connection_state.worker.node, request_key.current.key, None).await;
     }
 
-    /// Gives a key that is in progress its answer.
+    /// Stores the response for a key that is in progress.
+    ///
+    /// A small body is read and stored at once. Any other body is recorded by a task that relays it to the client.
     pub(super) async fn store_response(
         &self,
         account: &Account,
@@ -111,10 +121,11 @@ impl Exchange<'_> {
             status: response.status(),
             headers: response.headers().clone(),
         };
-        let (limit, timeout) = (self.policy.server.max_body.max(MAX_ERROR_BODY), self.policy.upstream.timeout);
+        let limit = self.policy.server.max_body.max(MAX_ERROR_BODY);
+        let timeout = self.policy.upstream.timeout;
         let body = response.body_mut();
         if body.size_hint().exact().is_some_and(|length| length <= MAX_ERROR_BODY as u64) {
-            discard_body::lazy_timeout(timeout, body.peek(MAX_ERROR_BODY)).await;
+            lazy_timeout(timeout, body.peek(MAX_ERROR_BODY)).await;
             return recorder.finish(body.whole().map(|bytes| &bytes[..])).await;
         }
         let (frames, relayed) = mpsc::channel(1);
@@ -128,7 +139,7 @@ pub(super) fn mark_replayed(mut response: Response<Body>) -> Response<Body> {
     response
 }
 
-/// An answer whose head is known, and whose body may be still to come.
+/// Holds the head of a response until its body is known, and then stores both under the idempotency key.
 struct ResponseRecorder {
     node: Arc<Node>,
     account: CompactString,
@@ -138,8 +149,10 @@ struct ResponseRecorder {
 }
 
 impl ResponseRecorder {
-    /// Passes each frame on as it comes, and reads to the end even if the caller has gone. The answer is stored before
-    /// the caller can see that it has ended, so that a repeat just after it is not told that it is in progress.
+    /// Relays each frame to the caller, and records up to `limit` bytes of the body.
+    ///
+    /// If the caller disconnects, reading goes on for up to `timeout`. The last frame is held back until the response
+    /// is stored, so that a repeat which follows at once is not told that the key is still in progress.
     async fn relay(
         self,
         mut source: Body,
@@ -170,6 +183,7 @@ impl ResponseRecorder {
         self.finish(is_complete.then_some(&recorded)).await;
         drop(recorded);
 
+        // This loop sends the frame that was held back, and the rest of a body that was too large to record.
         let mut next = last;
         while let Some(frame) = next {
             let has_failed = frame.is_err();
@@ -183,7 +197,7 @@ impl ResponseRecorder {
         }
     }
 
-    /// Of an answer that is too large to keep, or was cut short, only the status is stored.
+    /// Seals and stores the response. `body` is `None` if it was too large or cut short; then only the status is kept.
     async fn finish(mut self, body: Option<&[u8]>) {
         if body.is_none() {
             self.headers.clear();
@@ -195,9 +209,10 @@ impl ResponseRecorder {
     }
 }
 
+/// Stores a key's sealed response, or frees the key if there is none. A failed write is retried in the background.
 async fn finish_idempotent(node: &Arc<Node>, key: [u8; 32], sealed: Option<Vec<u8>>) {
     if node.queue.store.finish_idempotent(key, sealed.clone()).await.is_err() {
-        // The caller need not wait for the disk. Until this is written, repeats are told that it is in progress.
+        // The caller need not wait for the store to recover. Until then, repeats are told that the key is in progress.
         let node = node.clone();
         spawn_local(async move {
             while node.queue.store.finish_idempotent(key, sealed.clone()).await.is_err() {
@@ -207,6 +222,7 @@ async fn finish_idempotent(node: &Arc<Node>, key: [u8; 32], sealed: Option<Vec<u
     }
 }
 
+/// Opens a stored response. The sealed bytes are the status, as two big-endian bytes, followed by the body.
 fn unseal(secret: &Secret, account: &str, sealed: &[u8]) -> Option<Response<Body>> {
     let (bytes, headers) = secret.open_headers(account, sealed)?;
     let (status, body) = bytes.as_ref()?.split_first_chunk()?;
@@ -216,7 +232,7 @@ fn unseal(secret: &Secret, account: &str, sealed: &[u8]) -> Option<Response<Body
     Some(response)
 }
 
-/// Whether a stored answer is a refusal, other than a throttle, after which nothing had happened.
+/// Whether a stored response is a refusal other than a throttle, which shows that the request had no effect.
 pub(super) fn is_final_refusal(secret: &Secret, account: &str, sealed: &[u8]) -> bool {
     unseal(secret, account, sealed).is_some_and(|answer| {
         answer.status() != StatusCode::TOO_MANY_REQUESTS

@@ -1,4 +1,4 @@
-//! The gateway's request, as the engine sees it.
+//! This module implements [`RequestView`], through which the engine reads a request without depending on hyper.
 
 use std::net::IpAddr;
 

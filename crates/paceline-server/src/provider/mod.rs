@@ -1,6 +1,6 @@
-//! The providers' wire shapes that a policy cannot describe: their replies to a send, and their webhooks.
+//! This module holds the providers' wire formats that a policy cannot describe: replies to a send, and webhooks.
 //!
-//! Apart from the sandbox, which imitates these providers, no other code knows any provider.
+//! Keeping the formats here lets the engine and the queue stay independent of any provider.
 
 pub mod ycloud;
 
@@ -8,11 +8,16 @@ use paceline_core::request::Fields;
 use paceline_queue::drain::ProviderIds;
 use serde_json::Value;
 
-/// What a provider's reply to a send calls the message, which is `id` or the first of Meta's `messages`, and its sender's
-/// business.
+/// Extracts the ids of the message and of the sender's business from a provider's reply to a send.
+///
+/// The message's id is the field `id`, or else the id of the first entry in Meta's `messages`.
 pub(crate) fn ids_in(reply: &[u8]) -> ProviderIds {
     let Some(fields) = Fields::of(reply) else { return ProviderIds::default() };
-    let of_meta =
-        || Some(serde_json::from_str::<Value>(fields.raw("messages")?).ok()?.pointer("/0/id")?.as_str()?.into());
-    ProviderIds { message: fields.text("id").or_else(of_meta), business: fields.text(ycloud::BUSINESS_FIELD) }
+    let message = fields.text("id").or_else(|| meta_message_id(&fields));
+    ProviderIds { message, business: fields.text(ycloud::BUSINESS_FIELD) }
+}
+
+fn meta_message_id(fields: &Fields) -> Option<String> {
+    let messages: Value = serde_json::from_str(fields.raw("messages")?).ok()?;
+    messages.pointer("/0/id")?.as_str().map(String::from)
 }

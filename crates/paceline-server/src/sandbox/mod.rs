@@ -1,4 +1,6 @@
-//! A stand-in for the messaging API. It accepts any key, and sends nothing.
+//! The sandbox is a mock of YCloud's and Meta's messaging APIs, so that paceline can be tried without an account.
+//!
+//! The sandbox listens on loopback, accepts any API key, and throttles each WhatsApp number. It never sends a message.
 
 mod numbers;
 mod replies;
@@ -15,7 +17,7 @@ use axum::serve::ListenerExt;
 use axum::{Json, Router};
 use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, StatusCode, Uri};
-use numbers::NumberLimiter;
+use numbers::{HIGH_THROUGHPUT_CEILING, NumberLimiter};
 use parking_lot::Mutex;
 use replies::{Channel, SandboxError};
 use serde_json::{Value, json};
@@ -23,7 +25,7 @@ use tokio::net::TcpListener;
 
 use crate::node::Node;
 
-/// How many bytes of recent WhatsApp messages can be looked up.
+/// The most bytes of replies that are kept for look-ups.
 const MAX_REPLY_BYTES: usize = 8 << 20;
 
 struct Sandbox {
@@ -31,15 +33,22 @@ struct Sandbox {
     recent_replies: Mutex<RecentReplies>,
 }
 
-/// Replies by the key that sent them and their id.
+/// A FIFO cache of the replies to recent WhatsApp sends.
 #[derive(Default)]
 struct RecentReplies {
-    replies: HashMap<(Option<HeaderValue>, String), Bytes>,
-    oldest_first: VecDeque<(Option<HeaderValue>, String)>,
+    replies: HashMap<ReplyKey, Bytes>,
+    oldest_first: VecDeque<ReplyKey>,
     bytes: usize,
 }
 
-/// Serves on a free loopback port, and returns its URL.
+/// Identifies a reply. Only the API key that sent a message can look the message up.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ReplyKey {
+    api_key: Option<HeaderValue>,
+    id: String,
+}
+
+/// Starts the sandbox on a free loopback port, and returns the sandbox's URL.
 pub(crate) async fn start(node: Arc<Node>) -> Result<Uri> {
     let sends = |channel| post(move |state, headers, body| send(channel, state, headers, body));
     let router = Router::new()
@@ -70,6 +79,7 @@ async fn add_sandbox_header(mut response: Response) -> Response {
     response
 }
 
+/// Imitates one of YCloud's send endpoints.
 async fn send(
     channel: Channel,
     sandbox: State<Arc<Sandbox>>,
@@ -82,21 +92,25 @@ async fn send(
     if channel != Channel::WhatsApp {
         return Ok(Json(reply).into_response());
     }
-    if !sandbox.numbers.try_acquire(reply["from"].as_str().unwrap_or_default()) {
+    let sender = reply["from"].as_str().unwrap_or_default();
+    if !sandbox.numbers.try_acquire(sender) {
         return Err(SandboxError::throttled());
     }
-    sandbox.recent_replies.lock().remember((api_key(&headers), id), reply.to_string().into());
-    let is_upgraded = sandbox.numbers.is_upgraded(reply["from"].as_str().unwrap_or_default());
-    Ok((is_upgraded.then_some([("paceline-plan", "sender=high_throughput")]), Json(reply)).into_response())
+    let key = ReplyKey { api_key: api_key(&headers), id };
+    sandbox.recent_replies.lock().remember(key, reply.to_string().into());
+    let plan_header = sandbox.numbers.is_upgraded(sender).then_some([("paceline-plan", "sender=high_throughput")]);
+    Ok((plan_header, Json(reply)).into_response())
 }
 
-/// As Meta does by itself to a busy number. The answers to its sends say so from then on.
+/// Raises a number's ceiling, as Meta does for a busy number. Replies to the number's sends then announce the new plan.
 async fn upgrade(sandbox: State<Arc<Sandbox>>, Path(sender): Path<String>) -> Result<Json<Value>, SandboxError> {
-    let upgraded = sandbox.numbers.upgrade(&sender).then(|| Json(json!({ "ceiling": 1_000 })));
-    upgraded.ok_or_else(|| SandboxError::not_found("That is no phone number."))
+    if !sandbox.numbers.upgrade(&sender) {
+        return Err(SandboxError::not_found("That is no phone number."));
+    }
+    Ok(Json(json!({ "ceiling": HIGH_THROUGHPUT_CEILING })))
 }
 
-/// Meta's own API, which tells a throttle by its code alone.
+/// Imitates Meta's own send endpoint, which reports a throttle as a 400 with an error code.
 async fn send_through_meta(
     sandbox: State<Arc<Sandbox>>,
     Path((_, number)): Path<(String, String)>,
@@ -108,12 +122,14 @@ async fn send_through_meta(
     (StatusCode::OK, Json(json!({ "messaging_product": "whatsapp", "messages": [{ "id": id }] })))
 }
 
+/// Returns a recent WhatsApp message, with the status `sent`.
 async fn look_up(
     sandbox: State<Arc<Sandbox>>,
     headers: HeaderMap,
     Path(id): Path<String>,
 ) -> Result<Json<Value>, SandboxError> {
-    let reply = sandbox.recent_replies.lock().replies.get(&(api_key(&headers), id)).cloned();
+    let key = ReplyKey { api_key: api_key(&headers), id };
+    let reply = sandbox.recent_replies.lock().replies.get(&key).cloned();
     let mut message: Value = reply
         .and_then(|reply| serde_json::from_slice(&reply).ok())
         .ok_or_else(|| SandboxError::not_found("The sandbox remembers no such message."))?;
@@ -121,18 +137,23 @@ async fn look_up(
     Ok(Json(message))
 }
 
-/// A copy, because the value itself would keep its connection's whole buffer alive.
+/// Returns a copy of the request's API key. A clone would keep the connection's whole buffer alive.
 fn api_key(headers: &HeaderMap) -> Option<HeaderValue> {
     HeaderValue::from_bytes(headers.get("x-api-key")?.as_bytes()).ok()
 }
 
 impl RecentReplies {
-    fn remember(&mut self, name: (Option<HeaderValue>, String), reply: Bytes) {
+    /// Adds a reply, and evicts the oldest replies until the cache is within its bound.
+    fn remember(&mut self, key: ReplyKey, reply: Bytes) {
         self.bytes += reply.len();
-        self.bytes -= self.replies.insert(name.clone(), reply).map_or(0, |earlier| earlier.len());
-        self.oldest_first.push_back(name);
+        if let Some(replaced) = self.replies.insert(key.clone(), reply) {
+            self.bytes -= replaced.len();
+        }
+        self.oldest_first.push_back(key);
         while let Some(oldest) = self.oldest_first.pop_front_if(|_| self.bytes > MAX_REPLY_BYTES) {
-            self.bytes -= self.replies.remove(&oldest).map_or(0, |reply| reply.len());
+            if let Some(evicted) = self.replies.remove(&oldest) {
+                self.bytes -= evicted.len();
+            }
         }
     }
 }

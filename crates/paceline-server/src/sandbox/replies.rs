@@ -1,4 +1,5 @@
-//! The sandbox's answers, in the shapes of YCloud's API.
+//! This module builds the sandbox's replies and errors in the shapes of YCloud's API, so that real clients can parse
+//! them.
 
 use axum::Json;
 use axum::response::{IntoResponse, Response};
@@ -14,6 +15,7 @@ pub(super) enum Channel {
 }
 
 impl Channel {
+    /// Returns the fields that a request must have as strings.
     fn required(self) -> &'static [&'static str] {
         match self {
             Self::Email => &["from", "to", "subject", "content"],
@@ -23,7 +25,7 @@ impl Channel {
         }
     }
 
-    /// The fields that only a request has.
+    /// Returns the fields of a request that the reply leaves out.
     fn not_echoed(self) -> &'static [&'static str] {
         match self {
             Self::Email => &["content", "variables"],
@@ -33,7 +35,7 @@ impl Channel {
         }
     }
 
-    /// The answer to a send: the request's fields, and those that the API adds.
+    /// Validates a send, and returns its reply: the request's fields, and the fields that the API adds.
     pub fn reply(self, body: &[u8], id: &str) -> Result<Value, SandboxError> {
         let mut fields: Map<String, Value> = serde_json::from_slice(body).map_err(|error| {
             SandboxError::bad_request("BAD_REQUEST", format!("The body is not a JSON object: {error}."))
@@ -59,13 +61,16 @@ impl Channel {
         match self {
             Self::Email => expand_mailboxes(&mut reply),
             Self::Sms | Self::Voice => reply["status"] = "accepted".into(),
-            Self::WhatsApp => (reply["status"], reply["wabaId"]) = ("accepted".into(), "sandbox".into()),
+            Self::WhatsApp => {
+                reply["status"] = "accepted".into();
+                reply["wabaId"] = "sandbox".into();
+            }
         }
         Ok(reply)
     }
 }
 
-/// An email is sent with addresses in strings, and answered with objects.
+/// Replaces an email's address strings, which a request has, with the mailbox objects that a reply has.
 fn expand_mailboxes(email: &mut Value) {
     email["from"] = mailbox(email["from"].as_str().unwrap_or_default());
     for name in ["to", "cc", "bcc", "replyTo"] {
@@ -75,6 +80,7 @@ fn expand_mailboxes(email: &mut Value) {
     }
 }
 
+/// Parses `Name <address>`, or a bare address.
 fn mailbox(text: &str) -> Value {
     match text.trim().strip_suffix('>').and_then(|text| text.rsplit_once('<')) {
         Some((name, address)) => json!({ "name": name.trim(), "address": address }),
@@ -82,6 +88,7 @@ fn mailbox(text: &str) -> Value {
     }
 }
 
+/// An error's status, and the `error` object of its body.
 pub(super) struct SandboxError(StatusCode, Value);
 
 impl SandboxError {

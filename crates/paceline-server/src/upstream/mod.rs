@@ -1,4 +1,7 @@
-//! Sending a request to the upstream, and knowing how far it got.
+//! This module is the HTTP client for the upstream.
+//!
+//! Whether a request may be retried or refunded depends on how far the request got. So every [`SendError`] says whether
+//! the upstream may have acted, and the client never resends a request that may have been written.
 
 mod coarse_timeout;
 mod pool;
@@ -14,10 +17,10 @@ pub(crate) use target::{Target, join_cookies};
 
 use crate::listener::TrackedBody;
 
-/// A body in either direction.
+/// The body of a request or of a response.
 pub(crate) type Body = paceline_engine::Body<TrackedBody>;
 
-/// Why there is no answer.
+/// The reason why an attempt got no response.
 #[derive(Debug)]
 pub(crate) struct SendError {
     /// False only when it is certain that the upstream did not act on the request.
@@ -36,8 +39,10 @@ impl SendError {
         Self { maybe_sent: false, timed_out: false, cause: chain.join(": ") }
     }
 
+    /// Classifies an error that came after hyper had taken the request for writing.
     fn in_flight(error: &hyper::Error) -> Self {
-        // RFC 9113, section 8.7: a refused stream, or one past the last that a GOAWAY names, was not processed.
+        // The upstream has not processed a refused stream, nor a stream above the last id in a graceful GOAWAY
+        // (RFC 9113, section 8.7).
         let unprocessed = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>()).is_some_and(|error| {
             let reason = if error.is_go_away() { h2::Reason::NO_ERROR } else { h2::Reason::REFUSED_STREAM };
             error.is_remote() && error.reason() == Some(reason)
@@ -45,6 +50,7 @@ impl SendError {
         Self { maybe_sent: !unprocessed, ..Self::not_sent(error) }
     }
 
+    /// Returns the error for a request that its `may_write` callback stopped.
     fn cancelled() -> Self {
         Self { maybe_sent: false, timed_out: false, cause: "it was held back before it was written".into() }
     }
@@ -55,7 +61,7 @@ impl SendError {
     }
 }
 
-/// Runs hyper's tasks on the thread that asks.
+/// An executor that spawns hyper's background tasks on the current thread.
 #[derive(Clone, Copy)]
 pub(crate) struct LocalExecutor;
 

@@ -1,6 +1,7 @@
-//! One thread's connections to the upstream.
+//! This module is one thread's pool of connections to the upstream.
 //!
-//! hyper-util's pooled client would do, but it locks, hashes and clones for each request, and resends on its own.
+//! hyper-util's pooled client locks, hashes and clones for each request, and resends requests on its own. This pool
+//! needs no lock, and moves a request to another connection only if none of the request was written.
 
 use std::cell::{Cell, RefCell};
 use std::pin::pin;
@@ -22,19 +23,29 @@ use super::target::RequestSender;
 use super::{Body, SendError, Target};
 use crate::listener::{ConnectionState, TrackedBody};
 
-/// Under the 100 that RFC 9113 asks servers to allow. More would queue inside the connection, out of the pacer's sight.
+/// The most concurrent requests on one HTTP/2 connection.
+///
+/// RFC 9113 asks servers to allow 100. Requests over a server's limit would queue inside the connection, unseen by the
+/// pacer.
 const MAX_STREAMS: usize = 90;
 
 pub(crate) struct Pool {
     pub target: Arc<Target>,
-    /// Each with the time to retire it; the most recently used is last.
-    idle: RefCell<Vec<(http1::SendRequest<Body>, Mono)>>,
-    /// Each request on one holds a reference to it.
+    /// The idle HTTP/1 connections, with the most recently used last.
+    idle: RefCell<Vec<IdleConnection>>,
+    /// The HTTP/2 connections. A request holds a reference to its connection, so the reference count measures the load.
     multiplexed: RefCell<Vec<Rc<MultiplexedConnection>>>,
     coarse_timeout: CoarseTimeout,
     clock: Clock,
 }
 
+/// An HTTP/1 connection that is waiting for its next request.
+struct IdleConnection {
+    sender: http1::SendRequest<Body>,
+    retire_at: Mono,
+}
+
+/// An HTTP/2 connection, which concurrent requests share.
 struct MultiplexedConnection {
     sender: http2::SendRequest<Body>,
     retire_at: Cell<Mono>,
@@ -43,6 +54,7 @@ struct MultiplexedConnection {
 /// A connection that is ready for one request.
 pub(crate) struct Connection {
     sender: RequestSender,
+    /// The pool's entry for the connection, if the connection is HTTP/2.
     multiplexed: Option<Rc<MultiplexedConnection>>,
     is_new: bool,
 }
@@ -60,7 +72,11 @@ impl Pool {
         pool
     }
 
-    /// Sends a request once. It moves to another connection only if none of it was written to the first.
+    /// Sends a request once, and returns when the head of the response has arrived.
+    ///
+    /// If a reused connection fails before any of the request is written, the request moves to another connection.
+    /// `may_write` is called just before the request is handed to a connection, and cancels the request by returning
+    /// false.
     pub async fn send(
         self: &Rc<Self>,
         mut request: Request<Body>,
@@ -86,24 +102,20 @@ impl Pool {
                     RequestSender::Http2(sender) => Either::Right(Box::pin(sender.try_send_request(request))),
                 });
                 let started_at = self.clock.now().mono;
-                match if settings.timeout > TICK.into() {
+                let early_answer = if settings.timeout > TICK.into() {
                     self.coarse_timeout.until_next_tick(answer.as_mut()).await
                 } else {
                     None
-                } {
+                };
+                match early_answer {
                     None => {
-                        Box::pin(precise_timeout(
-                            answer,
-                            settings.timeout,
-                            self.clock.now().mono - started_at,
-                            upload.as_deref(),
-                        ))
-                        .await
+                        let spent = self.clock.now().mono - started_at;
+                        Box::pin(precise_timeout(answer, settings.timeout, spent, upload.as_deref())).await
                     }
                     answered => answered,
                 }
             };
-            let mut error = match answer {
+            let error = match answer {
                 Some(Ok(response)) => {
                     if let RequestSender::Http1(sender) = sender {
                         let closed_at =
@@ -117,21 +129,23 @@ impl Pool {
                 None => None,
             };
             // An HTTP/2 connection that failed or went silent gets no more requests.
-            self.multiplexed
-                .borrow_mut()
-                .retain(|other| multiplexed.as_ref().is_none_or(|failed| !Rc::ptr_eq(other, failed)));
-            match (error.as_mut().and_then(|error| error.take_message()), error) {
-                (Some(unwritten), _) if !is_new => request = unwritten,
-                (Some(_), Some(error)) => return Err(SendError::not_sent(&error.into_error())),
-                (None, Some(error)) => return Err(SendError::in_flight(&error.into_error())),
-                (_, None) => return Err(SendError::timed_out(true)),
+            if let Some(failed) = &multiplexed {
+                self.multiplexed.borrow_mut().retain(|other| !Rc::ptr_eq(other, failed));
+            }
+            let Some(mut error) = error else { return Err(SendError::timed_out(true)) };
+            // hyper gives the request back only if it has written none of the request.
+            match error.take_message() {
+                Some(unwritten) if !is_new => request = unwritten,
+                Some(_) => return Err(SendError::not_sent(&error.into_error())),
+                None => return Err(SendError::in_flight(&error.into_error())),
             }
         }
     }
 
+    /// Takes an idle HTTP/1 connection, or else a stream of an HTTP/2 connection. An upgrade can use only HTTP/1.
     fn checkout(&self, is_upgrade: bool, idle_timeout: Span) -> Option<Connection> {
         let now = self.clock.now().mono;
-        while let Some((sender, retire_at)) = self.idle.borrow_mut().pop() {
+        while let Some(IdleConnection { sender, retire_at }) = self.idle.borrow_mut().pop() {
             if now < retire_at && sender.is_ready() {
                 return Some(Connection { sender: RequestSender::Http1(sender), multiplexed: None, is_new: false });
             }
@@ -158,21 +172,32 @@ impl Pool {
             RequestSender::Http1(_) => None,
             RequestSender::Http2(sender) => Some(Rc::new(MultiplexedConnection { sender: sender.clone(), retire_at })),
         };
-        self.multiplexed.borrow_mut().extend(multiplexed.clone());
+        if let Some(multiplexed) = &multiplexed {
+            self.multiplexed.borrow_mut().push(multiplexed.clone());
+        }
         Ok(Connection { sender, multiplexed, is_new: true })
     }
 
-    /// A small response has been read whole by the time its head is seen. A larger one takes a task to wait for.
+    /// Returns an HTTP/1 connection to the pool, to be reused until `latest` at most.
+    ///
+    /// A small response has been read whole by the time its head is seen, so its connection is ready at once. For a
+    /// larger response, a task waits until the connection is ready.
     fn release(self: &Rc<Self>, mut sender: http1::SendRequest<Body>, idle_timeout: Span, latest: Mono) {
         if sender.is_ready() {
-            return self.idle.borrow_mut().push((sender, latest.min(self.clock.now().mono + idle_timeout)));
+            self.push_idle(sender, idle_timeout, latest);
+            return;
         }
         let pool = self.clone();
         spawn_local(async move {
             if sender.ready().await.is_ok() {
-                pool.idle.borrow_mut().push((sender, latest.min(pool.clock.now().mono + idle_timeout)));
+                pool.push_idle(sender, idle_timeout, latest);
             }
         });
+    }
+
+    fn push_idle(&self, sender: http1::SendRequest<Body>, idle_timeout: Span, latest: Mono) {
+        let retire_at = latest.min(self.clock.now().mono + idle_timeout);
+        self.idle.borrow_mut().push(IdleConnection { sender, retire_at });
     }
 }
 
@@ -182,8 +207,10 @@ impl MultiplexedConnection {
     }
 }
 
-/// How long a connection may be reused, by the upstream's `Keep-Alive: timeout`. A request that is written just as the
-/// upstream closes has an unknown outcome, so up to a second is left for the answer's way here and the request's way back.
+/// Returns how long a connection may stay idle, according to the upstream's `Keep-Alive: timeout`.
+///
+/// A request that is written just as the upstream closes has an unknown outcome. So the result leaves a margin of up to
+/// a second, for the response's transit and the next request's.
 fn announced_idle_time(headers: &HeaderMap) -> Option<Span> {
     static KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
     let mut parameters =
@@ -193,13 +220,14 @@ fn announced_idle_time(headers: &HeaderMap) -> Option<Span> {
     Some(timeout - Span::SECOND.min(Span(timeout.0 / 2)))
 }
 
+/// Ticks the coarse timeout and drops expired connections, until the pool itself is dropped.
 async fn run_maintenance(pool: Weak<Pool>) {
     loop {
         sleep(TICK).await;
         let Some(pool) = pool.upgrade() else { return };
         pool.coarse_timeout.tick();
         let now = pool.clock.now().mono;
-        pool.idle.borrow_mut().retain(|(sender, retire_at)| now < *retire_at && !sender.is_closed());
+        pool.idle.borrow_mut().retain(|idle| now < idle.retire_at && !idle.sender.is_closed());
         pool.multiplexed.borrow_mut().retain(|multiplexed| multiplexed.is_usable(now));
     }
 }

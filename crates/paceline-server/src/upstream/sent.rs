@@ -1,4 +1,7 @@
-//! One attempt in its turn, with what the judge needs to see of it.
+//! This module sends a request and reads the start of the response's body.
+//!
+//! Some providers report a throttle only in the body, so the judge may need more than the head. The bytes are only
+//! peeked at, so a response that is forwarded still has its whole body.
 
 use std::rc::Rc;
 
@@ -12,13 +15,15 @@ use paceline_engine::pacing::MAX_ERROR_BODY;
 use super::{Body, Pool, SendError};
 use crate::listener::ConnectionState;
 
+/// The result of one attempt of a paced request.
 pub(crate) struct SentAttempt {
     pub result: Result<Response<Body>, SendError>,
+    /// The start of the response's body, or nothing if the judge does not need the body.
     body_prefix: Bytes,
 }
 
 impl SentAttempt {
-    /// Sends a request once. `depart` is called just before it is written.
+    /// Sends a request once. `depart` is called just before the request is written.
     pub async fn send(
         pool: &Rc<Pool>,
         request: Request<Body>,
@@ -39,6 +44,7 @@ impl SentAttempt {
         Self { result, body_prefix }
     }
 
+    /// Returns the attempt in the form that the judge reads.
     pub fn attempt(&self) -> Attempt<'_> {
         match &self.result {
             Ok(response) => Attempt::Answered { head: AnswerHead::of(response), body: &self.body_prefix },
@@ -49,7 +55,8 @@ impl SentAttempt {
 }
 
 impl Pool {
-    /// Sends a request of paceline's own, and reads the beginning of the answer.
+    /// Sends a request that paceline makes itself, and returns the response with at most `MAX_ERROR_BODY` bytes of
+    /// body.
     pub async fn fetch(
         self: &Rc<Self>,
         request: Request<Bytes>,
@@ -58,11 +65,12 @@ impl Pool {
     ) -> Result<Response<Bytes>, SendError> {
         let mut response = self.send(request.map(Body::from), settings, None, may_write).await?;
         let body = read_body_prefix(&mut response, settings).await;
-        // A copy, because the bytes themselves would keep the connection's buffer alive.
+        // The bytes are copied, because a slice would keep the connection's whole buffer alive.
         Ok(response.map(|_| Bytes::copy_from_slice(&body[..body.len().min(MAX_ERROR_BODY)])))
     }
 }
 
+/// Peeks at the start of a response's body. The result is empty if the body does not arrive in time.
 async fn read_body_prefix(response: &mut Response<Body>, settings: &Upstream) -> Bytes {
     tokio::time::timeout(settings.timeout.into(), response.body_mut().peek(MAX_ERROR_BODY)).await.unwrap_or_default()
 }
