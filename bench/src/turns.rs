@@ -19,7 +19,7 @@ const TURNS: u64 = 500_000;
 pub fn run() -> Result<()> {
     table_head(&["Waiters", "Keys", "ns a turn"]);
     for (waiters, keys) in [(10, 10), (100, 100), (1_000, 1_000), (10_000, 10_000), (10_000, 1)] {
-        println!("| {waiters} | {keys} | {:.0} |", nanos_a_turn(waiters, keys)?);
+        println!("| {waiters} | {keys} | {:.0} |", nanos_per_turn(waiters, keys)?);
     }
 
     let (folder, port) = (tempfile::tempdir()?, free_port());
@@ -43,7 +43,7 @@ pub fn run() -> Result<()> {
 }
 
 /// On a virtual clock: each waiter that is served asks again, so the lines keep their length.
-fn nanos_a_turn(waiters: u64, keys: u64) -> Result<f64> {
+fn nanos_per_turn(waiters: u64, keys: u64) -> Result<f64> {
     let limits = vec![Limit::sliding_window(80, Duration::from_secs(1))];
     let limit_set = &Arc::new(LimitSet::new("api", &["key"], limits)?);
     let claim = |key: u64| Claim::single(Owner::named("", true), Part::new(limit_set, key.to_string().into(), 1));

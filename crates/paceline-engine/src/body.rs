@@ -10,9 +10,9 @@ use smallvec::SmallVec;
 
 /// A request or response body on its way through paceline: the bytes in hand, then the rest as it streams.
 pub struct Body<B: http_body::Body> {
-    read: Bytes,
+    buffered: Bytes,
     rest: Option<B>,
-    extra: Option<Box<Extra<B::Error>>>,
+    extras: Option<Box<BodyExtras<B::Error>>>,
 }
 
 /// Sees a body's bytes as they pass, and lives until the last has. A request is in flight for that long.
@@ -24,10 +24,10 @@ pub trait BodyObserver: Send + Sync {
 }
 
 /// What few bodies have.
-struct Extra<E> {
+struct BodyExtras<E> {
     observers: SmallVec<[Box<dyn BodyObserver>; 2]>,
     /// What ended the reading early, so that a body cut short never looks whole.
-    fault: Option<E>,
+    read_error: Option<E>,
     /// Whether the server has had a turn to write out what came before the fault.
     has_yielded: bool,
 }
@@ -35,26 +35,27 @@ struct Extra<E> {
 impl<B: http_body::Body> Body<B> {
     /// A body of which nothing has been read.
     pub fn streaming(body: B) -> Self {
-        Self { read: Bytes::new(), rest: Some(body), extra: None }
+        Self { buffered: Bytes::new(), rest: Some(body), extras: None }
     }
 
     /// Shows the whole body to `observer`, and keeps that until the last byte has been passed on.
     pub fn observe(&mut self, mut observer: impl BodyObserver + 'static) {
-        if self.rest.as_ref().is_none_or(B::is_end_stream) && !self.has_fault() {
+        if self.rest.as_ref().is_none_or(B::is_end_stream) && !self.has_read_error() {
             // It may never be polled, as the body of a response to `HEAD` is not.
-            observer.on_data(&self.read);
+            observer.on_data(&self.buffered);
             observer.on_end();
         }
-        self.extra().observers.push(Box::new(observer));
+        self.extras().observers.push(Box::new(observer));
     }
 
-    fn has_fault(&self) -> bool {
-        self.extra.as_ref().is_some_and(|extra| extra.fault.is_some())
+    fn has_read_error(&self) -> bool {
+        self.extras.as_ref().is_some_and(|extras| extras.read_error.is_some())
     }
 
-    fn extra(&mut self) -> &mut Extra<B::Error> {
-        self.extra
-            .get_or_insert_with(|| Box::new(Extra { observers: SmallVec::new(), fault: None, has_yielded: false }))
+    fn extras(&mut self) -> &mut BodyExtras<B::Error> {
+        self.extras.get_or_insert_with(|| {
+            Box::new(BodyExtras { observers: SmallVec::new(), read_error: None, has_yielded: false })
+        })
     }
 
     /// The part that is still to be read.
@@ -64,7 +65,7 @@ impl<B: http_body::Body> Body<B> {
 
     /// All its bytes, if they are in hand.
     pub fn whole(&self) -> Option<&Bytes> {
-        self.rest.is_none().then_some(&self.read)
+        self.rest.is_none().then_some(&self.buffered)
     }
 }
 
@@ -78,19 +79,19 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> Body<B> {
     /// The same, but it also stops when `may_hold` says no to the bytes that it has so far.
     pub async fn read_while(&mut self, limit: usize, mut may_hold: impl FnMut(usize) -> bool) -> Result<(), B::Error> {
         while let Some(rest) = &mut self.rest {
-            if rest.size_hint().lower().saturating_add(self.read.len() as u64) > limit as u64
-                || !may_hold(self.read.len())
+            if rest.size_hint().lower().saturating_add(self.buffered.len() as u64) > limit as u64
+                || !may_hold(self.buffered.len())
             {
                 break;
             }
             let frame = if rest.is_end_stream() { None } else { rest.frame().await.transpose()? };
             match frame.map(Frame::into_data) {
-                Some(Ok(data)) if self.read.is_empty() => self.read = data,
+                Some(Ok(data)) if self.buffered.is_empty() => self.buffered = data,
                 Some(Ok(data)) => {
                     // Without a copy from the second time on, because by then nobody shares the buffer.
-                    let mut joined = Vec::from(std::mem::take(&mut self.read));
+                    let mut joined = Vec::from(std::mem::take(&mut self.buffered));
                     joined.extend_from_slice(&data);
-                    self.read = joined.into();
+                    self.buffered = joined.into();
                 }
                 Some(Err(_)) | None => self.rest = None,
             }
@@ -100,16 +101,16 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> Body<B> {
 
     /// The beginning of a body that is still to be passed on as it is, with any fault that it has.
     pub async fn peek(&mut self, limit: usize) -> Bytes {
-        if let Err(fault) = self.read_up_to(limit).await {
-            self.extra().fault = Some(fault);
+        if let Err(read_error) = self.read_up_to(limit).await {
+            self.extras().read_error = Some(read_error);
         }
-        self.read.clone()
+        self.buffered.clone()
     }
 }
 
 impl<B: http_body::Body> From<Bytes> for Body<B> {
-    fn from(read: Bytes) -> Self {
-        Self { read, rest: None, extra: None }
+    fn from(buffered: Bytes) -> Self {
+        Self { buffered, rest: None, extras: None }
     }
 }
 
@@ -121,15 +122,15 @@ impl<B: http_body::Body> Default for Body<B> {
 
 impl<B: http_body::Body<Data = Bytes> + Unpin> Body<B> {
     fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        if !self.read.is_empty() {
-            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.read)))));
+        if !self.buffered.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.buffered)))));
         }
-        if let Some(extra) = self.extra.as_mut().filter(|extra| extra.fault.is_some()) {
-            if !std::mem::replace(&mut extra.has_yielded, true) {
+        if let Some(extras) = self.extras.as_mut().filter(|extras| extras.read_error.is_some()) {
+            if !std::mem::replace(&mut extras.has_yielded, true) {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            return Poll::Ready(extra.fault.take().map(Err));
+            return Poll::Ready(extras.read_error.take().map(Err));
         }
         self.rest.as_mut().map_or(Poll::Ready(None), |rest| Pin::new(rest).poll_frame(cx))
     }
@@ -141,14 +142,14 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> http_body::Body for Body<B> {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         let frame = ready!(self.poll_next(cx));
-        if self.extra.is_none() {
+        if self.extras.is_none() {
             return Poll::Ready(frame);
         }
         // A server does not poll again once the stream has ended, so the end is noted with the last frame.
         let is_complete = frame
             .as_ref()
             .is_none_or(|frame| frame.as_ref().is_ok_and(|frame| frame.is_trailers() || self.is_end_stream()));
-        let observers = &mut self.extra().observers;
+        let observers = &mut self.extras().observers;
         for observer in observers.iter_mut() {
             if let Some(data) = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()) {
                 observer.on_data(data);
@@ -164,15 +165,16 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> http_body::Body for Body<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.read.is_empty() && !self.has_fault() && self.rest.as_ref().is_none_or(B::is_end_stream)
+        self.buffered.is_empty() && !self.has_read_error() && self.rest.as_ref().is_none_or(B::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {
-        let (rest, read) = (self.rest.as_ref().map_or(SizeHint::with_exact(0), B::size_hint), self.read.len() as u64);
+        let (rest, buffered) =
+            (self.rest.as_ref().map_or(SizeHint::with_exact(0), B::size_hint), self.buffered.len() as u64);
         let mut hint = SizeHint::new();
-        hint.set_lower(rest.lower().saturating_add(read));
+        hint.set_lower(rest.lower().saturating_add(buffered));
         if let Some(upper) = rest.upper() {
-            hint.set_upper(upper.saturating_add(read));
+            hint.set_upper(upper.saturating_add(buffered));
         }
         hint
     }

@@ -22,13 +22,13 @@ struct Manual {
 
 /// Something with deadlines. It cannot sleep until they come by a manual clock, so that clock calls it.
 pub(crate) trait Timer: Send + Sync {
-    fn time_has_passed(self: Arc<Self>);
+    fn on_clock_moved(self: Arc<Self>);
 }
 
 impl Clock {
     /// A clock that stands at `start` until it is [advanced](Self::advance).
     pub fn manual(start: SystemTime) -> Self {
-        Self(Some(Arc::new(Manual { now: Mutex::new(Now::at(wall(start).0)), timers: Mutex::default() })))
+        Self(Some(Arc::new(Manual { now: Mutex::new(Now::at(to_wall(start).0)), timers: Mutex::default() })))
     }
 
     pub(crate) fn is_manual(&self) -> bool {
@@ -36,7 +36,7 @@ impl Clock {
     }
 
     /// Has a manual clock call `timer` whenever it moves.
-    pub(crate) fn drive(&self, timer: Weak<dyn Timer>) {
+    pub(crate) fn register_timer(&self, timer: Weak<dyn Timer>) {
         if let Some(manual) = &self.0 {
             let mut timers = manual.timers.lock();
             timers.retain(|timer| timer.strong_count() > 0);
@@ -51,7 +51,7 @@ impl Clock {
 
     /// Sets a manual clock's date, as an administrator might. The system's clock ignores it.
     pub fn set_date(&self, date: SystemTime) {
-        self.update(|now| now.followed_by(now.mono, wall(date)));
+        self.update(|now| now.followed_by(now.mono, to_wall(date)));
     }
 
     fn update(&self, change: impl FnOnce(Now) -> Now) {
@@ -62,7 +62,7 @@ impl Clock {
         }
         let timers: Vec<_> = manual.timers.lock().iter().filter_map(Weak::upgrade).collect();
         for timer in timers {
-            timer.time_has_passed();
+            timer.on_clock_moved();
         }
     }
 
@@ -70,22 +70,22 @@ impl Clock {
     #[inline]
     pub fn now(&self) -> Now {
         match &self.0 {
-            None => SYSTEM.now(),
-            Some(manual) => read(manual),
+            None => SYSTEM_CLOCK.now(),
+            Some(manual) => read_manual(manual),
         }
     }
 }
 
 #[cold]
-fn read(manual: &Manual) -> Now {
+fn read_manual(manual: &Manual) -> Now {
     *manual.now.lock()
 }
 
-fn wall(time: SystemTime) -> Wall {
+fn to_wall(time: SystemTime) -> Wall {
     Wall(0) + time.duration_since(UNIX_EPOCH).unwrap_or_default().into()
 }
 
-struct System {
+struct SystemClock {
     ticks: quanta::Clock,
     started: Instant,
     /// The monotonic clock starts at the date, which leaves room below it for times that were saved earlier.
@@ -93,34 +93,34 @@ struct System {
     latest: Mutex<Now>,
 }
 
-static SYSTEM: LazyLock<System> = LazyLock::new(|| {
-    let (ticks, first) = (quanta::Clock::new(), Now::at(wall(SystemTime::now()).0));
-    System { ticks, started: Instant::now(), origin: first.mono, latest: Mutex::new(first) }
+static SYSTEM_CLOCK: LazyLock<SystemClock> = LazyLock::new(|| {
+    let (ticks, first) = (quanta::Clock::new(), Now::at(to_wall(SystemTime::now()).0));
+    SystemClock { ticks, started: Instant::now(), origin: first.mono, latest: Mutex::new(first) }
 });
 
 thread_local! {
-    static LAST_ASKED: Cell<(u64, Now)> = const { Cell::new((u64::MAX, Now::at(0))) };
+    static LAST_SYNC: Cell<(u64, Now)> = const { Cell::new((u64::MAX, Now::at(0))) };
 }
 
-impl System {
+impl SystemClock {
     #[inline]
     fn now(&self) -> Now {
-        let (ticks, (ticks_then, then)) = (self.ticks.raw(), LAST_ASKED.get());
+        let (ticks, (ticks_then, then)) = (self.ticks.raw(), LAST_SYNC.get());
         match self.ticks.delta_as_nanos(ticks_then, ticks) {
             nanos @ 1..1_000_000 => then + Span(nanos / 1_000),
-            _ => self.ask(),
+            _ => self.sync(),
         }
     }
 
     #[cold]
-    fn ask(&self) -> Now {
+    fn sync(&self) -> Now {
         // In this order, a pause between two readings can only make the result early, which grants nothing.
-        let date = wall(SystemTime::now());
+        let date = to_wall(SystemTime::now());
         let mono = self.origin + self.started.elapsed().into();
         let ticks = self.ticks.raw();
         let mut latest = self.latest.lock();
         *latest = latest.followed_by(mono, date);
-        LAST_ASKED.set((ticks, Now { mono, wall: latest.wall - (latest.mono - mono) }));
+        LAST_SYNC.set((ticks, Now { mono, wall: latest.wall - (latest.mono - mono) }));
         *latest
     }
 }

@@ -15,7 +15,7 @@ use paceline_core::problem::Problem;
 use paceline_core::time::{Now, Span};
 use parking_lot::RwLock;
 
-use crate::identity::{KnownCaller, Lookups, Proven};
+use crate::identity::{KnownCaller, LookupCache, ProvenAccounts};
 use crate::pacing::Turns;
 #[cfg(feature = "redis")]
 use crate::store::redis::Store;
@@ -81,8 +81,8 @@ pub struct Engine {
     /// The store that several nodes share, if there is one.
     #[cfg(feature = "redis")]
     pub store: std::sync::OnceLock<Store>,
-    pub(crate) proven: Proven,
-    pub(crate) lookups: Lookups,
+    pub(crate) proven: ProvenAccounts,
+    pub(crate) lookup_cache: LookupCache,
 }
 
 impl Engine {
@@ -94,8 +94,8 @@ impl Engine {
             plans: Arc::default(),
             #[cfg(feature = "redis")]
             store: Default::default(),
-            proven: Proven::default(),
-            lookups: Lookups::default(),
+            proven: ProvenAccounts::default(),
+            lookup_cache: LookupCache::default(),
         }
     }
 

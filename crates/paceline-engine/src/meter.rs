@@ -49,20 +49,20 @@ pub fn negotiate_encoding(claim: &Claim, headers: &mut HeaderMap) {
 pub struct Meter<T: Amend> {
     charge: T,
     /// `None` once everything is settled.
-    reading: Option<Box<Reading>>,
+    pending: Option<Box<PendingSettlement>>,
 }
 
 /// The parts that wait for the body, and what has been read of it.
-struct Reading {
+struct PendingSettlement {
     status: StatusCode,
     headers: HeaderMap,
-    parts: Vec<OpenPart>,
+    parts: Vec<PendingPart>,
     decoder: Decoder,
     /// Whether the body's coding is unknown or broken, so that some of it was not read.
     is_unreadable: bool,
 }
 
-struct OpenPart {
+struct PendingPart {
     index: usize,
     limit_set: Arc<LimitSet>,
     reserved: u32,
@@ -82,25 +82,25 @@ impl<T: Amend> Meter<T> {
                 on_settled(index, units);
             } else {
                 pointers.extend(needed);
-                parts.push(OpenPart { index, limit_set: part.limit_set.clone(), reserved: part.cost });
+                parts.push(PendingPart { index, limit_set: part.limit_set.clone(), reserved: part.cost });
             }
         }
-        let reading = (!parts.is_empty()).then(|| Box::new(Reading::new(head, parts, pointers)));
-        Self { charge, reading }
+        let pending = (!parts.is_empty()).then(|| Box::new(PendingSettlement::new(head, parts, pointers)));
+        Self { charge, pending }
     }
 
     /// Whether any part waits for the body.
     pub fn needs_body(&self) -> bool {
-        self.reading.is_some()
+        self.pending.is_some()
     }
 
     fn finish(&mut self, has_ended: bool) {
-        let Some(reading) = self.reading.take() else { return };
-        let head = AnswerHead { status: reading.status, headers: &reading.headers };
-        let is_complete = has_ended && !reading.is_unreadable;
-        for OpenPart { index, limit_set, reserved } in &reading.parts {
+        let Some(pending) = self.pending.take() else { return };
+        let head = AnswerHead { status: pending.status, headers: &pending.headers };
+        let is_complete = has_ended && !pending.is_unreadable;
+        for PendingPart { index, limit_set, reserved } in &pending.parts {
             if let Some(rule) = &limit_set.settle_rule {
-                self.charge.amend(*index, rule.units(*reserved, head, reading.decoder.scanner(), is_complete));
+                self.charge.amend(*index, rule.units(*reserved, head, pending.decoder.scanner(), is_complete));
             }
         }
     }
@@ -108,8 +108,8 @@ impl<T: Amend> Meter<T> {
 
 impl<T: Amend> BodyObserver for Meter<T> {
     fn on_data(&mut self, data: &[u8]) {
-        if let Some(reading) = self.reading.as_mut().filter(|reading| !reading.is_unreadable) {
-            reading.is_unreadable = reading.decoder.feed(data).is_err();
+        if let Some(pending) = self.pending.as_mut().filter(|pending| !pending.is_unreadable) {
+            pending.is_unreadable = pending.decoder.feed(data).is_err();
         }
     }
 
@@ -124,9 +124,9 @@ impl<T: Amend> Drop for Meter<T> {
     }
 }
 
-impl Reading {
-    fn new(head: AnswerHead, parts: Vec<OpenPart>, pointers: Vec<&str>) -> Self {
-        let sink = Sink(BodyScanner::new(pointers, head.is_event_stream()));
+impl PendingSettlement {
+    fn new(head: AnswerHead, parts: Vec<PendingPart>, pointers: Vec<&str>) -> Self {
+        let sink = ScannerSink(BodyScanner::new(pointers, head.is_event_stream()));
         let coding = head.headers.get(CONTENT_ENCODING).map(|value| value.as_bytes().trim_ascii().to_ascii_lowercase());
         let (decoder, is_unreadable) = match coding.as_deref() {
             None | Some(b"identity" | b"") => (Decoder::Identity(sink), false),
@@ -143,9 +143,9 @@ impl Reading {
 
 /// Decompresses a body into its scanner.
 enum Decoder {
-    Identity(Sink),
-    Gzip(MultiGzDecoder<Sink>),
-    Deflate(ZlibDecoder<Sink>),
+    Identity(ScannerSink),
+    Gzip(MultiGzDecoder<ScannerSink>),
+    Deflate(ZlibDecoder<ScannerSink>),
 }
 
 impl Decoder {
@@ -168,9 +168,9 @@ impl Decoder {
     }
 }
 
-struct Sink(BodyScanner);
+struct ScannerSink(BodyScanner);
 
-impl Write for Sink {
+impl Write for ScannerSink {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0.feed(bytes);
         Ok(bytes.len())

@@ -28,20 +28,20 @@ pub enum LoadError {
 /// Reads a policy file.
 pub fn load_policy(path: impl AsRef<Path>) -> Result<Policy, LoadError> {
     let path = path.as_ref();
-    let text = read(path).map_err(|cause| LoadError::Unreadable { path: path.into(), cause })?;
-    Ok(Policy::parse(&path.display().to_string(), &text, &variable)?)
+    let text = read_bounded(path).map_err(|cause| LoadError::Unreadable { path: path.into(), cause })?;
+    Ok(Policy::parse(&path.display().to_string(), &text, &env_var)?)
 }
 
 /// Reads a policy's text, which may be just `preset = "ycloud"`.
 pub fn parse_policy(text: &str) -> Result<Policy, PolicyError> {
-    Policy::parse("policy", text, &variable)
+    Policy::parse("policy", text, &env_var)
 }
 
-fn read(path: &Path) -> io::Result<String> {
+fn read_bounded(path: &Path) -> io::Result<String> {
     let text = io::read_to_string(std::fs::File::open(path)?.take(MAX_BYTES + 1))?;
     if text.len() as u64 > MAX_BYTES { Err(io::Error::other("it is larger than 64 MiB")) } else { Ok(text) }
 }
 
-fn variable(name: &str) -> Option<String> {
+fn env_var(name: &str) -> Option<String> {
     std::env::var(name).ok()
 }

@@ -6,7 +6,7 @@ use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::request::MAX_VALUE;
 use paceline_engine::store::{Counters, OpenCharge, Taken};
 
-use crate::limits::Limits;
+use crate::limits::LimitSource;
 #[cfg(feature = "redis")]
 use crate::redis::{Store, Unreachable};
 use crate::verdict::HeaderStyle;
@@ -16,12 +16,12 @@ use crate::{Clock, Dialect, InvalidLimit, Limit, Policy, Reservation, Verdict};
 ///
 /// Keys that are whole again are dropped by themselves, and a key in use is never evicted.
 #[derive(Clone)]
-pub struct Limiter(Arc<Inner>);
+pub struct Limiter(Arc<LimiterState>);
 
-struct Inner {
+struct LimiterState {
     counters: Counters,
     style: HeaderStyle,
-    limits: Limits,
+    limits: LimitSource,
 }
 
 /// All keys have one owner, so at `max_keys` every new one is refused.
@@ -43,12 +43,12 @@ impl Limiter {
     /// `per`: its `format` and `[assign]` apply.
     pub fn from_policy(policy: Policy, quota: &str) -> Option<Self> {
         let (max_keys, dialect) = (policy.0.server.max_keys, policy.0.responses.headers);
-        Some(Self::new(Limits::of_quota(policy.0, quota)?, max_keys, dialect, Clock::default()))
+        Some(Self::new(LimitSource::of_quota(policy.0, quota)?, max_keys, dialect, Clock::default()))
     }
 
-    fn new(limits: Limits, max_keys: usize, dialect: Dialect, Clock(clock): Clock) -> Self {
+    fn new(limits: LimitSource, max_keys: usize, dialect: Dialect, Clock(clock): Clock) -> Self {
         let counters = Counters::new(max_keys, clock.clone());
-        Self(Arc::new(Inner { counters, style: HeaderStyle { dialect, clock }, limits }))
+        Self(Arc::new(LimiterState { counters, style: HeaderStyle { dialect, clock }, limits }))
     }
 
     /// Takes one unit for `key`.
@@ -62,7 +62,7 @@ impl Limiter {
     pub fn check_cost(&self, key: &str, cost: u32) -> Verdict<'_> {
         let prepared;
         let (limit_set, key) = match &self.0.limits {
-            Limits::Fixed(limit_set) if key.len() <= MAX_VALUE => (limit_set, key),
+            LimitSource::Fixed(limit_set) if key.len() <= MAX_VALUE => (limit_set, key),
             limits => {
                 prepared = limits.part(key, cost);
                 (prepared.limit_set, prepared.key.as_str())
@@ -183,7 +183,7 @@ impl LimiterBuilder {
 
     /// Checks the limits.
     pub fn build(self) -> Result<Limiter, InvalidLimit> {
-        let limits = Limits::Fixed(LimitSet::keyed(self.name.as_deref(), self.limits)?.into());
+        let limits = LimitSource::Fixed(LimitSet::keyed(self.name.as_deref(), self.limits)?.into());
         Ok(Limiter::new(limits, self.max_keys, self.dialect, self.clock))
     }
 }

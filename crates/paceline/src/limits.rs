@@ -7,12 +7,12 @@ use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
 use paceline_core::request::{MAX_VALUE, shorten};
 
-pub(crate) enum Limits {
+pub(crate) enum LimitSource {
     Fixed(Arc<LimitSet>),
     OfQuota(Box<Policy>, usize),
 }
 
-impl Limits {
+impl LimitSource {
     pub fn of_quota(policy: Box<Policy>, name: &str) -> Option<Self> {
         let quota = policy.quotas.iter().position(|known| known.base.name == name)?;
         Some(Self::OfQuota(policy, quota))

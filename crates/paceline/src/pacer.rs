@@ -12,7 +12,7 @@ use paceline_core::time::Span;
 use paceline_engine::meter::Amend;
 use paceline_engine::pacing::{self, NoReply, RetryState, Sender, Turns};
 
-use crate::limits::Limits;
+use crate::limits::LimitSource;
 use crate::{Clock, InvalidLimit, Limit, Policy};
 
 /// Holds calls until their key has room, in order of urgency and arrival. Clones share one quota.
@@ -29,11 +29,11 @@ use crate::{Clock, InvalidLimit, Limit, Policy};
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
-pub struct Pacer(Arc<Inner>);
+pub struct Pacer(Arc<PacerState>);
 
-struct Inner {
+struct PacerState {
     turns: Turns,
-    limits: Limits,
+    limits: LimitSource,
     max_wait: Span,
     max_attempts: u32,
 }
@@ -52,8 +52,13 @@ impl Pacer {
     pub fn from_policy(policy: Policy, quota: &str) -> Option<Self> {
         let policy = Box::new(policy.0.for_caller());
         let (bounds, max_wait, max_attempts) = (Bounds::of(&policy), policy.max_wait(), policy.upstream.max_attempts);
-        let limits = Limits::of_quota(policy, quota)?;
-        Some(Self(Arc::new(Inner { turns: Turns::new(bounds, Default::default()), limits, max_wait, max_attempts })))
+        let limits = LimitSource::of_quota(policy, quota)?;
+        Some(Self(Arc::new(PacerState {
+            turns: Turns::new(bounds, Default::default()),
+            limits,
+            max_wait,
+            max_attempts,
+        })))
     }
 
     /// Shares its rate, its pauses and what it learns with the other nodes' pacers of the same
@@ -75,7 +80,7 @@ impl Pacer {
         let mut retry_state = self.retry_state(call.into(), None, |_| {});
         let mut turn = retry_state.turn().await?;
         turn.depart();
-        Ok(Turn { turn, learned: Some(Judgement::done()) })
+        Ok(Turn { turn, judgement: Some(Judgement::done()) })
     }
 
     /// Makes a call in its turn, and again when that is safe and worth it. Returns the last attempt's value.
@@ -83,7 +88,7 @@ impl Pacer {
     where
         F: Future<Output = Tried<T>>,
     {
-        match self.retry_state(call.into(), None, |_| {}).run(&mut Calling(attempt)).await {
+        match self.retry_state(call.into(), None, |_| {}).run(&mut ClosureSender(attempt)).await {
             Ok((tried, _)) => Ok(tried.into_value()),
             Err(NoReply::Refused(refusal)) => Err(refusal.into()),
             Err(NoReply::Abandoned) => unreachable!("a call is abandoned only by dropping it"),
@@ -96,7 +101,7 @@ impl Pacer {
         method: Option<Method>,
         adjust: impl FnOnce(&mut RetryPolicy),
     ) -> RetryState<'_> {
-        let Inner { turns, limits, max_wait, max_attempts } = &*self.0;
+        let PacerState { turns, limits, max_wait, max_attempts } = &*self.0;
         let part = Part { is_estimate: call.is_estimate, ..limits.part(call.key, call.cost) };
         let claim = Claim::single(Owner::named(&part.key, true), part);
         let retries = Retries { throttled: true, unknown: call.idempotent };
@@ -165,8 +170,8 @@ impl PacerBuilder {
     /// Checks the limits.
     pub fn build(self) -> Result<Pacer, InvalidLimit> {
         let Self { name, limits, clock, bounds, max_wait, max_attempts } = self;
-        let limits = Limits::Fixed(LimitSet::keyed(name.as_deref(), limits)?.into());
-        Ok(Pacer(Arc::new(Inner { turns: Turns::new(bounds, clock.0), limits, max_wait, max_attempts })))
+        let limits = LimitSource::Fixed(LimitSet::keyed(name.as_deref(), limits)?.into());
+        Ok(Pacer(Arc::new(PacerState { turns: Turns::new(bounds, clock.0), limits, max_wait, max_attempts })))
     }
 }
 
@@ -242,9 +247,9 @@ impl<T> Tried<T> {
 }
 
 /// A program's own closure, as the retry driver's way to make attempts.
-struct Calling<A>(A);
+struct ClosureSender<A>(A);
 
-impl<A: FnMut() -> F, F: Future<Output = Tried<T>>, T> Sender for Calling<A> {
+impl<A: FnMut() -> F, F: Future<Output = Tried<T>>, T> Sender for ClosureSender<A> {
     type Reply = Tried<T>;
 
     async fn send(&mut self, turn: &mut pacing::Turn, _: Judge<'_, '_>) -> Tried<T> {
@@ -271,7 +276,7 @@ impl<A: FnMut() -> F, F: Future<Output = Tried<T>>, T> Sender for Calling<A> {
 pub struct Turn {
     turn: pacing::Turn,
     /// What the pacer learns when the turn ends. A call that was not made teaches nothing.
-    learned: Option<Judgement>,
+    judgement: Option<Judgement>,
 }
 
 impl Turn {
@@ -282,21 +287,21 @@ impl Turn {
 
     /// Gives the turn's units back, because the call was not made.
     pub fn cancel(mut self) {
-        self.learned = None;
+        self.judgement = None;
         self.turn.cancel();
     }
 
     /// Says that the upstream throttled the call, and perhaps how long to wait. The key pauses, and then goes more slowly
     /// until enough turns have ended without a throttle.
     pub fn throttled(mut self, retry_after: Option<Duration>) {
-        self.learned = Some(Judgement::throttled(retry_after.map(Into::into)));
+        self.judgement = Some(Judgement::throttled(retry_after.map(Into::into)));
     }
 }
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        if let Some(learned) = &self.learned {
-            self.turn.learn(learned);
+        if let Some(judgement) = &self.judgement {
+            self.turn.learn(judgement);
         }
     }
 }

@@ -33,38 +33,38 @@ use crate::{Call, Pacer, Policy};
 /// ```
 #[derive(Clone)]
 pub struct Pace {
-    rules: Arc<Rules>,
+    mode: Arc<PaceMode>,
     /// Whether a failure to connect can only be the first connection's.
     follows_no_redirect: bool,
 }
 
-type KeyOf = Box<dyn Fn(&Request) -> String + Send + Sync>;
+type KeyFn = Box<dyn Fn(&Request) -> String + Send + Sync>;
 
-enum Rules {
-    Keyed(Pacer, KeyOf),
+enum PaceMode {
+    Keyed(Pacer, KeyFn),
     Policy(Box<policy::Policy>, Box<Engine>),
 }
 
 impl Pace {
     /// Paces each request under the key that `key` gives it.
     pub fn new(pacer: Pacer, key: impl Fn(&Request) -> String + Send + Sync + 'static) -> Self {
-        Self { rules: Rules::Keyed(pacer, Box::new(key)).into(), follows_no_redirect: false }
+        Self { mode: PaceMode::Keyed(pacer, Box::new(key)).into(), follows_no_redirect: false }
     }
 
     /// Reads the provider's policy as a caller: a route's `enforce` and `pace` quotas are all paced.
     pub fn from_policy(policy: Policy) -> Self {
         let policy = policy.0.for_caller();
         let engine = Engine::new(&policy, Default::default());
-        Self { rules: Rules::Policy(policy.into(), engine.into()).into(), follows_no_redirect: false }
+        Self { mode: PaceMode::Policy(policy.into(), engine.into()).into(), follows_no_redirect: false }
     }
 
     /// Shares its rates, pauses and plans with other nodes.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, store: crate::redis::Store) -> Self {
-        match &*self.rules {
-            Rules::Keyed(pacer, _) => pacer.share(store),
-            Rules::Policy(_, engine) => engine.share(store.0),
+        match &*self.mode {
+            PaceMode::Keyed(pacer, _) => pacer.share(store),
+            PaceMode::Policy(_, engine) => engine.share(store.0),
         }
         self
     }
@@ -88,11 +88,11 @@ impl Pace {
         let url = request.url().clone();
         let mut sender =
             NextMiddleware { next, request: Some(request), extensions, follows_no_redirect: self.follows_no_redirect };
-        let ran = retry_state.run(&mut sender).await;
+        let result = retry_state.run(&mut sender).await;
         extensions.insert(retry_state.attempts.outcome);
-        let (Received { mut response, url, .. }, turn) = match ran {
+        let (ReceivedResponse { mut response, url, .. }, turn) = match result {
             Ok((received, turn)) => (received?, turn),
-            Err(NoReply::Refused(refusal)) => return Ok(made_up(&refusal.problem(), style, url)),
+            Err(NoReply::Refused(refusal)) => return Ok(not_sent_response(&refusal.problem(), style, url)),
             Err(NoReply::Abandoned) => unreachable!("a request is abandoned only by dropping it"),
         };
         if let Some(turn) = turn {
@@ -101,7 +101,7 @@ impl Pace {
         if let Some(outcome) = retry_state.attempts.outcome.header() {
             response.headers_mut().insert(&OUTCOME_HEADER, outcome);
         }
-        Ok(at(url, response.map(reqwest::Body::wrap)))
+        Ok(with_url(url, response.map(reqwest::Body::wrap)))
     }
 }
 
@@ -115,43 +115,43 @@ struct NextMiddleware<'n, 'e> {
 }
 
 /// A response, with as much of its body as the judge needs.
-struct Received {
+struct ReceivedResponse {
     response: http::Response<Body<reqwest::Body>>,
     url: Url,
-    beginning: Bytes,
+    body_prefix: Bytes,
 }
 
 /// An attempt that got no response.
-struct Failed {
+struct FailedAttempt {
     error: Error,
     maybe_sent: bool,
 }
 
-impl From<Failed> for Error {
-    fn from(failed: Failed) -> Self {
+impl From<FailedAttempt> for Error {
+    fn from(failed: FailedAttempt) -> Self {
         failed.error
     }
 }
 
 impl Sender for NextMiddleware<'_, '_> {
-    type Reply = std::result::Result<Received, Failed>;
+    type Reply = std::result::Result<ReceivedResponse, FailedAttempt>;
 
     async fn send(&mut self, turn: &mut Turn, judge: Judge<'_, '_>) -> Self::Reply {
         let request = self.request.as_ref().and_then(Request::try_clone).or_else(|| self.request.take());
         turn.depart();
         let sent = self.next.clone().run(request.expect("a stream has one attempt"), self.extensions).await;
-        let response =
-            sent.map_err(|error| Failed { maybe_sent: !(error.is_connect() && self.follows_no_redirect), error })?;
+        let response = sent
+            .map_err(|error| FailedAttempt { maybe_sent: !(error.is_connect() && self.follows_no_redirect), error })?;
         let url = response.url().clone();
         let mut response = http::Response::from(response).map(Body::streaming);
         let needs_body = judge.needs_body(AnswerHead::of(&response));
-        let beginning = if needs_body { response.body_mut().peek(MAX_ERROR_BODY).await } else { Bytes::new() };
-        Ok(Received { response, url, beginning })
+        let body_prefix = if needs_body { response.body_mut().peek(MAX_ERROR_BODY).await } else { Bytes::new() };
+        Ok(ReceivedResponse { response, url, body_prefix })
     }
 
     fn attempt(reply: &Self::Reply) -> Option<Attempt<'_>> {
         Some(match reply {
-            Ok(received) => Attempt::Answered { head: AnswerHead::of(&received.response), body: &received.beginning },
+            Ok(received) => Attempt::Answered { head: AnswerHead::of(&received.response), body: &received.body_prefix },
             Err(failed) if failed.maybe_sent => Attempt::MaybeSent,
             Err(_) => Attempt::NotSent,
         })
@@ -162,8 +162,8 @@ impl Sender for NextMiddleware<'_, '_> {
 impl Middleware for Pace {
     async fn handle(&self, request: Request, extensions: &mut Extensions, next: Next<'_>) -> Result<Response> {
         let (method, body) = (request.method().clone(), request.body().map_or(Some(&[][..]), reqwest::Body::as_bytes));
-        match &*self.rules {
-            Rules::Keyed(pacer, key) => {
+        match &*self.mode {
+            PaceMode::Keyed(pacer, key) => {
                 let preferences = RequestPreferences::read(request.headers());
                 let retry_state = pacer.retry_state(Call::new(&key(&request)), Some(method.clone()), |retry_policy| {
                     retry_policy.urgency = preferences.urgency.unwrap_or(retry_policy.urgency);
@@ -175,9 +175,10 @@ impl Middleware for Pace {
                 });
                 self.send(retry_state, request, extensions, next, &Responses::default()).await
             }
-            Rules::Policy(policy, engine) => {
-                let refuse = |problem: &Problem| Ok(made_up(problem, &policy.responses, request.url().clone()));
-                let Some(mut view) = Outgoing::of(&request, body) else {
+            PaceMode::Policy(policy, engine) => {
+                let refuse =
+                    |problem: &Problem| Ok(not_sent_response(problem, &policy.responses, request.url().clone()));
+                let Some(mut view) = OutgoingRequest::of(&request, body) else {
                     return refuse(&Problem::new(ProblemKind::BadRequest, "The URL is not valid."));
                 };
                 let reservation = match engine.admit(policy, &mut view).await {
@@ -195,13 +196,13 @@ impl Middleware for Pace {
 }
 
 /// A client's request, as the engine sees it.
-struct Outgoing<'r> {
+struct OutgoingRequest<'r> {
     head: Parts,
     /// `None` if it is a stream.
     body: Option<&'r [u8]>,
 }
 
-impl<'r> Outgoing<'r> {
+impl<'r> OutgoingRequest<'r> {
     fn of(request: &Request, body: Option<&'r [u8]>) -> Option<Self> {
         let (mut head, ()) = http::Request::new(()).into_parts();
         head.method = request.method().clone();
@@ -211,7 +212,7 @@ impl<'r> Outgoing<'r> {
     }
 }
 
-impl RequestView for Outgoing<'_> {
+impl RequestView for OutgoingRequest<'_> {
     fn head(&self) -> &Parts {
         &self.head
     }
@@ -242,13 +243,13 @@ impl RequestView for Outgoing<'_> {
     }
 }
 
-fn made_up(problem: &Problem, style: &Responses, url: Url) -> Response {
+fn not_sent_response(problem: &Problem, style: &Responses, url: Url) -> Response {
     let mut response = style.error(problem, RequestId::random().as_bytes());
     response.headers_mut().extend(Outcome::NotSent.header().map(|value| (OUTCOME_HEADER.clone(), value)));
-    at(url, response)
+    with_url(url, response)
 }
 
-fn at(url: Url, mut response: http::Response<impl Into<reqwest::Body>>) -> Response {
+fn with_url(url: Url, mut response: http::Response<impl Into<reqwest::Body>>) -> Response {
     let mut carrier = http::Response::builder().url(url);
     response.extensions_mut().extend(carrier.extensions_mut().map(std::mem::take).unwrap_or_default());
     response.into()

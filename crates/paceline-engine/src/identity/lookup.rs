@@ -15,42 +15,46 @@ use tokio::sync::Semaphore;
 use super::SingleFlight;
 use crate::{Engine, RequestView};
 
-const GOOD_FOR: Span = Span::secs(60);
+const ACCOUNT_TTL: Span = Span::secs(60);
 /// For a refusal, and for an old answer while the service is away.
-const BRIEFLY: Span = Span::secs(5);
+const SHORT_TTL: Span = Span::secs(5);
 const TIMEOUT: Span = Span::secs(3);
 /// So that a flood of junk keys is not passed on to the service whole.
 const MAX_CALLS: usize = 128;
 /// When a table's newer generation reaches this, its older one is forgotten.
-const GENERATION: usize = 100_000;
+const GENERATION_SIZE: usize = 100_000;
 
 /// `None` is a refusal.
-type Answer = Option<Account>;
-type Generations = [HashMap<CompactString, (Answer, Mono)>; 2];
+type LookupResult = Option<Account>;
+type Generations = [HashMap<CompactString, (LookupResult, Mono)>; 2];
 
-pub(crate) struct Lookups {
+pub(crate) struct LookupCache {
     /// Answers by the credential's digest, and until when each is fresh. Refusals are apart, and push no account out.
-    tables: RwLock<[Generations; 2]>,
-    flights: SingleFlight<Option<Answer>>,
-    calls: Semaphore,
+    caches: RwLock<[Generations; 2]>,
+    single_flight: SingleFlight<Option<LookupResult>>,
+    call_slots: Semaphore,
 }
 
-impl Default for Lookups {
+impl Default for LookupCache {
     fn default() -> Self {
-        Self { tables: RwLock::default(), flights: SingleFlight::default(), calls: Semaphore::new(MAX_CALLS) }
+        Self {
+            caches: RwLock::default(),
+            single_flight: SingleFlight::default(),
+            call_slots: Semaphore::new(MAX_CALLS),
+        }
     }
 }
 
-impl Lookups {
-    fn last(&self, digest: &str) -> Option<(Answer, Mono)> {
-        self.tables.read().iter().flatten().find_map(|table| table.get(digest)).cloned()
+impl LookupCache {
+    fn get(&self, digest: &str) -> Option<(LookupResult, Mono)> {
+        self.caches.read().iter().flatten().find_map(|generation| generation.get(digest)).cloned()
     }
 
-    fn keep(&self, digest: &str, answer: &Answer, until: Mono) {
-        let mut tables = self.tables.write();
-        tables.iter_mut().flatten().for_each(|table| _ = table.remove(digest));
-        let [newer, older] = &mut tables[usize::from(answer.is_none())];
-        if newer.len() >= GENERATION {
+    fn insert(&self, digest: &str, answer: &LookupResult, until: Mono) {
+        let mut caches = self.caches.write();
+        caches.iter_mut().flatten().for_each(|generation| _ = generation.remove(digest));
+        let [newer, older] = &mut caches[usize::from(answer.is_none())];
+        if newer.len() >= GENERATION_SIZE {
             *older = std::mem::take(newer);
         }
         newer.insert(digest.into(), (answer.clone(), until));
@@ -66,11 +70,11 @@ impl Engine {
         digest: &str,
         request: &mut impl RequestView,
     ) -> Result<Account, Problem<'static>> {
-        let answer = match self.lookups.last(digest) {
+        let answer = match self.lookup_cache.get(digest) {
             Some((answer, fresh_until)) if self.now().mono < fresh_until => Some(answer),
             stale => {
                 let refresh = self.refresh(policy, digest, stale.map(|(answer, _)| answer), request);
-                self.lookups.flights.share(digest, refresh).await
+                self.lookup_cache.single_flight.share(digest, refresh).await
             }
         };
         match answer {
@@ -78,7 +82,7 @@ impl Engine {
             _ if !route.auth => Ok(Account::anonymous()),
             Some(None) => Err(Problem::new(ProblemKind::Unauthorized, "The credential is not known.")),
             None => Err(Problem::new(ProblemKind::Unavailable, "The credential cannot be checked just now.")
-                .retry_after(BRIEFLY)),
+                .retry_after(SHORT_TTL)),
         }
     }
 
@@ -87,29 +91,29 @@ impl Engine {
         &self,
         policy: &Policy,
         digest: &str,
-        stale: Option<Answer>,
+        stale: Option<LookupResult>,
         request: &mut impl RequestView,
-    ) -> Option<Answer> {
-        let (answer, good_for) = match self.ask(policy, request).await {
-            Ok(Some(account)) => (Some(account), GOOD_FOR),
-            Ok(None) => (None, BRIEFLY),
+    ) -> Option<LookupResult> {
+        let (answer, ttl) = match self.query_service(policy, request).await {
+            Ok(Some(account)) => (Some(account), ACCOUNT_TTL),
+            Ok(None) => (None, SHORT_TTL),
             Err(cause) => {
                 tracing::warn!(cause, "auth.lookup failed");
-                (stale?, BRIEFLY)
+                (stale?, SHORT_TTL)
             }
         };
-        self.lookups.keep(digest, &answer, self.now().mono + good_for);
+        self.lookup_cache.insert(digest, &answer, self.now().mono + ttl);
         Some(answer)
     }
 
-    async fn ask(&self, policy: &Policy, request: &mut impl RequestView) -> Result<Answer, String> {
+    async fn query_service(&self, policy: &Policy, request: &mut impl RequestView) -> Result<LookupResult, String> {
         let (Some(url), Some(header)) = (&policy.auth.lookup, &policy.auth.header) else {
             return Err("it is not set up".into());
         };
         let call = Request::get(url).header(header, &request.head().headers[header]).body(Default::default());
         let call = call.map_err(|error| error.to_string())?;
         let deadline = self.now().mono + TIMEOUT;
-        let _slot = self.lookups.calls.acquire().await;
+        let _slot = self.lookup_cache.call_slots.acquire().await;
         let timeout = deadline - self.now().mono;
         if timeout == Span::ZERO {
             return Err("too many calls are under way".into());

@@ -6,11 +6,11 @@ mod single_flight;
 
 use constant_time_eq::constant_time_eq;
 use http::HeaderValue;
-pub(crate) use lookup::Lookups;
+pub(crate) use lookup::LookupCache;
 use paceline_core::classify::Account;
 use paceline_core::policy::{Policy, Route};
 use paceline_core::problem::Problem;
-pub(crate) use proven::Proven;
+pub(crate) use proven::ProvenAccounts;
 pub use single_flight::SingleFlight;
 
 use crate::{Engine, RequestView};

@@ -5,19 +5,19 @@ use compact_str::CompactString;
 use parking_lot::RwLock;
 
 /// When the newer generation reaches this, the older is forgotten. Its accounts are proved again by their next 2xx.
-const GENERATION: usize = 250_000;
+const GENERATION_SIZE: usize = 250_000;
 
 #[derive(Default)]
-pub(crate) struct Proven(RwLock<[HashSet<CompactString>; 2]>);
+pub(crate) struct ProvenAccounts(RwLock<[HashSet<CompactString>; 2]>);
 
-impl Proven {
+impl ProvenAccounts {
     pub fn contains(&self, account: &str) -> bool {
         self.0.read().iter().any(|generation| generation.contains(account))
     }
 
     pub fn insert(&self, account: &str) {
         let [newer, older] = &mut *self.0.write();
-        if newer.len() >= GENERATION {
+        if newer.len() >= GENERATION_SIZE {
             *older = std::mem::take(newer);
         }
         newer.insert(account.into());

@@ -25,8 +25,8 @@ impl<T: Clone> SingleFlight<T> {
 
     fn join(&self, name: &str) -> Arc<OnceCell<T>> {
         let mut calls = self.0.lock();
-        if let Some(under_way) = calls.get(name).and_then(Weak::upgrade).filter(|call| !call.initialized()) {
-            return under_way;
+        if let Some(in_flight) = calls.get(name).and_then(Weak::upgrade).filter(|call| !call.initialized()) {
+            return in_flight;
         }
         // Finished calls are removed only when the table would grow, which makes that cost constant for each call.
         if calls.len() == calls.capacity() {

@@ -169,7 +169,7 @@ impl<'c> RetryState<'c> {
     /// steps itself, because it spends the time between attempts in its store.
     pub async fn turn(&mut self) -> Result<Turn, TurnRefusal> {
         if self.attempts.made > 0 {
-            self.reclaim();
+            self.refresh_claim();
         }
         let turn = self.turns.take(&self.claim, |now| self.attempts.ask(now)).await?;
         self.attempts.granted(self.turns.now().mono);
@@ -191,7 +191,7 @@ impl<'c> RetryState<'c> {
         (step, judgement)
     }
 
-    fn reclaim(&mut self) {
+    fn refresh_claim(&mut self) {
         if let Some((request, engine)) = self.under_policy {
             self.claim = engine.paced_claim(request);
         }
@@ -212,7 +212,7 @@ impl<'c> RetryState<'c> {
             plans.write().set(Source::Upstream, key, value, plan);
             tracing::info!(key, plan = plan.unwrap_or("none"), "the upstream advertises the limits of another plan");
         }
-        self.reclaim();
+        self.refresh_claim();
         self.turns.with(|scheduler, now| scheduler.relimit(&self.claim, now));
     }
 

@@ -8,7 +8,7 @@ use paceline_core::schedule::{Arrival, TurnRefusal};
 use paceline_core::schedule::{Grant, Scheduler};
 use paceline_core::time::{Now, Span};
 
-use super::turns::{Reply, SharedScheduler};
+use super::turns::{TimedScheduler, TurnSender};
 use crate::BodyObserver;
 use crate::meter::Amend;
 #[cfg(feature = "redis")]
@@ -17,24 +17,24 @@ use crate::store::redis::SharedTurn;
 /// Leave to make one attempt, which is in flight until this is dropped. Dropped before it has
 /// [departed](Self::depart), it is given back.
 #[must_use]
-pub struct Turn(Option<Box<HeldTurn>>);
+pub struct Turn(Option<Box<TurnState>>);
 
-struct HeldTurn {
-    shared: Arc<SharedScheduler>,
+struct TurnState {
+    timed_scheduler: Arc<TimedScheduler>,
     grant: Grant,
     is_cancelled: bool,
     #[cfg(feature = "redis")]
-    with_others: Option<SharedTurn>,
+    shared_turn: Option<SharedTurn>,
 }
 
 impl Turn {
-    pub(super) fn new(shared: Arc<SharedScheduler>, grant: Grant) -> Self {
-        Self(Some(Box::new(HeldTurn {
-            shared,
+    pub(super) fn new(timed_scheduler: Arc<TimedScheduler>, grant: Grant) -> Self {
+        Self(Some(Box::new(TurnState {
+            timed_scheduler,
             grant,
             is_cancelled: false,
             #[cfg(feature = "redis")]
-            with_others: None,
+            shared_turn: None,
         })))
     }
 
@@ -45,7 +45,7 @@ impl Turn {
 
     /// Has its charges given back when it is dropped, because nothing was sent after all.
     pub fn cancel(&mut self) {
-        self.held().is_cancelled = true;
+        self.state().is_cancelled = true;
     }
 
     /// For each part of the claim, how long the upstream has said that it must wait.
@@ -56,25 +56,25 @@ impl Turn {
     /// Has the scheduler, and any other nodes, learn from the attempt.
     pub fn learn(&mut self, judgement: &Judgement) {
         #[cfg(feature = "redis")]
-        if let Some(with_others) = self.held().with_others.take() {
-            with_others.learn(self, judgement);
-            self.held().with_others = Some(with_others);
+        if let Some(shared_turn) = self.state().shared_turn.take() {
+            shared_turn.learn(self, judgement);
+            self.state().shared_turn = Some(shared_turn);
             return;
         }
         self.with(|scheduler, grant, now| scheduler.learn(grant, judgement, now));
     }
 
     #[cfg(feature = "redis")]
-    pub(super) fn confirmed(mut self, with_others: SharedTurn) -> Self {
-        self.held().with_others = Some(with_others);
+    pub(super) fn confirmed(mut self, shared_turn: SharedTurn) -> Self {
+        self.state().shared_turn = Some(shared_turn);
         self
     }
 
     /// Undoes a turn that the store did not confirm. Returns the refusal, if its request's time is up.
     #[cfg(feature = "redis")]
     pub(super) fn give_back(mut self, arrival: Arrival) -> Option<TurnRefusal> {
-        let HeldTurn { shared, mut grant, .. } = *self.0.take()?;
-        shared.with(|scheduler, now| {
+        let TurnState { timed_scheduler, mut grant, .. } = *self.0.take()?;
+        timed_scheduler.with(|scheduler, now| {
             scheduler.take_back(&mut grant, now);
             let refusal = scheduler.overdue(&grant, arrival, now);
             scheduler.release(grant, now);
@@ -82,13 +82,13 @@ impl Turn {
         })
     }
 
-    fn held(&mut self) -> &mut HeldTurn {
+    fn state(&mut self) -> &mut TurnState {
         self.0.as_mut().expect("it is taken only when the turn ends")
     }
 
-    pub(crate) fn with<R>(&mut self, act: impl FnOnce(&mut Scheduler<Reply>, &mut Grant, Now) -> R) -> R {
-        let HeldTurn { shared, grant, .. } = self.held();
-        shared.with(|scheduler, now| act(scheduler, grant, now))
+    pub(crate) fn with<R>(&mut self, act: impl FnOnce(&mut Scheduler<TurnSender>, &mut Grant, Now) -> R) -> R {
+        let TurnState { timed_scheduler, grant, .. } = self.state();
+        timed_scheduler.with(|scheduler, now| act(scheduler, grant, now))
     }
 }
 
@@ -96,8 +96,8 @@ impl Amend for Turn {
     fn amend(&mut self, part: usize, units: u32) {
         // The store hears first, because the refund here may wake a request that asks the store at once.
         #[cfg(feature = "redis")]
-        if let Some(with_others) = &mut self.held().with_others {
-            with_others.amend(part, units);
+        if let Some(shared_turn) = &mut self.state().shared_turn {
+            shared_turn.amend(part, units);
         }
         self.with(|scheduler, grant, now| scheduler.amend(grant, part, units, now));
     }
@@ -107,14 +107,14 @@ impl BodyObserver for Turn {}
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        let Some(held) = self.0.take() else { return };
-        let was_sent = held.grant.has_departed() && !held.is_cancelled;
+        let Some(state) = self.0.take() else { return };
+        let was_sent = state.grant.has_departed() && !state.is_cancelled;
         #[cfg(feature = "redis")]
-        if let Some(with_others) = held.with_others.filter(|_| was_sent) {
-            with_others.keep();
+        if let Some(shared_turn) = state.shared_turn.filter(|_| was_sent) {
+            shared_turn.keep();
         }
-        let mut grant = held.grant;
-        held.shared.with(|scheduler, now| {
+        let mut grant = state.grant;
+        state.timed_scheduler.with(|scheduler, now| {
             if !was_sent {
                 scheduler.take_back(&mut grant, now);
             }

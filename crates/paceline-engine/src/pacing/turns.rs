@@ -23,22 +23,22 @@ use crate::store::redis::{Confirmed, Denials, Store};
 /// Turns that fall due within this are given together. The scheduler makes up for the lateness.
 const SHORTEST_SLEEP: Span = Span(500);
 
-pub(super) type Reply = oneshot::Sender<Result<Turn, TurnRefusal>>;
+pub(super) type TurnSender = oneshot::Sender<Result<Turn, TurnRefusal>>;
 
 /// Gives out turns.
-pub struct Turns(Arc<SharedScheduler>);
+pub struct Turns(Arc<TimedScheduler>);
 
-pub(super) struct SharedScheduler {
-    state: Mutex<State>,
-    alarm: Condvar,
+pub(super) struct TimedScheduler {
+    state: Mutex<SchedulerState>,
+    timer_wakeup: Condvar,
     clock: Clock,
     arrivals: AtomicU64,
     #[cfg(feature = "redis")]
     store: std::sync::OnceLock<Store>,
 }
 
-struct State {
-    scheduler: Scheduler<Reply>,
+struct SchedulerState {
+    scheduler: Scheduler<TurnSender>,
     /// When the timer thread wakes by itself.
     wakes_at: Option<Mono>,
     /// Keeps readings from different threads in order.
@@ -52,17 +52,18 @@ impl Turns {
     /// A scheduler with nothing counted. Its timer thread ends when this is dropped.
     pub fn new(bounds: Bounds, clock: Clock) -> Self {
         let scheduler = Scheduler::new(bounds);
-        let state = State { scheduler, wakes_at: None, latest: Mono(0), has_timer: clock.is_manual(), closed: false };
-        let shared = Arc::new(SharedScheduler {
+        let state =
+            SchedulerState { scheduler, wakes_at: None, latest: Mono(0), has_timer: clock.is_manual(), closed: false };
+        let timed_scheduler = Arc::new(TimedScheduler {
             state: state.into(),
-            alarm: Condvar::new(),
+            timer_wakeup: Condvar::new(),
             clock,
             arrivals: 0.into(),
             #[cfg(feature = "redis")]
             store: Default::default(),
         });
-        shared.clock.drive(Arc::downgrade(&shared) as _);
-        Self(shared)
+        timed_scheduler.clock.register_timer(Arc::downgrade(&timed_scheduler) as _);
+        Self(timed_scheduler)
     }
 
     /// The same, for a policy's quotas.
@@ -85,7 +86,7 @@ impl Turns {
     }
 
     /// Acts on the scheduler.
-    pub fn with<R>(&self, act: impl FnOnce(&mut Scheduler<Reply>, Now) -> R) -> R {
+    pub fn with<R>(&self, act: impl FnOnce(&mut Scheduler<TurnSender>, Now) -> R) -> R {
         self.0.with(act)
     }
 
@@ -99,17 +100,21 @@ impl Turns {
     }
 
     /// Waits for a turn. Dropping the future gives up the place in line.
-    pub(super) async fn take(&self, claim: &Claim<'_>, ask: impl FnOnce(Mono) -> Arrival) -> Result<Turn, TurnRefusal> {
+    pub(super) async fn take(
+        &self,
+        claim: &Claim<'_>,
+        make_arrival: impl FnOnce(Mono) -> Arrival,
+    ) -> Result<Turn, TurnRefusal> {
         #[cfg(feature = "redis")]
         if let Some(store) = self.0.store.get().filter(|_| !claim.parts.is_empty()) {
-            return Box::pin(self.take_with_others(store, claim, ask(self.now().mono))).await;
+            return Box::pin(self.take_confirmed(store, claim, make_arrival(self.now().mono))).await;
         }
-        self.take_here(claim, ask).await
+        self.take_local(claim, make_arrival).await
     }
 
     /// A turn that the store does not confirm goes back to its place in line.
     #[cfg(feature = "redis")]
-    async fn take_with_others(
+    async fn take_confirmed(
         &self,
         store: &Store,
         claim: &Claim<'_>,
@@ -117,9 +122,9 @@ impl Turns {
     ) -> Result<Turn, TurnRefusal> {
         let mut denials = Denials::until(arrival.deadline);
         loop {
-            let mut turn = self.take_here(claim, |_| arrival).await?;
+            let mut turn = self.take_local(claim, |_| arrival).await?;
             match store.confirm(&mut turn, claim, &mut denials).await {
-                Confirmed::Yes(with_others) => return Ok(turn.confirmed(with_others)),
+                Confirmed::Yes(shared_turn) => return Ok(turn.confirmed(shared_turn)),
                 Confirmed::NotYet => turn.give_back(arrival).map_or(Ok(()), Err)?,
                 Confirmed::Unreachable => return Err(TurnRefusal::STORE_AWAY),
             }
@@ -127,22 +132,26 @@ impl Turns {
         }
     }
 
-    async fn take_here(&self, claim: &Claim<'_>, ask: impl FnOnce(Mono) -> Arrival) -> Result<Turn, TurnRefusal> {
+    async fn take_local(
+        &self,
+        claim: &Claim<'_>,
+        make_arrival: impl FnOnce(Mono) -> Arrival,
+    ) -> Result<Turn, TurnRefusal> {
         let mut waiting = None;
-        let at_once = self.with(|scheduler, now| {
-            let arrival = ask(now.mono);
+        let immediate = self.with(|scheduler, now| {
+            let arrival = make_arrival(now.mono);
             let reply = || {
                 let (reply, answer) = oneshot::channel();
-                waiting = Some((answer, InLine(&self.0, Some(arrival.ticket))));
+                waiting = Some((answer, WaiterGuard(&self.0, Some(arrival.ticket))));
                 reply
             };
             scheduler.arrive(claim, arrival, reply, now)
         });
-        let Some((answer, mut in_line)) = waiting else {
-            return at_once.expect("it is answered at once, or waits").map(|grant| Turn::new(self.0.clone(), grant));
+        let Some((answer, mut guard)) = waiting else {
+            return immediate.expect("it is answered at once, or waits").map(|grant| Turn::new(self.0.clone(), grant));
         };
         let answer = answer.await.expect("every waiter is answered");
-        in_line.1 = None;
+        guard.1 = None;
         answer
     }
 }
@@ -150,12 +159,12 @@ impl Turns {
 impl Drop for Turns {
     fn drop(&mut self) {
         self.0.state.lock().closed = true;
-        self.0.alarm.notify_one();
+        self.0.timer_wakeup.notify_one();
     }
 }
 
-impl SharedScheduler {
-    pub(super) fn with<R>(self: &Arc<Self>, act: impl FnOnce(&mut Scheduler<Reply>, Now) -> R) -> R {
+impl TimedScheduler {
+    pub(super) fn with<R>(self: &Arc<Self>, act: impl FnOnce(&mut Scheduler<TurnSender>, Now) -> R) -> R {
         let mut state = self.state.lock();
         let now = self.clock.now().not_before(state.latest);
         state.latest = now.mono;
@@ -164,11 +173,11 @@ impl SharedScheduler {
             && state.wakes_at.is_none_or(|wakes_at| deadline + SHORTEST_SLEEP < wakes_at)
         {
             state.wakes_at = Some(deadline);
-            self.alarm.notify_one();
+            self.timer_wakeup.notify_one();
             if !std::mem::replace(&mut state.has_timer, true) {
                 let timer = self.clone();
                 let thread = std::thread::Builder::new().name("paceline-pace".into());
-                thread.spawn(move || timer.keep_time()).expect("a thread can be started");
+                thread.spawn(move || timer.run_timer()).expect("a thread can be started");
             }
         }
         let answers = state.scheduler.answers();
@@ -180,7 +189,7 @@ impl SharedScheduler {
         result
     }
 
-    fn keep_time(self: Arc<Self>) {
+    fn run_timer(self: Arc<Self>) {
         loop {
             self.with(Scheduler::advance);
             let mut state = self.state.lock();
@@ -188,15 +197,15 @@ impl SharedScheduler {
             state.wakes_at = state.scheduler.next_deadline().map(|deadline| deadline.max(now + SHORTEST_SLEEP));
             match state.wakes_at {
                 _ if state.closed => return,
-                Some(at) => _ = self.alarm.wait_for(&mut state, (at - now).min(Span::secs(3_600)).into()),
-                None => self.alarm.wait(&mut state),
+                Some(at) => _ = self.timer_wakeup.wait_for(&mut state, (at - now).min(Span::secs(3_600)).into()),
+                None => self.timer_wakeup.wait(&mut state),
             }
         }
     }
 }
 
-impl Timer for SharedScheduler {
-    fn time_has_passed(self: Arc<Self>) {
+impl Timer for TimedScheduler {
+    fn on_clock_moved(self: Arc<Self>) {
         self.with(Scheduler::advance);
     }
 }
@@ -204,7 +213,7 @@ impl Timer for SharedScheduler {
 /// What a store knows of a pacer that uses it.
 #[cfg(feature = "redis")]
 #[derive(Clone)]
-pub(crate) struct WeakTurns(std::sync::Weak<SharedScheduler>);
+pub(crate) struct WeakTurns(std::sync::Weak<TimedScheduler>);
 
 #[cfg(feature = "redis")]
 impl WeakTurns {
@@ -217,9 +226,9 @@ impl WeakTurns {
     }
 }
 
-struct InLine<'t>(&'t Arc<SharedScheduler>, Option<Ticket>);
+struct WaiterGuard<'t>(&'t Arc<TimedScheduler>, Option<Ticket>);
 
-impl Drop for InLine<'_> {
+impl Drop for WaiterGuard<'_> {
     fn drop(&mut self) {
         if let Some(ticket) = self.1 {
             self.0.with(|scheduler, now| scheduler.cancel(ticket, now));

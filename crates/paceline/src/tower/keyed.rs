@@ -9,7 +9,7 @@ use paceline_core::policy::Responses;
 use paceline_core::problem::{Problem, ProblemKind};
 use tower::{Layer, Service};
 
-use super::{Enforce, refuse};
+use super::{Enforce, error_response};
 use crate::verdict::OwnedVerdict;
 use crate::{Body, Limiter, Verdict};
 
@@ -46,7 +46,7 @@ impl<S, F: Clone, L: Clone> Layer<S> for LimitLayer<F, L> {
     }
 }
 
-fn no_key() -> Problem<'static> {
+fn missing_key_problem() -> Problem<'static> {
     Problem::new(ProblemKind::KeyMissing, "The request lacks the key that it is counted by.")
 }
 
@@ -67,8 +67,9 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (head, body) = request.into_parts();
-        let verdict = (self.layer.key)(&head).map(|key| self.layer.limiter.check(key.as_ref())).ok_or_else(no_key);
-        LimitFuture::after(verdict, head, |head| self.inner.call(Request::from_parts(head, body)))
+        let verdict =
+            (self.layer.key)(&head).map(|key| self.layer.limiter.check(key.as_ref())).ok_or_else(missing_key_problem);
+        LimitFuture::new(verdict, head, |head| self.inner.call(Request::from_parts(head, body)))
     }
 }
 
@@ -83,7 +84,7 @@ where
 {
     type Response = Response<Body<Out>>;
     type Error = S::Error;
-    type Future = super::Answer<Out, S::Error>;
+    type Future = super::ResponseFuture<Out, S::Error>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -95,9 +96,9 @@ where
         Box::pin(async move {
             let verdict = match key {
                 Some(key) => limiter.check(key.as_ref()).await.map_err(|_| Problem::counters_away()),
-                None => Err(no_key()),
+                None => Err(missing_key_problem()),
             };
-            LimitFuture::after(verdict, head, |head| inner.call(Request::from_parts(head, body))).await
+            LimitFuture::new(verdict, head, |head| inner.call(Request::from_parts(head, body))).await
         })
     }
 }
@@ -106,19 +107,19 @@ pin_project_lite::pin_project! {
     /// The answer of a service behind a [`LimitLayer`].
     pub struct LimitFuture<F, B: http_body::Body> {
         #[pin]
-        admitted: Option<F>,
-        admission: Option<OwnedVerdict>,
-        refusal: Option<Box<Response<Body<B>>>>,
+        inner: Option<F>,
+        verdict: Option<OwnedVerdict>,
+        rejection: Option<Box<Response<Body<B>>>>,
     }
 }
 
 impl<F, B: http_body::Body> LimitFuture<F, B> {
-    fn after(verdict: Result<Verdict, Problem>, head: Parts, call: impl FnOnce(Parts) -> F) -> Self {
-        let refused = |problem: &Problem| refuse(problem, &Responses::default(), &head);
-        let refusal = match verdict {
+    fn new(verdict: Result<Verdict, Problem>, head: Parts, call: impl FnOnce(Parts) -> F) -> Self {
+        let refused = |problem: &Problem| error_response(problem, &Responses::default(), &head);
+        let rejection = match verdict {
             Err(problem) => refused(&problem),
             Ok(verdict) => match verdict.decision.problem() {
-                None => return Self { admitted: Some(call(head)), admission: Some(verdict.into()), refusal: None },
+                None => return Self { inner: Some(call(head)), verdict: Some(verdict.into()), rejection: None },
                 Some(problem) => {
                     let mut response = refused(&problem);
                     verdict.write_headers(response.headers_mut());
@@ -126,7 +127,7 @@ impl<F, B: http_body::Body> LimitFuture<F, B> {
                 }
             },
         };
-        Self { admitted: None, admission: None, refusal: Some(refusal.into()) }
+        Self { inner: None, verdict: None, rejection: Some(rejection.into()) }
     }
 }
 
@@ -135,13 +136,13 @@ impl<F: Future<Output = Result<Response<B>, E>>, B: http_body::Body, E> Future f
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let Some(admitted) = this.admitted.as_pin_mut() else {
-            return Poll::Ready(Ok(*this.refusal.take().expect("it is not polled after its end")));
+        let Some(inner) = this.inner.as_pin_mut() else {
+            return Poll::Ready(Ok(*this.rejection.take().expect("it is not polled after its end")));
         };
-        let mut response = ready!(admitted.poll(cx))?.map(paceline_engine::Body::streaming);
-        if let Some(admission) = this.admission.take() {
-            admission.view().write_headers(response.headers_mut());
-            if let Some(permit) = admission.permit {
+        let mut response = ready!(inner.poll(cx))?.map(paceline_engine::Body::streaming);
+        if let Some(verdict) = this.verdict.take() {
+            verdict.view().write_headers(response.headers_mut());
+            if let Some(permit) = verdict.permit {
                 response.body_mut().observe(permit);
             }
         }

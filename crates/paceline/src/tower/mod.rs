@@ -19,7 +19,7 @@ pub use policy::PolicyLayer;
 
 use crate::Body;
 
-type Answer<B, E> = Pin<Box<dyn Future<Output = Result<Response<Body<B>>, E>> + Send>>;
+type ResponseFuture<B, E> = Pin<Box<dyn Future<Output = Result<Response<Body<B>>, E>> + Send>>;
 
 /// A service behind a [`LimitLayer`] or a [`PolicyLayer`].
 #[derive(Clone)]
@@ -37,7 +37,7 @@ impl<S: Clone, L> Enforce<S, L> {
 }
 
 /// Uses the request id of a layer further out, if there is one.
-fn refuse<B: http_body::Body>(problem: &Problem, style: &Responses, head: &Parts) -> Response<Body<B>> {
+fn error_response<B: http_body::Body>(problem: &Problem, style: &Responses, head: &Parts) -> Response<Body<B>> {
     let id = head.headers.get(&style.request_id).and_then(RequestId::given).unwrap_or_else(RequestId::random);
     let mut response = style.error(problem, id.as_bytes()).map(Body::from);
     response.headers_mut().insert(&style.request_id, id.into());

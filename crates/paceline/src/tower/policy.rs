@@ -15,7 +15,7 @@ use paceline_engine::{Denial, Engine, RequestView};
 use tower::{Layer, Service};
 
 use super::lookup::LookupClient;
-use super::{Answer, Enforce, refuse};
+use super::{Enforce, ResponseFuture, error_response};
 use crate::{Body, Clock, Policy};
 
 /// Enforces a whole policy, as the gateway does: its routes, keys, accounts, plans and costs. `pace` and `queue`
@@ -33,11 +33,11 @@ use crate::{Body, Clock, Policy};
 /// ```
 #[derive(Clone)]
 pub struct PolicyLayer {
-    inner: Arc<Inner>,
+    state: Arc<PolicyLayerState>,
     peer: fn(&Parts) -> Option<IpAddr>,
 }
 
-struct Inner {
+struct PolicyLayerState {
     policy: Box<policy::Policy>,
     engine: Engine,
     lookup_client: LookupClient,
@@ -51,16 +51,19 @@ impl PolicyLayer {
 
     /// Enforces `policy` by another clock.
     pub fn with_clock(policy: Policy, clock: Clock) -> Self {
-        let inner =
-            Inner { engine: Engine::new(&policy.0, clock.0), policy: policy.0, lookup_client: LookupClient::new() };
-        Self { inner: inner.into(), peer: |head| head.extensions.get().map(SocketAddr::ip) }
+        let state = PolicyLayerState {
+            engine: Engine::new(&policy.0, clock.0),
+            policy: policy.0,
+            lookup_client: LookupClient::new(),
+        };
+        Self { state: state.into(), peer: |head| head.extensions.get().map(SocketAddr::ip) }
     }
 
     /// Keeps usage and plans in `store`, together with other nodes.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, store: crate::redis::Store) -> Self {
-        self.inner.engine.share(store.0);
+        self.state.engine.share(store.0);
         self
     }
 
@@ -88,7 +91,7 @@ where
 {
     type Response = Response<Body<Out>>;
     type Error = S::Error;
-    type Future = Answer<Out, S::Error>;
+    type Future = ResponseFuture<Out, S::Error>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(cx)
@@ -98,14 +101,16 @@ where
         let layer = self.layer.clone();
         let mut service = self.take_ready();
         Box::pin(async move {
-            let Inner { policy, engine, .. } = &*layer.inner;
+            let PolicyLayerState { policy, engine, .. } = &*layer.state;
             let (head, body) = request.map(paceline_engine::Body::streaming).into_parts();
-            let mut request = Incoming { layer: &layer, head, body };
+            let mut request = IncomingRequest { layer: &layer, head, body };
             let mut reservation = match engine.admit(policy, &mut request).await {
                 Ok(reservation) => reservation,
-                Err(Denial::Rejected { problem, .. }) => return Ok(refuse(&problem, &policy.responses, &request.head)),
+                Err(Denial::Rejected { problem, .. }) => {
+                    return Ok(error_response(&problem, &policy.responses, &request.head));
+                }
                 Err(Denial::OverQuota(refused)) => {
-                    let mut response = refuse(&refused.problem(), &policy.responses, &request.head);
+                    let mut response = error_response(&refused.problem(), &policy.responses, &request.head);
                     refused.write_headers(engine, response.headers_mut());
                     return Ok(response);
                 }
@@ -122,13 +127,13 @@ where
 }
 
 /// A service's request, as the engine sees it.
-struct Incoming<'l, B: http_body::Body> {
+struct IncomingRequest<'l, B: http_body::Body> {
     layer: &'l PolicyLayer,
     head: Parts,
     body: paceline_engine::Body<B>,
 }
 
-impl<B: http_body::Body<Data = Bytes> + Unpin> RequestView for Incoming<'_, B> {
+impl<B: http_body::Body<Data = Bytes> + Unpin> RequestView for IncomingRequest<'_, B> {
     fn head(&self) -> &Parts {
         &self.head
     }
@@ -138,7 +143,7 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> RequestView for Incoming<'_, B> {
     }
 
     async fn read_body(&mut self) -> Result<(), Problem<'static>> {
-        self.body.read_up_to(self.layer.inner.policy.server.max_body).await.map_err(|_| Problem::cut_short())
+        self.body.read_up_to(self.layer.state.policy.server.max_body).await.map_err(|_| Problem::cut_short())
     }
 
     fn body(&self) -> Option<&[u8]> {
@@ -146,6 +151,6 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> RequestView for Incoming<'_, B> {
     }
 
     async fn call_lookup(&mut self, call: Request<Bytes>, timeout: Span) -> Result<Response<Bytes>, String> {
-        self.layer.inner.lookup_client.call(call, timeout).await
+        self.layer.state.lookup_client.call(call, timeout).await
     }
 }

@@ -5,8 +5,8 @@ mod layers;
 mod model;
 mod pacing;
 mod reservations;
-mod shared;
-mod together;
+mod shared_limiter;
+mod shared_pacer;
 
 use std::time::{Duration, UNIX_EPOCH};
 

@@ -8,7 +8,7 @@ use paceline::redis::Store;
 use paceline::{Call, Clock, Limit, Limiter, Pacer, SharedLimiter, Tried};
 use paceline_test_support::{Redis, signal};
 
-use crate::shared::{connect, until};
+use crate::shared_limiter::{connect, until};
 use crate::{HOUR, SECOND, clock, limiter};
 
 const YEAR: Duration = Duration::from_secs(366 * 86_400);

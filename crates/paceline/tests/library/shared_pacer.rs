@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use paceline::{Call, Limit, Pacer, Tried};
 use paceline_test_support::{Redis, signal};
 
-use crate::shared::{connect, connect_from_afar, until};
+use crate::shared_limiter::{connect, connect_with_latency, until};
 use crate::{HOUR, SECOND};
 
 async fn pacers(redis: &Redis, limit: Limit, max_wait: Duration) -> [Pacer; 2] {
@@ -19,7 +19,7 @@ async fn pacers(redis: &Redis, limit: Limit, max_wait: Duration) -> [Pacer; 2] {
 }
 
 /// How many script calls have had a claim.
-fn times_asked(redis: &Redis) -> u32 {
+fn claim_calls(redis: &Redis) -> u32 {
     let stats = redis.cli(&["info", "commandstats"]);
     let calls = stats.split_once("cmdstat_mget:calls=").and_then(|(_, rest)| rest.split_once(','));
     calls.map_or(0, |(calls, _)| calls.parse().unwrap())
@@ -41,7 +41,7 @@ async fn two_pacers_take_no_more_than_one_would_and_both_get_turns() {
 }
 
 #[tokio::test]
-async fn pacers_share_long_limits_and_places_in_flight() {
+async fn pacers_share_long_limits_and_slots_in_flight() {
     let redis = Redis::start(&[]);
     for (key, limit) in [
         ("a", Limit::fixed_window(10, 8_784 * HOUR)),
@@ -55,13 +55,13 @@ async fn pacers_share_long_limits_and_places_in_flight() {
 }
 
 #[tokio::test]
-async fn one_who_waits_for_another_nodes_place_asks_sparingly_and_gives_up_in_time() {
+async fn a_caller_that_waits_for_another_nodes_slot_asks_sparingly_and_gives_up_in_time() {
     let redis = Redis::start(&[]);
     let [holder, waiter] = pacers(&redis, Limit::in_flight(1), SECOND / 2).await;
-    let _place = holder.turn("key").await.unwrap();
+    let _slot = holder.turn("key").await.unwrap();
     redis.cli(&["config", "resetstat"]);
     tokio::time::timeout(60 * SECOND, waiter.turn("key")).await.expect("it gives up").unwrap_err();
-    assert!((1..=30).contains(&times_asked(&redis)));
+    assert!((1..=30).contains(&claim_calls(&redis)));
 
     // A caller so busy that the store is worth asking again by the time it reads each answer.
     let mut turn = std::pin::pin!(waiter.turn("key"));
@@ -73,16 +73,16 @@ async fn one_who_waits_for_another_nodes_place_asks_sparingly_and_gives_up_in_ti
 }
 
 #[tokio::test]
-async fn those_who_cannot_wait_are_not_refused_for_a_shortage_that_is_over() {
+async fn callers_that_cannot_wait_are_not_refused_for_a_shortage_that_is_over() {
     let redis = Redis::start(&[]);
     let builder =
         || Pacer::builder().name("api").limit(Limit::in_flight(4)).limit(Limit::fixed_window(100, 8_784 * HOUR));
     let holder = builder().build().unwrap().shared(connect(&redis).await);
     let pacer = builder().max_wait(Duration::ZERO).build().unwrap().shared(connect(&redis).await);
     drop(pacer.turn("key").await.unwrap());
-    let places = join_all((0..4).map(|_| holder.turn("key"))).await;
+    let slots = join_all((0..4).map(|_| holder.turn("key"))).await;
     pacer.turn("key").await.unwrap_err();
-    drop(places);
+    drop(slots);
     drop(holder.turn("a later round").await);
     tokio::time::sleep(SECOND / 10).await;
     assert_eq!(join_all((0..4).map(|_| pacer.turn("key"))).await.iter().flatten().count(), 4);
@@ -130,13 +130,13 @@ async fn a_store_that_lost_its_data_gets_back_paced_usage_and_pauses() {
 }
 
 #[tokio::test]
-async fn one_who_hangs_up_while_the_store_is_asked_is_not_charged() {
+async fn a_caller_that_hangs_up_while_the_store_is_asked_is_not_charged() {
     let redis = Redis::start(&[]);
     let builder = Pacer::builder().name("api").limit(Limit::in_flight(1)).limit(Limit::fixed_window(5, 8_784 * HOUR));
     let ([holder, _], store) = (pacers(&redis, Limit::in_flight(1), SECOND).await, connect(&redis).await);
-    let (pacer, place) = (builder.build().unwrap().shared(store), holder.turn("key").await.unwrap());
+    let (pacer, slot) = (builder.build().unwrap().shared(store), holder.turn("key").await.unwrap());
     (0..9).for_each(|_| _ = pacer.turn("key").now_or_never());
-    drop(place);
+    drop(slot);
     assert!(pacer.turn("key").await.is_ok());
 }
 
@@ -145,14 +145,14 @@ async fn a_busy_node_does_not_starve_another() {
     for (limit, cost) in [(Limit::in_flight(2), 2), (Limit::token_bucket(600, 60 * SECOND).with_burst(10), 5)] {
         let redis = Redis::start(&[]);
         let [busy, other] = pacers(&redis, limit, 30 * SECOND).await;
-        let (busy, has_begun) = (&busy, &std::cell::Cell::new(0));
+        let (busy, busy_turns) = (&busy, &std::cell::Cell::new(0));
         let work = async |stagger: u32| loop {
             let _turn = busy.turn("key").await;
-            has_begun.update(|turns| turns + 1);
+            busy_turns.update(|turns| turns + 1);
             tokio::time::sleep((20 + 7 * stagger) * SECOND / 1_000).await;
         };
         let wait = async {
-            until("it is busy", async || has_begun.get() > 10).await;
+            until("it is busy", async || busy_turns.get() > 10).await;
             other.turn(Call::new("key").cost(cost)).await.map(drop)
         };
         tokio::select! {
@@ -172,7 +172,7 @@ async fn a_node_far_from_the_store_is_not_starved_by_two_near_it() {
         .max_wait(20 * SECOND)
         .build()
         .unwrap()
-        .shared(connect_from_afar(&redis).await);
+        .shared(connect_with_latency(&redis).await);
     let work = async |pacer: &Pacer| loop {
         _ = pacer.turn("key").await;
     };
@@ -188,7 +188,7 @@ async fn a_node_far_from_the_store_is_not_starved_by_two_near_it() {
 }
 
 /// Runs `meanwhile` once a dear request of `waiter` keeps `other` out, and then hangs up.
-async fn while_it_is_kept([waiter, other]: &[Pacer; 2], meanwhile: impl Future<Output = ()>) {
+async fn while_capacity_is_reserved([waiter, other]: &[Pacer; 2], meanwhile: impl Future<Output = ()>) {
     drop(other.turn(Call::new("key").cost(100)).await.unwrap());
     let is_kept_out = async || tokio::time::timeout(SECOND, other.turn("key")).await.is_err();
     tokio::select! {
@@ -198,28 +198,28 @@ async fn while_it_is_kept([waiter, other]: &[Pacer; 2], meanwhile: impl Future<O
 }
 
 #[tokio::test]
-async fn a_dear_request_that_hangs_up_holds_up_no_cheaper_one() {
+async fn an_expensive_request_that_hangs_up_holds_up_no_cheaper_one() {
     let redis = Redis::start(&[]);
     let pacers = pacers(&redis, Limit::token_bucket(600, HOUR), HOUR).await;
-    while_it_is_kept(&pacers, async {}).await;
+    while_capacity_is_reserved(&pacers, async {}).await;
     for pacer in pacers.iter().rev() {
         assert!(tokio::time::timeout(30 * SECOND, pacer.turn("key")).await.expect("there is room").is_ok());
     }
 }
 
 #[tokio::test]
-async fn what_was_kept_under_a_lower_limit_holds_nobody_up() {
+async fn capacity_reserved_under_a_lower_limit_holds_nobody_up() {
     let redis = Redis::start(&[]);
     let [raised, _] = pacers(&redis, Limit::token_bucket(60_000, HOUR), 30 * SECOND).await;
     let pacers = pacers(&redis, Limit::token_bucket(600, HOUR), HOUR).await;
-    while_it_is_kept(&pacers, async { drop(raised.turn("key").await.unwrap()) }).await;
+    while_capacity_is_reserved(&pacers, async { drop(raised.turn("key").await.unwrap()) }).await;
 }
 
 #[tokio::test]
-async fn those_who_wait_for_another_nodes_places_keep_their_order() {
+async fn callers_that_wait_for_another_nodes_slots_keep_their_order() {
     let redis = Redis::start(&[]);
     let ([holder, pacer], order) = (pacers(&redis, Limit::in_flight(8), 60 * SECOND).await, Mutex::new(Vec::new()));
-    let mut places = join_all((0..8).map(|_| holder.turn("key"))).await;
+    let mut slots = join_all((0..8).map(|_| holder.turn("key"))).await;
     let (pacer, order) = (&pacer, &order);
     let wait = |n| async move {
         let _turn = pacer.turn(Call::new("key").urgency(if n == 7 { 0 } else { 3 })).await.unwrap();
@@ -228,8 +228,8 @@ async fn those_who_wait_for_another_nodes_places_keep_their_order() {
     };
     let free_one = async {
         redis.cli(&["config", "resetstat"]);
-        until("they have asked for a while", async || times_asked(&redis) > 10).await;
-        places.pop();
+        until("they have asked for a while", async || claim_calls(&redis) > 10).await;
+        slots.pop();
     };
     tokio::join!(join_all((0..8).map(wait)), free_one);
     assert_eq!(*order.lock().unwrap(), [7, 0, 1, 2, 3, 4, 5, 6]);

@@ -14,7 +14,7 @@ pub async fn connect(redis: &Redis) -> Store {
     Store::builder(&redis.url, "test").timeout(SECOND).connect().await.unwrap()
 }
 
-pub async fn connect_from_afar(redis: &Redis) -> Store {
+pub async fn connect_with_latency(redis: &Redis) -> Store {
     Store::builder(redis.url_from_afar(SECOND / 50), "test").timeout(5 * SECOND).connect().await.unwrap()
 }
 
@@ -114,7 +114,7 @@ async fn a_store_that_lost_its_data_gets_it_back() {
 }
 
 #[tokio::test]
-async fn a_sliding_window_that_is_handed_back_goes_on_sliding() {
+async fn a_sliding_window_that_is_resynced_goes_on_sliding() {
     let (mut redis, clock, limits) = (Redis::start(&[]), clock(), [Limit::sliding_window(60, HOUR)]);
     let open =
         async |url: &str| Store::builder(url, "test").timeout(SECOND).clock(clock.clone()).connect().await.unwrap();
@@ -132,7 +132,7 @@ async fn a_sliding_window_that_is_handed_back_goes_on_sliding() {
 }
 
 #[tokio::test]
-async fn what_is_admitted_while_usage_is_handed_back_is_handed_back_too() {
+async fn what_is_admitted_during_a_resync_is_resynced_too() {
     let (redis, limit) = (Redis::start(&[]), Limit::fixed_window(1, 8_784 * HOUR));
     let both = |store: &Store| {
         let pacer = Pacer::builder().limit(limit).max_wait(SECOND).build().unwrap();
@@ -142,7 +142,7 @@ async fn what_is_admitted_while_usage_is_handed_back_is_handed_back_too() {
         let key = key.to_string();
         (admitted(limiter, &key, 1).await == 1, pacer.turn(key.as_str()).await.is_ok())
     };
-    let store = connect_from_afar(&redis).await;
+    let store = connect_with_latency(&redis).await;
     let (one, mut keys) = (both(&store), 100);
     join_all((0..keys).map(|key| take(&one, key))).await;
     redis.cli(&["flushall"]);
@@ -180,7 +180,7 @@ async fn deny_fails_and_never_refuses() {
 }
 
 #[tokio::test]
-async fn places_in_flight_outlast_a_lease_and_a_dead_node_holds_none() {
+async fn slots_in_flight_outlast_a_lease_and_a_dead_node_holds_none() {
     let (redis, limit) = (Redis::start(&[]), Limit::in_flight(2));
     let ((one, _), (other, _)) = (node(&redis, limit).await, node(&redis, limit).await);
     let _held = one.check("key").await.unwrap();
@@ -210,7 +210,7 @@ async fn a_newer_format_and_a_wrong_password_are_named_and_no_password_is_shown(
 }
 
 #[tokio::test]
-async fn a_node_that_saw_little_before_an_outage_lowers_nothing_and_one_that_saw_nothing_hands_back_all() {
+async fn a_node_that_saw_little_before_an_outage_lowers_nothing_and_one_that_saw_nothing_resyncs_all() {
     let (redis, limit) = (Redis::start(&[]), Limit::token_bucket(40, 24 * HOUR));
     let [(stale, store), (busy, _), (fresh, fresh_store)] =
         [node(&redis, limit).await, node(&redis, limit).await, node(&redis, limit).await];
