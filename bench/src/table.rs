@@ -1,4 +1,6 @@
-//! The table of counters at its bound: its memory, and the longest that growing, saving or sweeping holds a request up.
+//! This benchmark fills the in-memory counters to their bound. It reports their memory, and the worst latency of a
+//! request while the table grows, is saved or is swept. Those tasks take the locks that requests need, and an average
+//! would hide the stalls.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -37,27 +39,40 @@ pub fn run() -> Result<()> {
             assert!(!counters.take(&claim).decision.refused);
             began.elapsed()
         };
-        let growing = (0..keys).map(take).max().unwrap_or_default();
+        let growing = millis((0..keys).map(take).max().unwrap_or_default());
         let resident = (limiter::bytes_a_key("paceline", keys)? * keys) as f64 / 1e6;
-        let longest_during = |work: &(dyn Fn() + Sync)| {
-            let is_done = AtomicBool::new(false);
-            std::thread::scope(|scope| {
-                scope.spawn(|| (work(), is_done.store(true, Relaxed)));
-                (0..)
-                    .take_while(|_| !is_done.load(Relaxed))
-                    .map(|number| take(number % 10_000))
-                    .max()
-                    .unwrap_or_default()
-            })
+        let save_all_shards = |everything| {
+            for shard in 0..SHARDS {
+                drop(counters.save(shard, everything));
+            }
         };
-        let saving = longest_during(&|| (0..SHARDS).for_each(|shard| drop(counters.save(shard, true))));
-        let quiet = longest_during(&|| std::thread::sleep(Duration::from_secs(1)));
-        (0..SHARDS).for_each(|shard| drop(counters.save(shard, false)));
+        let saving = millis(longest_request_during(take, || save_all_shards(true)));
+        let quiet = millis(longest_request_during(take, || std::thread::sleep(Duration::from_secs(1))));
+        save_all_shards(false);
         clock.advance(2 * HOUR);
-        let sweeping = longest_during(&|| (0..20).for_each(|_| counters.sweep()));
-        let [growing, saving, sweeping, quiet] =
-            [growing, saving, sweeping, quiet].map(|time| time.as_secs_f64() * 1e3);
+        let sweeping = millis(longest_request_during(take, || {
+            for _ in 0..20 {
+                counters.sweep();
+            }
+        }));
         println!("| {keys} | {resident:.0} | {growing:.1} | {saving:.1} | {sweeping:.1} | {quiet:.1} |");
     }
     Ok(())
+}
+
+/// Runs `work` on another thread, and returns the longest that `timed_request` took meanwhile, over 10,000 keys.
+fn longest_request_during(timed_request: impl Fn(usize) -> Duration, work: impl FnOnce() + Send) -> Duration {
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            work();
+            is_done.store(true, Relaxed);
+        });
+        let numbers = (0..).take_while(|_| !is_done.load(Relaxed));
+        numbers.map(|number| timed_request(number % 10_000)).max().unwrap_or_default()
+    })
+}
+
+fn millis(duration: Duration) -> f64 {
+    duration.as_secs_f64() * 1e3
 }

@@ -1,4 +1,5 @@
-//! What a turn costs the scheduler as its lines grow, and what an idle pacer costs.
+//! This benchmark measures the scheduler's time per turn as its wait queues grow, and the CPU use of an idle
+//! `paceline pace`.
 
 use std::process::Command;
 use std::sync::Arc;
@@ -22,7 +23,8 @@ pub fn run() -> Result<()> {
         println!("| {waiters} | {keys} | {:.0} |", nanos_per_turn(waiters, keys)?);
     }
 
-    let (folder, port) = (tempfile::tempdir()?, free_port());
+    let folder = tempfile::tempdir()?;
+    let port = free_port();
     let mut command = Command::new(process::paceline()?);
     command.current_dir(&folder).args([
         "pace",
@@ -38,19 +40,22 @@ pub fn run() -> Result<()> {
     std::thread::sleep(Duration::from_secs(1));
     let before = idle.cpu()?;
     std::thread::sleep(Duration::from_secs(5));
-    println!("\nAn idle `paceline pace` uses {:.3}% of a core.", (idle.cpu()? - before).as_secs_f64() * 20.0);
+    let percent_of_core = (idle.cpu()? - before).as_secs_f64() / 5.0 * 100.0;
+    println!("\nAn idle `paceline pace` uses {percent_of_core:.3}% of a core.");
     Ok(())
 }
 
-/// On a virtual clock: each waiter that is served asks again, so the lines keep their length.
+/// Measures the scheduler alone, on a virtual clock. Each waiter that gets a turn asks again, so the wait queues keep
+/// their length.
 fn nanos_per_turn(waiters: u64, keys: u64) -> Result<f64> {
     let limits = vec![Limit::sliding_window(80, Duration::from_secs(1))];
     let limit_set = &Arc::new(LimitSet::new("api", &["key"], limits)?);
     let claim = |key: u64| Claim::single(Owner::named("", true), Part::new(limit_set, key.to_string().into(), 1));
     let claims: Vec<Claim> = (0..keys).map(claim).collect();
     let mut scheduler = Scheduler::new(Bounds { max_in_flight: u32::MAX, ..Bounds::of(&Policy::learning()) });
-    let (mut now, mut asked, mut to_ask) =
-        (Now::at(1 << 50), 0, Vec::from_iter((0..waiters).map(|n| (n % keys) as usize)));
+    let mut now = Now::at(1 << 50);
+    let mut asked = 0;
+    let mut to_ask: Vec<usize> = (0..waiters).map(|waiter| (waiter % keys) as usize).collect();
 
     let began = Instant::now();
     while asked < TURNS {
@@ -64,7 +69,9 @@ fn nanos_per_turn(waiters: u64, keys: u64) -> Result<f64> {
                 bytes: Some(500),
                 is_back: false,
             };
-            granted.extend(scheduler.arrive(&claims[key], arrival, || key, now).map(|answer| (key, answer)));
+            if let Some(answer) = scheduler.arrive(&claims[key], arrival, || key, now) {
+                granted.push((key, answer));
+            }
         }
         if granted.is_empty() {
             now = now.not_before(scheduler.next_deadline().expect("somebody waits"));

@@ -1,4 +1,8 @@
-//! Admitting a request: find its route, identify its account, read its keys and costs, and reserve its quotas.
+//! This module does admission control: it finds a request's route, identifies the account, reads the keys and costs,
+//! and reserves the quotas.
+//!
+//! Every front end admits requests through [`Engine::admit`], so a policy means the same on every transport. Admission
+//! is all or nothing: a denied request has been charged nothing.
 
 use std::net::IpAddr;
 use std::sync::{Arc, LazyLock};
@@ -24,59 +28,62 @@ use crate::{Clock, Evaluation, Reservation};
 
 static PLAN_HEADER: HeaderName = HeaderName::from_static("paceline-plan");
 
-/// What the engine needs of a request, and of the transport that it came by.
+/// A transport's view of one request, with the I/O that the engine needs to admit the request.
 pub trait RequestView {
     /// The method, the path and the headers, as the upstream will see them.
     fn head(&self) -> &Parts;
 
-    /// The other end of the connection.
+    /// The IP address of the connection's peer.
     fn peer(&self) -> Option<IpAddr>;
 
-    /// Reads the body, unless it is over `[server] max_body`. This is called only if the route needs the body.
+    /// Reads the body, unless the body is larger than `[server] max_body`. The engine calls this method only if the
+    /// route needs the body.
     fn read_body(&mut self) -> impl Future<Output = Result<(), Problem<'static>>>;
 
-    /// The body, if all of it is in hand.
+    /// The body, if the whole body is buffered.
     fn body(&self) -> Option<&[u8]>;
 
-    /// Makes a call to the service in `auth.lookup`. The error is its cause, for the log.
+    /// Sends `call` to the service in `auth.lookup`. The error describes the cause of a failure, for the log.
     fn call_lookup(
         &mut self,
         call: Request<Bytes>,
         timeout: Span,
     ) -> impl Future<Output = Result<Response<Bytes>, String>>;
 
-    /// Lends the engine a cache of the last credential. One for each connection saves a digest for each request.
+    /// Lends the engine a cache of the last credential. A transport that keeps one cache per connection avoids hashing
+    /// the credential of every request.
     fn with_known_caller<R>(&self, act: impl FnOnce(&mut KnownCaller) -> R) -> R {
         act(&mut KnownCaller::default())
     }
 
-    /// Whether the credential may be added further on, so that a request without a known one is anonymous and not refused.
+    /// Whether a later layer may add the credential. If so, a request without a known credential is treated as
+    /// anonymous instead of being rejected.
     fn may_gain_a_credential(&self) -> bool {
         false
     }
 }
 
-/// Why a request may not go. It has been charged nothing.
+/// The reason that a request was not admitted. The request has been charged nothing.
 #[allow(clippy::large_enum_variant, reason = "a box would be allocated for every 429")]
 pub enum Denial<'p> {
     /// The request is malformed or unauthorised, or could not be checked.
     Rejected {
-        /// Its route, as far as that is known.
+        /// The request's route, or the policy's route for unmatched requests if routing failed.
         route: &'p Route,
-        /// The answer for its caller.
+        /// The error to send to the caller.
         problem: Problem<'static>,
     },
-    /// A quota refuses it. [`Evaluation::problem`] has the answer for its caller.
+    /// A quota refuses the request. [`Evaluation::problem`] gives the error to send to the caller.
     OverQuota(Evaluation<'p>),
 }
 
-/// All the state that outlives any one policy.
+/// The state that survives a reload of the policy: usage, waiters, plans and what is known of credentials.
 pub struct Engine {
-    /// The usage of the enforced quotas. With a shared store, this is the node's copy of it.
+    /// The usage of the enforced quotas. With a shared store, these counters are the node's local copy.
     pub counters: Counters,
     /// The scheduler of the paced quotas.
     pub turns: Turns,
-    /// The plans given out while running.
+    /// The plans that were assigned at run time.
     pub plans: Arc<RwLock<Plans>>,
     /// The store that several nodes share, if there is one.
     #[cfg(feature = "redis")]
@@ -86,7 +93,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// An engine with nothing counted, within the bounds of `policy`.
+    /// Creates an engine with no usage, within the bounds that `policy` sets.
     pub fn new(policy: &Policy, clock: Clock) -> Self {
         Self {
             counters: Counters::under(policy, clock.clone()),
@@ -99,25 +106,25 @@ impl Engine {
         }
     }
 
-    /// Takes the bounds of another policy. Usage and waiters stay.
+    /// Applies the bounds of a new policy. Usage and waiters are kept.
     pub fn set_policy(&self, policy: &Policy) {
         self.counters.set_policy(policy);
         self.turns.with(|scheduler, now| scheduler.set_policy(policy, now));
     }
 
-    /// Counts, paces and keeps the plans in `store` from now on.
+    /// Keeps enforced usage, paced usage and plans in `store` from now on.
     #[cfg(feature = "redis")]
     pub fn share(&self, store: Store) {
         self.turns.share(store.clone());
         self.store.get_or_init(|| store).share_plans(&self.plans);
     }
 
-    /// The time.
+    /// The current time on the engine's clock.
     pub fn now(&self) -> Now {
         self.counters.clock().now()
     }
 
-    /// Reserves what a request costs of its route's `enforce` quotas, all or nothing.
+    /// Reserves a request's cost from its route's `enforce` quotas, all or nothing.
     #[allow(clippy::result_large_err, reason = "a reservation is larger still")]
     pub async fn admit<'p>(
         &'p self,
@@ -145,19 +152,21 @@ impl Engine {
         Ok(Reservation::new(self, evaluation, permit, receipt))
     }
 
+    /// Charges `claim` in the shared store if there is one, and otherwise in memory.
     async fn take<'p>(&self, claim: &Claim<'p>) -> Result<Taken<'p>, Problem<'static>> {
         #[cfg(feature = "redis")]
         if let Some(store) = self.store.get() {
-            // Boxed, so that a request that is decided in memory does not carry the room for it.
+            // The future is boxed, so that it does not enlarge the future of a request that is decided in memory.
             return Box::pin(store.take(&self.counters, claim)).await.map_err(|_| Problem::counters_away());
         }
         Ok(self.counters.take(claim))
     }
 
-    /// A request's claim on some of its route's quotas, under the plans in force.
+    /// Builds a request's claim on some of its route's quotas, under the plans in force.
     pub(crate) fn claim<'p>(&self, request: &Classified<'p>, quotas: &[usize]) -> Claim<'p> {
         static NO_PLANS: LazyLock<Plans> = LazyLock::new(Plans::default);
-        // Every thread would write to the plans' lock, so it is taken only if a plan could apply.
+        // Even a read lock writes to a cache line that all threads share, so the lock is taken only if a plan could
+        // apply.
         if quotas.iter().any(|&quota| !request.policy.quotas[quota].plans.is_empty()) {
             request.claim(quotas, &self.plans.read())
         } else {
@@ -165,7 +174,8 @@ impl Engine {
         }
     }
 
-    /// Notes that the upstream accepted the credential of the account that made `claim`.
+    /// Records that the upstream accepted the credential of `account`, and protects the counters of `claim` from
+    /// eviction.
     pub fn vouch(&self, account: &Account, claim: &Claim) {
         if account.owner.proven {
             return;
@@ -178,53 +188,63 @@ impl Engine {
         }
     }
 
-    /// Notes that the upstream accepted an account's credential.
+    /// Records that the upstream accepted an account's credential.
     pub fn prove(&self, account: &str) {
         self.proven.insert(account);
     }
 
-    /// Whether the upstream has accepted an account's credential, and not refused it since.
+    /// Whether the upstream has accepted an account's credential, and has not rejected the credential since.
     pub fn is_proven(&self, account: &str) -> bool {
         self.proven.contains(account)
     }
 
-    /// Notes that the upstream answered an account's credential with 401.
+    /// Records that the upstream answered an account's credential with 401, and tells the other nodes.
     pub fn revoke(&self, account: &str) {
-        // Only then, because junk keys would flood the store.
+        // Only the revocation of a proven credential is announced, because made-up credentials would flood the store.
         if self.revoke_here(account) {
             #[cfg(feature = "redis")]
-            self.store.get().inspect(|store| store.announce_revoked(account));
+            if let Some(store) = self.store.get() {
+                store.announce_revoked(account);
+            }
         }
     }
 
-    /// The same, when another node has had the 401. Returns whether the credential was known to be good.
+    /// Revokes an account's credential on this node only, as when another node has received the 401. Returns whether
+    /// the credential had been proven.
     pub fn revoke_here(&self, account: &str) -> bool {
         self.proven.remove(account)
     }
 
-    /// Follows an answer's `Paceline-Plan: sender=high_throughput`, and removes it. `sender=` takes the plan back.
+    /// Applies a response's `Paceline-Plan: sender=high_throughput` header, and removes the header. An empty value, as
+    /// in `sender=`, removes the assignment.
     pub fn take_plan(&self, request: &Classified, account: &str, headers: &mut HeaderMap) {
         if !headers.keys().any(|name| name == PLAN_HEADER) {
             return;
         }
-        let Entry::Occupied(lines) = headers.entry(&PLAN_HEADER) else { return };
-        for line in lines.remove_entry_mult().1 {
-            for (name, plan) in line.to_str().unwrap_or_default().split(',').filter_map(|pair| pair.split_once('=')) {
-                let (name, plan, policy) =
-                    (name.trim(), Some(plan.trim().trim_matches('"')).filter(|plan| !plan.is_empty()), request.policy);
-                let value =
-                    policy.key(name).and_then(|key| if key == ACCOUNT { Some(account) } else { request.value(key) });
-                let is_news = |value: &&str| self.plans.read().get(Source::Upstream, name, value) != plan;
-                match value.filter(is_news) {
-                    _ if plan.is_some_and(|plan| !policy.plans.iter().any(|known| known == plan)) => {
-                        tracing::warn!(?plan, "Paceline-Plan names a plan that the policy lacks");
-                    }
-                    Some(value) => {
-                        self.plans.write().set(Source::Upstream, name, value, plan);
-                    }
-                    None => {}
-                }
+        let Entry::Occupied(entry) = headers.entry(&PLAN_HEADER) else { return };
+        let (_, lines) = entry.remove_entry_mult();
+        for line in lines {
+            let pairs = line.to_str().unwrap_or_default().split(',');
+            for (key_name, plan) in pairs.filter_map(|pair| pair.split_once('=')) {
+                let plan = Some(plan.trim().trim_matches('"')).filter(|plan| !plan.is_empty());
+                self.assign_plan(request, account, key_name.trim(), plan);
             }
+        }
+    }
+
+    /// Assigns `plan` to the request's value of the key `key_name`. A plan that the policy lacks is logged and ignored.
+    fn assign_plan(&self, request: &Classified, account: &str, key_name: &str, plan: Option<&str>) {
+        let policy = request.policy;
+        if plan.is_some_and(|plan| !policy.plans.iter().any(|known| known == plan)) {
+            tracing::warn!(?plan, "Paceline-Plan names a plan that the policy lacks");
+            return;
+        }
+        let Some(key) = policy.key(key_name) else { return };
+        let value = if key == ACCOUNT { Some(account) } else { request.value(key) };
+        let Some(value) = value else { return };
+        let has_changed = self.plans.read().get(Source::Upstream, key_name, value) != plan;
+        if has_changed {
+            self.plans.write().set(Source::Upstream, key_name, value, plan);
         }
     }
 }

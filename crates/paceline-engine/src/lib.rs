@@ -1,16 +1,18 @@
-//! The engine: it admits a request under a policy, paces it, and settles its charge by the answer.
+//! The engine admits a request under a policy, paces the request, and settles its charge by the upstream's response.
 //!
-//! It knows no transport. The gateway, the tower layers, the reqwest middleware and the queue's drain are adapters, which
-//! give it a [`RequestView`] and, to be paced, a [`Sender`](pacing::Sender):
+//! The engine knows no transport, so that these steps are written only once. The gateway, the tower layers, the reqwest
+//! middleware and the queue's drain are adapters. An adapter gives the engine a [`RequestView`] and, for a paced
+//! request, a [`Sender`](pacing::Sender):
 //!
 //! ```text
-//! let mut reservation = engine.admit(&policy, &mut request).await?;  // or a Denial
-//! reservation.depart();                                              // dropped before this, it is given back
+//! let mut reservation = engine.admit(&policy, &mut request).await?;  // The error is a Denial.
+//! reservation.depart();                                              // A drop before this call is a refund.
 //! let mut answer = send(request).await;
-//! reservation.settle(&mut answer);                                   // kept, changed to the true cost, or given back
+//! reservation.settle(&mut answer);                                   // The charge is kept, corrected or refunded.
 //! ```
 //!
-//! Programs should depend on the `paceline` crate. This crate's API serves that one and the command, and changes with them.
+//! Programs should depend on the `paceline` crate instead. This crate's API is internal to that crate and the
+//! `paceline` command, and changes with them.
 
 mod body;
 mod clock;

@@ -1,7 +1,8 @@
-//! Settling a reservation by its answer, without holding the answer up.
+//! This module settles a reservation by its response, without buffering or delaying the response.
 //!
-//! What the head decides is settled at once. For the rest a [`Meter`] reads a copy of each piece of the body as it passes
-//! on, and settles when the last has come.
+//! The parts of a claim that the response's head decides are settled at once. For the other parts, a [`Meter`] scans
+//! each chunk of the body as the chunk streams past, and settles after the last chunk. A body that was not read to its
+//! end never lowers a charge.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -19,7 +20,7 @@ const READABLE_CODINGS: [&str; 3] = ["gzip", "deflate", "identity"];
 
 /// A charge whose parts can be changed to their true cost.
 pub trait Amend: Send + Sync {
-    /// Makes the charge for one `part` of its claim `units`.
+    /// Sets the charge for the claim's part at index `part` to `units`.
     fn amend(&mut self, part: usize, units: u32);
 }
 
@@ -29,7 +30,8 @@ impl<T: Amend> Amend for &mut T {
     }
 }
 
-/// Narrows a request's `Accept-Encoding` to what the quotas of its claim can read of the answer.
+/// Narrows a request's `Accept-Encoding` to the codings that a meter can decode, if any quota of `claim` is settled by
+/// the response's body.
 pub fn negotiate_encoding(claim: &Claim, headers: &mut HeaderMap) {
     let mut rules = claim.parts.iter().filter_map(|part| part.limit_set.settle_rule.as_ref());
     if !rules.any(|rule| rule.reads_bodies()) || !headers.contains_key(ACCEPT_ENCODING) {
@@ -45,31 +47,35 @@ pub fn negotiate_encoding(claim: &Claim, headers: &mut HeaderMap) {
     headers.insert(ACCEPT_ENCODING, value.unwrap_or(HeaderValue::from_static("identity")));
 }
 
-/// Settles a charge by an answer. Dropped before the body's end, it settles by what it has seen, and never for less.
+/// Settles a charge by a response. A meter that is dropped before the body's end settles by the bytes seen so far, and
+/// never for less than was reserved.
 pub struct Meter<T: Amend> {
     charge: T,
-    /// `None` once everything is settled.
+    /// The parts that still wait for the body, or `None` once every part is settled.
     pending: Option<Box<PendingSettlement>>,
 }
 
-/// The parts that wait for the body, and what has been read of it.
+/// The parts of a claim that wait for the body, with the response's head and the state of the scan.
 struct PendingSettlement {
     status: StatusCode,
     headers: HeaderMap,
     parts: Vec<PendingPart>,
     decoder: Decoder,
-    /// Whether the body's coding is unknown or broken, so that some of it was not read.
+    /// Whether the body's coding is unknown or corrupt, so that some of the body was not scanned.
     is_unreadable: bool,
 }
 
+/// A part of a claim whose true cost depends on the body.
 struct PendingPart {
+    /// The part's index in its claim.
     index: usize,
     limit_set: Arc<LimitSet>,
     reserved: u32,
 }
 
 impl<T: Amend> Meter<T> {
-    /// Settles the parts of `claim` that the answer's `head` decides. `on_settled` is told each one's index and units.
+    /// Settles the parts of `claim` that the response's `head` decides, and calls `on_settled` with the index and the
+    /// units of each such part.
     pub fn new(mut charge: T, claim: &Claim, head: AnswerHead, mut on_settled: impl FnMut(usize, u32)) -> Self {
         let mut parts = Vec::new();
         let mut pointers = Vec::new();
@@ -85,7 +91,8 @@ impl<T: Amend> Meter<T> {
                 parts.push(PendingPart { index, limit_set: part.limit_set.clone(), reserved: part.cost });
             }
         }
-        let pending = (!parts.is_empty()).then(|| Box::new(PendingSettlement::new(head, parts, pointers)));
+        let pending =
+            if parts.is_empty() { None } else { Some(Box::new(PendingSettlement::new(head, parts, pointers))) };
         Self { charge, pending }
     }
 
@@ -94,6 +101,7 @@ impl<T: Amend> Meter<T> {
         self.pending.is_some()
     }
 
+    /// Settles the pending parts. Only the first call has an effect.
     fn finish(&mut self, has_ended: bool) {
         let Some(pending) = self.pending.take() else { return };
         let head = AnswerHead { status: pending.status, headers: &pending.headers };
@@ -128,20 +136,22 @@ impl PendingSettlement {
     fn new(head: AnswerHead, parts: Vec<PendingPart>, pointers: Vec<&str>) -> Self {
         let sink = ScannerSink(BodyScanner::new(pointers, head.is_event_stream()));
         let coding = head.headers.get(CONTENT_ENCODING).map(|value| value.as_bytes().trim_ascii().to_ascii_lowercase());
-        let (decoder, is_unreadable) = match coding.as_deref() {
-            None | Some(b"identity" | b"") => (Decoder::Identity(sink), false),
-            Some(b"gzip" | b"x-gzip") => (Decoder::Gzip(MultiGzDecoder::new(sink)), false),
-            Some(b"deflate") => (Decoder::Deflate(ZlibDecoder::new(sink)), false),
+        let mut is_unreadable = false;
+        let decoder = match coding.as_deref() {
+            None | Some(b"identity" | b"") => Decoder::Identity(sink),
+            Some(b"gzip" | b"x-gzip") => Decoder::Gzip(MultiGzDecoder::new(sink)),
+            Some(b"deflate") => Decoder::Deflate(ZlibDecoder::new(sink)),
             Some(_) => {
                 tracing::warn!("an answer has a Content-Encoding that was not asked for, so its reservation stands");
-                (Decoder::Identity(sink), true)
+                is_unreadable = true;
+                Decoder::Identity(sink)
             }
         };
         Self { status: head.status, headers: head.headers.clone(), parts, decoder, is_unreadable }
     }
 }
 
-/// Decompresses a body into its scanner.
+/// A streaming decompressor that feeds a body to a scanner.
 enum Decoder {
     Identity(ScannerSink),
     Gzip(MultiGzDecoder<ScannerSink>),
@@ -168,6 +178,7 @@ impl Decoder {
     }
 }
 
+/// An adapter that lets a decompressor write into a [`BodyScanner`].
 struct ScannerSink(BodyScanner);
 
 impl Write for ScannerSink {

@@ -1,26 +1,26 @@
-//! Reading a policy, with the process's environment.
+//! This module loads a policy. The core's parser does no I/O, so the file and the environment variables are read here.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use paceline_core::policy::{Policy, PolicyError};
 
-/// Room for several hundred thousand accounts.
+/// The largest policy file, which is enough for several hundred thousand accounts.
 const MAX_BYTES: u64 = 64 << 20;
 
 /// Why a policy file cannot be used.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum LoadError {
-    /// It cannot be read as UTF-8 text of at most 64 MiB.
+    /// The file cannot be read as UTF-8 text of at most 64 MiB.
     #[error("error: cannot read the policy {}: {cause}", path.display())]
     Unreadable {
-        /// The file.
+        /// The file's path.
         path: PathBuf,
-        /// What the system said.
+        /// The underlying I/O error.
         cause: io::Error,
     },
-    /// It has faults.
+    /// The file's text is not a valid policy.
     #[error(transparent)]
     Invalid(#[from] PolicyError),
 }

@@ -1,4 +1,7 @@
-//! A charge is a reservation: it is taken before the request goes, and is then kept, changed to the true cost, or given back.
+//! This module treats a charge as a reservation, because a request's true cost may be known only from its response.
+//!
+//! The units are taken before the request is sent, and are later kept, corrected to the true cost, or refunded. A
+//! [`Reservation`] is a drop guard: a request that was never sent is refunded on every path, including cancellation.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -16,15 +19,15 @@ use crate::meter::Meter;
 use crate::store::{OpenCharge, Permit, Receipt};
 use crate::{Body, Engine};
 
-/// What a policy made of one request, whether it was admitted or not.
+/// The result of evaluating one request under a policy, whether the request was admitted or not.
 pub struct Evaluation<'p> {
-    /// Its route, keys and costs.
+    /// The request's route, keys and costs.
     pub request: Classified<'p>,
-    /// Who sent it.
+    /// The account that sent the request.
     pub account: Account,
-    /// Its claim on the route's `enforce` quotas.
+    /// The request's claim on the route's `enforce` quotas.
     pub claim: Claim<'p>,
-    /// The counters' answer to that claim.
+    /// The counters' decision on `claim`.
     pub decision: Decision<'p>,
 }
 
@@ -34,29 +37,31 @@ impl<'p> Evaluation<'p> {
         self.decision.problem().expect("only a refused request is asked for its problem")
     }
 
-    /// Whether the counters knew its key from an earlier request.
+    /// Whether the decision shows earlier use of the request's key: the request was refused, or more than its own cost
+    /// is missing from the reported limit.
     pub fn is_repeat(&self) -> bool {
-        let was_used = |limit_status: LimitStatus| {
-            let part = self.claim.parts.iter().find(|part| part.limit_set.id == limit_status.limit_set.id);
-            limit_status.remaining.saturating_add(part.map_or(0, |part| part.cost)) < limit_status.limit().burst()
+        let was_used = |status: LimitStatus| {
+            let part = self.claim.parts.iter().find(|part| part.limit_set.id == status.limit_set.id);
+            let own_cost = part.map_or(0, |part| part.cost);
+            status.remaining.saturating_add(own_cost) < status.limit().burst()
         };
         self.decision.refused || self.decision.limit_status.is_some_and(was_used)
     }
 
-    /// Adds the rate-limit headers to a response's.
+    /// Adds the rate-limit headers to a response's `headers`.
     pub fn write_headers(&self, engine: &Engine, headers: &mut HeaderMap) {
         let quotas: SmallVec<[_; 4]> = self.claim.parts.iter().map(|part| &**part.limit_set).collect();
         let dialect = self.request.policy.responses.headers;
         headers::write(headers, dialect, &quotas, &self.decision, || engine.now().wall);
     }
 
-    /// Learns from the upstream's answer whether the credential is good, and which plan applies.
+    /// Learns from the upstream's response whether the credential is valid, and which plan applies.
     pub fn learn_from<B>(&self, engine: &Engine, answer: &mut Response<B>) {
         engine.take_plan(&self.request, &self.account.name, answer.headers_mut());
         if answer.status() == StatusCode::UNAUTHORIZED {
             engine.revoke(&self.account.name);
-        // A route that needs no credential may well accept a bad one.
         } else if answer.status().is_success() && self.request.route.auth {
+            // Only a route that requires a credential proves one. Any other route may accept an invalid credential.
             engine.vouch(&self.account, &self.claim);
         }
     }
@@ -64,15 +69,15 @@ impl<'p> Evaluation<'p> {
 
 /// The charge of an admitted request.
 ///
-/// If it is dropped before [`depart`](Self::depart), it is given back. If it is dropped after that, the outcome is unknown
-/// and the charge stands.
+/// Dropping the reservation before [`depart`](Self::depart) refunds the charge. Dropping it later keeps the charge,
+/// because the request's outcome is unknown.
 #[must_use]
 pub struct Reservation<'p> {
     engine: &'p Engine,
-    /// What the policy made of the request.
+    /// The result of evaluating the request under the policy.
     pub evaluation: Evaluation<'p>,
     permit: Option<Permit>,
-    /// `None` once the charge has been settled or given back.
+    /// The handle for amending the charge, or `None` once the charge has been settled or refunded.
     receipt: Option<Receipt>,
     has_departed: AtomicBool,
 }
@@ -87,17 +92,17 @@ impl<'p> Reservation<'p> {
         Self { engine, evaluation, permit, receipt: Some(receipt), has_departed: false.into() }
     }
 
-    /// Says that the request is about to be written or stored, and so may have an effect from now on.
+    /// Records that the request is about to be written or stored, and so may have an effect from now on.
     pub fn depart(&self) {
         self.has_departed.store(true, Relaxed);
     }
 
-    /// Takes [`depart`](Self::depart) back, because it has turned out that nothing was written or stored.
+    /// Undoes [`depart`](Self::depart), for a request of which nothing was written or stored after all.
     pub fn return_unsent(&self) {
         self.has_departed.store(false, Relaxed);
     }
 
-    /// Settles the charge by the upstream's answer. The request stays in flight until the last byte of that.
+    /// Settles the charge by the upstream's response. The request stays in flight until the response's last byte.
     pub fn settle<B: http_body::Body>(&mut self, answer: &mut Response<Body<B>>) {
         self.depart();
         self.evaluation.learn_from(self.engine, answer);
@@ -105,14 +110,15 @@ impl<'p> Reservation<'p> {
             && let Some(charge) = self.open_charge()
         {
             let Evaluation { claim, decision, .. } = &mut self.evaluation;
-            let show = |part: usize, units| decision.amend(&claim.parts[part], units);
-            let meter = Meter::new(charge, claim, AnswerHead::of(answer), show);
+            let update_decision = |part: usize, units| decision.amend(&claim.parts[part], units);
+            let meter = Meter::new(charge, claim, AnswerHead::of(answer), update_decision);
             answer.body_mut().observe(meter);
         }
         self.close(answer);
     }
 
-    /// Ends it with a response of paceline's own. The charge is given back, unless the request has departed.
+    /// Ends the reservation with a response that paceline generated. The charge is refunded unless the request has
+    /// departed, and a request that is not refunded stays in flight until the response's last byte.
     pub fn close<B: http_body::Body>(&mut self, response: &mut Response<Body<B>>) {
         self.refund_unless_departed();
         if let Some(permit) = self.permit.take() {
@@ -120,15 +126,17 @@ impl<'p> Reservation<'p> {
         }
     }
 
-    /// Adds the rate-limit headers to a response's.
+    /// Adds the rate-limit headers to a response's `headers`.
     pub fn write_headers(&self, headers: &mut HeaderMap) {
         self.evaluation.write_headers(self.engine, headers);
     }
 
+    /// Turns the receipt into a charge that can be amended. Only the first call returns a charge.
     fn open_charge(&mut self) -> Option<OpenCharge> {
         Some(OpenCharge::new(&self.engine.counters, &self.evaluation.claim, self.receipt.take()?))
     }
 
+    /// Refunds a request that was never sent, and updates the decision so that the rate-limit headers show the refund.
     fn refund_unless_departed(&mut self) {
         if *self.has_departed.get_mut() || self.evaluation.claim.parts.is_empty() {
             return;

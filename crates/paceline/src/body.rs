@@ -1,4 +1,5 @@
-//! The body that the tower layers pass on.
+//! This module defines the body type of the tower layers. The type wraps the engine's body, so that the engine's API
+//! stays out of this crate's public API.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -6,8 +7,8 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 
-/// A request or response body on its way through paceline. It has the same bytes as the body that it wraps, of which some
-/// may have been read already. A response's body keeps its request in flight until the last byte.
+/// A request or response body that passes through paceline. It yields the same bytes as the wrapped body, although some
+/// of the bytes may already be buffered. A response's body keeps its request in flight until the last byte.
 pub struct Body<B: http_body::Body>(pub(crate) paceline_engine::Body<B>);
 
 impl<B: http_body::Body> From<Bytes> for Body<B> {

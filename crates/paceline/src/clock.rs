@@ -1,13 +1,13 @@
-//! The clock that a limiter or a pacer goes by.
+//! This module defines the clock of a limiter or a pacer. A manual clock lets a test control time instead of sleeping.
 
 use std::time::{Duration, SystemTime};
 
-/// The system's clock or, for tests, one that moves only when told to. Clones tell the same time.
+/// The system's clock or, for tests, a manual clock that moves only on request. Clones report the same time.
 #[derive(Clone, Debug, Default)]
 pub struct Clock(pub(crate) paceline_engine::Clock);
 
 impl Clock {
-    /// A clock that stands at `start` until it is [advanced](Self::advance).
+    /// Creates a manual clock that stays at `start` until the clock is [advanced](Self::advance).
     ///
     /// ```
     /// # use paceline::{Clock, Limiter};
@@ -23,12 +23,12 @@ impl Clock {
         Self(paceline_engine::Clock::manual(start))
     }
 
-    /// Moves a manual clock on, and gives out the turns that are due then. The system's clock ignores it.
+    /// Moves a manual clock forward, and grants the turns that fall due. This does nothing on the system's clock.
     pub fn advance(&self, by: Duration) {
         self.0.advance(by);
     }
 
-    /// Sets a manual clock's date, as an administrator might. The system's clock ignores it.
+    /// Sets a manual clock's date, as an administrator might. This does nothing on the system's clock.
     pub fn set_date(&self, date: SystemTime) {
         self.0.set_date(date);
     }

@@ -1,4 +1,5 @@
-//! A rate limiter for both sides of a 429.
+//! This crate is a rate limiter for both sides of a 429: it enforces a service's own limits, and paces calls to stay
+//! inside another service's limits.
 //!
 //! ```
 //! use paceline::{Limit, Limiter};
@@ -22,7 +23,7 @@
 //! | decide for a key | [`Limiter`] |
 //! | charge an estimate, and settle it later | [`Limiter::reserve`] |
 //! | protect an axum, hyper or tonic service | [`tower::LimitLayer`], or [`tower::PolicyLayer`] with a policy file |
-//! | stay inside another's limit | [`Pacer`] for any async call, or [`reqwest::Pace`] with the feature `reqwest` |
+//! | stay inside an upstream's limit | [`Pacer`] for any async call, or [`reqwest::Pace`] with the feature `reqwest` |
 //! | share any of these between nodes | [`redis::Store`], with the feature `redis` |
 //! | test without sleeping | [`Clock::manual`] |
 

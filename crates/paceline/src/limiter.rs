@@ -1,4 +1,6 @@
-//! The keyed limiter.
+//! This module is the keyed rate limiter, for programs that enforce limits without routes or HTTP.
+//!
+//! A [`Limiter`] decides at once and never waits. A check charges all of a key's limits or none of them.
 
 use std::sync::Arc;
 
@@ -14,7 +16,7 @@ use crate::{Clock, Dialect, InvalidLimit, Limit, Policy, Reservation, Verdict};
 
 /// Counts each key against the same limits, all or nothing. Clones share the counts.
 ///
-/// Keys that are whole again are dropped by themselves, and a key in use is never evicted.
+/// A key is dropped automatically once all its limits are full again. A key in use is never evicted.
 #[derive(Clone)]
 pub struct Limiter(Arc<LimiterState>);
 
@@ -24,11 +26,11 @@ struct LimiterState {
     limits: LimitSource,
 }
 
-/// All keys have one owner, so at `max_keys` every new one is refused.
+/// The single owner of all keys. With only one owner, every new key is refused at `max_keys`.
 const OWNER: Owner = Owner { slot: 0, proven: true };
 
 impl Limiter {
-    /// Starts a limiter with no limits.
+    /// Starts to build a limiter with no limits.
     pub fn builder() -> LimiterBuilder {
         LimiterBuilder {
             name: None,
@@ -39,10 +41,12 @@ impl Limiter {
         }
     }
 
-    /// A limiter for one quota of a policy, if it has that quota. A key is a value of the last key in the quota's
-    /// `per`: its `format` and `[assign]` apply.
+    /// Creates a limiter for one quota of a policy, or returns `None` if the policy lacks that quota. The key of each
+    /// check is a value of the last policy key in the quota's `per`, so that policy key's `format` and `[assign]`
+    /// apply.
     pub fn from_policy(policy: Policy, quota: &str) -> Option<Self> {
-        let (max_keys, dialect) = (policy.0.server.max_keys, policy.0.responses.headers);
+        let max_keys = policy.0.server.max_keys;
+        let dialect = policy.0.responses.headers;
         Some(Self::new(LimitSource::of_quota(policy.0, quota)?, max_keys, dialect, Clock::default()))
     }
 
@@ -60,6 +64,7 @@ impl Limiter {
     /// Takes `cost` units for `key`. A cost that can never fit is refused with a wait of thousands of years.
     #[inline]
     pub fn check_cost(&self, key: &str, cost: u32) -> Verdict<'_> {
+        // The fast path borrows the key. Only a long key, or a key under a policy, is rewritten into an owned part.
         let prepared;
         let (limit_set, key) = match &self.0.limits {
             LimitSource::Fixed(limit_set) if key.len() <= MAX_VALUE => (limit_set, key),
@@ -90,6 +95,7 @@ impl Limiter {
         self.reservation(&claim, self.0.counters.take(&claim))
     }
 
+    /// Builds a claim whose cost may be settled later.
     fn estimate(&self, key: &str, cost: u32) -> Claim<'_> {
         Claim::single(OWNER, Part { is_estimate: true, ..self.0.limits.part(key, cost) })
     }
@@ -99,7 +105,7 @@ impl Limiter {
         Reservation { verdict: verdict.into(), charge: OpenCharge::new(&self.0.counters, claim, receipt) }
     }
 
-    /// How many keys it holds now.
+    /// The number of keys that the limiter holds now.
     pub fn keys(&self) -> usize {
         self.0.counters.keys()
     }
@@ -112,8 +118,8 @@ pub struct SharedLimiter(Limiter, Store);
 
 #[cfg(feature = "redis")]
 impl Limiter {
-    /// Counts in `store`, together with the other nodes' limiters of the same [name](LimiterBuilder::name). One with no
-    /// name counts with those that have no name and the same limits.
+    /// Counts in `store`, together with the other nodes' limiters of the same [name](LimiterBuilder::name). An unnamed
+    /// limiter shares its counts with the unnamed limiters that have the same limits.
     pub fn shared(self, store: Store) -> SharedLimiter {
         SharedLimiter(self, store)
     }
@@ -160,28 +166,29 @@ impl LimiterBuilder {
         self
     }
 
-    /// The quota's name in headers, errors and a shared store: a letter, then letters, digits, `_` and `-`. With a name,
-    /// its usage in a store outlasts a change of its limits.
+    /// Sets the quota's name in headers, errors and a shared store: a letter, then letters, digits, `_` and `-`. A
+    /// named limiter keeps its usage in a shared store when its limits change.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// The most keys to hold, 5,000,000 by default. Past it, new keys are refused until others are whole again.
+    /// Sets the most keys to hold, 5,000,000 by default. At that bound, new keys are refused until other keys are full
+    /// again and have been dropped.
     pub fn max_keys(self, max_keys: usize) -> Self {
         Self { max_keys, ..self }
     }
 
-    /// The headers that [`Verdict::write_headers`] writes.
+    /// Sets the dialect of the headers that [`Verdict::write_headers`] writes.
     pub fn dialect(self, dialect: Dialect) -> Self {
         Self { dialect, ..self }
     }
 
-    /// The clock to count by.
+    /// Sets the clock to count by.
     pub fn clock(self, clock: Clock) -> Self {
         Self { clock, ..self }
     }
 
-    /// Checks the limits.
+    /// Validates the limits and builds the limiter.
     pub fn build(self) -> Result<Limiter, InvalidLimit> {
         let limits = LimitSource::Fixed(LimitSet::keyed(self.name.as_deref(), self.limits)?.into());
         Ok(Limiter::new(limits, self.max_keys, self.dialect, self.clock))

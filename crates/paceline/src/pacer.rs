@@ -1,4 +1,7 @@
-//! The keyed pacer.
+//! This module is the keyed pacer, which does client-side rate limiting and retries for any async call.
+//!
+//! Where a [`Limiter`](crate::Limiter) refuses a call, a [`Pacer`] makes the call wait. Every attempt, including a
+//! retry, needs a turn from the engine's scheduler.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,9 +18,10 @@ use paceline_engine::pacing::{self, NoReply, RetryState, Sender, Turns};
 use crate::limits::LimitSource;
 use crate::{Clock, InvalidLimit, Limit, Policy};
 
-/// Holds calls until their key has room, in order of urgency and arrival. Clones share one quota.
+/// Holds calls until their key has capacity, and releases them in order of urgency and arrival. Clones share one quota.
 ///
-/// It spreads calls evenly, and when told of throttles it slows down and finds the real limit.
+/// A pacer spreads calls evenly. When the program reports throttles, the pacer finds the real limit by additive
+/// increase and multiplicative decrease (AIMD).
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -39,19 +43,26 @@ struct PacerState {
 }
 
 impl Pacer {
-    /// Starts a pacer with no limits. One that is given none learns from throttles alone.
+    /// Starts to build a pacer with no limits. A pacer that is given no limits learns from throttles alone.
     pub fn builder() -> PacerBuilder {
         let defaults = policy::Policy::learning();
-        let (bounds, max_wait, max_attempts) =
-            (Bounds::of(&defaults), defaults.max_wait(), defaults.upstream.max_attempts);
-        PacerBuilder { name: None, limits: Vec::new(), clock: Clock::default(), bounds, max_wait, max_attempts }
+        PacerBuilder {
+            name: None,
+            limits: Vec::new(),
+            clock: Clock::default(),
+            bounds: Bounds::of(&defaults),
+            max_wait: defaults.max_wait(),
+            max_attempts: defaults.upstream.max_attempts,
+        }
     }
 
-    /// A pacer for one quota of a policy, if it has that quota, within the policy's `[upstream]` bounds. A key is a
-    /// value of the last key in the quota's `per`.
+    /// Creates a pacer for one quota of a policy, within the policy's `[upstream]` bounds, or returns `None` if the
+    /// policy lacks that quota. The key of each call is a value of the last policy key in the quota's `per`.
     pub fn from_policy(policy: Policy, quota: &str) -> Option<Self> {
         let policy = Box::new(policy.0.for_caller());
-        let (bounds, max_wait, max_attempts) = (Bounds::of(&policy), policy.max_wait(), policy.upstream.max_attempts);
+        let bounds = Bounds::of(&policy);
+        let max_wait = policy.max_wait();
+        let max_attempts = policy.upstream.max_attempts;
         let limits = LimitSource::of_quota(policy, quota)?;
         Some(Self(Arc::new(PacerState {
             turns: Turns::new(bounds, Default::default()),
@@ -61,8 +72,8 @@ impl Pacer {
         })))
     }
 
-    /// Shares its rate, its pauses and what it learns with the other nodes' pacers of the same
-    /// [name](PacerBuilder::name). One with no name shares with those that have no name and the same limits.
+    /// Shares the pacer's rate, pauses and learned limits with the other nodes' pacers of the same
+    /// [name](PacerBuilder::name). An unnamed pacer shares with the unnamed pacers that have the same limits.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, store: crate::redis::Store) -> Self {
@@ -75,7 +86,7 @@ impl Pacer {
         self.0.turns.share(store.0);
     }
 
-    /// Waits for one turn. Dropping the future gives up the place in line, at no charge.
+    /// Waits for one turn. Dropping the future removes the call from the wait queue, at no charge.
     pub async fn turn<'k>(&self, call: impl Into<Call<'k>>) -> Result<Turn, NoTurn> {
         let mut retry_state = self.retry_state(call.into(), None, |_| {});
         let mut turn = retry_state.turn().await?;
@@ -83,7 +94,8 @@ impl Pacer {
         Ok(Turn { turn, judgement: Some(Judgement::done()) })
     }
 
-    /// Makes a call in its turn, and again when that is safe and worth it. Returns the last attempt's value.
+    /// Makes a call in its turn, and retries the call while a retry is safe and allowed. Returns the last attempt's
+    /// value.
     pub async fn run<'k, T, F>(&self, call: impl Into<Call<'k>>, attempt: impl FnMut() -> F) -> Result<T, NoTurn>
     where
         F: Future<Output = Tried<T>>,
@@ -95,6 +107,7 @@ impl Pacer {
         }
     }
 
+    /// Begins to pace `call`. `adjust` may change the retry policy, which starts from the pacer's settings.
     pub(crate) fn retry_state(
         &self,
         call: Call,
@@ -136,38 +149,40 @@ impl PacerBuilder {
         self
     }
 
-    /// Its name in a shared store: a letter, then letters, digits, `_` and `-`. With a name, its usage there outlasts a
-    /// change of its limits.
+    /// Sets the pacer's name in a shared store: a letter, then letters, digits, `_` and `-`. A named pacer keeps its
+    /// usage in the store when its limits change.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// The clock to pace by. Under a [manual](Clock::manual) one, turns come when it is advanced.
+    /// Sets the clock to pace by. Under a [manual](Clock::manual) clock, waiting calls get their turns when the clock
+    /// is advanced.
     pub fn clock(self, clock: Clock) -> Self {
         Self { clock, ..self }
     }
 
-    /// How long a call may wait for turns in all, 30 seconds by default.
+    /// Sets how long a call may wait for all its turns together, 30 seconds by default.
     pub fn max_wait(self, max_wait: Duration) -> Self {
         Self { max_wait: max_wait.into(), ..self }
     }
 
-    /// The most attempts for one call, 5 by default.
+    /// Sets the most attempts for one call, 5 by default.
     pub fn max_attempts(self, max_attempts: u32) -> Self {
         Self { max_attempts, ..self }
     }
 
-    /// The most calls in flight over all keys, 4,096 by default.
+    /// Sets the most calls in flight over all keys, 4,096 by default.
     pub fn max_in_flight(self, max_in_flight: u32) -> Self {
         Self { bounds: Bounds { max_in_flight, ..self.bounds }, ..self }
     }
 
-    /// The most calls waiting, 10,000 by default. Past it, the key with most loses its last in line.
+    /// Sets the most waiting calls, 10,000 by default. Beyond that bound, the key with the most waiting calls loses the
+    /// last call in its queue.
     pub fn max_held(self, max_held: usize) -> Self {
         Self { bounds: Bounds { max_held, ..self.bounds }, ..self }
     }
 
-    /// Checks the limits.
+    /// Validates the limits and builds the pacer.
     pub fn build(self) -> Result<Pacer, InvalidLimit> {
         let Self { name, limits, clock, bounds, max_wait, max_attempts } = self;
         let limits = LimitSource::Fixed(LimitSet::keyed(name.as_deref(), limits)?.into());
@@ -187,28 +202,28 @@ pub struct Call<'k> {
 }
 
 impl<'k> Call<'k> {
-    /// A call that counts under `key`.
+    /// Creates a call that counts under `key`.
     pub fn new(key: &'k str) -> Self {
         Self { key, cost: 1, is_estimate: false, urgency: 3, idempotent: false }
     }
 
-    /// The units that it takes, 1 by default.
+    /// Sets the units that the call takes, 1 by default.
     pub fn cost(self, cost: u32) -> Self {
         Self { cost, ..self }
     }
 
-    /// The units that it reserves, until [`Turn::settle`] or [`Tried::Used`] gives the true cost. Unlike with
-    /// [`cost`](Self::cost), a call behind it is not refused early for want of units that may yet come back.
+    /// Sets the units that the call reserves until [`Turn::settle`] or [`Tried::Used`] gives the true cost. Unlike with
+    /// [`cost`](Self::cost), a later call is not refused early for lack of units that may still be refunded.
     pub fn estimate(self, cost: u32) -> Self {
         Self { cost, is_estimate: true, ..self }
     }
 
-    /// From 0, which goes first, to 7; 3 by default.
+    /// Sets the call's urgency, from 0, which goes first, to 7. The default is 3.
     pub fn urgency(self, urgency: u8) -> Self {
         Self { urgency, ..self }
     }
 
-    /// Says that making it twice is harmless, so that it is retried after [`Tried::Unknown`] too.
+    /// Declares that making the call twice is harmless, so that the call is also retried after [`Tried::Unknown`].
     pub fn idempotent(self) -> Self {
         Self { idempotent: true, ..self }
     }
@@ -220,18 +235,18 @@ impl<'k> From<&'k str> for Call<'k> {
     }
 }
 
-/// How an attempt went, with the value to return if it is the last.
+/// The outcome of an attempt, with the value to return if no further attempt is made.
 #[derive(Clone, Copy, Debug)]
 pub enum Tried<T> {
-    /// It succeeded, or failed for good.
+    /// The attempt succeeded, or failed permanently.
     Done(T),
-    /// The same, and it has cost this many units in place of those that it reserved.
+    /// The attempt is final, as with `Done`, and cost this many units instead of the units that were reserved.
     Used(T, u32),
-    /// The upstream said to slow down, and perhaps how long to wait. It is retried.
+    /// The upstream throttled the attempt, and may have said how long to wait. The call is retried.
     Throttled(T, Option<Duration>),
-    /// It certainly did not reach the upstream. Its units are given back, and it is retried.
+    /// The attempt certainly did not reach the upstream. Its units are refunded, and the call is retried.
     NotSent(T),
-    /// It may have had its effect. Only an [idempotent](Call::idempotent) call is retried.
+    /// The attempt may have had its effect. Only an [idempotent](Call::idempotent) call is retried.
     Unknown(T),
 }
 
@@ -246,7 +261,7 @@ impl<T> Tried<T> {
     }
 }
 
-/// A program's own closure, as the retry driver's way to make attempts.
+/// The adapter through which the retry driver calls a program's closure.
 struct ClosureSender<A>(A);
 
 impl<A: FnMut() -> F, F: Future<Output = Tried<T>>, T> Sender for ClosureSender<A> {
@@ -271,28 +286,28 @@ impl<A: FnMut() -> F, F: Future<Output = Tried<T>>, T> Sender for ClosureSender<
     }
 }
 
-/// Leave to make one call, which is in flight until this is dropped or told how the call went.
+/// A permit for one call. The call is in flight until the turn is dropped, settled, cancelled or marked as throttled.
 #[must_use]
 pub struct Turn {
     turn: pacing::Turn,
-    /// What the pacer learns when the turn ends. A call that was not made teaches nothing.
+    /// The judgement that the pacer learns from when the turn ends, or `None` if the call was not made.
     judgement: Option<Judgement>,
 }
 
 impl Turn {
-    /// Says that the call went through and cost `actual` units. More than was reserved is a debt.
+    /// Reports that the call went through and cost `actual` units. A cost above the reservation is a debt.
     pub fn settle(mut self, actual: u32) {
         self.turn.amend(0, actual);
     }
 
-    /// Gives the turn's units back, because the call was not made.
+    /// Refunds the turn's units, because the call was not made.
     pub fn cancel(mut self) {
         self.judgement = None;
         self.turn.cancel();
     }
 
-    /// Says that the upstream throttled the call, and perhaps how long to wait. The key pauses, and then goes more slowly
-    /// until enough turns have ended without a throttle.
+    /// Reports that the upstream throttled the call, with the wait that the upstream asked for, if any. The key pauses,
+    /// and then runs at a lower rate until enough turns have ended without a throttle.
     pub fn throttled(mut self, retry_after: Option<Duration>) {
         self.judgement = Some(Judgement::throttled(retry_after.map(Into::into)));
     }
@@ -312,12 +327,13 @@ impl std::fmt::Debug for Turn {
     }
 }
 
-/// A call was not made: it could not go within `max_wait`, too many were waiting, or a shared store denied it.
+/// The error for a call that was not made: the call could not get a turn within `max_wait`, too many calls were
+/// waiting, or a shared store denied the call.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("no turn for this call; try again in {retry_after:?}")]
 #[non_exhaustive]
 pub struct NoTurn {
-    /// When it may be worth asking again.
+    /// How long to wait before trying the call again.
     pub retry_after: Duration,
 }
 

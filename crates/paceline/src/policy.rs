@@ -1,11 +1,12 @@
-//! Policies, as programs hold them.
+//! This module loads policies for programs. [`Policy`] is opaque, so that the core's representation can change without
+//! breaking this crate's API.
 
 use std::fmt;
 use std::path::Path;
 
 use crate::{LoadError, PolicyError};
 
-/// A policy that has been read and checked. Displaying it describes each route in plain words, as `paceline check` does.
+/// A parsed and validated policy. Its `Display` output describes each route in plain words, as `paceline check` does.
 pub struct Policy(pub(crate) Box<paceline_core::policy::Policy>);
 
 /// Reads a policy file.

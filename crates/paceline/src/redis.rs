@@ -1,4 +1,5 @@
-//! Limits that hold across nodes, in Redis or Valkey: one server or a Cluster, with a password and TLS.
+//! This module shares limits between nodes through Redis or Valkey. It supports a single server or a Cluster, with a
+//! password and TLS.
 //!
 //! ```no_run
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -10,8 +11,9 @@
 //! # Ok(()) }
 //! ```
 //!
-//! One thread talks to the store, and the claims that arrive during a round trip share the next script call. While the
-//! store is away, each node decides from the usage that it last saw, and hands that back afterwards.
+//! One thread talks to the store, and the claims that arrive during a round trip are batched into the next script call.
+//! While the store is unreachable, each node decides from the usage that the node last saw. After the outage, each node
+//! resyncs its usage to the store.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -21,13 +23,13 @@ pub use paceline_engine::store::redis::{ConnectError, ConnectErrorKind, Unreacha
 
 use crate::Clock;
 
-/// A connection to the store. Clones share it, and it closes with the last of them.
+/// A connection to the store. Clones share the connection, which closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct Store(pub(crate) redis::Store);
 
 impl Store {
     /// Starts to set up a connection to `url`, which is `redis://[:PASSWORD@]HOST[:PORT][/DB]`, or `rediss://` for TLS.
-    /// For a Cluster it names any one node. Nothing is shared between stores that differ in their `name`.
+    /// For a Cluster, the URL names any one node. `name` is a namespace: stores with different names share nothing.
     pub fn builder(url: impl Into<String>, name: impl Into<String>) -> StoreBuilder {
         StoreBuilder(redis::Store::builder(url, name))
     }
@@ -37,12 +39,12 @@ impl Store {
         redis::Store::is_url(text)
     }
 
-    /// False during an outage.
+    /// Whether the store is reachable, which is false during an outage.
     pub fn is_reachable(&self) -> bool {
         self.0.is_reachable()
     }
 
-    /// Whether it is a Cluster.
+    /// Whether the store is a Cluster.
     pub fn is_cluster(&self) -> bool {
         self.0.is_cluster()
     }
@@ -54,22 +56,22 @@ impl Store {
 pub struct StoreBuilder(redis::StoreBuilder);
 
 impl StoreBuilder {
-    /// How long to wait for an answer before the store counts as away; 250 ms by default.
+    /// Sets how long to wait for a reply before the store counts as unreachable, 250 ms by default.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self(self.0.timeout(timeout))
     }
 
-    /// Whether to fail while the store is away. By default each node then decides alone.
+    /// Sets whether to fail closed while the store is unreachable. By default each node decides alone during an outage.
     pub fn deny_on_failure(self, deny_on_failure: bool) -> Self {
         Self(self.0.deny_on_failure(deny_on_failure))
     }
 
-    /// A PEM file of the certificate authorities to trust, in place of the system's.
+    /// Sets a PEM file of the certificate authorities to trust instead of the system's authorities.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self(self.0.ca_file(path))
     }
 
-    /// For tests: a [manual clock](Clock::manual) to count by, in place of the store's.
+    /// Sets a [manual clock](Clock::manual) to count by instead of the store's clock, for tests.
     pub fn clock(self, clock: Clock) -> Self {
         Self(self.0.clock(clock.0))
     }

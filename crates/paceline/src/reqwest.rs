@@ -1,4 +1,7 @@
-//! A reqwest middleware that paces and retries, as `paceline pace` does.
+//! This module is a reqwest middleware that paces and retries requests in process, as `paceline pace` does as a proxy.
+//!
+//! The middleware adapts reqwest to the engine's retry driver, so every attempt that the middleware makes waits for a
+//! turn.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -23,8 +26,8 @@ use crate::{Call, Pacer, Policy};
 ///
 /// A request is in flight until its response has been read or dropped.
 ///
-/// A request that cannot go in time gets a 429 of the middleware's own making. Every response that is no success has
-/// the header `Paceline-Outcome`, and after an error the request's extensions hold its [`Outcome`].
+/// A request that gets no turn in time receives a 429 that the middleware generates. Every error response has
+/// the header `Paceline-Outcome`. After an error, the request's extensions hold the request's [`Outcome`].
 ///
 /// ```
 /// let policy = paceline::parse_policy(r#"preset = "ycloud""#)?;
@@ -34,31 +37,34 @@ use crate::{Call, Pacer, Policy};
 #[derive(Clone)]
 pub struct Pace {
     mode: Arc<PaceMode>,
-    /// Whether a failure to connect can only be the first connection's.
+    /// Whether the client is known to follow no redirects. Only then does a failure to connect prove that nothing was
+    /// sent.
     follows_no_redirect: bool,
 }
 
 type KeyFn = Box<dyn Fn(&Request) -> String + Send + Sync>;
 
+/// The source of a request's limits: a pacer with a key function, or a policy with its engine.
 enum PaceMode {
     Keyed(Pacer, KeyFn),
     Policy(Box<policy::Policy>, Box<Engine>),
 }
 
 impl Pace {
-    /// Paces each request under the key that `key` gives it.
+    /// Paces each request under the key that the function `key` returns.
     pub fn new(pacer: Pacer, key: impl Fn(&Request) -> String + Send + Sync + 'static) -> Self {
         Self { mode: PaceMode::Keyed(pacer, Box::new(key)).into(), follows_no_redirect: false }
     }
 
-    /// Reads the provider's policy as a caller: a route's `enforce` and `pace` quotas are all paced.
+    /// Paces by the provider's policy, read from the caller's side: a route's `enforce` and `pace` quotas are all
+    /// paced.
     pub fn from_policy(policy: Policy) -> Self {
         let policy = policy.0.for_caller();
         let engine = Engine::new(&policy, Default::default());
         Self { mode: PaceMode::Policy(policy.into(), engine.into()).into(), follows_no_redirect: false }
     }
 
-    /// Shares its rates, pauses and plans with other nodes.
+    /// Shares the middleware's rates, pauses and plans with other nodes.
     #[cfg(feature = "redis")]
     #[must_use]
     pub fn shared(self, store: crate::redis::Store) -> Self {
@@ -69,8 +75,9 @@ impl Pace {
         self
     }
 
-    /// Builds a client with this middleware, and without reqwest's own retries and redirects, which would send
-    /// unpaced. On a client built otherwise, a POST that fails to connect is not retried: it may have been redirected.
+    /// Builds a client with this middleware, and turns off reqwest's own retries and redirects, which would bypass
+    /// pacing. On a client that is built in another way, a POST that fails to connect is not retried, because the POST
+    /// may have been delivered and then redirected.
     pub fn client(self, builder: reqwest::ClientBuilder) -> reqwest::Result<ClientWithMiddleware> {
         let client = builder.retry(reqwest::retry::never()).redirect(reqwest::redirect::Policy::none()).build()?;
         Ok(ClientBuilder::new(client).with(Self { follows_no_redirect: true, ..self }).build())
@@ -105,10 +112,10 @@ impl Pace {
     }
 }
 
-/// The rest of the client's middleware, as the retry driver's way to make attempts.
+/// The adapter through which the retry driver calls the rest of the client's middleware chain.
 struct NextMiddleware<'n, 'e> {
     next: Next<'n>,
-    /// `None` once a request that cannot be cloned has been sent.
+    /// The request, or `None` once a request that cannot be cloned has been sent.
     request: Option<Request>,
     extensions: &'e mut Extensions,
     follows_no_redirect: bool,
@@ -140,8 +147,10 @@ impl Sender for NextMiddleware<'_, '_> {
         let request = self.request.as_ref().and_then(Request::try_clone).or_else(|| self.request.take());
         turn.depart();
         let sent = self.next.clone().run(request.expect("a stream has one attempt"), self.extensions).await;
-        let response = sent
-            .map_err(|error| FailedAttempt { maybe_sent: !(error.is_connect() && self.follows_no_redirect), error })?;
+        let response = sent.map_err(|error| {
+            let is_unsent = error.is_connect() && self.follows_no_redirect;
+            FailedAttempt { error, maybe_sent: !is_unsent }
+        })?;
         let url = response.url().clone();
         let mut response = http::Response::from(response).map(Body::streaming);
         let needs_body = judge.needs_body(AnswerHead::of(&response));
@@ -161,17 +170,25 @@ impl Sender for NextMiddleware<'_, '_> {
 #[async_trait::async_trait]
 impl Middleware for Pace {
     async fn handle(&self, request: Request, extensions: &mut Extensions, next: Next<'_>) -> Result<Response> {
-        let (method, body) = (request.method().clone(), request.body().map_or(Some(&[][..]), reqwest::Body::as_bytes));
+        let method = request.method().clone();
+        // A missing body counts as empty, and `None` means that the body is a stream.
+        let body = request.body().map_or(Some(&[][..]), reqwest::Body::as_bytes);
         match &*self.mode {
             PaceMode::Keyed(pacer, key) => {
                 let preferences = RequestPreferences::read(request.headers());
                 let retry_state = pacer.retry_state(Call::new(&key(&request)), Some(method.clone()), |retry_policy| {
-                    retry_policy.urgency = preferences.urgency.unwrap_or(retry_policy.urgency);
-                    retry_policy.max_wait =
-                        preferences.wait.map_or(retry_policy.max_wait, |wait| wait.min(retry_policy.max_wait));
-                    retry_policy.max_attempts = if body.is_some() { retry_policy.max_attempts } else { 1 };
+                    if let Some(urgency) = preferences.urgency {
+                        retry_policy.urgency = urgency;
+                    }
+                    if let Some(wait) = preferences.wait {
+                        retry_policy.max_wait = wait.min(retry_policy.max_wait);
+                    }
+                    match body {
+                        Some(body) => retry_policy.bytes = Some(body.len()),
+                        // A stream can be sent only once.
+                        None => retry_policy.max_attempts = 1,
+                    }
                     retry_policy.retries.unknown = is_idempotent(&method);
-                    retry_policy.bytes = body.map(<[u8]>::len).or(retry_policy.bytes);
                 });
                 self.send(retry_state, request, extensions, next, &Responses::default()).await
             }
@@ -195,10 +212,10 @@ impl Middleware for Pace {
     }
 }
 
-/// A client's request, as the engine sees it.
+/// The engine's view of a client's request.
 struct OutgoingRequest<'r> {
     head: Parts,
-    /// `None` if it is a stream.
+    /// The body, or `None` if the body is a stream.
     body: Option<&'r [u8]>,
 }
 
@@ -237,20 +254,28 @@ impl RequestView for OutgoingRequest<'_> {
         Err("a caller cannot ask the provider's own service".into())
     }
 
-    /// A client's default headers are added below any middleware, so a credential may be there unseen.
+    /// A client's default headers are added after all middleware has run, so this middleware may not see the
+    /// credential.
     fn may_gain_a_credential(&self) -> bool {
         true
     }
 }
 
+/// Generates the response for a request that the middleware did not send.
 fn not_sent_response(problem: &Problem, style: &Responses, url: Url) -> Response {
     let mut response = style.error(problem, RequestId::random().as_bytes());
-    response.headers_mut().extend(Outcome::NotSent.header().map(|value| (OUTCOME_HEADER.clone(), value)));
+    if let Some(outcome) = Outcome::NotSent.header() {
+        response.headers_mut().insert(&OUTCOME_HEADER, outcome);
+    }
     with_url(url, response)
 }
 
+/// Converts `response` to reqwest's type, with `url` as its URL. reqwest keeps the URL in a private extension that only
+/// a response builder can create, so the extension is moved over from a temporary builder.
 fn with_url(url: Url, mut response: http::Response<impl Into<reqwest::Body>>) -> Response {
-    let mut carrier = http::Response::builder().url(url);
-    response.extensions_mut().extend(carrier.extensions_mut().map(std::mem::take).unwrap_or_default());
+    let mut builder = http::Response::builder().url(url);
+    if let Some(extensions) = builder.extensions_mut() {
+        response.extensions_mut().extend(std::mem::take(extensions));
+    }
     response.into()
 }

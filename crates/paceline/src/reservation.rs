@@ -1,4 +1,6 @@
-//! A charge whose true cost is known only later.
+//! This module defines a limiter's reservation, for a charge whose true cost is known only after the work is done.
+//!
+//! The estimate is taken first, so that concurrent requests cannot spend the same units, and is corrected afterwards.
 
 use std::time::Duration;
 
@@ -10,8 +12,9 @@ use crate::verdict::OwnedVerdict;
 
 /// Units that [`Limiter::reserve`](crate::Limiter::reserve) has taken, and that can still be changed or given back.
 ///
-/// Dropping it keeps the units, as is right when nobody knows what became of the request. It borrows nothing, so it can
-/// move to the task that reads a long answer. A refused one has taken nothing, and settling that does nothing.
+/// Dropping a reservation keeps the units charged, which is the safe choice when the request's outcome is unknown. A
+/// reservation borrows nothing, so it can move to the task that reads a long response. A refused reservation has taken
+/// nothing, and settling it has no effect.
 #[must_use]
 pub struct Reservation {
     pub(crate) verdict: OwnedVerdict,
@@ -19,29 +22,30 @@ pub struct Reservation {
 }
 
 impl Reservation {
-    /// Whether the request may go.
+    /// Whether the request was admitted.
     pub fn is_admitted(&self) -> bool {
         self.verdict().is_admitted()
     }
 
-    /// If it was refused, how long the same request would have to wait.
+    /// If the request was refused, how long the same request would have to wait.
     pub fn retry_after(&self) -> Duration {
         self.verdict().retry_after()
     }
 
-    /// Where the key stood just after the reservation, as for the rate-limit headers.
+    /// The key's limit status just after the reservation, as the rate-limit headers report it.
     pub fn verdict(&self) -> Verdict<'_> {
         self.verdict.view()
     }
 
-    /// Changes the charge to its true cost, in the window that it was taken from.
+    /// Changes the charge to its true cost, in the window from which the units were taken.
     ///
-    /// More than was reserved is a debt. Later requests wait for a bucket to repay it, and a window's ends with the window.
+    /// A cost above the reservation is a debt. Later requests wait until a token bucket has repaid its debt, while a
+    /// window's debt ends with the window.
     pub fn settle(mut self, actual: u32) {
         self.charge.amend(0, actual);
     }
 
-    /// Gives the charge back, because the request was not made.
+    /// Refunds the charge, because the request was not made.
     pub fn cancel(self) {
         self.settle(0);
     }

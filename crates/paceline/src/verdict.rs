@@ -1,4 +1,7 @@
-//! A limiter's answer.
+//! This module defines the result of a limiter's check.
+//!
+//! A [`Verdict`] borrows from its limiter, which keeps reference counting out of a check. An [`OwnedVerdict`] is the
+//! form for a verdict that must outlive the borrow.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +15,8 @@ use paceline_engine::store::Permit;
 
 use crate::Limit;
 
-/// A limiter's answer. Under [`Limit::in_flight`], an admitted request is in flight until this is dropped.
+/// A limiter's decision on one request. Under [`Limit::in_flight`], an admitted request is in flight until its verdict
+/// is dropped.
 #[must_use]
 pub struct Verdict<'l> {
     pub(crate) style: &'l HeaderStyle,
@@ -22,7 +26,7 @@ pub struct Verdict<'l> {
 }
 
 impl Verdict<'_> {
-    /// Whether the request may go. If not, it was charged nothing.
+    /// Whether the request was admitted. A refused request was charged nothing.
     #[inline]
     pub fn is_admitted(&self) -> bool {
         !self.decision.refused
@@ -33,22 +37,24 @@ impl Verdict<'_> {
         self.decision.wait.into()
     }
 
-    /// If admitted, the limit with the least remaining; if refused, the one with the longest wait.
+    /// The limit that the verdict reports. For an admitted request, this is the limit with the fewest units remaining.
+    /// For a refused request, it is the limit with the longest wait.
     pub fn limit(&self) -> Option<&Limit> {
         self.decision.limit_status.map(|limit_status| limit_status.limit())
     }
 
-    /// The units left of that limit.
+    /// The units left of the [reported limit](Self::limit).
     pub fn remaining(&self) -> Option<u32> {
         self.decision.limit_status.map(|limit_status| limit_status.remaining)
     }
 
-    /// If admitted, the time until that limit is whole again; if refused, the wait.
+    /// For an admitted request, the time until the [reported limit](Self::limit) is full again. For a refused request,
+    /// the wait.
     pub fn reset(&self) -> Option<Duration> {
         self.decision.limit_status.map(|limit_status| limit_status.reset.into())
     }
 
-    /// Adds the `RateLimit` headers, and `Retry-After` where it applies, to a response's.
+    /// Adds the `RateLimit` headers, and `Retry-After` where that header applies, to a response's `headers`.
     pub fn write_headers(&self, headers: &mut HeaderMap) {
         let now = || self.style.clock.now().wall;
         headers::write(headers, self.style.dialect, &[self.limit_set], &self.decision, now);
@@ -57,21 +63,23 @@ impl Verdict<'_> {
 
 impl std::fmt::Debug for Verdict<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        (f.debug_struct("Verdict").field("admitted", &self.is_admitted()).field("limit", &self.limit()))
+        f.debug_struct("Verdict")
+            .field("admitted", &self.is_admitted())
+            .field("limit", &self.limit())
             .field("remaining", &self.remaining())
             .field("retry_after", &self.retry_after())
             .finish()
     }
 }
 
-/// What it takes to write a verdict's headers.
+/// The settings that are needed to write a verdict's headers.
 #[derive(Clone)]
 pub(crate) struct HeaderStyle {
     pub dialect: Dialect,
     pub clock: Clock,
 }
 
-/// A verdict that borrows nothing from its limiter, and so can wait for a response.
+/// A verdict that borrows nothing from its limiter, and so can be kept until a response arrives.
 pub(crate) struct OwnedVerdict {
     style: HeaderStyle,
     limit_set: Arc<LimitSet>,
@@ -92,7 +100,7 @@ impl From<Verdict<'_>> for OwnedVerdict {
 }
 
 impl OwnedVerdict {
-    /// The verdict again, without its units in flight.
+    /// Borrows this verdict as a [`Verdict`]. The permit for the units in flight stays here.
     pub fn view(&self) -> Verdict<'_> {
         let decision = self.owned_decision.attach(|_| &self.limit_set);
         Verdict { style: &self.style, limit_set: &self.limit_set, decision, permit: None }

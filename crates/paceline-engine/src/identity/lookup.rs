@@ -1,4 +1,8 @@
-//! `auth.lookup`: asking the owner's service whose credential this is.
+//! This module implements `auth.lookup`, which asks the API owner's service for the account behind a credential.
+//!
+//! A call for every request would be slow and would overload the service. Results are therefore cached with a TTL,
+//! rejections included (negative caching), and concurrent misses for one credential share one call. While the service
+//! fails, an expired result is served (stale-if-error).
 
 use ahash::HashMap;
 use compact_str::CompactString;
@@ -15,22 +19,34 @@ use tokio::sync::Semaphore;
 use super::SingleFlight;
 use crate::{Engine, RequestView};
 
+/// How long an account stays fresh in the cache.
 const ACCOUNT_TTL: Span = Span::secs(60);
-/// For a refusal, and for an old answer while the service is away.
+/// How long a rejection stays fresh, and how long a stale result is reused after a failed call.
 const SHORT_TTL: Span = Span::secs(5);
+/// The timeout of one call. The time spent waiting for a call slot is deducted from the timeout.
 const TIMEOUT: Span = Span::secs(3);
-/// So that a flood of junk keys is not passed on to the service whole.
+/// The most concurrent calls. The bound protects the service from a flood of made-up credentials.
 const MAX_CALLS: usize = 128;
-/// When a table's newer generation reaches this, its older one is forgotten.
+/// The size of a cache's newer generation at which its older generation is evicted.
 const GENERATION_SIZE: usize = 100_000;
 
-/// `None` is a refusal.
+/// The service's result for a credential: the account, or `None` if the service rejected the credential.
 type LookupResult = Option<Account>;
-type Generations = [HashMap<CompactString, (LookupResult, Mono)>; 2];
 
+#[derive(Clone)]
+struct CacheEntry {
+    result: LookupResult,
+    fresh_until: Mono,
+}
+
+/// A bounded cache by the credential's digest: the newer generation, then the older generation.
+type Generations = [HashMap<CompactString, CacheEntry>; 2];
+
+/// The cached results of `auth.lookup`, and the calls in flight.
 pub(crate) struct LookupCache {
-    /// Answers by the credential's digest, and until when each is fresh. Refusals are apart, and push no account out.
+    /// A cache of accounts, then a cache of rejections. The two are separate so that rejections evict no account.
     caches: RwLock<[Generations; 2]>,
+    /// The calls in flight. A call yields `None` if the service failed and no stale result exists.
     single_flight: SingleFlight<Option<LookupResult>>,
     call_slots: Semaphore,
 }
@@ -46,23 +62,27 @@ impl Default for LookupCache {
 }
 
 impl LookupCache {
-    fn get(&self, digest: &str) -> Option<(LookupResult, Mono)> {
+    /// Returns the entry for `digest`, whether fresh or stale.
+    fn get(&self, digest: &str) -> Option<CacheEntry> {
         self.caches.read().iter().flatten().find_map(|generation| generation.get(digest)).cloned()
     }
 
-    fn insert(&self, digest: &str, answer: &LookupResult, until: Mono) {
+    fn insert(&self, digest: &str, result: &LookupResult, fresh_until: Mono) {
         let mut caches = self.caches.write();
-        caches.iter_mut().flatten().for_each(|generation| _ = generation.remove(digest));
-        let [newer, older] = &mut caches[usize::from(answer.is_none())];
+        for generation in caches.iter_mut().flatten() {
+            generation.remove(digest);
+        }
+        let [accounts, rejections] = &mut *caches;
+        let [newer, older] = if result.is_some() { accounts } else { rejections };
         if newer.len() >= GENERATION_SIZE {
             *older = std::mem::take(newer);
         }
-        newer.insert(digest.into(), (answer.clone(), until));
+        newer.insert(digest.into(), CacheEntry { result: result.clone(), fresh_until });
     }
 }
 
 impl Engine {
-    /// The account of the request's credential, whose digest is `digest`.
+    /// Finds the account of the request's credential, whose digest is `digest`, in the cache or from the service.
     pub(super) async fn look_up(
         &self,
         policy: &Policy,
@@ -70,14 +90,14 @@ impl Engine {
         digest: &str,
         request: &mut impl RequestView,
     ) -> Result<Account, Problem<'static>> {
-        let answer = match self.lookup_cache.get(digest) {
-            Some((answer, fresh_until)) if self.now().mono < fresh_until => Some(answer),
+        let result = match self.lookup_cache.get(digest) {
+            Some(entry) if self.now().mono < entry.fresh_until => Some(entry.result),
             stale => {
-                let refresh = self.refresh(policy, digest, stale.map(|(answer, _)| answer), request);
+                let refresh = self.refresh(policy, digest, stale.map(|entry| entry.result), request);
                 self.lookup_cache.single_flight.share(digest, refresh).await
             }
         };
-        match answer {
+        match result {
             Some(Some(account)) => Ok(account),
             _ if !route.auth => Ok(Account::anonymous()),
             Some(None) => Err(Problem::new(ProblemKind::Unauthorized, "The credential is not known.")),
@@ -86,7 +106,8 @@ impl Engine {
         }
     }
 
-    /// Asks the service. While that is away, the `stale` answer stands.
+    /// Queries the service and caches the result. If the call fails, the `stale` result is cached again, and without a
+    /// stale result this method returns `None`.
     async fn refresh(
         &self,
         policy: &Policy,
@@ -94,7 +115,7 @@ impl Engine {
         stale: Option<LookupResult>,
         request: &mut impl RequestView,
     ) -> Option<LookupResult> {
-        let (answer, ttl) = match self.query_service(policy, request).await {
+        let (result, ttl) = match self.query_service(policy, request).await {
             Ok(Some(account)) => (Some(account), ACCOUNT_TTL),
             Ok(None) => (None, SHORT_TTL),
             Err(cause) => {
@@ -102,10 +123,12 @@ impl Engine {
                 (stale?, SHORT_TTL)
             }
         };
-        self.lookup_cache.insert(digest, &answer, self.now().mono + ttl);
-        Some(answer)
+        self.lookup_cache.insert(digest, &result, self.now().mono + ttl);
+        Some(result)
     }
 
+    /// Sends the request's credential to the service, and records the plan that the service names. The error describes
+    /// the cause of a failure, for the log.
     async fn query_service(&self, policy: &Policy, request: &mut impl RequestView) -> Result<LookupResult, String> {
         let (Some(url), Some(header)) = (&policy.auth.lookup, &policy.auth.header) else {
             return Err("it is not set up".into());

@@ -1,4 +1,7 @@
-//! Who sent a request: by the policy's `[accounts]`, by the owner's service in `auth.lookup`, or by the key's digest.
+//! This module identifies the account that sent a request.
+//!
+//! A credential maps to an account through the policy's `[accounts]`, through the API owner's service in `auth.lookup`,
+//! or else by the credential's digest.
 
 mod lookup;
 mod proven;
@@ -15,12 +18,13 @@ pub use single_flight::SingleFlight;
 
 use crate::{Engine, RequestView};
 
-/// The last credential on a connection, and its account. It must not outlive the policy that it was filled under.
+/// A one-entry cache of a connection's last credential and its account. The cache must not outlive the policy under
+/// which it was filled.
 #[derive(Default)]
 pub struct KnownCaller(Option<(Box<[u8]>, Account)>);
 
 impl Engine {
-    /// The account that sent a request on `route`.
+    /// Identifies the account that sent a request on `route`.
     pub async fn identify(
         &self,
         policy: &Policy,
@@ -37,15 +41,21 @@ impl Engine {
         if policy.auth.lookup.is_none() || account.is_anonymous() {
             return Ok(account);
         }
-        // Boxed, so that a request under another policy does not carry the room for it.
+        // The future is boxed, so that it does not enlarge the future of a request under a policy without
+        // `auth.lookup`.
         Box::pin(self.look_up(policy, route, &account.name, request)).await
     }
 
+    /// Finds the account of `credential`, in `known` if the connection's last request had the same credential.
     fn account_of(&self, policy: &Policy, credential: &HeaderValue, known: &mut KnownCaller) -> Option<Account> {
         let account = match &mut known.0 {
-            // In constant time, because a load balancer sends many customers' keys down one connection.
+            // The comparison takes constant time, because a load balancer sends many customers' keys down one
+            // connection.
             Some((last, account)) if constant_time_eq(last, credential.as_bytes()) => account,
-            slot => &mut slot.insert((credential.as_bytes().into(), policy.auth.account(credential)?)).1,
+            slot => {
+                let (_, account) = slot.insert((credential.as_bytes().into(), policy.auth.account(credential)?));
+                account
+            }
         };
         account.owner.proven = account.owner.proven || self.proven.contains(&account.name);
         Some(account.clone())

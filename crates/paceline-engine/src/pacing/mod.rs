@@ -1,7 +1,9 @@
-//! Holding requests until the upstream has room, and retrying those that may be retried.
+//! This module does client-side rate limiting: it holds requests until the upstream has capacity, and retries the
+//! requests that are safe to retry.
 //!
-//! [`Turns`] is the core's scheduler with a clock, and a [`Turn`] is its reservation. A [`RetryState`] takes one request through
-//! its turns. The gateway, the reqwest middleware, `Pacer` and the queue's drain all use that one driver.
+//! [`Turns`] runs the core's scheduler on a clock. A [`Turn`] is a permit for one attempt, and every attempt needs its
+//! own turn. A [`RetryState`] drives one request through its attempts. The gateway, the reqwest middleware, `Pacer` and
+//! the queue's drain all use that one retry driver.
 
 mod retry_state;
 mod turn;

@@ -1,4 +1,7 @@
-//! One turn: the reservation of a paced request.
+//! This module defines a turn, which is the permit for one attempt of a paced request.
+//!
+//! A turn is a drop guard around the scheduler's grant. Dropping a turn always releases the grant, and also refunds the
+//! charges if nothing was sent. A cancelled request therefore leaks no capacity.
 
 use std::sync::Arc;
 
@@ -14,15 +17,17 @@ use crate::meter::Amend;
 #[cfg(feature = "redis")]
 use crate::store::redis::SharedTurn;
 
-/// Leave to make one attempt, which is in flight until this is dropped. Dropped before it has
-/// [departed](Self::depart), it is given back.
+/// A permit for one attempt, which is in flight until the turn is dropped. A turn that is dropped before it has
+/// [departed](Self::depart) is refunded.
 #[must_use]
 pub struct Turn(Option<Box<TurnState>>);
 
+/// The contents of a [`Turn`], which are moved out when the turn ends.
 struct TurnState {
     timed_scheduler: Arc<TimedScheduler>,
     grant: Grant,
     is_cancelled: bool,
+    /// The turn's charges in the shared store, once the store has confirmed the turn.
     #[cfg(feature = "redis")]
     shared_turn: Option<SharedTurn>,
 }
@@ -38,22 +43,22 @@ impl Turn {
         })))
     }
 
-    /// Says that the request is being written now.
+    /// Records that the request is being written now.
     pub fn depart(&mut self) {
         self.with(|scheduler, grant, now| scheduler.depart(grant, now));
     }
 
-    /// Has its charges given back when it is dropped, because nothing was sent after all.
+    /// Marks the turn to be refunded when dropped, because nothing was sent after all.
     pub fn cancel(&mut self) {
         self.state().is_cancelled = true;
     }
 
-    /// For each part of the claim, how long the upstream has said that it must wait.
+    /// Returns, for each part of the claim, the time left of the pause that the upstream asked for.
     pub fn pauses(&mut self) -> Vec<Span> {
         self.with(|scheduler, grant, now| scheduler.pauses(grant).map(|until| until - now.mono).collect())
     }
 
-    /// Has the scheduler, and any other nodes, learn from the attempt.
+    /// Passes an attempt's judgement to the scheduler and, through a shared store, to the other nodes.
     pub fn learn(&mut self, judgement: &Judgement) {
         #[cfg(feature = "redis")]
         if let Some(shared_turn) = self.state().shared_turn.take() {
@@ -64,13 +69,14 @@ impl Turn {
         self.with(|scheduler, grant, now| scheduler.learn(grant, judgement, now));
     }
 
+    /// Attaches the charges that the shared store made for this turn.
     #[cfg(feature = "redis")]
     pub(super) fn confirmed(mut self, shared_turn: SharedTurn) -> Self {
         self.state().shared_turn = Some(shared_turn);
         self
     }
 
-    /// Undoes a turn that the store did not confirm. Returns the refusal, if its request's time is up.
+    /// Undoes a turn that the shared store did not confirm. Returns a refusal if the request's deadline has passed.
     #[cfg(feature = "redis")]
     pub(super) fn give_back(mut self, arrival: Arrival) -> Option<TurnRefusal> {
         let TurnState { timed_scheduler, mut grant, .. } = *self.0.take()?;
@@ -86,6 +92,7 @@ impl Turn {
         self.0.as_mut().expect("it is taken only when the turn ends")
     }
 
+    /// Runs `act` on the locked scheduler and this turn's grant.
     pub(crate) fn with<R>(&mut self, act: impl FnOnce(&mut Scheduler<TurnSender>, &mut Grant, Now) -> R) -> R {
         let TurnState { timed_scheduler, grant, .. } = self.state();
         timed_scheduler.with(|scheduler, now| act(scheduler, grant, now))
@@ -94,7 +101,7 @@ impl Turn {
 
 impl Amend for Turn {
     fn amend(&mut self, part: usize, units: u32) {
-        // The store hears first, because the refund here may wake a request that asks the store at once.
+        // The shared store is amended first, because the local refund may wake a request that asks the store at once.
         #[cfg(feature = "redis")]
         if let Some(shared_turn) = &mut self.state().shared_turn {
             shared_turn.amend(part, units);

@@ -1,7 +1,11 @@
-//! The scheduler, with a clock.
+//! This module drives the core's scheduler, which does no I/O, with a lock, a clock and a timer.
 //!
-//! Its timer is a thread, not a task: it belongs to no runtime, so callers on any number of runtimes share it, and it
-//! sleeps without a time-out when nothing is due. It starts with the first deadline, so an engine that paces nothing has none.
+//! The timer is a thread instead of a task, so callers on any number of async runtimes can share one scheduler. The
+//! thread starts at the first deadline, so an engine that paces nothing has no thread. While nothing is due, the thread
+//! sleeps without a timeout.
+//!
+//! Turns are sent to their waiters only after the lock is released, because dropping an undelivered turn takes the
+//! lock.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -20,18 +24,22 @@ use crate::clock::Timer;
 #[cfg(feature = "redis")]
 use crate::store::redis::{Confirmed, Denials, Store};
 
-/// Turns that fall due within this are given together. The scheduler makes up for the lateness.
+/// The timer's coalescing interval: turns that fall due within it are granted together. The scheduler compensates for
+/// the lateness.
 const SHORTEST_SLEEP: Span = Span(500);
 
+/// The channel on which a waiter receives its turn or its refusal.
 pub(super) type TurnSender = oneshot::Sender<Result<Turn, TurnRefusal>>;
 
-/// Gives out turns.
+/// The handle that grants turns. Dropping the handle stops the timer thread.
 pub struct Turns(Arc<TimedScheduler>);
 
+/// The scheduler and its timer, shared by [`Turns`], the timer thread and every [`Turn`].
 pub(super) struct TimedScheduler {
     state: Mutex<SchedulerState>,
     timer_wakeup: Condvar,
     clock: Clock,
+    /// The next request's sequence number, which orders waiters of equal urgency.
     arrivals: AtomicU64,
     #[cfg(feature = "redis")]
     store: std::sync::OnceLock<Store>,
@@ -39,17 +47,19 @@ pub(super) struct TimedScheduler {
 
 struct SchedulerState {
     scheduler: Scheduler<TurnSender>,
-    /// When the timer thread wakes by itself.
+    /// The time at which the timer thread wakes without being notified.
     wakes_at: Option<Mono>,
-    /// Keeps readings from different threads in order.
+    /// The latest time that the scheduler has seen. Clock readings are clamped to this time, because readings from
+    /// different threads may be out of order.
     latest: Mono,
-    /// Whether the timer thread has started, or is not needed because the clock is a manual one.
+    /// Whether the timer thread has started, or is not needed because the clock is manual.
     has_timer: bool,
+    /// Whether [`Turns`] has been dropped, which tells the timer thread to exit.
     closed: bool,
 }
 
 impl Turns {
-    /// A scheduler with nothing counted. Its timer thread ends when this is dropped.
+    /// Creates a scheduler with no usage.
     pub fn new(bounds: Bounds, clock: Clock) -> Self {
         let scheduler = Scheduler::new(bounds);
         let state =
@@ -66,31 +76,32 @@ impl Turns {
         Self(timed_scheduler)
     }
 
-    /// The same, for a policy's quotas.
+    /// Creates a scheduler with no usage, for a policy's quotas.
     pub fn under(policy: &Policy, clock: Clock) -> Self {
         let turns = Self::new(Bounds::of(policy), clock);
         turns.with(|scheduler, now| scheduler.set_policy(policy, now));
         turns
     }
 
-    /// Has `store` confirm each turn from now on.
+    /// Makes `store` confirm each turn from now on.
     #[cfg(feature = "redis")]
     pub fn share(&self, store: Store) {
         store.follow(WeakTurns(Arc::downgrade(&self.0)));
         _ = self.0.store.set(store);
     }
 
-    /// The time.
+    /// The current time on the scheduler's clock.
     pub fn now(&self) -> Now {
         self.0.clock.now()
     }
 
-    /// Acts on the scheduler.
+    /// Runs `act` on the locked scheduler, and then delivers any turns that have been granted.
     pub fn with<R>(&self, act: impl FnOnce(&mut Scheduler<TurnSender>, Now) -> R) -> R {
         self.0.with(act)
     }
 
-    /// The paused scopes. Those that `forget` picks lose all that was learned about them instead.
+    /// Lists the paused scopes. A scope that `forget` selects is not listed, and loses its usage, its pause and its
+    /// learned limits. The lock is released between batches of scopes.
     pub fn paused(&self, forget: impl Fn(QuotaId, &str) -> bool) -> Vec<Paused> {
         (0..).map_while(|batch| self.with(|scheduler, now| scheduler.paused(batch, &forget, now))).flatten().collect()
     }
@@ -99,7 +110,7 @@ impl Turns {
         self.0.arrivals.fetch_add(1, Relaxed)
     }
 
-    /// Waits for a turn. Dropping the future gives up the place in line.
+    /// Waits for a turn. Dropping the future removes the request from the wait queue.
     pub(super) async fn take(
         &self,
         claim: &Claim<'_>,
@@ -112,7 +123,8 @@ impl Turns {
         self.take_local(claim, make_arrival).await
     }
 
-    /// A turn that the store does not confirm goes back to its place in line.
+    /// Waits for a turn that the local scheduler grants and the shared store then confirms. A request whose turn is not
+    /// confirmed returns to its original position in the wait queue.
     #[cfg(feature = "redis")]
     async fn take_confirmed(
         &self,
@@ -125,13 +137,18 @@ impl Turns {
             let mut turn = self.take_local(claim, |_| arrival).await?;
             match store.confirm(&mut turn, claim, &mut denials).await {
                 Confirmed::Yes(shared_turn) => return Ok(turn.confirmed(shared_turn)),
-                Confirmed::NotYet => turn.give_back(arrival).map_or(Ok(()), Err)?,
+                Confirmed::NotYet => {
+                    if let Some(refusal) = turn.give_back(arrival) {
+                        return Err(refusal);
+                    }
+                }
                 Confirmed::Unreachable => return Err(TurnRefusal::STORE_AWAY),
             }
             arrival.is_back = true;
         }
     }
 
+    /// Waits for a turn from this node's scheduler. A request that need not wait allocates no channel.
     async fn take_local(
         &self,
         claim: &Claim<'_>,
@@ -140,19 +157,20 @@ impl Turns {
         let mut waiting = None;
         let immediate = self.with(|scheduler, now| {
             let arrival = make_arrival(now.mono);
-            let reply = || {
-                let (reply, answer) = oneshot::channel();
-                waiting = Some((answer, WaiterGuard(&self.0, Some(arrival.ticket))));
-                reply
+            let enqueue = || {
+                let (sender, receiver) = oneshot::channel();
+                let guard = WaiterGuard { timed_scheduler: &self.0, ticket: Some(arrival.ticket) };
+                waiting = Some((receiver, guard));
+                sender
             };
-            scheduler.arrive(claim, arrival, reply, now)
+            scheduler.arrive(claim, arrival, enqueue, now)
         });
-        let Some((answer, mut guard)) = waiting else {
+        let Some((receiver, mut guard)) = waiting else {
             return immediate.expect("it is answered at once, or waits").map(|grant| Turn::new(self.0.clone(), grant));
         };
-        let answer = answer.await.expect("every waiter is answered");
-        guard.1 = None;
-        answer
+        let result = receiver.await.expect("every waiter is answered");
+        guard.ticket = None;
+        result
     }
 }
 
@@ -164,6 +182,8 @@ impl Drop for Turns {
 }
 
 impl TimedScheduler {
+    /// Runs `act` on the locked scheduler, wakes or starts the timer thread if the next deadline has moved earlier, and
+    /// delivers the turns and refusals that are ready.
     pub(super) fn with<R>(self: &Arc<Self>, act: impl FnOnce(&mut Scheduler<TurnSender>, Now) -> R) -> R {
         let mut state = self.state.lock();
         let now = self.clock.now().not_before(state.latest);
@@ -174,30 +194,38 @@ impl TimedScheduler {
         {
             state.wakes_at = Some(deadline);
             self.timer_wakeup.notify_one();
-            if !std::mem::replace(&mut state.has_timer, true) {
+            if !state.has_timer {
+                state.has_timer = true;
                 let timer = self.clone();
                 let thread = std::thread::Builder::new().name("paceline-pace".into());
                 thread.spawn(move || timer.run_timer()).expect("a thread can be started");
             }
         }
         let answers = state.scheduler.answers();
-        // A turn that nobody receives is dropped, which takes the lock.
+        // The lock is released first, because a turn whose waiter has gone is dropped, and dropping a turn takes the
+        // lock.
         drop(state);
-        for (reply, answer) in answers {
-            _ = reply.send(answer.map(|grant| Turn::new(self.clone(), grant)));
+        for (sender, answer) in answers {
+            _ = sender.send(answer.map(|grant| Turn::new(self.clone(), grant)));
         }
         result
     }
 
+    /// Runs the timer thread, which advances the scheduler at each deadline until [`Turns`] is dropped.
     fn run_timer(self: Arc<Self>) {
         loop {
             self.with(Scheduler::advance);
             let mut state = self.state.lock();
             let now = self.clock.now().mono;
             state.wakes_at = state.scheduler.next_deadline().map(|deadline| deadline.max(now + SHORTEST_SLEEP));
+            if state.closed {
+                return;
+            }
             match state.wakes_at {
-                _ if state.closed => return,
-                Some(at) => _ = self.timer_wakeup.wait_for(&mut state, (at - now).min(Span::secs(3_600)).into()),
+                Some(at) => {
+                    let timeout = (at - now).min(Span::secs(3_600));
+                    self.timer_wakeup.wait_for(&mut state, timeout.into());
+                }
                 None => self.timer_wakeup.wait(&mut state),
             }
         }
@@ -210,7 +238,7 @@ impl Timer for TimedScheduler {
     }
 }
 
-/// What a store knows of a pacer that uses it.
+/// A shared store's weak handle on a scheduler, through which the store resyncs paced usage after an outage.
 #[cfg(feature = "redis")]
 #[derive(Clone)]
 pub(crate) struct WeakTurns(std::sync::Weak<TimedScheduler>);
@@ -221,17 +249,24 @@ impl WeakTurns {
         self.0.strong_count() > 0
     }
 
+    /// Returns the usage that the store may lack for one `batch` of scopes. Returns `None` past the last batch, or if
+    /// the scheduler is gone.
     pub fn used(&self, batch: usize, since: Mono) -> Option<Vec<paceline_core::schedule::Used>> {
         self.0.upgrade()?.with(|scheduler, now| scheduler.used(batch, since, now))
     }
 }
 
-struct WaiterGuard<'t>(&'t Arc<TimedScheduler>, Option<Ticket>);
+/// A drop guard that removes a waiter from the wait queue if the waiter's future is dropped.
+struct WaiterGuard<'t> {
+    timed_scheduler: &'t Arc<TimedScheduler>,
+    /// The waiter's ticket, or `None` once the waiter has been answered.
+    ticket: Option<Ticket>,
+}
 
 impl Drop for WaiterGuard<'_> {
     fn drop(&mut self) {
-        if let Some(ticket) = self.1 {
-            self.0.with(|scheduler, now| scheduler.cancel(ticket, now));
+        if let Some(ticket) = self.ticket {
+            self.timed_scheduler.with(|scheduler, now| scheduler.cancel(ticket, now));
         }
     }
 }

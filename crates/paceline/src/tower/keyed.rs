@@ -1,4 +1,5 @@
-//! The layer for a keyed limiter.
+//! This module is the tower layer for a keyed limiter. A refused request never reaches the inner service. With an
+//! in-memory limiter the decision is synchronous, so the layer's future needs no box.
 
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -13,8 +14,8 @@ use super::{Enforce, error_response};
 use crate::verdict::OwnedVerdict;
 use crate::{Body, Limiter, Verdict};
 
-/// Enforces a [`Limiter`], with a closure for the key. A request without a key gets 400. With the feature `redis`,
-/// it also takes a `SharedLimiter`.
+/// Enforces a [`Limiter`], with a closure that extracts the key. A request without a key gets 400. With the feature
+/// `redis`, the layer also accepts a `SharedLimiter`.
 ///
 /// ```
 /// use axum::{Router, routing::get};
@@ -32,7 +33,7 @@ pub struct LimitLayer<F, L = Limiter> {
 }
 
 impl<F: Fn(&Parts) -> Option<K>, K: AsRef<str>, L> LimitLayer<F, L> {
-    /// Counts each request under the key that `key` gives it.
+    /// Counts each request under the key that the function `key` returns.
     pub fn new(limiter: L, key: F) -> Self {
         Self { limiter, key }
     }
@@ -67,8 +68,10 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (head, body) = request.into_parts();
-        let verdict =
-            (self.layer.key)(&head).map(|key| self.layer.limiter.check(key.as_ref())).ok_or_else(missing_key_problem);
+        let verdict = match (self.layer.key)(&head) {
+            Some(key) => Ok(self.layer.limiter.check(key.as_ref())),
+            None => Err(missing_key_problem()),
+        };
         LimitFuture::new(verdict, head, |head| self.inner.call(Request::from_parts(head, body)))
     }
 }
@@ -92,7 +95,9 @@ where
 
     fn call(&mut self, request: Request<In>) -> Self::Future {
         let (head, body) = request.into_parts();
-        let (key, limiter, mut inner) = ((self.layer.key)(&head), self.layer.limiter.clone(), self.take_ready());
+        let key = (self.layer.key)(&head);
+        let limiter = self.layer.limiter.clone();
+        let mut inner = self.take_ready();
         Box::pin(async move {
             let verdict = match key {
                 Some(key) => limiter.check(key.as_ref()).await.map_err(|_| Problem::counters_away()),
@@ -104,8 +109,9 @@ where
 }
 
 pin_project_lite::pin_project! {
-    /// The answer of a service behind a [`LimitLayer`].
+    /// The response future of a service behind a [`LimitLayer`].
     pub struct LimitFuture<F, B: http_body::Body> {
+        // An admitted request has `inner` and `verdict`. A refused request has only `rejection`.
         #[pin]
         inner: Option<F>,
         verdict: Option<OwnedVerdict>,
@@ -114,20 +120,22 @@ pin_project_lite::pin_project! {
 }
 
 impl<F, B: http_body::Body> LimitFuture<F, B> {
+    /// Calls the inner service through `call` if the request was admitted, and otherwise prepares the error response.
     fn new(verdict: Result<Verdict, Problem>, head: Parts, call: impl FnOnce(Parts) -> F) -> Self {
-        let refused = |problem: &Problem| error_response(problem, &Responses::default(), &head);
-        let rejection = match verdict {
-            Err(problem) => refused(&problem),
-            Ok(verdict) => match verdict.decision.problem() {
-                None => return Self { inner: Some(call(head)), verdict: Some(verdict.into()), rejection: None },
-                Some(problem) => {
-                    let mut response = refused(&problem);
-                    verdict.write_headers(response.headers_mut());
-                    response
-                }
-            },
+        let verdict = match verdict {
+            Ok(verdict) => verdict,
+            Err(problem) => return Self::rejected(error_response(&problem, &Responses::default(), &head)),
         };
-        Self { inner: None, verdict: None, rejection: Some(rejection.into()) }
+        if let Some(problem) = verdict.decision.problem() {
+            let mut response = error_response(&problem, &Responses::default(), &head);
+            verdict.write_headers(response.headers_mut());
+            return Self::rejected(response);
+        }
+        Self { inner: Some(call(head)), verdict: Some(verdict.into()), rejection: None }
+    }
+
+    fn rejected(response: Response<Body<B>>) -> Self {
+        Self { inner: None, verdict: None, rejection: Some(response.into()) }
     }
 }
 

@@ -1,7 +1,7 @@
-//! The HTTP client with which [`PolicyLayer`](super::PolicyLayer) calls `auth.lookup`.
+//! This module is the HTTP client with which [`PolicyLayer`](super::PolicyLayer) calls `auth.lookup`.
 //!
-//! Each call blocks a thread of its own, so that the layer works on any async runtime. The engine caches the answers and
-//! bounds the calls under way, so there are few such threads.
+//! Each call blocks a thread of its own, so that the layer works on any async runtime. The engine caches the results
+//! and bounds the concurrent calls, so there are few such threads.
 
 use bytes::Bytes;
 use http::{Request, Response};
@@ -10,6 +10,7 @@ use paceline_engine::pacing::MAX_ERROR_BODY;
 use tokio::sync::oneshot;
 use ureq::Agent;
 
+/// A blocking HTTP client with an async interface.
 #[derive(Clone)]
 pub(super) struct LookupClient(Agent);
 
@@ -28,6 +29,7 @@ impl LookupClient {
         Self(config.build().into())
     }
 
+    /// Sends `request` without its body. The error describes the cause of a failure, for the log.
     pub async fn call(&self, request: Request<Bytes>, timeout: Span) -> Result<Response<Bytes>, String> {
         if request.uri().scheme_str() == Some("https") && !cfg!(feature = "lookup-tls") {
             return Err("an https:// URL needs paceline's feature `lookup-tls`".into());
@@ -39,9 +41,10 @@ impl LookupClient {
             let body = body.with_config().limit(MAX_ERROR_BODY as u64).read_to_vec()?;
             Ok::<_, ureq::Error>(Response::from_parts(head, Bytes::from(body)))
         };
-        let (reply, answer) = oneshot::channel();
+        let (sender, receiver) = oneshot::channel();
         let thread = std::thread::Builder::new().name("paceline-lookup".into());
-        thread.spawn(move || drop(reply.send(call()))).map_err(|error| error.to_string())?;
-        answer.await.map_err(|error| error.to_string())?.map_err(|error| error.to_string())
+        thread.spawn(move || drop(sender.send(call()))).map_err(|error| error.to_string())?;
+        let result = receiver.await.map_err(|error| error.to_string())?;
+        result.map_err(|error| error.to_string())
     }
 }

@@ -1,6 +1,6 @@
-//! Tower layers that enforce limits in axum, hyper and tonic.
+//! This module has tower layers that enforce limits inside axum, hyper and tonic services.
 //!
-//! They decide when a request is called, not in `poll_ready`, which sees no key. A refusal is an ordinary 429
+//! The layers decide in `call`, because `poll_ready` sees no request and so no key. A refusal is an ordinary 429
 //! response, so the service's error type is unchanged.
 
 mod keyed;
@@ -29,14 +29,16 @@ pub struct Enforce<S, L> {
 }
 
 impl<S: Clone, L> Enforce<S, L> {
-    /// The instance that `poll_ready` has readied.
+    /// Takes the service instance that `poll_ready` has readied, and leaves a clone behind. Only the readied instance
+    /// may be called.
     fn take_ready(&mut self) -> S {
         let fresh = self.inner.clone();
         std::mem::replace(&mut self.inner, fresh)
     }
 }
 
-/// Uses the request id of a layer further out, if there is one.
+/// Builds the error response for `problem`. The response reuses the request id that an outer layer set, if there is
+/// such an id.
 fn error_response<B: http_body::Body>(problem: &Problem, style: &Responses, head: &Parts) -> Response<Body<B>> {
     let id = head.headers.get(&style.request_id).and_then(RequestId::given).unwrap_or_else(RequestId::random);
     let mut response = style.error(problem, id.as_bytes()).map(Body::from);

@@ -1,4 +1,5 @@
-//! The layer for a whole policy.
+//! This module is the tower layer for a whole policy. The layer only adapts tower to the engine, so it admits and
+//! settles requests by the same code as the gateway.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -49,7 +50,7 @@ impl PolicyLayer {
         Self::with_clock(policy, Clock::default())
     }
 
-    /// Enforces `policy` by another clock.
+    /// Enforces `policy` on `clock` instead of the system's clock.
     pub fn with_clock(policy: Policy, clock: Clock) -> Self {
         let state = PolicyLayerState {
             engine: Engine::new(&policy.0, clock.0),
@@ -67,8 +68,8 @@ impl PolicyLayer {
         self
     }
 
-    /// Where to find the peer's address, for the key `client_ip`. By default it is a [`SocketAddr`] among the
-    /// request's extensions.
+    /// Sets the function that finds the peer's address, for the key `client_ip`. By default the address is a
+    /// [`SocketAddr`] among the request's extensions.
     #[must_use]
     pub fn peer(self, peer: fn(&Parts) -> Option<IpAddr>) -> Self {
         Self { peer, ..self }
@@ -126,7 +127,7 @@ where
     }
 }
 
-/// A service's request, as the engine sees it.
+/// The engine's view of a service's request.
 struct IncomingRequest<'l, B: http_body::Body> {
     layer: &'l PolicyLayer,
     head: Parts,
