@@ -1,4 +1,5 @@
-//! Paces any async call: here 40 calls to a service that really allows 20 a second, though we were told 40.
+//! This example paces 40 async calls to a service that allows 20 a second. The pacer is configured with 40 a second, so
+//! it has to learn the real limit from throttles.
 //!
 //! ```sh
 //! cargo run -p paceline --example pacer
@@ -9,20 +10,22 @@ use std::error::Error;
 use paceline::{Limiter, Pacer, Tried};
 use tokio::task::JoinSet;
 
+/// Makes all 40 calls at once, and counts the calls that the service admitted.
 async fn deliver_all() -> Result<usize, Box<dyn Error>> {
     let service = Limiter::builder().limit("20/s".parse::<paceline::Limit>()?.with_burst(5)).build()?;
     let pacer = Pacer::builder().limit("40/s".parse()?).build()?;
 
     let mut calls = JoinSet::new();
     for _ in 0..40 {
-        let (pacer, service) = (pacer.clone(), service.clone());
+        let pacer = pacer.clone();
+        let service = service.clone();
         calls.spawn(async move {
             let attempt = || async {
-                let answer = service.check("us");
-                if answer.is_admitted() {
+                let verdict = service.check("us");
+                if verdict.is_admitted() {
                     Tried::Done(true)
                 } else {
-                    Tried::Throttled(false, Some(answer.retry_after()))
+                    Tried::Throttled(false, Some(verdict.retry_after()))
                 }
             };
             pacer.run("the service", attempt).await

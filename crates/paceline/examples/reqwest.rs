@@ -1,4 +1,5 @@
-//! A reqwest client that stays inside YCloud's limits. It calls a local gateway, so nothing is really sent:
+//! This example is a reqwest client that stays inside YCloud's limits. The client calls a local gateway's sandbox, so
+//! no message is really sent:
 //!
 //! ```sh
 //! cargo run --release -- serve --preset ycloud --sandbox
@@ -10,7 +11,7 @@ use std::error::Error;
 use paceline::reqwest::Pace;
 use tokio::task::JoinSet;
 
-/// Sends more at once than a number's 80 a second, and counts the successes.
+/// Sends 120 messages at once from a number that is allowed 80 a second, and counts the successes.
 async fn send_all(base_url: &str) -> Result<usize, Box<dyn Error>> {
     let policy = paceline::parse_policy(r#"preset = "ycloud""#)?;
     let client = Pace::from_policy(policy).client(reqwest::Client::builder().no_proxy())?;

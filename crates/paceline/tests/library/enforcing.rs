@@ -1,4 +1,5 @@
-//! Inputs that limiters are known to get wrong.
+//! These tests give the limiter the inputs that rate limiters are known to get wrong: window boundaries, rounding,
+//! clock changes, overflow and contention.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -9,30 +10,37 @@ use crate::{HOUR, SECOND, clock, limiter};
 
 const MILLISECOND: Duration = Duration::from_millis(1);
 
+/// The limits of YCloud's management API.
 fn management() -> [Limit; 2] {
     [Limit::token_bucket(200, SECOND), Limit::fixed_window(10_000, HOUR)]
 }
 
+/// Makes `calls` checks of one key, and counts the admitted checks.
 fn admitted(limiter: &Limiter, calls: usize) -> usize {
     (0..calls).filter(|_| limiter.check("key").is_admitted()).count()
 }
 
-/// The response's headers, sorted, starting from those of the upstream.
+/// Writes the verdict's headers into a response that has the `upstream` headers, and returns the sorted header lines.
 fn headers(verdict: &Verdict, upstream: &[(&'static str, &str)]) -> String {
-    let mut headers: HeaderMap = upstream.iter().map(|(k, v)| (k.parse().unwrap(), v.parse().unwrap())).collect();
+    let mut headers: HeaderMap =
+        upstream.iter().map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap())).collect();
     verdict.write_headers(&mut headers);
-    let mut lines: Vec<String> = headers.iter().map(|(k, v)| format!("{k}: {}\n", v.to_str().unwrap())).collect();
+    let mut lines: Vec<String> =
+        headers.iter().map(|(name, value)| format!("{name}: {}\n", value.to_str().unwrap())).collect();
     lines.sort();
     lines.concat()
 }
 
 #[test]
-fn retry_after_is_rounded_up_and_is_enough() {
-    let clock = clock();
-    let fast = limiter(&management(), &clock);
+fn a_retry_after_of_less_than_a_second_is_rounded_up() {
+    let fast = limiter(&management(), &clock());
     assert_eq!(admitted(&fast, 200), 200);
     assert!(headers(&fast.check("key"), &[]).contains("retry-after: 1\n"));
+}
 
+#[test]
+fn waiting_for_retry_after_is_enough() {
+    let clock = clock();
     let slow = limiter(&["1/10s".parse().unwrap()], &clock);
     assert!(headers(&slow.check("key"), &[]).contains("retry-after: 10\n"), "also on the success");
     clock.advance(500 * MILLISECOND);
@@ -47,9 +55,9 @@ fn refusals_by_the_second_cost_the_hour_nothing_and_the_longest_wait_is_reported
     let limiter = limiter(&management(), &clock);
     assert_eq!(admitted(&limiter, 1_000), 200);
     assert_eq!(limiter.check("key").limit().unwrap().quantity(), 200);
-    for _ in 0..49 {
+    for second in 1..=49 {
         clock.advance(SECOND);
-        assert_eq!(admitted(&limiter, 1_000), 200);
+        assert_eq!(admitted(&limiter, 1_000), 200, "second {second}");
     }
     assert_eq!(limiter.check("key").limit().unwrap().quantity(), 10_000);
 
@@ -79,7 +87,7 @@ fn a_steady_stream_gets_the_rate_and_is_never_locked_out() {
             passed += admitted(&limiter, 1);
             clock.advance(Duration::from_micros(call * 1_000_000 / rate - (call - 1) * 1_000_000 / rate));
         }
-        assert_eq!(passed, expected);
+        assert_eq!(passed, expected, "{rate} a second");
     }
 }
 
@@ -113,9 +121,11 @@ fn ten_idle_years_fill_a_bucket_and_overflow_nothing() {
 fn counts_are_exact_across_threads() {
     let limiter = limiter(&[Limit::token_bucket(9_000, HOUR), Limit::sliding_window(5_000, HOUR)], &clock());
     let mut seen: Vec<u32> = std::thread::scope(|scope| {
-        let work =
-            || (0..2_000).map(|_| limiter.check("key")).filter(Verdict::is_admitted).filter_map(|v| v.remaining());
-        let threads: Vec<_> = (0..8).map(|_| scope.spawn(move || work().collect::<Vec<_>>())).collect();
+        let work = || {
+            let admitted = (0..2_000).map(|_| limiter.check("key")).filter(Verdict::is_admitted);
+            admitted.filter_map(|verdict| verdict.remaining()).collect::<Vec<_>>()
+        };
+        let threads: Vec<_> = (0..8).map(|_| scope.spawn(work)).collect();
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
     seen.sort_unstable();
@@ -125,9 +135,12 @@ fn counts_are_exact_across_threads() {
 #[test]
 fn a_request_is_in_flight_until_its_verdict_is_dropped() {
     let limiter = limiter(&[Limit::in_flight(3), Limit::fixed_window(9, HOUR)], &clock());
-    let (two, one) = (limiter.check_cost("key", 2), limiter.check("key"));
-    assert!(two.is_admitted() && one.is_admitted() && !limiter.check("key").is_admitted());
-    drop(two);
+    let two_units = limiter.check_cost("key", 2);
+    let one_unit = limiter.check("key");
+    assert!(two_units.is_admitted());
+    assert!(one_unit.is_admitted());
+    assert!(!limiter.check("key").is_admitted());
+    drop(two_units);
     assert_eq!(admitted(&limiter, 100), 6);
 }
 
@@ -153,7 +166,7 @@ fn each_dialect_says_the_same() {
 }
 
 #[test]
-fn of_ours_and_the_upstreams_headers_only_the_tighter_set_goes_out() {
+fn only_the_tighter_of_our_headers_and_the_upstreams_is_sent() {
     let limiter = limiter(&[Limit::fixed_window(10, HOUR)], &clock());
     let verdict = limiter.check("key");
     assert_eq!(headers(&verdict, &[("x-ratelimit-remaining", "3")]), "x-ratelimit-remaining: 3\n");
@@ -164,5 +177,6 @@ fn of_ours_and_the_upstreams_headers_only_the_tighter_set_goes_out() {
 fn a_policys_quota_brings_its_formats_and_plans() {
     let policy = paceline::parse_policy("preset = 'ycloud'\nassign.sender.'+15550100001' = 'high_throughput'").unwrap();
     let limiter = Limiter::from_policy(policy, "whatsapp_direct").unwrap();
-    assert_eq!(["1 555 010 0001", "+15550100002"].map(|key| limiter.check(key).remaining()), [Some(999), Some(79)]);
+    assert_eq!(limiter.check("1 555 010 0001").remaining(), Some(999));
+    assert_eq!(limiter.check("+15550100002").remaining(), Some(79));
 }

@@ -1,9 +1,10 @@
-//! The library through its public API, on a virtual clock wherever time matters.
+//! These tests exercise the library through its public API, on a manual clock wherever they can.
 
 mod enforcing;
 mod layers;
 mod model;
 mod pacing;
+mod redis_support;
 mod reservations;
 mod shared_limiter;
 mod shared_pacer;
@@ -14,8 +15,10 @@ use paceline::{Clock, Limit, Limiter};
 
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3_600);
+/// A period so long that a test on the real clock is unlikely to cross the end of a fixed window.
+const YEAR: Duration = Duration::from_secs(366 * 86_400);
 
-/// A clock at the top of an hour.
+/// Creates a manual clock at the top of an hour.
 fn clock() -> Clock {
     Clock::manual(UNIX_EPOCH + 500_000 * HOUR)
 }

@@ -1,4 +1,5 @@
-//! The limiter against a model that keeps every admitted request and applies each algorithm's definition.
+//! These are model-based property tests. The reference model keeps every admitted request and applies each algorithm's
+//! definition directly, so the model shares no arithmetic with the limiter.
 
 use std::time::Duration;
 
@@ -9,23 +10,33 @@ use proptest::test_runner::{Config, RngSeed};
 
 use crate::{SECOND, clock, limiter};
 
-/// Times in microseconds, and costs.
-type History = [(u64, u64)];
+/// A request that the model has admitted.
+struct Admitted {
+    /// The time in microseconds.
+    at: u64,
+    cost: u64,
+}
 
+type History = [Admitted];
+
+/// Whether `limit` admits `cost` more units at `now`, after the requests in `history`.
 fn fits(limit: &Limit, history: &History, now: u64, cost: u64) -> bool {
-    let (quantity, period) = (u64::from(limit.quantity()), limit.period().as_micros() as u64);
-    let used =
-        |counts: &dyn Fn(u64) -> bool| cost + history.iter().filter(|(at, _)| counts(*at)).map(|r| r.1).sum::<u64>();
+    let quantity = u64::from(limit.quantity());
+    let period = limit.period().as_micros() as u64;
+    let used = |counts: &dyn Fn(u64) -> bool| {
+        cost + history.iter().filter(|request| counts(request.at)).map(|request| request.cost).sum::<u64>()
+    };
     match limit.algorithm() {
         Algorithm::FixedWindow => used(&|at| at / period == now / period) <= quantity,
         Algorithm::SlidingWindow => used(&|at| at + period > now) <= quantity,
-        // No stretch of time holds more than the burst and what refills in it.
-        _ => history.iter().map(|(at, _)| *at).chain([now]).all(|start| {
+        // Under a token bucket, no interval holds more than the burst plus the refill during that interval.
+        _ => history.iter().map(|request| request.at).chain([now]).all(|start| {
             used(&|at| at >= start) * period <= u64::from(limit.burst()) * period + (now - start) * quantity
         }),
     }
 }
 
+/// Generates one to four limits, each with a different shape. A shape is one of three algorithms and of three periods.
 fn limits() -> impl Strategy<Value = Vec<Limit>> {
     let shapes = proptest::sample::subsequence((0..9).collect::<Vec<u32>>(), 1..5);
     (shapes, proptest::collection::vec((3..12_u32, 3..12_u32), 4)).prop_map(|(shapes, sizes)| {
@@ -41,26 +52,37 @@ fn limits() -> impl Strategy<Value = Vec<Limit>> {
     })
 }
 
+/// Generates requests, each as the microseconds since the previous request and a cost.
 fn trace() -> impl Strategy<Value = Vec<(u64, u32)>> {
     let gap = prop_oneof![Just(0), 0..400_000_u64, (0..5_u64).prop_map(|halves| halves * 500_000)];
     proptest::collection::vec((gap, 1..4_u32), 1..80)
 }
 
-/// A gap, the units to reserve, and perhaps an earlier reservation to settle, with its true cost.
-type Step = (u64, u32, Option<(usize, u32)>);
-
-fn settling_trace() -> impl Strategy<Value = Vec<Step>> {
-    let settlement = proptest::option::weighted(0.7, (0..4_usize, prop_oneof![Just(0), 0..4_u32, 0..30_u32]));
-    proptest::collection::vec((prop_oneof![Just(0), 0..700_000_u64], 0..4_u32, settlement), 1..60)
+/// One reservation in a trace.
+#[derive(Debug)]
+struct Step {
+    /// The microseconds since the previous step.
+    gap: u64,
+    /// The units to reserve.
+    cost: u32,
+    /// An open reservation to settle, by its index, and its true cost.
+    settlement: Option<(usize, u32)>,
 }
 
-/// A bucket as a queue of charges, of which the refill repays the oldest first. Amounts are in units times microseconds.
+fn settling_trace() -> impl Strategy<Value = Vec<Step>> {
+    let gap = prop_oneof![Just(0), 0..700_000_u64];
+    let settlement = proptest::option::weighted(0.7, (0..4_usize, prop_oneof![Just(0), 0..4_u32, 0..30_u32]));
+    let step = (gap, 0..4_u32, settlement).prop_map(|(gap, cost, settlement)| Step { gap, cost, settlement });
+    proptest::collection::vec(step, 1..60)
+}
+
+/// A token bucket as a queue of charges, in which the refill repays the oldest charge first. Amounts are [`scaled`].
 #[derive(Default)]
 struct BucketModel {
     owed: u64,
     /// The refill so far, whether there was anything to repay or not.
     refilled: u64,
-    /// For each reservation, what `refilled` will be when its last unit is repaid.
+    /// For each reservation, the value that `refilled` will have when the reservation's last unit is repaid.
     repaid_at: Vec<u64>,
 }
 
@@ -83,6 +105,7 @@ impl BucketModel {
     }
 }
 
+/// Multiplies `units` by the limit's period in microseconds, so that each microsecond's refill is a whole number.
 fn scaled(limit: &Limit, units: u32) -> u64 {
     u64::from(units) * limit.period().as_micros() as u64
 }
@@ -90,29 +113,35 @@ fn scaled(limit: &Limit, units: u32) -> u64 {
 proptest! {
     #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(400) })]
 
-    /// The model never sees a refusal, so agreeing with it also shows that a refusal changes nothing.
+    /// The model never sees a refusal, so agreement with the model also shows that a refusal changes nothing.
     #[test]
     fn decisions_waits_and_remainders_are_exact(limits in limits(), trace in trace()) {
         let clock = clock();
-        let (limiter, mut history, mut now) = (limiter(&limits, &clock), Vec::new(), 0);
+        let limiter = limiter(&limits, &clock);
+        let mut history = Vec::new();
+        let mut now = 0;
         for (gap, cost) in trace {
             clock.advance(Duration::from_micros(gap));
             now += gap;
-            let all_fit = |history: &History, at, cost: u32| limits.iter().all(|l| fits(l, history, at, cost.into()));
+            let all_fit =
+                |history: &History, at, cost: u32| limits.iter().all(|limit| fits(limit, history, at, cost.into()));
             let verdict = limiter.check_cost("key", cost);
             prop_assert_eq!(verdict.is_admitted(), all_fit(&history, now, cost));
             if verdict.is_admitted() {
-                history.push((now, cost.into()));
+                history.push(Admitted { at: now, cost: cost.into() });
                 let remaining = verdict.remaining().unwrap();
-                prop_assert!(all_fit(&history, now, remaining) && !all_fit(&history, now, remaining + 1));
+                prop_assert!(all_fit(&history, now, remaining));
+                prop_assert!(!all_fit(&history, now, remaining + 1));
             }
             let wait = verdict.retry_after().as_micros() as u64;
             prop_assert!(all_fit(&history, now + wait, cost));
-            prop_assert!(wait == 0 || !all_fit(&history, now + wait - 1, cost));
+            if wait > 0 {
+                prop_assert!(!all_fit(&history, now + wait - 1, cost));
+            }
         }
     }
 
-    /// For a window, settling is rewriting history.
+    /// For a window, the model settles a reservation by rewriting the cost in its history.
     #[test]
     fn a_reservation_is_settled_in_the_window_that_it_was_taken_from(limits in limits(), trace in settling_trace()) {
         let clock = clock();
@@ -121,7 +150,7 @@ proptest! {
         let mut history = Vec::new();
         let mut open = Vec::new();
         let mut now = 0;
-        for (gap, cost, settlement) in trace {
+        for Step { gap, cost, settlement } in trace {
             clock.advance(Duration::from_micros(gap));
             now += gap;
             for (limit, bucket) in limits.iter().zip(&mut buckets) {
@@ -134,16 +163,17 @@ proptest! {
             let reservation = limiter.reserve("key", cost);
             prop_assert_eq!(reservation.is_admitted(), has_room);
             if has_room {
-                open.push((history.len(), cost, reservation));
-                history.push((now, cost.into()));
+                open.push((history.len(), reservation));
+                history.push(Admitted { at: now, cost: cost.into() });
                 for (limit, bucket) in limits.iter().zip(&mut buckets) {
                     bucket.reserve(limit, cost);
                 }
             }
             if let Some((which, actual)) = settlement.filter(|_| !open.is_empty()) {
-                let (index, reserved, reservation) = open.remove(which % open.len());
+                let (index, reservation) = open.remove(which % open.len());
+                let reserved = history[index].cost as u32;
                 reservation.settle(actual);
-                history[index].1 = actual.into();
+                history[index].cost = actual.into();
                 for (limit, bucket) in limits.iter().zip(&mut buckets) {
                     bucket.settle(limit, index, reserved, actual);
                 }
@@ -151,8 +181,8 @@ proptest! {
         }
     }
 
-    /// The upstream counts each call at its true cost. A pacer keeps some room for jitter, so it may be stricter than the
-    /// model, but never laxer.
+    /// The upstream counts each call at its true cost. A pacer keeps a margin for jitter, so the pacer may be stricter
+    /// than the model, but never more lenient.
     #[test]
     fn a_pacer_keeps_to_the_true_costs_of_the_turns_that_it_gives(limits in limits(), trace in settling_trace()) {
         let clock = clock();
@@ -160,7 +190,7 @@ proptest! {
         let pacer = builder.clock(clock.clone()).max_wait(Duration::ZERO).build().unwrap();
         let mut history = Vec::new();
         let mut now = 0;
-        for (gap, cost, settlement) in trace {
+        for Step { gap, cost, settlement } in trace {
             clock.advance(Duration::from_micros(gap));
             now += gap;
             let Some(Ok(turn)) = pacer.turn(Call::new("key").estimate(cost)).now_or_never() else { continue };
@@ -169,7 +199,7 @@ proptest! {
             }
             let actual = settlement.map_or(cost, |(_, actual)| actual);
             turn.settle(actual);
-            history.push((now, actual.into()));
+            history.push(Admitted { at: now, cost: actual.into() });
         }
     }
 
@@ -177,11 +207,14 @@ proptest! {
     fn the_order_of_limits_does_not_matter(limits in limits(), trace in trace()) {
         let clock = clock();
         let reversed: Vec<Limit> = limits.iter().rev().copied().collect();
-        let (one, other) = (limiter(&limits, &clock), limiter(&reversed, &clock));
+        let forward_limiter = limiter(&limits, &clock);
+        let reversed_limiter = limiter(&reversed, &clock);
         for (gap, cost) in trace {
             clock.advance(Duration::from_micros(gap));
-            let (a, b) = (one.check_cost("key", cost), other.check_cost("key", cost));
-            prop_assert_eq!((format!("{a:?}"), a.reset()), (format!("{b:?}"), b.reset()));
+            let forward_verdict = forward_limiter.check_cost("key", cost);
+            let reversed_verdict = reversed_limiter.check_cost("key", cost);
+            prop_assert_eq!(format!("{forward_verdict:?}"), format!("{reversed_verdict:?}"));
+            prop_assert_eq!(forward_verdict.reset(), reversed_verdict.reset());
         }
     }
 }

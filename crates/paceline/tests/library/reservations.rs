@@ -1,17 +1,15 @@
-//! Reservations through `Limiter` and `Pacer`, in memory and in Redis.
+//! These tests reserve, settle and cancel charges through `Limiter` and `Pacer`, in memory and in Redis.
 
 use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use paceline::redis::Store;
-use paceline::{Call, Clock, Limit, Limiter, Pacer, SharedLimiter, Tried};
+use paceline::{Call, Clock, Limit, Limiter, Pacer, Reservation, SharedLimiter, Tried};
 use paceline_test_support::{Redis, signal};
 
-use crate::shared_limiter::{connect, until};
-use crate::{HOUR, SECOND, clock, limiter};
-
-const YEAR: Duration = Duration::from_secs(366 * 86_400);
+use crate::redis_support::{connect, until};
+use crate::{HOUR, SECOND, YEAR, clock, limiter};
 
 fn each_algorithm(quantity: u32, period: Duration) -> [Limit; 3] {
     [Limit::token_bucket, Limit::fixed_window, Limit::sliding_window].map(|limit| limit(quantity, period))
@@ -21,7 +19,7 @@ fn pacer(limit: Limit, clock: &Clock, max_wait: Duration) -> Pacer {
     Pacer::builder().limit(limit).clock(clock.clone()).max_wait(max_wait).build().unwrap()
 }
 
-/// Returns when the store has had all that this node has given back or settled.
+/// Waits until the store has received all of this node's refunds and settlements, by making a round trip after them.
 async fn flush(store: &Store) {
     let other = Limiter::builder().limit(Limit::in_flight(9)).build().unwrap().shared(store.clone());
     drop(other.check("flush").await.unwrap());
@@ -183,17 +181,25 @@ async fn a_caller_that_hangs_up_before_the_store_has_answered_is_not_charged() {
 
 #[tokio::test]
 async fn what_is_settled_during_an_outage_reaches_the_store_once() {
+    struct OpenReservations {
+        limiter: SharedLimiter,
+        too_much: Reservation,
+        too_little: Reservation,
+    }
+
     let redis = Redis::start(&[]);
     let store = connect(&redis).await;
     let node = |limit, store: &Store| limiter(&[limit], &Clock::default()).shared(store.clone());
     let mut before = Vec::new();
     for limit in each_algorithm(100, YEAR) {
         let limiter = node(limit, &store);
-        before.push((limiter.reserve("key", 50).await.unwrap(), limiter.reserve("key", 5).await.unwrap(), limiter));
+        let too_much = limiter.reserve("key", 50).await.unwrap();
+        let too_little = limiter.reserve("key", 5).await.unwrap();
+        before.push(OpenReservations { limiter, too_much, too_little });
     }
     signal(redis.id(), "STOP");
     until("the node notices", async || !store.is_reachable()).await;
-    for (too_much, too_little, limiter) in before {
+    for OpenReservations { limiter, too_much, too_little } in before {
         too_much.settle(10);
         too_little.settle(20);
         limiter.reserve("key", 30).await.unwrap().settle(3);
@@ -207,7 +213,7 @@ async fn what_is_settled_during_an_outage_reaches_the_store_once() {
     }
 }
 
-/// Each call comes from a new node, which knows nothing, so the store's script alone decides it.
+/// Each shared call comes from a new pacer with no local state, so the store's script alone decides the call.
 #[tokio::test]
 async fn the_store_paces_and_settles_as_one_node_would() {
     let redis = Redis::start(&[]);
@@ -219,14 +225,17 @@ async fn the_store_paces_and_settles_as_one_node_would() {
         let store = store.connect().await.unwrap();
         let alone = pacer(limit, &clock, Duration::ZERO);
         let mut open = Vec::new();
-        // Both leave room for jitter at the ends of windows and gaps, each in its own way, so no call is made there.
+        // The store and the local scheduler keep different margins for jitter at the ends of windows and gaps, so this
+        // offset keeps the calls away from those ends.
         clock.advance(3 * SECOND);
         for step in 0..50 {
             let call = Call::new("key").cost(random.u32(1..4));
             let shared = pacer(limit, &clock, Duration::ZERO).shared(store.clone()).turn(call).await;
             let local = alone.turn(call).await;
             assert_eq!(shared.is_ok(), local.is_ok(), "seed {seed}, step {step}, {limit}");
-            open.extend(shared.ok().zip(local.ok()));
+            if let (Ok(shared), Ok(local)) = (shared, local) {
+                open.push((shared, local));
+            }
             if !open.is_empty() && random.bool() {
                 let (shared, local) = open.remove(random.usize(..open.len()));
                 let actual = random.choice([0, 1, 8, 25]).unwrap();
