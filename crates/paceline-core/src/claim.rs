@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::answer::{AnswerMatch, SettleRule};
 use crate::limit::{Algorithm, InvalidLimit, Limit};
-use crate::problem::Wording;
+use crate::problem::RefusalMessage;
 
 /// The units that a request asks of each of its quotas. It is taken all or not at all.
 #[derive(Clone, Debug)]
@@ -93,8 +93,8 @@ impl Owner {
 /// bound somebody must be refused. It is whoever holds most: past `max`, a reserve of a tenth opens to the owners that
 /// hold fewer keys than it has left.
 #[inline]
-pub fn has_room(max: usize, total: usize, held: usize, more: usize) -> bool {
-    total + more <= max || held + more <= max.saturating_add(max.div_ceil(10)).saturating_sub(total)
+pub fn has_room(max: usize, total: usize, owned: usize, added: usize) -> bool {
+    total + added <= max || owned + added <= max.saturating_add(max.div_ceil(10)).saturating_sub(total)
 }
 
 /// Names a quota in a store. It follows from the quota's name and keys, so it outlives reloads and restarts.
@@ -107,7 +107,7 @@ impl QuotaId {
     }
 }
 
-pub(crate) const NAME_FORM: &str = "a name is a letter, then up to 63 letters, digits, `_` and `-`";
+pub(crate) const NAME_SYNTAX: &str = "a name is a letter, then up to 63 letters, digits, `_` and `-`";
 
 /// Whether `name` can go into headers and metrics as it is.
 pub fn is_name(name: &str) -> bool {
@@ -137,7 +137,7 @@ pub struct LimitSet {
     /// Which of its keys places it in a cluster's shard. Without one, all its counters share a shard.
     pub shard_key: Option<usize>,
     /// For each limit, what a refused caller is told.
-    pub(crate) refusals: Vec<Wording>,
+    pub(crate) refusal_messages: Vec<RefusalMessage>,
     /// `RateLimit-Policy` for a claim of this quota alone, cached for each of the two drafts. It is `None` if it depends
     /// on the decision.
     pub(crate) policy_headers: [OnceLock<Option<HeaderValue>>; 2],
@@ -147,12 +147,12 @@ impl LimitSet {
     /// Checks `limits` for the quota `name`, which counts for each value of the keys `per`.
     pub fn new(name: &str, per: &[&str], limits: Vec<Limit>) -> Result<Self, InvalidLimit> {
         if !is_name(name) {
-            return Err(InvalidLimit(NAME_FORM.into()));
+            return Err(InvalidLimit(NAME_SYNTAX.into()));
         }
         for (index, limit) in limits.iter().enumerate() {
             limit.validate()?;
-            if let Some(twin) = limits[..index].iter().find(|other| other.shares_counter_with(limit)) {
-                return Err(InvalidLimit(format!("{twin} and {limit} count the same thing; keep the lower one")));
+            if let Some(duplicate) = limits[..index].iter().find(|other| other.shares_counter_with(limit)) {
+                return Err(InvalidLimit(format!("{duplicate} and {limit} count the same thing; keep the lower one")));
             }
         }
         Ok(Self {
@@ -164,9 +164,9 @@ impl LimitSet {
             settle_rule: None,
             shard_key: (!per.is_empty()).then_some(0),
             limits_concurrency: limits.iter().any(|limit| limit.algorithm == Algorithm::InFlight),
-            refusals: limits
+            refusal_messages: limits
                 .iter()
-                .map(|limit| Wording::new(format!("The {name} limit of {limit} is used up.")))
+                .map(|limit| RefusalMessage::new(format!("The {name} limit of {limit} is used up.")))
                 .collect(),
             limits,
             policy_headers: Default::default(),

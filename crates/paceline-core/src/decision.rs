@@ -33,10 +33,10 @@ pub struct OwnedDecision {
 impl OwnedDecision {
     /// The decision, given the quota of each part.
     #[inline]
-    pub fn attach<'p>(self, quota: impl FnOnce(usize) -> &'p LimitSet) -> Decision<'p> {
+    pub fn attach<'p>(self, limit_set_of: impl FnOnce(usize) -> &'p LimitSet) -> Decision<'p> {
         let Self { refused, limit_status, wait, shadowed } = self;
         let limit_status = limit_status.map(|(part, index, remaining, reset)| LimitStatus {
-            limit_set: quota(part),
+            limit_set: limit_set_of(part),
             index,
             remaining,
             reset,
@@ -117,11 +117,11 @@ impl<'p> Decision<'p> {
     #[inline(always)]
     pub fn charge<K>(&mut self, part: &Part<'p, K>, usage: &mut Usage, now: Mono) -> Mono {
         let Part { limit_set, cost, is_estimate, .. } = *part;
-        let mut whole_in = Span::ZERO;
+        let mut full_in = Span::ZERO;
         for (index, (limit, counter)) in limit_set.limits.iter().zip(usage.counters_mut()).enumerate() {
             counter.charge(limit, cost, now);
             let (remaining, reset) = (counter.remaining(limit), counter.reset(limit, now));
-            whole_in = whole_in.max(reset);
+            full_in = full_in.max(reset);
             if limit_set.shadow {
                 continue;
             }
@@ -138,15 +138,15 @@ impl<'p> Decision<'p> {
                 self.limit_status = Some(new);
             }
         }
-        now + whole_in
+        now + full_in
     }
 
     /// The ruling, given the place of each quota in the claim.
     #[inline]
-    pub fn detach(self, place: impl FnOnce(&LimitSet) -> Option<usize>) -> OwnedDecision {
+    pub fn detach(self, part_index_of: impl FnOnce(&LimitSet) -> Option<usize>) -> OwnedDecision {
         let Self { refused, limit_status, wait, shadowed } = self;
         let limit_status = limit_status.and_then(|LimitStatus { limit_set, index, remaining, reset }| {
-            Some((place(limit_set)?, index, remaining, reset))
+            Some((part_index_of(limit_set)?, index, remaining, reset))
         });
         OwnedDecision { refused, limit_status, wait, shadowed }
     }
@@ -184,9 +184,11 @@ impl<'p> Decision<'p> {
                     format!("This request costs more than the {name} limit of {limit} ever admits."),
                 )
             }
-            Some(LimitStatus { limit_set, index, .. }) => Problem::worded(&limit_set.refusals[index as usize])
-                .of_quota(&limit_set.name)
-                .at_level(&limit_set.level),
+            Some(LimitStatus { limit_set, index, .. }) => {
+                Problem::from_refusal_message(&limit_set.refusal_messages[index as usize])
+                    .of_quota(&limit_set.name)
+                    .at_level(&limit_set.level)
+            }
             None => {
                 Problem::new(ProblemKind::TooManyRequests, "Too many different keys are in use.").retry_after(self.wait)
             }

@@ -17,8 +17,8 @@ pub enum Source {
 /// Plan names by key name and value. Names, not indexes, so that they outlive a reload.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Plans {
-    operator: ByKey,
-    upstream: ByKey,
+    operator: PlansByKey,
+    upstream: PlansByKey,
     /// Whose plans have changed since they were last saved. They are noted only once something saves them.
     #[serde(skip)]
     unsaved: Option<HashSet<Holder>>,
@@ -30,24 +30,24 @@ pub struct Plans {
 /// Who gave a plan, and to which value of which key.
 pub type Holder = (Source, CompactString, CompactString);
 
-type ByKey = HashMap<CompactString, HashMap<CompactString, CompactString>>;
+type PlansByKey = HashMap<CompactString, HashMap<CompactString, CompactString>>;
 
 /// Far more than anyone has customers on a plan, and little enough to keep in memory.
-const MAX_FOR_A_KEY: usize = 1_000_000;
+const MAX_VALUES_PER_KEY: usize = 1_000_000;
 
 impl Plans {
     /// The plan that `source` gave to `value` of `key`.
     pub fn get(&self, source: Source, key: &str, value: &str) -> Option<&str> {
-        let given = if source == Source::Operator { &self.operator } else { &self.upstream };
-        given.get(key)?.get(value).map(CompactString::as_str)
+        let by_key = if source == Source::Operator { &self.operator } else { &self.upstream };
+        by_key.get(key)?.get(value).map(CompactString::as_str)
     }
 
     /// Gives a plan out, or with `None` takes it back. Returns false if too many are given out already.
     pub fn set(&mut self, source: Source, key: &str, value: &str, plan: Option<&str>) -> bool {
-        let given = if source == Source::Operator { &mut self.operator } else { &mut self.upstream };
-        let values = given.entry(key.into()).or_default();
+        let by_key = if source == Source::Operator { &mut self.operator } else { &mut self.upstream };
+        let values = by_key.entry(key.into()).or_default();
         let earlier = match plan {
-            Some(_) if values.len() >= MAX_FOR_A_KEY && !values.contains_key(value) => return false,
+            Some(_) if values.len() >= MAX_VALUES_PER_KEY && !values.contains_key(value) => return false,
             Some(plan) => values.insert(value.into(), plan.into()),
             None => values.remove(value),
         };
@@ -77,7 +77,7 @@ impl Plans {
     pub fn holders(&self) -> impl Iterator<Item = Holder> {
         let keys = [(Source::Operator, &self.operator), (Source::Upstream, &self.upstream)]
             .into_iter()
-            .flat_map(|(source, given)| given.iter().map(move |(key, values)| (source, key, values)));
+            .flat_map(|(source, by_key)| by_key.iter().map(move |(key, values)| (source, key, values)));
         keys.flat_map(|(source, key, values)| values.keys().map(move |value| (source, key.clone(), value.clone())))
     }
 

@@ -93,12 +93,12 @@ struct SplitBody {
 /// The message of one limit's 429, with its body cached after the first use: a flood of refusals is the load that a
 /// limiter must bear best. A limit belongs to one policy, so its body is only ever needed in one style.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Wording {
+pub struct RefusalMessage {
     message: String,
     body: OnceLock<SplitBody>,
 }
 
-impl Wording {
+impl RefusalMessage {
     pub(crate) fn new(message: String) -> Self {
         Self { message, body: OnceLock::new() }
     }
@@ -118,18 +118,21 @@ pub struct Problem<'p> {
     pub level: Option<&'p str>,
     /// When to come back.
     pub retry_after: Option<Span>,
-    wording: Option<&'p Wording>,
+    refusal_message: Option<&'p RefusalMessage>,
 }
 
 impl<'p> Problem<'p> {
     /// A problem of `kind`.
     pub fn new(kind: ProblemKind, message: impl Into<Cow<'p, str>>) -> Self {
-        Self { kind, message: message.into(), quota: None, level: None, retry_after: None, wording: None }
+        Self { kind, message: message.into(), quota: None, level: None, retry_after: None, refusal_message: None }
     }
 
     /// A 429 whose body is cached in `wording`.
-    pub(crate) fn worded(wording: &'p Wording) -> Self {
-        Self { wording: Some(wording), ..Self::new(ProblemKind::TooManyRequests, &wording.message) }
+    pub(crate) fn from_refusal_message(refusal_message: &'p RefusalMessage) -> Self {
+        Self {
+            refusal_message: Some(refusal_message),
+            ..Self::new(ProblemKind::TooManyRequests, &refusal_message.message)
+        }
     }
 
     /// The 503 while the shared counters cannot be reached, and the policy denies.
@@ -167,8 +170,8 @@ impl<'p> Problem<'p> {
 
     /// The response's body. A request id has no character that JSON escapes.
     pub fn body(&self, style: &ErrorStyle, request_id: &[u8]) -> Bytes {
-        let body = match self.wording {
-            Some(wording) => wording.body.get_or_init(|| self.render(style)),
+        let body = match self.refusal_message {
+            Some(refusal_message) => refusal_message.body.get_or_init(|| self.render(style)),
             None => &self.render(style),
         };
         [body.before_id.as_bytes(), request_id, body.after_id.as_bytes()].concat().into()
@@ -182,7 +185,7 @@ impl<'p> Problem<'p> {
     }
 
     fn render_details(&self) -> SplitBody {
-        let details = Details {
+        let details = ProblemDetails {
             r#type: if self.quota.is_some() { QUOTA_EXCEEDED } else { "about:blank" },
             title: self.status().canonical_reason().unwrap_or_default(),
             status: self.status().as_u16(),
@@ -213,7 +216,7 @@ impl<'p> Problem<'p> {
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
 
 #[derive(Serialize)]
-struct Details<'a> {
+struct ProblemDetails<'a> {
     r#type: &'a str,
     title: &'a str,
     status: u16,

@@ -6,12 +6,17 @@ use http::header::CONTENT_LENGTH;
 use super::Facts;
 use crate::policy::{Cost, CostSource, CostTerm, Policy, Side};
 use crate::problem::{Problem, ProblemKind};
-use crate::request::json::{Found, Slot};
+use crate::request::json::{JsonValue, JsonValues};
 use crate::request::parse_units;
 
 impl Cost {
     /// The sum of the terms. `json` has what the route's pointers found in the body.
-    pub(super) fn read(&self, policy: &Policy, facts: &Facts, json: Option<&Found>) -> Result<u32, Problem<'static>> {
+    pub(super) fn read(
+        &self,
+        policy: &Policy,
+        facts: &Facts,
+        json: Option<&JsonValues>,
+    ) -> Result<u32, Problem<'static>> {
         let mut sum = 0_u32;
         for CostTerm { source, default } in &self.0 {
             let missing = || Problem::new(ProblemKind::KeyMissing, format!("The request's cost needs {source}."));
@@ -24,19 +29,19 @@ impl Cost {
 
 impl CostSource {
     /// The units of one term, or `None` if the request lacks it.
-    fn read(&self, policy: &Policy, facts: &Facts, json: Option<&Found>) -> Result<Option<u32>, Problem<'static>> {
-        let at = |pointer| json.map_or(&Slot::Unseen, |found| found.at(pointer));
+    fn read(&self, policy: &Policy, facts: &Facts, json: Option<&JsonValues>) -> Result<Option<u32>, Problem<'static>> {
+        let at = |pointer| json.map_or(&JsonValue::Absent, |values| values.at(pointer));
         let units = match self {
             Self::Fixed(units) => *units,
             Self::Json(pointer) => match *at(pointer) {
-                Slot::Unseen | Slot::Null => return Ok(None),
-                Slot::Integer(number) if number >= 0 => number.try_into().unwrap_or(u32::MAX),
-                Slot::Float(number) if number >= 0.0 => number.ceil() as u32,
+                JsonValue::Absent | JsonValue::Null => return Ok(None),
+                JsonValue::Integer(number) if number >= 0 => number.try_into().unwrap_or(u32::MAX),
+                JsonValue::Float(number) if number >= 0.0 => number.ceil() as u32,
                 _ => return Err(invalid(format!("The field {pointer} of the JSON body must be a number, 0 or more."))),
             },
             Self::Length(pointer) => match *at(pointer) {
-                Slot::Unseen | Slot::Null => return Ok(None),
-                Slot::Array(length) => length.try_into().unwrap_or(u32::MAX),
+                JsonValue::Absent | JsonValue::Null => return Ok(None),
+                JsonValue::Array(length) => length.try_into().unwrap_or(u32::MAX),
                 _ => return Err(invalid(format!("The field {pointer} of the JSON body must be an array."))),
             },
             Self::Header(name) => return in_header(name, facts),
@@ -68,5 +73,5 @@ fn body_size(policy: &Policy, facts: &Facts) -> Result<u64, Problem<'static>> {
         super::refuse_compressed(facts.head)?;
     }
     let declared = facts.head.headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.trim().parse().ok());
-    facts.body.map(|body| body.len() as u64).or(declared).ok_or_else(|| super::not_in_hand(policy))
+    facts.body.map(|body| body.len() as u64).or(declared).ok_or_else(|| super::body_too_large(policy))
 }

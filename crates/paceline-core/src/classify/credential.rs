@@ -11,7 +11,7 @@ use crate::policy::{ANONYMOUS, Auth, Route};
 use crate::problem::{Problem, ProblemKind};
 use crate::request::credential::{LENIENT_BASE64, digest, digest_name};
 
-static USUAL_HEADERS: [HeaderName; 8] = [
+static COMMON_CREDENTIAL_HEADERS: [HeaderName; 8] = [
     AUTHORIZATION,
     HeaderName::from_static("x-api-key"),
     HeaderName::from_static("api-key"),
@@ -52,7 +52,11 @@ impl Account {
 impl Auth {
     /// The header that carries the credential of a request with these `headers`.
     pub fn header_in(&self, headers: &HeaderMap) -> Option<&HeaderName> {
-        if self.guessed { USUAL_HEADERS.iter().find(|name| headers.contains_key(*name)) } else { self.header.as_ref() }
+        if self.detects_header {
+            COMMON_CREDENTIAL_HEADERS.iter().find(|name| headers.contains_key(*name))
+        } else {
+            self.header.as_ref()
+        }
     }
 
     /// The request's credential; `None` if it has none and needs none.
@@ -62,7 +66,7 @@ impl Auth {
         headers: &'r HeaderMap,
     ) -> Result<Option<&'r HeaderValue>, Problem<'static>> {
         let Some(name) = self.header_in(headers) else { return Ok(None) };
-        if self.guessed {
+        if self.detects_header {
             return Ok(headers.get(name));
         }
         let mut values = headers.get_all(name).iter();

@@ -58,7 +58,7 @@ fn refuse_compressed(head: &Parts) -> Result<(), Problem<'static>> {
     Ok(())
 }
 
-fn not_in_hand(policy: &Policy) -> Problem<'static> {
+fn body_too_large(policy: &Policy) -> Problem<'static> {
     Problem::new(ProblemKind::TooLarge, format!("This route takes a body of at most {} bytes.", policy.server.max_body))
 }
 
@@ -126,19 +126,19 @@ impl Policy {
     /// The bytes of a body that must be understood, not just passed on. `body` is `None` if it is not all in hand.
     pub fn readable_body<'b, B: ?Sized>(&self, head: &Parts, body: Option<&'b B>) -> Result<&'b B, Problem<'static>> {
         refuse_compressed(head)?;
-        body.ok_or_else(|| not_in_hand(self))
+        body.ok_or_else(|| body_too_large(self))
     }
 
     /// Reads the route's keys and costs. Where the request cannot give those that only shadow quotas use, it goes on
     /// without them.
     pub fn classify<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
-        self.classify_wholly(route, facts).or_else(|problem| match &route.without_shadow_keys {
-            Some(route) => self.classify_wholly(route, facts),
+        self.classify_strictly(route, facts).or_else(|problem| match &route.without_shadow_keys {
+            Some(route) => self.classify_strictly(route, facts),
             None => Err(problem),
         })
     }
 
-    fn classify_wholly<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
+    fn classify_strictly<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
         let mut values = SmallVec::new();
         let in_body = match &route.json {
             Some(json) => Some(json.read(self.readable_body(facts.head, facts.body)?)?),
@@ -241,20 +241,21 @@ impl<'p> Classified<'p> {
 
     /// The change of plan that an advertised limit implies: the key, and the plan or `None` for the base limits.
     pub fn plan_advertised(&self, claim: &Claim, advertised: &Advertised) -> Option<(KeyIndex, Option<&'p str>)> {
-        let has_it = |limit_set: &LimitSet| {
+        let has_limit = |limit_set: &LimitSet| {
             limit_set.limits.iter().any(|l| l.quantity == advertised.quantity && Some(l.period) == advertised.window)
         };
         let is_named = |part: &&Part| Some(part.limit_set.name.as_str()) == advertised.scope.as_deref();
-        let meant =
+        let candidates =
             || claim.parts.iter().filter(|part| is_named(part) || !claim.parts.iter().any(|part| is_named(&part)));
-        if meant().any(|part| has_it(part.limit_set)) {
+        if candidates().any(|part| has_limit(part.limit_set)) {
             return None;
         }
-        meant().find_map(|part| {
+        candidates().find_map(|part| {
             let quota =
                 self.route.pace.iter().map(|&q| &self.policy.quotas[q]).find(|q| q.base.id == part.limit_set.id)?;
             let plans = quota.plans.iter().map(|(name, limit_set)| (Some(name.as_str()), limit_set));
-            let (plan, _) = [(None, &quota.base)].into_iter().chain(plans).find(|(_, limit_set)| has_it(limit_set))?;
+            let (plan, _) =
+                [(None, &quota.base)].into_iter().chain(plans).find(|(_, limit_set)| has_limit(limit_set))?;
             Some((*quota.per.last()?, plan))
         })
     }

@@ -21,12 +21,14 @@ impl Key {
             KeySource::ClientIp => {
                 return Ok(peer.map(|peer| address::key_value(policy.server.client_ip(peer, &head.headers))));
             }
-            KeySource::Header(name) => self.only(
+            KeySource::Header(name) => self.single_value(
                 head.headers.get_all(name).iter().map(|value| CompactString::from_utf8_lossy(value.as_bytes())),
             )?,
             KeySource::Query(name) => {
                 let pairs = form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes());
-                self.only(pairs.filter(|(given, _)| given.eq_ignore_ascii_case(name)).map(|(_, value)| value.into()))?
+                self.single_value(
+                    pairs.filter(|(given, _)| given.eq_ignore_ascii_case(name)).map(|(_, value)| value.into()),
+                )?
             }
             KeySource::Path(name) => {
                 let segments = Segments::of(head.uri.path())?;
@@ -35,18 +37,21 @@ impl Key {
             }
             KeySource::Json(_) => from_body(),
         };
-        match raw.map(|raw| self.formatted(raw)) {
+        match raw.map(|raw| self.normalise(raw)) {
             Some(value) if value.len() > MAX_VALUE => Err(self.invalid(&format!("is over {MAX_VALUE} bytes long"))),
             value => Ok(value),
         }
     }
 
-    fn only(&self, mut values: impl Iterator<Item = CompactString>) -> Result<Option<CompactString>, Problem<'static>> {
+    fn single_value(
+        &self,
+        mut values: impl Iterator<Item = CompactString>,
+    ) -> Result<Option<CompactString>, Problem<'static>> {
         let first = values.next();
         if values.next().is_some() { Err(self.invalid("is given twice")) } else { Ok(first) }
     }
 
-    fn invalid(&self, fault: &str) -> Problem<'static> {
-        Problem::new(ProblemKind::KeyInvalid, format!("In this request, {} {fault}.", self.source))
+    fn invalid(&self, reason: &str) -> Problem<'static> {
+        Problem::new(ProblemKind::KeyInvalid, format!("In this request, {} {reason}.", self.source))
     }
 }

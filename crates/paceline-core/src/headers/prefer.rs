@@ -52,12 +52,12 @@ impl RequestPreferences {
     pub fn remove_met(headers: &mut HeaderMap) {
         let Entry::Occupied(entry) = headers.entry(&PREFER) else { return };
         let lines: Vec<HeaderValue> = entry.remove_entry_mult().1.collect();
-        let is_met = |preference: &[u8]| {
+        let is_applied = |preference: &[u8]| {
             let name = pairs(preference).next().unwrap_or_default().0;
             name.eq_ignore_ascii_case(WAIT) || name.eq_ignore_ascii_case(RESPOND_ASYNC)
         };
         let others: Vec<&[u8]> =
-            lines.iter().flat_map(split_preferences).filter(|preference| !is_met(preference)).collect();
+            lines.iter().flat_map(split_preferences).filter(|preference| !is_applied(preference)).collect();
         if !others.is_empty() {
             headers.insert(&PREFER, others.join(&b", "[..]).try_into().expect("each piece was valid"));
         }

@@ -28,7 +28,7 @@ static X_RATELIMIT: [HeaderName; 3] = [
 pub fn write(
     headers: &mut HeaderMap,
     dialect: Dialect,
-    quotas: &[&LimitSet],
+    limit_sets: &[&LimitSet],
     decision: &Decision,
     now: impl Fn() -> Wall,
 ) {
@@ -40,12 +40,12 @@ pub fn write(
             headers.insert(RETRY_AFTER, number(seconds));
         }
     }
-    if headers.keys().any(|name| field_of(name).is_some()) && !displace(headers, limit_status, now()) {
+    if headers.keys().any(|name| field_of(name).is_some()) && !remove_upstream_headers(headers, limit_status, now()) {
         return;
     }
 
     if dialect != Dialect::XRateLimit {
-        headers.insert(POLICY, policy(dialect, quotas, limit_status));
+        headers.insert(POLICY, policy(dialect, limit_sets, limit_status));
     }
     let reset = limit_status.reset.ceil_secs();
     if dialect == Dialect::Draft10 {
@@ -61,7 +61,7 @@ pub fn write(
 
 /// Removes the upstream's headers, unless they are tighter than ours.
 #[cold]
-fn displace(headers: &mut HeaderMap, ours: &LimitStatus, now: Wall) -> bool {
+fn remove_upstream_headers(headers: &mut HeaderMap, ours: &LimitStatus, now: Wall) -> bool {
     let report = Report::read(headers, now);
     let tighter = |remaining: u64, reset: Span| (remaining, ours.reset) < (ours.remaining.into(), reset);
     if report.budgets.iter().any(|theirs| tighter(theirs.remaining, theirs.reset.unwrap_or_default())) {
@@ -75,25 +75,25 @@ fn displace(headers: &mut HeaderMap, ours: &LimitStatus, now: Wall) -> bool {
 }
 
 /// `RateLimit-Policy` for a claim of one quota, unless two of its limits have the same quantity.
-fn prepare_policy(limit_set: &LimitSet, dialect: Dialect) -> Option<HeaderValue> {
+fn cacheable_policy(limit_set: &LimitSet, dialect: Dialect) -> Option<HeaderValue> {
     let limits = &limit_set.limits;
-    let twins = limits.iter().enumerate().any(|(i, a)| limits[..i].iter().any(|b| a.quantity == b.quantity));
-    (!twins).then(|| render_policy(dialect, limits.iter().map(|limit| (limit_set, limit))))
+    let has_duplicates = limits.iter().enumerate().any(|(i, a)| limits[..i].iter().any(|b| a.quantity == b.quantity));
+    (!has_duplicates).then(|| render_policy(dialect, limits.iter().map(|limit| (limit_set, limit))))
 }
 
-fn policy(dialect: Dialect, quotas: &[&LimitSet], limit_status: &LimitStatus) -> HeaderValue {
+fn policy(dialect: Dialect, limit_sets: &[&LimitSet], limit_status: &LimitStatus) -> HeaderValue {
     let cache = &limit_status.limit_set.policy_headers[usize::from(dialect == Dialect::Draft10)];
-    if quotas.len() == 1
-        && let Some(value) = cache.get_or_init(|| prepare_policy(limit_status.limit_set, dialect))
+    if limit_sets.len() == 1
+        && let Some(value) = cache.get_or_init(|| cacheable_policy(limit_status.limit_set, dialect))
     {
         return value.clone();
     }
     let mut listed: SmallVec<[(&LimitSet, &Limit); 8]> = SmallVec::new();
-    for &limit_set in quotas.iter().filter(|limit_set| !limit_set.shadow) {
+    for &limit_set in limit_sets.iter().filter(|limit_set| !limit_set.shadow) {
         for limit in &limit_set.limits {
             // Draft 06 ties `RateLimit-Limit` to a policy by its number, so the one reported wins among equals.
             match listed.iter_mut().find(|(_, other)| dialect == Dialect::Draft06 && other.quantity == limit.quantity) {
-                Some(twin) if std::ptr::eq(limit, limit_status.limit()) => *twin = (limit_set, limit),
+                Some(duplicate) if std::ptr::eq(limit, limit_status.limit()) => *duplicate = (limit_set, limit),
                 Some(_) => {}
                 None => listed.push((limit_set, limit)),
             }
@@ -111,10 +111,16 @@ fn render_policy<'a>(dialect: Dialect, limits: impl Iterator<Item = (&'a LimitSe
     value(text)
 }
 
-fn write_item(out: &mut String, comma: &str, dialect: Dialect, quota: &LimitSet, limit: &Limit) -> std::fmt::Result {
+fn write_item(
+    out: &mut String,
+    comma: &str,
+    dialect: Dialect,
+    limit_set: &LimitSet,
+    limit: &Limit,
+) -> std::fmt::Result {
     let (quantity, seconds) = (limit.quantity, limit.seconds());
     if dialect == Dialect::Draft10 {
-        write!(out, "{comma}\"{}\";q={quantity}", policy_name(quota, limit))?;
+        write!(out, "{comma}\"{}\";q={quantity}", policy_name(limit_set, limit))?;
         return match limit.algorithm {
             Algorithm::InFlight => write!(out, ";qu=\"concurrent-requests\""),
             _ => write!(out, ";w={seconds}"),
@@ -124,7 +130,7 @@ fn write_item(out: &mut String, comma: &str, dialect: Dialect, quota: &LimitSet,
     if limit.algorithm == Algorithm::TokenBucket {
         write!(out, ";burst={}", limit.capacity)?;
     }
-    write!(out, ";algorithm={};level={};scope={}", limit.algorithm.name(), quota.level, quota.name)
+    write!(out, ";algorithm={};level={};scope={}", limit.algorithm.name(), limit_set.level, limit_set.name)
 }
 
 /// The quota's name, with as much after a dot as it takes to tell its limits apart.

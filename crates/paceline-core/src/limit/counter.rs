@@ -40,7 +40,7 @@ impl Counter {
 
     /// The algorithm and period, which tell a key's counters apart.
     #[inline]
-    pub(super) fn shape(&self) -> Option<(Algorithm, Span)> {
+    pub(super) fn algorithm_and_period(&self) -> Option<(Algorithm, Span)> {
         let (algorithm, seconds) = match *self {
             Self::Unused => return None,
             Self::Bucket { seconds, .. } => (Algorithm::TokenBucket, seconds),
@@ -52,13 +52,13 @@ impl Counter {
     }
 
     pub(crate) fn period(&self) -> Span {
-        self.shape().map_or(Span::ZERO, |(_, period)| period)
+        self.algorithm_and_period().map_or(Span::ZERO, |(_, period)| period)
     }
 
     /// Whether it has the algorithm and period of `limit`.
     #[inline]
     pub fn counts(&self, limit: &Limit) -> bool {
-        self.shape() == Some((limit.algorithm, limit.period))
+        self.algorithm_and_period() == Some((limit.algorithm, limit.period))
     }
 
     /// Gives back what time has restored.
@@ -81,16 +81,16 @@ impl Counter {
     /// How long until `cost` units fit: zero if they do now.
     #[inline(always)]
     pub fn wait(&self, limit: &Limit, cost: u32, now: Mono) -> Span {
-        let Some(room) = limit.capacity.checked_sub(cost).map(u64::from) else { return Span::FOREVER };
+        let Some(max_used) = limit.capacity.checked_sub(cost).map(u64::from) else { return Span::FOREVER };
         match self {
-            Self::Bucket { used, .. } if *used > room * limit.period.0 => {
-                Span((used - room * limit.period.0).div_ceil(limit.quantity.into()))
+            Self::Bucket { used, .. } if *used > max_used * limit.period.0 => {
+                Span((used - max_used * limit.period.0).div_ceil(limit.quantity.into()))
             }
-            Self::Window { used, ends, .. } if *used > room => *ends - now,
-            Self::Sliding { log, .. } if log.used() > room => {
-                log.time_of(log.used() - room).map_or(Span::ZERO, |at| at + limit.period - now)
+            Self::Window { used, ends, .. } if *used > max_used => *ends - now,
+            Self::Sliding { log, .. } if log.used() > max_used => {
+                log.time_of_unit(log.used() - max_used).map_or(Span::ZERO, |at| at + limit.period - now)
             }
-            Self::InFlight { used } if *used > room => limit.period,
+            Self::InFlight { used } if *used > max_used => limit.period,
             _ => Span::ZERO,
         }
     }
@@ -165,7 +165,7 @@ impl Counter {
                 // If the clock was set back meanwhile, the window runs on to a boundary, so that no short one follows.
                 let ends = match shift(ends) {
                     ends if ends > now.mono && seconds > 0 => {
-                        window_end(Span::secs(seconds.into()), now.not_before(ends - CLOCK_NOISE))
+                        window_end(Span::secs(seconds.into()), now.not_before(ends - CLOCK_SKEW_TOLERANCE))
                     }
                     ends => ends,
                 };
@@ -177,7 +177,7 @@ impl Counter {
 }
 
 /// Two processes never agree exactly on how their monotonic clocks relate to the wall clock.
-const CLOCK_NOISE: Span = Span::millis(100);
+const CLOCK_SKEW_TOLERANCE: Span = Span::millis(100);
 
 /// The first boundary of `period` after `now`.
 #[inline]

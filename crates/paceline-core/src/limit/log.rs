@@ -31,8 +31,8 @@ impl Log {
 
     /// The last charge in each stretch of `length`, with the units in the window up to it.
     pub fn in_steps(&self, length: Span) -> impl Iterator<Item = (Mono, u64)> {
-        let stretches = self.charges.iter().map(move |(at, _)| Some(at.0 / length.0));
-        let is_last = stretches.clone().zip(stretches.skip(1).chain([None])).map(|(own, next)| own != next);
+        let steps = self.charges.iter().map(move |(at, _)| Some(at.0 / length.0));
+        let is_last = steps.clone().zip(steps.skip(1).chain([None])).map(|(own, next)| own != next);
         self.charges
             .iter()
             .zip(is_last)
@@ -77,17 +77,17 @@ impl Log {
 
     /// When the oldest `units` units were all charged.
     #[inline(never)]
-    pub(super) fn time_of(&self, units: u64) -> Option<Mono> {
+    pub(super) fn time_of_unit(&self, units: u64) -> Option<Mono> {
         let index = self.charges.partition_point(|&(_, total)| total - self.expired < units);
         self.charges.get(index).map(|&(at, _)| at)
     }
 
     /// Comes to hold as much as `seen` does, keeping its own times for as much of that as it has.
-    pub(super) fn level_with(&mut self, seen: &Self) {
-        if let Some(at) = seen.newest().filter(|_| seen.used() > self.used()) {
-            self.push(at, seen.used() - self.used());
+    pub(super) fn sync_usage_with(&mut self, shared: &Self) {
+        if let Some(at) = shared.newest().filter(|_| shared.used() > self.used()) {
+            self.push(at, shared.used() - self.used());
         }
-        self.expired = self.total() - seen.used();
+        self.expired = self.total() - shared.used();
         while self.charges.pop_front_if(|(_, total)| *total <= self.expired).is_some() {}
     }
 

@@ -150,7 +150,7 @@ impl Limit {
 
     pub(crate) fn validate(&self) -> Result<(), InvalidLimit> {
         let is_bucket = self.algorithm == Algorithm::TokenBucket;
-        let fault = if self.quantity == 0 || self.capacity == 0 {
+        let message = if self.quantity == 0 || self.capacity == 0 {
             "a limit of zero would refuse everything; use 1 or more"
         } else if self.period == Span::ZERO || !self.period.0.is_multiple_of(Span::SECOND.0) {
             "a period is a whole number of seconds; for 5 every 100ms, use 50/s with a burst of 5"
@@ -163,7 +163,7 @@ impl Limit {
         } else {
             return Ok(());
         };
-        Err(InvalidLimit(fault.into()))
+        Err(InvalidLimit(message.into()))
     }
 }
 

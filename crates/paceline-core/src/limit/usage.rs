@@ -47,15 +47,15 @@ impl Usage {
     /// Lines the counters up with `limits`, and brings them up to `now`.
     #[inline(always)]
     pub fn advance(&mut self, limits: &[Limit], now: Now) {
-        let lined_up = self.counters().iter().zip(limits).take_while(|(counter, limit)| counter.counts(limit)).count();
-        if lined_up < limits.len() {
-            self.line_up(limits);
+        let aligned = self.counters().iter().zip(limits).take_while(|(counter, limit)| counter.counts(limit)).count();
+        if aligned < limits.len() {
+            self.align_with(limits);
         }
         self.counters_mut().iter_mut().zip(limits).for_each(|(counter, limit)| counter.advance(limit, now));
     }
 
     #[cold]
-    fn line_up(&mut self, limits: &[Limit]) {
+    fn align_with(&mut self, limits: &[Limit]) {
         for (index, fresh) in limits.iter().map(Counter::fresh).enumerate() {
             let slot = self.slot_for(&fresh);
             let counters = self.counters_mut();
@@ -68,8 +68,8 @@ impl Usage {
 
     /// The slot of the counter that has the shape of `like`, or else a free one.
     fn slot_for(&mut self, like: &Counter) -> usize {
-        let find = |shape| self.counters().iter().position(|counter| counter.shape() == shape);
-        if let Some(slot) = find(like.shape()).or_else(|| find(None)) {
+        let find = |wanted| self.counters().iter().position(|counter| counter.algorithm_and_period() == wanted);
+        if let Some(slot) = find(like.algorithm_and_period()).or_else(|| find(None)) {
             return slot;
         }
         let mut counters: Vec<Counter> = self.counters_mut().iter_mut().map(std::mem::take).collect();
@@ -106,14 +106,14 @@ impl Usage {
     }
 
     /// Copies what a shared store holds. Units in flight stay this node's own, and grow by `held`.
-    pub fn follow(&mut self, seen: &Self, held: u64) {
-        for counter in seen.counters() {
+    pub fn follow(&mut self, shared: &Self, in_flight: u64) {
+        for counter in shared.counters() {
             let slot = self.slot_for(counter);
             match (&mut self.counters_mut()[slot], counter) {
-                (Counter::InFlight { used }, _) => *used += held,
-                (own, Counter::InFlight { .. }) => *own = Counter::InFlight { used: held },
-                (Counter::Sliding { log, .. }, Counter::Sliding { log: seen, .. }) => log.level_with(seen),
-                (own, seen) => *own = seen.clone(),
+                (Counter::InFlight { used }, _) => *used += in_flight,
+                (own, Counter::InFlight { .. }) => *own = Counter::InFlight { used: in_flight },
+                (Counter::Sliding { log, .. }, Counter::Sliding { log: shared, .. }) => log.sync_usage_with(shared),
+                (own, shared) => *own = shared.clone(),
             }
         }
     }

@@ -39,7 +39,7 @@ impl Policy {
     /// For the caller of an API whose limits are unknown: one quota for each credential, learned from the responses.
     pub fn learning() -> Self {
         let mut policy = Self::parse("built-in", UNKNOWN_API, &|_| None).expect("a test loads it");
-        policy.auth.guessed = true;
+        policy.auth.detects_header = true;
         policy.for_caller()
     }
 

@@ -13,11 +13,11 @@ fn all_limits(quota: &Quota) -> impl Iterator<Item = &Limit> {
 impl Policy {
     /// What putting this policy in place of `old` does not do that one might expect it to.
     pub fn warnings_after(&self, old: &Self) -> Vec<String> {
-        let earlier: ahash::HashMap<&str, &Quota> =
+        let old_quotas: ahash::HashMap<&str, &Quota> =
             old.quotas.iter().map(|quota| (quota.base.name.as_str(), quota)).collect();
         let mut warnings = Vec::new();
         for (quota, before) in
-            self.quotas.iter().filter_map(|quota| Some((quota, *earlier.get(quota.base.name.as_str())?)))
+            self.quotas.iter().filter_map(|quota| Some((quota, *old_quotas.get(quota.base.name.as_str())?)))
         {
             let is_new = |limit: &&Limit| {
                 quota.base.id != before.base.id || !all_limits(before).any(|old| old.shares_counter_with(limit))
@@ -28,10 +28,10 @@ impl Policy {
                     .map(|limit| format!("the counter of {limit} in {} starts afresh", quota.base.name)),
             );
         }
-        let reach = |Self { upstream, .. }: &Self| {
+        let connection_settings = |Self { upstream, .. }: &Self| {
             (upstream.url.clone(), upstream.provider_url.clone(), upstream.ca_file.clone(), upstream.http2)
         };
-        if self.tls != old.tls || reach(self) != reach(old) {
+        if self.tls != old.tls || connection_settings(self) != connection_settings(old) {
             warnings.push("[tls], and the upstream's url, ca_file and http2, change only at a restart".into());
         }
         if self.counters != old.counters {

@@ -59,13 +59,14 @@ impl Policy {
 
     fn describe_quota(&self, f: &mut Formatter<'_>, verb: &str, quota: &Quota) -> fmt::Result {
         let keys: Vec<&str> = quota.per.iter().map(|&key| self.keys[key].name.as_str()).collect();
-        let whom = if keys.is_empty() { "everyone together".into() } else { format!("each {}", keys.join(" + ")) };
-        let whom = if quota.across_accounts { whom + ", with a caller's accounts counted as one" } else { whom };
+        let subject = if keys.is_empty() { "everyone together".into() } else { format!("each {}", keys.join(" + ")) };
+        let subject =
+            if quota.across_accounts { subject + ", with a caller's accounts counted as one" } else { subject };
         let name = &quota.base.name;
         match (quota.base.limits.is_empty(), &quota.base.throttled_by) {
-            (true, Some(_)) => writeln!(f, "  pauses when the upstream says so, for {whom} [{name}]")?,
-            (true, None) => writeln!(f, "  sets no limit for {whom} [{name}]")?,
-            (false, _) => writeln!(f, "  {verb} {}, for {whom} [{name}]", limits(&quota.base))?,
+            (true, Some(_)) => writeln!(f, "  pauses when the upstream says so, for {subject} [{name}]")?,
+            (true, None) => writeln!(f, "  sets no limit for {subject} [{name}]")?,
+            (false, _) => writeln!(f, "  {verb} {}, for {subject} [{name}]", limits(&quota.base))?,
         }
         describe_charge(f, quota)?;
         quota

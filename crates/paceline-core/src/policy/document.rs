@@ -8,15 +8,15 @@ use std::ops::RangeInclusive;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::faults::{Faults, Place, suggest};
-use crate::claim::{NAME_FORM, is_name};
+use super::diagnostics::{Diagnostics, Location, suggest};
+use crate::claim::{NAME_SYNTAX, is_name};
 use crate::limit::parse_span;
 use crate::time::Span;
 
 pub(super) struct Node {
     name: String,
-    name_place: Place,
-    place: Place,
+    name_location: Location,
+    location: Location,
     value: Value,
 }
 
@@ -30,19 +30,19 @@ enum Value {
 }
 
 impl Node {
-    pub fn parse(text: &str, in_preset: bool, faults: &Faults) -> Self {
+    pub fn parse(text: &str, in_preset: bool, diagnostics: &Diagnostics) -> Self {
         let (table, errors) = DeTable::parse_recoverable(text);
-        let place = Place { in_preset, ..Place::default() };
+        let location = Location { in_preset, ..Location::default() };
         for error in errors {
-            faults.add(&Place { bytes: error.span().unwrap_or_default(), ..place.clone() }, error.message());
+            diagnostics.add(&Location { bytes: error.span().unwrap_or_default(), ..location.clone() }, error.message());
         }
-        Self::convert(String::new(), place, Spanned::new(0..0, DeValue::Table(table.into_inner())))
+        Self::convert(String::new(), location, Spanned::new(0..0, DeValue::Table(table.into_inner())))
     }
 
-    fn convert(name: String, name_place: Place, value: Spanned<DeValue>) -> Self {
-        let private = name_place.private || name == "accounts";
-        let at = |bytes| Place { in_preset: name_place.in_preset, bytes, private };
-        let place = at(value.span());
+    fn convert(name: String, name_location: Location, value: Spanned<DeValue>) -> Self {
+        let is_sensitive = name_location.is_sensitive || name == "accounts";
+        let at = |bytes| Location { in_preset: name_location.in_preset, bytes, is_sensitive };
+        let location = at(value.span());
         let value = match value.into_inner() {
             DeValue::String(text) => Value::Text(text.into_owned()),
             DeValue::Integer(number) => Value::Integer(u64::from_str_radix(number.as_str(), number.radix()).ok()),
@@ -53,17 +53,17 @@ impl Node {
             DeValue::Table(table) => {
                 let entry = |(key, value): (Spanned<_>, _)| Self::convert(format!("{key}"), at(key.span()), value);
                 let mut entries: Vec<Node> = table.into_iter().map(entry).collect();
-                entries.sort_by_key(|entry| entry.name_place.bytes.start);
+                entries.sort_by_key(|entry| entry.name_location.bytes.start);
                 Value::Table(entries)
             }
             DeValue::Float(_) | DeValue::Datetime(_) => Value::Other,
         };
-        Self { name, name_place, place, value }
+        Self { name, name_location, location, value }
     }
 
     /// Lays `over` on this table. Below `depth` levels of tables, an entry replaces its namesake whole.
-    pub fn overlay(&mut self, over: Node, depth: usize) {
-        match (&mut self.value, over.value) {
+    pub fn overlay(&mut self, overrides: Node, depth: usize) {
+        match (&mut self.value, overrides.value) {
             (Value::Table(entries), Value::Table(new_entries)) if depth > 0 => {
                 let inherited = entries.len();
                 for new in new_entries {
@@ -73,12 +73,12 @@ impl Node {
                     }
                 }
             }
-            (_, value) => *self = Node { value, ..over },
+            (_, value) => *self = Node { value, ..overrides },
         }
     }
 
-    pub fn read<'d>(&'d self, faults: &'d Faults) -> Field<'d> {
-        Field { node: self, faults }
+    pub fn read<'d>(&'d self, diagnostics: &'d Diagnostics) -> Field<'d> {
+        Field { node: self, diagnostics }
     }
 }
 
@@ -86,7 +86,7 @@ impl Node {
 #[derive(Clone, Copy)]
 pub(super) struct Field<'d> {
     node: &'d Node,
-    faults: &'d Faults,
+    diagnostics: &'d Diagnostics,
 }
 
 impl<'d> Field<'d> {
@@ -96,13 +96,13 @@ impl<'d> Field<'d> {
 
     /// Records a fault at the value.
     pub fn fail<T>(self, message: impl Into<String>) -> Option<T> {
-        self.faults.add(&self.node.place, message);
+        self.diagnostics.add(&self.node.location, message);
         None
     }
 
     /// Records a fault at the name.
     pub fn fail_name<T>(self, message: impl Into<String>) -> Option<T> {
-        self.faults.add(&self.node.name_place, message);
+        self.diagnostics.add(&self.node.name_location, message);
         None
     }
 
@@ -116,11 +116,11 @@ impl<'d> Field<'d> {
             Value::Table(entries) => entries,
             _ => self.expected("a table").unwrap_or(&[][..]),
         };
-        entries.iter().map(|node| node.read(self.faults))
+        entries.iter().map(|node| node.read(self.diagnostics))
     }
 
     /// Checks that this is a table with no fields but the `known`.
-    pub fn only(self, known: &[&str]) -> Self {
+    pub fn deny_unknown_fields(self, known: &[&str]) -> Self {
         for unknown in self.entries().filter(|entry| !known.contains(&entry.name())) {
             let fix = suggest(unknown.name(), known.iter().copied());
             unknown.fail_name::<()>(format!("unknown field `{}`; {fix}", unknown.name()));
@@ -130,7 +130,7 @@ impl<'d> Field<'d> {
 
     pub fn get(self, name: &str) -> Option<Self> {
         let Value::Table(entries) = &self.node.value else { return None };
-        entries.iter().find(|entry| entry.name == name).map(|node| node.read(self.faults))
+        entries.iter().find(|entry| entry.name == name).map(|node| node.read(self.diagnostics))
     }
 
     /// A field that must be there. `example` is a value for it.
@@ -142,7 +142,7 @@ impl<'d> Field<'d> {
     /// The items of a list. A lone value counts as a list of one.
     pub fn items(self) -> impl Iterator<Item = Self> {
         let items = if let Value::List(items) = &self.node.value { items } else { std::slice::from_ref(self.node) };
-        items.iter().map(|node| node.read(self.faults))
+        items.iter().map(|node| node.read(self.diagnostics))
     }
 
     pub fn text(self) -> Option<&'d str> {
@@ -150,13 +150,13 @@ impl<'d> Field<'d> {
     }
 
     /// A string or a number, as text.
-    pub fn code(self) -> Option<String> {
+    pub fn text_or_integer(self) -> Option<String> {
         if let Value::Integer(Some(n)) = self.node.value { Some(n.to_string()) } else { self.text().map(Into::into) }
     }
 
     /// A string, a number or a Boolean, as text.
     pub fn scalar(self) -> Option<String> {
-        if let Value::Boolean(flag) = self.node.value { Some(flag.to_string()) } else { self.code() }
+        if let Value::Boolean(flag) = self.node.value { Some(flag.to_string()) } else { self.text_or_integer() }
     }
 
     pub fn is_table(self) -> bool {
@@ -168,7 +168,7 @@ impl<'d> Field<'d> {
     }
 
     /// The items of a list that must have some. `what` describes one.
-    pub fn some_items(self, what: &str) -> impl Iterator<Item = Self> + use<'d> {
+    pub fn non_empty_items(self, what: &str) -> impl Iterator<Item = Self> + use<'d> {
         if self.items().next().is_none() {
             self.expected::<()>(&format!("at least one {what}"));
         }
@@ -191,18 +191,18 @@ impl<'d> Field<'d> {
             .or_else(|| self.expected(&format!("a whole number from {} to {}", range.start(), range.end())))
     }
 
-    pub fn count(self) -> Option<u32> {
+    pub fn positive_integer(self) -> Option<u32> {
         self.number(1..=u32::MAX)
     }
 
-    pub fn span(self) -> Option<Span> {
+    pub fn duration(self) -> Option<Span> {
         let plausible = |span: &Span| (Span::millis(1)..=Span::secs(100 * 366 * 86_400)).contains(span);
         self.parsed("a duration such as \"30s\", \"24h\" or \"7 days\"", |text| parse_span(text).filter(plausible))
     }
 
     pub fn size(self) -> Option<usize> {
         if let Value::Integer(_) = self.node.value {
-            return self.count().map(|bytes| bytes as usize);
+            return self.positive_integer().map(|bytes| bytes as usize);
         }
         self.parsed("a number of bytes, or a size such as \"1 MiB\"", |text| {
             let (number, unit) = text.trim().split_at(text.trim().find(|c: char| !c.is_ascii_digit())?);
@@ -227,21 +227,21 @@ impl<'d> Field<'d> {
 
     /// The place of this string among `names`, which are of the `kind`.
     pub fn one_of<'n>(self, kind: &str, names: impl Iterator<Item = &'n str> + Clone) -> Option<usize> {
-        find(kind, self.text()?, names).map_or_else(|message| self.fail(message), Some)
+        index_of(kind, self.text()?, names).map_or_else(|message| self.fail(message), Some)
     }
 
     /// The place of this entry's name among `names`, which are of the `kind`.
     pub fn name_among<'n>(self, kind: &str, names: impl Iterator<Item = &'n str> + Clone) -> Option<usize> {
-        find(kind, self.name(), names).map_or_else(|message| self.fail_name(message), Some)
+        index_of(kind, self.name(), names).map_or_else(|message| self.fail_name(message), Some)
     }
 
     /// The entry's name, or a stand-in if it is not a valid one.
     pub fn identifier(self) -> &'d str {
-        if is_name(self.name()) { self.name() } else { self.fail_name(NAME_FORM).unwrap_or("invalid") }
+        if is_name(self.name()) { self.name() } else { self.fail_name(NAME_SYNTAX).unwrap_or("invalid") }
     }
 }
 
-fn find<'n>(kind: &str, name: &str, names: impl Iterator<Item = &'n str> + Clone) -> Result<usize, String> {
-    let place = names.clone().position(|known| known == name);
-    place.ok_or_else(|| format!("unknown {kind} `{name}`; {}", suggest(name, names)))
+fn index_of<'n>(kind: &str, name: &str, names: impl Iterator<Item = &'n str> + Clone) -> Result<usize, String> {
+    let index = names.clone().position(|known| known == name);
+    index.ok_or_else(|| format!("unknown {kind} `{name}`; {}", suggest(name, names)))
 }

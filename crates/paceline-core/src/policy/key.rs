@@ -55,8 +55,8 @@ pub enum KeyFormat {
 
 impl Key {
     /// The value that counters have for `raw`, as a request gives it.
-    pub(crate) fn formatted(&self, raw: CompactString) -> CompactString {
-        let formatted = match self.format {
+    pub(crate) fn normalise(&self, raw: CompactString) -> CompactString {
+        let normalised = match self.format {
             KeyFormat::Text => None,
             KeyFormat::Phone => phone(&raw),
             KeyFormat::Secret => {
@@ -64,7 +64,7 @@ impl Key {
                 Some(digest_name(&digest(raw.as_bytes(), has_scheme)))
             }
         };
-        formatted
+        normalised
             .unwrap_or_else(|| if raw.contains(KEY_SEPARATOR) { raw.replace(KEY_SEPARATOR, " ").into() } else { raw })
     }
 
@@ -73,8 +73,8 @@ impl Key {
         match &self.source {
             _ if self.format == KeyFormat::Secret && text.starts_with(DIGEST_PREFIX) => text.into(),
             KeySource::ClientIp => address::parse(text.trim_end_matches("/64")).map_or(text.into(), address::key_value),
-            KeySource::Path(_) => self.formatted(text.to_ascii_lowercase().into()),
-            _ => self.formatted(text.into()),
+            KeySource::Path(_) => self.normalise(text.to_ascii_lowercase().into()),
+            _ => self.normalise(text.into()),
         }
     }
 }

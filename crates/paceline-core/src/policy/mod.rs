@@ -4,8 +4,8 @@ mod caller;
 mod changes;
 mod cost;
 mod describe;
+mod diagnostics;
 mod document;
-mod faults;
 mod key;
 mod presets;
 mod read;
@@ -18,7 +18,7 @@ pub use caller::Side;
 use compact_str::CompactString;
 pub use cost::Cost;
 pub(crate) use cost::{CostSource, CostTerm};
-pub use faults::PolicyError;
+pub use diagnostics::PolicyError;
 use http::header::CONTENT_LENGTH;
 use http::{HeaderMap, Method};
 pub(crate) use key::KeySource;
@@ -31,7 +31,7 @@ pub use settings::{
 
 use crate::claim::LimitSet;
 use crate::headers::RequestPreferences;
-use crate::request::json::JsonKeys;
+use crate::request::json::PointerTree;
 use crate::request::router::Router;
 
 /// A checked policy.
@@ -114,7 +114,7 @@ pub struct Route {
     pub(crate) costed_quotas: Vec<usize>,
     /// Whether one of those costs follows the size of the body.
     counts_body_bytes: bool,
-    pub(crate) json: Option<JsonKeys>,
+    pub(crate) json: Option<PointerTree>,
     /// The same route without the keys and costs that only shadow quotas use.
     pub(crate) without_shadow_keys: Option<Box<Route>>,
 }

@@ -106,7 +106,7 @@ pub struct Auth {
     /// The header that carries the credential.
     pub header: Option<HeaderName>,
     /// Whether any of the usual headers may carry it instead, or none: for a caller without a policy.
-    pub(crate) guessed: bool,
+    pub(crate) detects_header: bool,
     /// A harmless call that proves a credential.
     pub verify: Option<(Method, Uri)>,
     /// The service that says whose a credential is.

@@ -30,11 +30,11 @@ impl fmt::Display for Pointer {
 
 /// The pointers of one route's keys and costs, as a tree.
 #[derive(Clone, Debug)]
-pub(crate) struct JsonKeys {
+pub(crate) struct PointerTree {
     /// The first is the root.
     nodes: Vec<Node>,
     /// Each key's index in the policy, with a node that gives it, in order of preference.
-    wanted: Vec<(usize, usize)>,
+    key_nodes: Vec<(usize, usize)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -45,18 +45,18 @@ struct Node {
     is_key: bool,
 }
 
-impl Default for JsonKeys {
+impl Default for PointerTree {
     fn default() -> Self {
-        Self { nodes: vec![Node::default()], wanted: Vec::new() }
+        Self { nodes: vec![Node::default()], key_nodes: Vec::new() }
     }
 }
 
-impl JsonKeys {
+impl PointerTree {
     pub fn add_key(&mut self, key: usize, pointers: &[Pointer]) {
         for pointer in pointers {
             let leaf = self.add(pointer);
             self.nodes[leaf].is_key = true;
-            self.wanted.push((key, leaf));
+            self.key_nodes.push((key, leaf));
         }
     }
 
@@ -75,16 +75,20 @@ impl JsonKeys {
         })
     }
 
-    pub fn read(&self, body: &[u8]) -> Result<Found<'_>, Problem<'static>> {
-        let mut found = Found { keys: self, slots: SmallVec::from_elem(Slot::Unseen, self.nodes.len()), fault: None };
+    pub fn read(&self, body: &[u8]) -> Result<JsonValues<'_>, Problem<'static>> {
+        let mut values = JsonValues {
+            tree: self,
+            by_node: SmallVec::from_elem(JsonValue::Absent, self.nodes.len()),
+            error_message: None,
+        };
         if body.is_empty() {
-            return Ok(found);
+            return Ok(values);
         }
         let mut parser = serde_json::Deserializer::from_slice(body);
-        let parsed = At { node: 0, found: &mut found }.deserialize(&mut parser).and_then(|()| parser.end());
-        match (parsed, found.fault.take()) {
-            (Ok(()), _) => Ok(found),
-            (_, Some(fault)) => Err(Problem::new(ProblemKind::KeyInvalid, fault)),
+        let parsed = ValueVisitor { node: 0, values: &mut values }.deserialize(&mut parser).and_then(|()| parser.end());
+        match (parsed, values.error_message.take()) {
+            (Ok(()), _) => Ok(values),
+            (_, Some(error_message)) => Err(Problem::new(ProblemKind::KeyInvalid, error_message)),
             (Err(error), None) => {
                 Err(Problem::new(ProblemKind::BadRequest, format!("The body is not valid JSON: {error}.")))
             }
@@ -94,8 +98,8 @@ impl JsonKeys {
 
 /// What a body has at one pointer.
 #[derive(Clone)]
-pub(crate) enum Slot {
-    Unseen,
+pub(crate) enum JsonValue {
+    Absent,
     Null,
     Text(CompactString),
     Integer(i128),
@@ -107,53 +111,56 @@ pub(crate) enum Slot {
 }
 
 /// What one body has at each node.
-pub(crate) struct Found<'k> {
-    keys: &'k JsonKeys,
-    slots: SmallVec<[Slot; 4]>,
-    fault: Option<String>,
+pub(crate) struct JsonValues<'k> {
+    tree: &'k PointerTree,
+    by_node: SmallVec<[JsonValue; 4]>,
+    error_message: Option<String>,
 }
 
-impl Found<'_> {
+impl JsonValues<'_> {
     /// The value at the first of the key's pointers that has one.
     pub fn value(&self, key: usize) -> Option<CompactString> {
-        self.keys.wanted.iter().filter(|(wanted, _)| *wanted == key).find_map(|&(_, node)| match &self.slots[node] {
-            Slot::Text(text) => Some(text.clone()),
-            Slot::Integer(number) => Some(number.to_compact_string()),
-            _ => None,
+        self.tree.key_nodes.iter().filter(|(wanted, _)| *wanted == key).find_map(|&(_, node)| {
+            match &self.by_node[node] {
+                JsonValue::Text(text) => Some(text.clone()),
+                JsonValue::Integer(number) => Some(number.to_compact_string()),
+                _ => None,
+            }
         })
     }
 
     /// What the body has at a pointer that was [added](JsonKeys::add).
-    pub fn at(&self, Pointer(pointer): &Pointer) -> &Slot {
-        let node = self.keys.nodes.iter().position(|node| node.pointer == *pointer);
-        node.map_or(&Slot::Unseen, |node| &self.slots[node])
+    pub fn at(&self, Pointer(pointer): &Pointer) -> &JsonValue {
+        let node = self.tree.nodes.iter().position(|node| node.pointer == *pointer);
+        node.map_or(&JsonValue::Absent, |node| &self.by_node[node])
     }
 
     #[cold]
-    fn fail<T, E: de::Error>(&mut self, node: usize, fault: &str) -> Result<T, E> {
-        self.fault = Some(format!("The field {} of the JSON body {fault}.", self.keys.nodes[node].pointer));
-        Err(E::custom(fault))
+    fn fail<T, E: de::Error>(&mut self, node: usize, error_message: &str) -> Result<T, E> {
+        self.error_message =
+            Some(format!("The field {} of the JSON body {error_message}.", self.tree.nodes[node].pointer));
+        Err(E::custom(error_message))
     }
 }
 
 /// Reads the value at one node.
-struct At<'f, 'k> {
+struct ValueVisitor<'f, 'k> {
     node: usize,
-    found: &'f mut Found<'k>,
+    values: &'f mut JsonValues<'k>,
 }
 
-impl At<'_, '_> {
+impl ValueVisitor<'_, '_> {
     /// Notes the value. A key's must be a string or a whole number.
-    fn note<E: de::Error>(&mut self, slot: Slot) -> Result<(), E> {
-        if self.found.keys.nodes[self.node].is_key && !matches!(slot, Slot::Text(_) | Slot::Integer(_)) {
-            return self.found.fail(self.node, "must be a string or a whole number");
+    fn record<E: de::Error>(&mut self, value: JsonValue) -> Result<(), E> {
+        if self.values.tree.nodes[self.node].is_key && !matches!(value, JsonValue::Text(_) | JsonValue::Integer(_)) {
+            return self.values.fail(self.node, "must be a string or a whole number");
         }
-        self.found.slots[self.node] = slot;
+        self.values.by_node[self.node] = value;
         Ok(())
     }
 }
 
-impl<'de> DeserializeSeed<'de> for At<'_, '_> {
+impl<'de> DeserializeSeed<'de> for ValueVisitor<'_, '_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
@@ -161,7 +168,7 @@ impl<'de> DeserializeSeed<'de> for At<'_, '_> {
     }
 }
 
-impl<'de> Visitor<'de> for At<'_, '_> {
+impl<'de> Visitor<'de> for ValueVisitor<'_, '_> {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -169,15 +176,15 @@ impl<'de> Visitor<'de> for At<'_, '_> {
     }
 
     fn visit_str<E: de::Error>(mut self, text: &str) -> Result<(), E> {
-        self.note(Slot::Text(text.into()))
+        self.record(JsonValue::Text(text.into()))
     }
 
     fn visit_u64<E: de::Error>(mut self, number: u64) -> Result<(), E> {
-        self.note(Slot::Integer(number.into()))
+        self.record(JsonValue::Integer(number.into()))
     }
 
     fn visit_i64<E: de::Error>(mut self, number: i64) -> Result<(), E> {
-        self.note(Slot::Integer(number.into()))
+        self.record(JsonValue::Integer(number.into()))
     }
 
     fn visit_unit<E>(self) -> Result<(), E> {
@@ -185,25 +192,25 @@ impl<'de> Visitor<'de> for At<'_, '_> {
     }
 
     fn visit_f64<E: de::Error>(mut self, number: f64) -> Result<(), E> {
-        self.note(Slot::Float(number))
+        self.record(JsonValue::Float(number))
     }
 
     fn visit_bool<E: de::Error>(mut self, _: bool) -> Result<(), E> {
-        self.note(Slot::Other)
+        self.record(JsonValue::Other)
     }
 
     fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<(), M::Error> {
-        self.note(Slot::Other)?;
-        while let Some(child) = map.next_key_seed(ChildOf(self.found.keys, self.node))? {
+        self.record(JsonValue::Other)?;
+        while let Some(child) = map.next_key_seed(FieldNameVisitor(self.values.tree, self.node))? {
             match child {
                 None => map.next_value::<IgnoredAny>().map(drop)?,
-                Some((node, _)) if !matches!(self.found.slots[node], Slot::Unseen) => {
-                    return self.found.fail(node, "is given twice");
+                Some((node, _)) if !matches!(self.values.by_node[node], JsonValue::Absent) => {
+                    return self.values.fail(node, "is given twice");
                 }
-                Some((node, false)) => return self.found.fail(node, "is given in another letter case"),
+                Some((node, false)) => return self.values.fail(node, "is given in another letter case"),
                 Some((node, true)) => {
-                    self.found.slots[node] = Slot::Null;
-                    map.next_value_seed(At { node, found: self.found })?;
+                    self.values.by_node[node] = JsonValue::Null;
+                    map.next_value_seed(ValueVisitor { node, values: self.values })?;
                 }
             }
         }
@@ -211,16 +218,16 @@ impl<'de> Visitor<'de> for At<'_, '_> {
     }
 
     fn visit_seq<S: SeqAccess<'de>>(mut self, mut items: S) -> Result<(), S::Error> {
-        self.note(Slot::Other)?;
-        let nodes = &self.found.keys.nodes;
+        self.record(JsonValue::Other)?;
+        let nodes = &self.values.tree.nodes;
         for position in 0_usize.. {
             let item = match nodes[self.node].children.iter().find(|&&child| nodes[child].name.parse() == Ok(position))
             {
-                Some(&node) => items.next_element_seed(At { node, found: self.found })?,
+                Some(&node) => items.next_element_seed(ValueVisitor { node, values: self.values })?,
                 None => items.next_element::<IgnoredAny>()?.map(drop),
             };
             if item.is_none() {
-                self.found.slots[self.node] = Slot::Array(position);
+                self.values.by_node[self.node] = JsonValue::Array(position);
                 break;
             }
         }
@@ -229,9 +236,9 @@ impl<'de> Visitor<'de> for At<'_, '_> {
 }
 
 /// Reads a field's name, and finds the child that it means and whether it is spelt exactly.
-struct ChildOf<'k>(&'k JsonKeys, usize);
+struct FieldNameVisitor<'k>(&'k PointerTree, usize);
 
-impl<'de> DeserializeSeed<'de> for ChildOf<'_> {
+impl<'de> DeserializeSeed<'de> for FieldNameVisitor<'_> {
     type Value = Option<(usize, bool)>;
 
     fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
@@ -239,7 +246,7 @@ impl<'de> DeserializeSeed<'de> for ChildOf<'_> {
     }
 }
 
-impl Visitor<'_> for ChildOf<'_> {
+impl Visitor<'_> for FieldNameVisitor<'_> {
     type Value = Option<(usize, bool)>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -247,16 +254,16 @@ impl Visitor<'_> for ChildOf<'_> {
     }
 
     fn visit_str<E>(self, name: &str) -> Result<Self::Value, E> {
-        let Self(JsonKeys { nodes, .. }, parent) = self;
+        let Self(PointerTree { nodes, .. }, parent) = self;
         let children = || nodes[parent].children.iter().copied();
         let exact = children().find(|&child| nodes[child].name == name).map(|child| (child, true));
         Ok(exact
-            .or_else(|| children().find(|&child| same_letters(&nodes[child].name, name)).map(|child| (child, false))))
+            .or_else(|| children().find(|&child| eq_ignore_case(&nodes[child].name, name)).map(|child| (child, false))))
     }
 }
 
 /// Folds as Go's JSON decoder does, which takes `ſ` for `s`.
-fn same_letters(a: &str, b: &str) -> bool {
+fn eq_ignore_case(a: &str, b: &str) -> bool {
     let folded = |text| str::chars(text).flat_map(char::to_uppercase).flat_map(char::to_lowercase);
     match (a.as_bytes().first(), b.as_bytes().first()) {
         (Some(a @ ..128), Some(b @ ..128)) if !a.eq_ignore_ascii_case(b) => false,

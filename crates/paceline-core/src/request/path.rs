@@ -22,7 +22,7 @@ impl Segments {
             } else {
                 segments.text.extend_from_slice(segment);
             }
-            segments.close()?;
+            segments.end_segment()?;
         }
         Ok(segments)
     }
@@ -35,12 +35,12 @@ impl Segments {
         let (mut segments, decoded) = (Self::default(), percent_decode(path.as_bytes()).collect::<Vec<u8>>());
         for segment in decoded.split(|byte| b"/\\".contains(byte)) {
             segments.text.extend_from_slice(without_parameters(segment));
-            segments.close()?;
+            segments.end_segment()?;
         }
         Ok(Some(segments))
     }
 
-    fn close(&mut self) -> Result<(), Problem<'static>> {
+    fn end_segment(&mut self) -> Result<(), Problem<'static>> {
         let segment = &mut self.text[self.ends.last().map_or(0, |&end| end as usize)..];
         segment.make_ascii_lowercase();
         match &*segment {

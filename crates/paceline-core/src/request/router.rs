@@ -13,9 +13,9 @@ use crate::problem::{Problem, ProblemKind};
 pub(crate) struct Pattern {
     method: Option<Method>,
     segments: Vec<Segment>,
-    covers_below: bool,
+    is_wildcard: bool,
     /// The path as written, if it has no parameter and only one reading.
-    plain: Option<String>,
+    literal_path: Option<String>,
 }
 
 #[derive(Debug)]
@@ -54,10 +54,10 @@ impl Pattern {
         if let Some(method) = method.as_deref().filter(|method| !METHODS.contains(method)) {
             return Err(format!("unknown method `{method}`; use one such as GET or POST, or leave it out for all"));
         }
-        let (path, covers_below) = path.strip_suffix("/*").map_or((path, false), |path| (path, true));
+        let (path, is_wildcard) = path.strip_suffix("/*").map_or((path, false), |path| (path, true));
         let segments = path.split('/').filter(|text| !text.is_empty()).map(Segment::parse).collect::<Result<_, _>>()?;
-        let plain = (!path.contains(['{', '%'])).then(|| path.into());
-        Ok(Self { method: method.and_then(|method| method.parse().ok()), segments, covers_below, plain })
+        let literal_path = (!path.contains(['{', '%'])).then(|| path.into());
+        Ok(Self { method: method.and_then(|method| method.parse().ok()), segments, is_wildcard, literal_path })
     }
 
     /// For each segment, the parameter's name.
@@ -89,12 +89,12 @@ pub(crate) struct Router {
     /// The first is the root.
     nodes: Vec<Node>,
     /// Most requests spell a path as its route does, and one look-up finds its node.
-    plain: HashMap<String, usize>,
+    by_literal_path: HashMap<String, usize>,
 }
 
 impl Default for Router {
     fn default() -> Self {
-        Self { nodes: vec![Node::default()], plain: HashMap::default() }
+        Self { nodes: vec![Node::default()], by_literal_path: HashMap::default() }
     }
 }
 
@@ -102,8 +102,8 @@ impl Default for Router {
 struct Node {
     literals: HashMap<Box<[u8]>, usize>,
     parameter: Option<usize>,
-    here: ByMethod,
-    below: ByMethod,
+    exact_routes: ByMethod,
+    wildcard_routes: ByMethod,
 }
 
 #[derive(Debug, Default)]
@@ -120,10 +120,10 @@ impl ByMethod {
 impl Router {
     /// Adds a route, or returns the one that already matches the same requests.
     pub fn insert(&mut self, pattern: &Pattern, route: usize) -> Option<usize> {
-        let place = pattern.segments.iter().fold(0, |parent, segment| self.child(parent, segment));
-        self.plain.extend(pattern.plain.clone().map(|path| (path, place)));
-        let node = &mut self.nodes[place];
-        let ByMethod(routes) = if pattern.covers_below { &mut node.below } else { &mut node.here };
+        let leaf = pattern.segments.iter().fold(0, |parent, segment| self.child(parent, segment));
+        self.by_literal_path.extend(pattern.literal_path.clone().map(|path| (path, leaf)));
+        let node = &mut self.nodes[leaf];
+        let ByMethod(routes) = if pattern.is_wildcard { &mut node.wildcard_routes } else { &mut node.exact_routes };
         let other = routes.iter().find(|(method, _)| *method == pattern.method).map(|&(_, other)| other);
         routes.push((pattern.method.clone(), route));
         other
@@ -143,7 +143,7 @@ impl Router {
 
     #[inline]
     pub fn find(&self, method: &Method, path: &str) -> Result<Option<usize>, Problem<'static>> {
-        match self.plain.get(path).and_then(|&node| self.nodes[node].here.find(method)) {
+        match self.by_literal_path.get(path).and_then(|&node| self.nodes[node].exact_routes.find(method)) {
             None => self.search(method, path),
             route => Ok(route),
         }
@@ -160,15 +160,17 @@ impl Router {
     }
 
     fn descend(&self, node: usize, method: &Method, path: &Segments, depth: usize) -> Option<usize> {
-        let (node, further) = (&self.nodes[node], |child| self.descend(child, method, path, depth + 1));
+        let (node, descend_into) = (&self.nodes[node], |child| self.descend(child, method, path, depth + 1));
         let exact = match path.get(depth) {
-            None => node.here.find(method),
-            Some(segment) => node.literals.get(segment).copied().and_then(further).or_else(|| further(node.parameter?)),
+            None => node.exact_routes.find(method),
+            Some(segment) => {
+                node.literals.get(segment).copied().and_then(descend_into).or_else(|| descend_into(node.parameter?))
+            }
         };
-        exact.or_else(|| node.below.find(method))
+        exact.or_else(|| node.wildcard_routes.find(method))
     }
 
     pub fn matches_everything(&self) -> bool {
-        self.nodes[0].below.0.iter().any(|(method, _)| method.is_none())
+        self.nodes[0].wildcard_routes.0.iter().any(|(method, _)| method.is_none())
     }
 }

@@ -5,7 +5,7 @@ use crate::{env, load};
 const SMALLEST: &str =
     "[quotas.api]\nper = [\"client_ip\"]\nlimits = [{ rate = \"100/min\" }]\n\n[routes.\"/*\"]\nenforce = [\"api\"]\n";
 
-fn faults(text: &str) -> String {
+fn errors(text: &str) -> String {
     Policy::parse("policy.toml", text, &env).expect_err(text).to_string()
 }
 
@@ -34,7 +34,7 @@ fn an_entry_replaces_the_presets_whole_and_a_setting_only_itself() {
 
 #[test]
 fn all_faults_come_at_once_with_their_lines() {
-    let text = faults(
+    let text = errors(
         r#"[quotas.api]
 per = ["clientip"]
 limits = [{ rate = "100" }, { rate = "0/s" }, { rate = "5/s", brust = 2 }]
@@ -92,14 +92,14 @@ fn nothing_is_silently_not_a_limit() {
         ("[upstream]\ntimeout = 60", "a duration"),
         ("[server\n", "policy.toml:7"),
     ] {
-        let text = faults(&format!("{SMALLEST}{addition}"));
+        let text = errors(&format!("{SMALLEST}{addition}"));
         assert!(text.contains(expected), "{expected} is not in:\n{text}");
     }
-    assert!(faults("preset = 'yclod'").contains("did you mean `ycloud`?"));
+    assert!(errors("preset = 'yclod'").contains("did you mean `ycloud`?"));
 }
 
 #[test]
 fn a_key_typed_into_the_policy_is_not_repeated() {
-    let text = faults("[auth]\nheader = 'k'\n[accounts.a]\nkeys = ['sk-live-1']");
+    let text = errors("[auth]\nheader = 'k'\n[accounts.a]\nkeys = ['sk-live-1']");
     assert!(text.contains("policy.toml:4") && !text.contains("sk-live-1"), "{text}");
 }

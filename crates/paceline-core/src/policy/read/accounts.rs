@@ -32,7 +32,7 @@ pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
             account
                 .fail_name::<()>(format!("an account's name is 1 to {MAX_VALUE} bytes of text, and not `{ANONYMOUS}`"));
         }
-        let keys = account.only(&["keys"]).require("keys", "[{ env = \"ACME_KEY\" }]");
+        let keys = account.deny_unknown_fields(&["keys"]).require("keys", "[{ env = \"ACME_KEY\" }]");
         for key in keys.into_iter().flat_map(Field::items) {
             let earlier = digest(key, env).and_then(|digest| auth.accounts.insert(digest, name.into()));
             if let Some(other) = earlier.filter(|other| other != name) {
@@ -50,14 +50,14 @@ pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
 fn digest(key: Field, env: &dyn Fn(&str) -> Option<String>) -> Option<[u8; 32]> {
     match (key.get("env"), key.get("sha256")) {
         (Some(variable), None) => {
-            key.only(&["env"]);
+            key.deny_unknown_fields(&["env"]);
             let name = variable.text()?;
             let value = env(name).filter(|value| !value.trim().is_empty());
             let value = value.or_else(|| variable.fail(format!("the variable {name} is not set, or is empty")))?;
             Some(Sha256::digest(value.trim()).into())
         }
         (None, Some(digest)) => {
-            key.only(&["sha256"]);
+            key.deny_unknown_fields(&["sha256"]);
             digest.parsed("64 hex digits: `printf %s KEY | sha256sum`", |text| hex::FromHex::from_hex(text.trim()).ok())
         }
         _ => {

@@ -12,7 +12,7 @@ const COST_SOURCES: [&str; 4] = ["json", "length", "header", "body_bytes"];
 const MATCH_FIELDS: [&str; 5] = ["status", "header", "json", "values", "contains"];
 
 pub(super) fn cost(field: Field) -> Cost {
-    Cost(field.some_items("term, such as `{ json = \"/max_tokens\" }`").filter_map(cost_term).collect())
+    Cost(field.non_empty_items("term, such as `{ json = \"/max_tokens\" }`").filter_map(cost_term).collect())
 }
 
 fn cost_term(term: Field) -> Option<CostTerm> {
@@ -23,7 +23,7 @@ fn cost_term(term: Field) -> Option<CostTerm> {
     if !term.is_table() {
         return Some(CostTerm { source: CostSource::Fixed(units(term)?), default: None });
     }
-    term.only(&["json", "length", "header", "body_bytes", "default"]);
+    term.deny_unknown_fields(&["json", "length", "header", "body_bytes", "default"]);
     let mut given = COST_SOURCES.iter().filter_map(|name| term.get(name));
     let (Some(field), None) = (given.next(), given.next()) else {
         return term
@@ -33,7 +33,7 @@ fn cost_term(term: Field) -> Option<CostTerm> {
         "json" => CostSource::Json(pointer(field)?),
         "length" => CostSource::Length(pointer(field)?),
         "header" => CostSource::Header(header_name(field)?),
-        _ => CostSource::BodyBytes(field.count()?),
+        _ => CostSource::BodyBytes(field.positive_integer()?),
     };
     if let (CostSource::BodyBytes(_), Some(default)) = (&source, term.get("default")) {
         return default.fail_name("every request has a size, so `body_bytes` needs no `default`");
@@ -48,7 +48,7 @@ pub(super) fn settle_rule(quota: Field) -> Option<SettleRule> {
 }
 
 fn true_cost(table: Field) -> Option<TrueCost> {
-    table.only(&["json", "header"]);
+    table.deny_unknown_fields(&["json", "header"]);
     match (table.get("json"), table.get("header")) {
         (Some(json), None) => Some(TrueCost::Json(pointers(json))),
         (None, Some(header)) => header_name(header).map(TrueCost::Header),
@@ -64,8 +64,8 @@ pub(super) fn error_match(field: Field, further: &[&str]) -> AnswerMatch {
 
 fn answer_match(field: Field, usual_statuses: RangeInclusive<u16>, further: &[&str]) -> AnswerMatch {
     let known = [&MATCH_FIELDS[..], further].concat();
-    let tables = field.some_items("match, such as `{ status = [401, 403] }`");
-    AnswerMatch(tables.map(|table| condition(table.only(&known), &usual_statuses)).collect())
+    let tables = field.non_empty_items("match, such as `{ status = [401, 403] }`");
+    AnswerMatch(tables.map(|table| condition(table.deny_unknown_fields(&known), &usual_statuses)).collect())
 }
 
 fn condition(table: Field, usual_statuses: &RangeInclusive<u16>) -> Condition {
@@ -79,20 +79,20 @@ fn condition(table: Field, usual_statuses: &RangeInclusive<u16>) -> Condition {
         }
         _ => {}
     }
-    let statuses = table.get("status").map(|list| list.some_items("status").filter_map(status).collect());
-    let values = table.get("values").map(|list| list.some_items("value").filter_map(Field::scalar).collect());
+    let statuses = table.get("status").map(|list| list.non_empty_items("status").filter_map(status).collect());
+    let values = table.get("values").map(|list| list.non_empty_items("value").filter_map(Field::scalar).collect());
     Condition {
         statuses: statuses.unwrap_or_else(|| vec![usual_statuses.clone()]),
         header: table.get("header").and_then(header_name),
         pointers: table.get("json").map(pointers).unwrap_or_default(),
         values: values.unwrap_or_default(),
         contains: table.get("contains").and_then(Field::text).map(Into::into),
-        pause: table.get("pause").and_then(Field::span).unwrap_or_default(),
+        pause: table.get("pause").and_then(Field::duration).unwrap_or_default(),
     }
 }
 
 fn status(field: Field) -> Option<RangeInclusive<u16>> {
-    let text = field.code()?.trim().to_ascii_lowercase();
+    let text = field.text_or_integer()?.trim().to_ascii_lowercase();
     let statuses = match text.strip_suffix("xx") {
         Some(class) => class.parse::<u8>().ok().map(|class| 100 * u16::from(class)).map(|first| first..=first + 99),
         None => text.parse().ok().map(|status| status..=status),

@@ -9,9 +9,10 @@ use crate::request::json::Pointer;
 const SOURCES: [&str; 4] = ["header", "query", "path", "json"];
 
 pub(super) fn keys(root: Field, auth: &Auth) -> Vec<Key> {
-    let mut keys = vec![plain("account", KeySource::Account), plain("client_ip", KeySource::ClientIp)];
+    let mut keys =
+        vec![required_text_key("account", KeySource::Account), required_text_key("client_ip", KeySource::ClientIp)];
     for table in entries(root, "keys") {
-        let name = table.only(&["header", "query", "path", "json", "format", "optional"]).identifier();
+        let name = table.deny_unknown_fields(&["header", "query", "path", "json", "format", "optional"]).identifier();
         if keys[..2].iter().any(|built_in| built_in.name == name) {
             table.fail_name::<()>(format!("`{name}` is built in; choose another name"));
         }
@@ -27,13 +28,13 @@ pub(super) fn keys(root: Field, auth: &Auth) -> Vec<Key> {
         keys.push(Key {
             format: if is_credential { KeyFormat::Secret } else { format.unwrap_or(default) },
             optional: table.get("optional").and_then(Field::boolean).unwrap_or(false),
-            ..plain(name, source)
+            ..required_text_key(name, source)
         });
     }
     keys
 }
 
-fn plain(name: &str, source: KeySource) -> Key {
+fn required_text_key(name: &str, source: KeySource) -> Key {
     Key { name: name.into(), source, format: KeyFormat::Text, optional: false, assigned: Default::default() }
 }
 
@@ -46,7 +47,7 @@ fn source(table: Field) -> Option<KeySource> {
         "header" => KeySource::Header(header_name(field)?),
         "query" => KeySource::Query(field.text()?.into()),
         "path" => KeySource::Path(field.text()?.trim_matches(['{', '}']).into()),
-        _ => KeySource::Json(field.some_items("JSON pointer").filter_map(pointer).collect()),
+        _ => KeySource::Json(field.non_empty_items("JSON pointer").filter_map(pointer).collect()),
     })
 }
 
@@ -56,5 +57,5 @@ pub(super) fn pointer(field: Field) -> Option<Pointer> {
 
 /// One pointer or a list of them, as text.
 pub(super) fn pointers(field: Field) -> Vec<String> {
-    field.some_items("JSON pointer").filter_map(pointer).map(|pointer| pointer.to_string()).collect()
+    field.non_empty_items("JSON pointer").filter_map(pointer).map(|pointer| pointer.to_string()).collect()
 }

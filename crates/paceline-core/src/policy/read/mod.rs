@@ -9,8 +9,8 @@ mod routes;
 mod settings;
 mod shards;
 
+use super::diagnostics::{Diagnostics, SourceFile};
 use super::document::{Field, Node};
-use super::faults::{Faults, Text};
 use super::{PRESETS, Policy, PolicyError, Side};
 
 const TABLES: &[&str] = &[
@@ -32,24 +32,25 @@ const TABLES: &[&str] = &[
 ];
 
 pub(super) fn policy(name: &str, text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Policy, PolicyError> {
-    let (own, faults) = (Text { name, text }, Faults::default());
-    let mut document = Node::parse(text, false, &faults);
-    let chosen = document.read(&faults).get("preset").and_then(|f| f.one_of("preset", PRESETS.iter().map(|p| p.0)));
+    let (source, diagnostics) = (SourceFile { name, text }, Diagnostics::default());
+    let mut document = Node::parse(text, false, &diagnostics);
+    let chosen =
+        document.read(&diagnostics).get("preset").and_then(|f| f.one_of("preset", PRESETS.iter().map(|p| p.0)));
     // What follows a syntax error or a missing preset would only be their echoes.
-    if !faults.is_empty() {
-        return Err(faults.into_error(own, own));
+    if !diagnostics.is_empty() {
+        return Err(diagnostics.into_error(source, source));
     }
     let (preset_name, preset_text) = chosen.map_or(("", ""), |index| PRESETS[index]);
     if chosen.is_some() {
-        let over = std::mem::replace(&mut document, Node::parse(preset_text, true, &faults));
-        document.overlay(over, 2);
+        let overrides = std::mem::replace(&mut document, Node::parse(preset_text, true, &diagnostics));
+        document.overlay(overrides, 2);
     }
 
-    let policy = read(document.read(&faults).only(TABLES), env);
-    if faults.is_empty() {
+    let policy = read(document.read(&diagnostics).deny_unknown_fields(TABLES), env);
+    if diagnostics.is_empty() {
         return Ok(policy);
     }
-    Err(faults.into_error(own, Text { name: &format!("preset {preset_name}"), text: preset_text }))
+    Err(diagnostics.into_error(source, SourceFile { name: &format!("preset {preset_name}"), text: preset_text }))
 }
 
 fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
@@ -61,7 +62,7 @@ fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
     quotas::check_costs(root, &quotas);
     quotas::assign(root, &mut keys, &quotas, &plans, &auth);
     let (routes, router, status_router) = routes::routes(root, &keys, &quotas);
-    shards::place(&mut quotas, &routes, &keys);
+    shards::assign_shard_keys(&mut quotas, &routes, &keys);
     let mut queued_replies = Vec::from_iter(routes.iter().flat_map(|route| &route.queue).map(|queue| queue.reply));
     queued_replies.sort_unstable();
     queued_replies.dedup();
@@ -92,6 +93,6 @@ fn entries<'d>(root: Field<'d>, table: &str) -> impl Iterator<Item = Field<'d>> 
 
 /// Checks a top-level table of settings that may be absent, and returns a way to get its fields.
 fn section<'d>(root: Field<'d>, table: &str, known: &[&str]) -> impl Fn(&str) -> Option<Field<'d>> + use<'d> {
-    let table = root.get(table).map(|table| table.only(known));
+    let table = root.get(table).map(|table| table.deny_unknown_fields(known));
     move |name| table?.get(name)
 }

@@ -6,7 +6,7 @@ use super::{Field, charges, entries};
 use crate::claim::LimitSet;
 use crate::limit::{Algorithm, Limit};
 use crate::policy::changes::can_apply;
-use crate::policy::faults::suggest;
+use crate::policy::diagnostics::suggest;
 use crate::policy::{ACCOUNT, Auth, Key, KeyIndex, Quota};
 use crate::request::DIGEST_PREFIX;
 
@@ -14,7 +14,16 @@ pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth) -> Vec<Quota> {
     let mut ids = HashSet::default();
     let quota = |table: Field| {
         let name = table
-            .only(&["per", "limits", "throttled_by", "shadow", "across_accounts", "cost", "settle", "count"])
+            .deny_unknown_fields(&[
+                "per",
+                "limits",
+                "throttled_by",
+                "shadow",
+                "across_accounts",
+                "cost",
+                "settle",
+                "count",
+            ])
             .identifier();
         let mut per = Vec::new();
         for item in table.require("per", "[\"client_ip\"]").into_iter().flat_map(Field::items) {
@@ -66,28 +75,28 @@ pub(super) fn check_costs(root: Field, quotas: &[Quota]) {
 fn limit_set(list: Option<Field>, name: &str, per: &[KeyIndex], keys: &[Key]) -> LimitSet {
     let per: Vec<&str> = per.iter().map(|&key| keys[key].name.as_str()).collect();
     let limits = list.into_iter().flat_map(Field::items).filter_map(limit).collect();
-    LimitSet::new(name, &per, limits).unwrap_or_else(|fault| {
-        list.and_then(|list| list.fail::<()>(fault.to_string()));
+    LimitSet::new(name, &per, limits).unwrap_or_else(|error| {
+        list.and_then(|list| list.fail::<()>(error.to_string()));
         LimitSet::new(name, &per, Vec::new()).expect("there are no limits to be wrong")
     })
 }
 
 fn limit(table: Field) -> Option<Limit> {
-    table.only(&["rate", "algorithm", "burst", "in_flight"]);
+    table.deny_unknown_fields(&["rate", "algorithm", "burst", "in_flight"]);
     if let Some(in_flight) = table.get("in_flight") {
         if ["rate", "algorithm", "burst"].iter().any(|name| table.get(name).is_some()) {
             return table.fail("`in_flight` is a limit of its own; write `{ rate = … }, { in_flight = … }`");
         }
-        return in_flight.count().map(Limit::in_flight);
+        return in_flight.positive_integer().map(Limit::in_flight);
     }
     let algorithms = [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::SlidingWindow].map(|a| (a.name(), a));
     let algorithm = table.get("algorithm").map(|field| field.choice(&algorithms));
-    let burst = table.get("burst").and_then(Field::count);
+    let burst = table.get("burst").and_then(Field::positive_integer);
     let rate = table.require("rate", "\"100/min\"")?;
-    let mut limit = rate.code()?.parse::<Limit>().map_or_else(|fault| rate.fail(fault.to_string()), Some)?;
+    let mut limit = rate.text_or_integer()?.parse::<Limit>().map_or_else(|error| rate.fail(error.to_string()), Some)?;
     limit = limit.with_algorithm(algorithm.unwrap_or(Some(Algorithm::TokenBucket))?);
     limit = burst.map_or(limit, |burst| limit.with_burst(burst));
-    limit.validate().map_or_else(|fault| table.fail(fault.to_string()), |()| Some(limit))
+    limit.validate().map_or_else(|error| table.fail(error.to_string()), |()| Some(limit))
 }
 
 pub(super) fn plans(root: Field, quotas: &mut [Quota], keys: &[Key]) -> Vec<String> {

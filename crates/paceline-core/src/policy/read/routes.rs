@@ -16,7 +16,7 @@ pub(super) fn routes(root: Field, keys: &[Key], quotas: &[Quota]) -> (Vec<Route>
         match Pattern::parse(table.name()) {
             Ok(pattern) => {
                 route.parameters = pattern.parameters();
-                find_keys(table, &mut route, keys, quotas);
+                resolve_inputs(table, &mut route, keys, quotas);
                 if let Some(other) = router.insert(&pattern, route.index) {
                     let other = &routes[other].pattern;
                     table.fail_name::<()>(format!("this matches the same requests as `{other}`; merge the two"));
@@ -35,13 +35,13 @@ pub(super) fn routes(root: Field, keys: &[Key], quotas: &[Quota]) -> (Vec<Route>
 }
 
 fn route(table: Field, index: usize, keys: &[Key], quotas: &[Quota]) -> Route {
-    table.only(&["enforce", "pace", "queue", "cost", "auth", "idempotent", "retry_throttled"]);
+    table.deny_unknown_fields(&["enforce", "pace", "queue", "cost", "auth", "idempotent", "retry_throttled"]);
     let flag = |name| table.get(name).and_then(Field::boolean);
     let route = Route {
         enforce: quota_list(table.get("enforce"), quotas),
         pace: quota_list(table.get("pace"), quotas),
         queue: table.get("queue").map(|queue| queueing(queue, keys)),
-        cost: table.get("cost").and_then(Field::count).unwrap_or(1),
+        cost: table.get("cost").and_then(Field::positive_integer).unwrap_or(1),
         idempotent: flag("idempotent"),
         retry_throttled: flag("retry_throttled").unwrap_or(true),
         ..Route::uncounted(index, table.name(), flag("auth").unwrap_or(true))
@@ -70,7 +70,7 @@ fn quota_list(list: Option<Field>, quotas: &[Quota]) -> Vec<usize> {
 }
 
 fn queueing(table: Field, keys: &[Key]) -> Queueing {
-    table.only(&["reply", "status_at", "ordered_by"]);
+    table.deny_unknown_fields(&["reply", "status_at", "ordered_by"]);
     let providers = QUEUED_REPLIES.iter().map(|&provider| (provider, Some(provider)));
     let replies = Vec::from_iter([("accepted", None)].into_iter().chain(providers));
     let path = |text: &str| status_pattern(text).map(|_| text.trim().to_owned());
@@ -87,10 +87,10 @@ fn status_pattern(path: &str) -> Option<Pattern> {
 }
 
 /// Works out which keys and costs a request on `route` must give.
-fn find_keys(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota]) {
-    let (all, unshadowed) = (with_keys(route, keys, quotas, true), with_keys(route, keys, quotas, false));
-    let asks_less = unshadowed.keys != all.keys || unshadowed.costed_quotas != all.costed_quotas;
-    *route = Route { without_shadow_keys: asks_less.then(|| unshadowed.into()), ..all };
+fn resolve_inputs(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota]) {
+    let (all, without_shadow) = (with_inputs(route, keys, quotas, true), with_inputs(route, keys, quotas, false));
+    let asks_less = without_shadow.keys != all.keys || without_shadow.costed_quotas != all.costed_quotas;
+    *route = Route { without_shadow_keys: asks_less.then(|| without_shadow.into()), ..all };
     for key in route.keys.iter().map(|&index| &keys[index]).filter(|key| !key.optional) {
         if let KeySource::Path(name) = &key.source
             && !route.parameters.iter().flatten().any(|parameter| parameter == name)
@@ -100,11 +100,15 @@ fn find_keys(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota]) {
     }
 }
 
-fn with_keys(route: &Route, keys: &[Key], quotas: &[Quota], of_shadows: bool) -> Route {
-    let listed =
-        route.enforce.iter().chain(&route.pace).copied().filter(|&quota| of_shadows || !quotas[quota].base.shadow);
-    let of_quotas = listed.clone().flat_map(|quota| quotas[quota].per.iter().copied());
-    let used = of_quotas.chain(route.queue.as_ref().and_then(|queue| queue.ordered_by)).collect();
+fn with_inputs(route: &Route, keys: &[Key], quotas: &[Quota], includes_shadow_quotas: bool) -> Route {
+    let listed = route
+        .enforce
+        .iter()
+        .chain(&route.pace)
+        .copied()
+        .filter(|&quota| includes_shadow_quotas || !quotas[quota].base.shadow);
+    let quota_keys = listed.clone().flat_map(|quota| quotas[quota].per.iter().copied());
+    let used = quota_keys.chain(route.queue.as_ref().and_then(|queue| queue.ordered_by)).collect();
     let costed_quotas = listed.filter(|&quota| quotas[quota].cost.is_some()).collect();
     let mut route = Route { keys: used, costed_quotas, ..route.clone() };
     route.keys.sort_unstable();

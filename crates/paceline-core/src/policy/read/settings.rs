@@ -32,12 +32,12 @@ pub(super) fn server(root: Field) -> Server {
     Server {
         max_body,
         max_buffered: get("max_buffered").and_then(Field::size).unwrap_or(512 << 20).max(max_body),
-        max_keys: get("max_keys").and_then(Field::count).unwrap_or(5_000_000) as usize,
-        max_connections: get("max_connections").and_then(Field::count).unwrap_or(50_000) as usize,
+        max_keys: get("max_keys").and_then(Field::positive_integer).unwrap_or(5_000_000) as usize,
+        max_connections: get("max_connections").and_then(Field::positive_integer).unwrap_or(50_000) as usize,
         // Longer than the 60 s for which load balancers keep idle connections, so that they close first.
-        client_timeout: get("client_timeout").and_then(Field::span).unwrap_or(Span::secs(75)),
+        client_timeout: get("client_timeout").and_then(Field::duration).unwrap_or(Span::secs(75)),
         // Shorter than the 30 s after which Kubernetes kills a pod.
-        shutdown_timeout: get("shutdown_timeout").and_then(Field::span).unwrap_or(Span::secs(25)),
+        shutdown_timeout: get("shutdown_timeout").and_then(Field::duration).unwrap_or(Span::secs(25)),
         trusted_proxies: (get("trusted_proxies").into_iter().flat_map(Field::items))
             .filter_map(|item| item.parsed("addresses or networks such as \"10.0.0.0/8\"", network))
             .collect(),
@@ -45,7 +45,7 @@ pub(super) fn server(root: Field) -> Server {
 }
 
 pub(super) fn tls(root: Field) -> Option<Tls> {
-    let table = root.get("tls")?.only(&["cert", "key"]);
+    let table = root.get("tls")?.deny_unknown_fields(&["cert", "key"]);
     let [cert, key] = ["cert", "key"].map(|name| table.require(name, &format!("\"{name}.pem\""))?.text());
     Some(Tls { cert: cert?.into(), key: key?.into() })
 }
@@ -64,16 +64,16 @@ pub(super) fn upstream(root: Field) -> Upstream {
         provider_url: get("provider_url").and_then(url),
         ca_file: get("ca_file").and_then(Field::text).map(Into::into),
         http2: get("http2").and_then(Field::boolean).unwrap_or(false),
-        timeout: get("timeout").and_then(Field::span).unwrap_or(Span::secs(60)),
-        connect_timeout: get("connect_timeout").and_then(Field::span).unwrap_or(Span::secs(5)),
+        timeout: get("timeout").and_then(Field::duration).unwrap_or(Span::secs(60)),
+        connect_timeout: get("connect_timeout").and_then(Field::duration).unwrap_or(Span::secs(5)),
         // Under the 5 s of Node and Apache: a request written just as the upstream closes has an unknown outcome.
-        idle_timeout: get("idle_timeout").and_then(Field::span).unwrap_or(Span::secs(4)),
-        max_in_flight: get("max_in_flight").and_then(Field::count).unwrap_or(4_096),
-        max_held: get("max_held").and_then(Field::count).unwrap_or(10_000) as usize,
+        idle_timeout: get("idle_timeout").and_then(Field::duration).unwrap_or(Span::secs(4)),
+        max_in_flight: get("max_in_flight").and_then(Field::positive_integer).unwrap_or(4_096),
+        max_held: get("max_held").and_then(Field::positive_integer).unwrap_or(10_000) as usize,
         max_held_bytes: get("max_held_bytes").and_then(Field::size).unwrap_or(256 << 20),
-        max_wait: get("max_wait").and_then(Field::span),
+        max_wait: get("max_wait").and_then(Field::duration),
         max_attempts: get("max_attempts").and_then(|field| field.number(1..=100)).unwrap_or(5),
-        max_pause: get("max_pause").and_then(Field::span).unwrap_or(Span::secs(6 * 3_600)),
+        max_pause: get("max_pause").and_then(Field::duration).unwrap_or(Span::secs(6 * 3_600)),
         halt_on: get("halt_on").map(|field| error_match(field, &[])),
         error_fields: get("error_fields").map(error_fields).unwrap_or_default(),
         honours_idempotency: get("idempotency").and_then(|field| field.choice(&idempotency)).unwrap_or(false),
@@ -81,7 +81,7 @@ pub(super) fn upstream(root: Field) -> Upstream {
 }
 
 fn error_fields(table: Field) -> ErrorFields {
-    table.only(&["code", "subcode", "request_id"]);
+    table.deny_unknown_fields(&["code", "subcode", "request_id"]);
     let default = ErrorFields::default();
     ErrorFields {
         code: table.get("code").map_or(default.code, pointers),
@@ -126,9 +126,9 @@ fn challenge(credential: &HeaderName) -> HeaderValue {
 pub(super) fn queue(root: Field) -> QueueSettings {
     let get = section(root, "queue", &["ttl", "retention", "max_waiting", "max_waiting_bytes"]);
     QueueSettings {
-        ttl: get("ttl").and_then(Field::span).unwrap_or(Span::secs(86_400)),
-        retention: get("retention").and_then(Field::span).unwrap_or(Span::secs(7 * 86_400)),
-        max_waiting: get("max_waiting").and_then(Field::count).unwrap_or(1_000_000).into(),
+        ttl: get("ttl").and_then(Field::duration).unwrap_or(Span::secs(86_400)),
+        retention: get("retention").and_then(Field::duration).unwrap_or(Span::secs(7 * 86_400)),
+        max_waiting: get("max_waiting").and_then(Field::positive_integer).unwrap_or(1_000_000).into(),
         max_waiting_bytes: get("max_waiting_bytes").and_then(Field::size).unwrap_or(1 << 30) as u64,
     }
 }
@@ -139,7 +139,7 @@ pub(super) fn counters(root: Field) -> CounterSettings {
     let choices = [("local", false), ("deny", true)];
     CounterSettings {
         name: get("name").and_then(|field| field.parsed("one word, such as \"production\"", name)),
-        timeout: get("timeout").and_then(Field::span).unwrap_or(CounterSettings::default().timeout),
+        timeout: get("timeout").and_then(Field::duration).unwrap_or(CounterSettings::default().timeout),
         deny_on_failure: get("on_failure").and_then(|field| field.choice(&choices)).unwrap_or(false),
         ca_file: get("ca_file").and_then(Field::text).map(Into::into),
     }

@@ -5,26 +5,27 @@ use std::sync::Arc;
 
 use crate::policy::{ACCOUNT, Key, KeyIndex, Quota, Route};
 
-pub(super) fn place(quotas: &mut [Quota], routes: &[Route], keys: &[Key]) {
-    let mut leaders: Vec<usize> = (0..quotas.len()).collect();
+pub(super) fn assign_shard_keys(quotas: &mut [Quota], routes: &[Route], keys: &[Key]) {
+    let mut parents: Vec<usize> = (0..quotas.len()).collect();
     for route in routes {
         // A caller paces both lists together.
         let mut linked = route.enforce.iter().chain(&route.pace);
-        let Some(first) = linked.next().map(|&quota| leader(&mut leaders, quota)) else { continue };
+        let Some(first) = linked.next().map(|&quota| find_root(&mut parents, quota)) else { continue };
         for &quota in linked {
-            let other = leader(&mut leaders, quota);
-            leaders[other] = first;
+            let other = find_root(&mut parents, quota);
+            parents[other] = first;
         }
     }
 
-    let mut common: Vec<Vec<KeyIndex>> = quotas.iter().map(|quota| quota.per.clone()).collect();
+    let mut common_keys: Vec<Vec<KeyIndex>> = quotas.iter().map(|quota| quota.per.clone()).collect();
     for (index, quota) in quotas.iter().enumerate() {
-        common[leader(&mut leaders, index)]
+        common_keys[find_root(&mut parents, index)]
             .retain(|key| quota.per.contains(key) && !(quota.across_accounts && *key == ACCOUNT));
     }
     for (index, Quota { per, base, plans, .. }) in quotas.iter_mut().enumerate() {
         // Not by the order in the file, which an edit may change.
-        let key = common[leader(&mut leaders, index)].iter().min_by_key(|&&key| (key != ACCOUNT, &keys[key].name));
+        let key =
+            common_keys[find_root(&mut parents, index)].iter().min_by_key(|&&key| (key != ACCOUNT, &keys[key].name));
         for limit_set in [base].into_iter().chain(plans.iter_mut().map(|(_, limit_set)| limit_set)) {
             Arc::get_mut(limit_set).expect("nothing shares it yet").shard_key =
                 per.iter().position(|own| Some(own) == key);
@@ -32,10 +33,10 @@ pub(super) fn place(quotas: &mut [Quota], routes: &[Route], keys: &[Key]) {
     }
 }
 
-fn leader(leaders: &mut [usize], mut quota: usize) -> usize {
-    while leaders[quota] != quota {
-        leaders[quota] = leaders[leaders[quota]];
-        quota = leaders[quota];
+fn find_root(parents: &mut [usize], mut quota: usize) -> usize {
+    while parents[quota] != quota {
+        parents[quota] = parents[parents[quota]];
+        quota = parents[quota];
     }
     quota
 }

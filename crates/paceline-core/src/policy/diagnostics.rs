@@ -12,53 +12,53 @@ pub struct PolicyError(String);
 
 /// A stretch of the policy's text or, with `in_preset`, of its preset's.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Place {
+pub(super) struct Location {
     pub in_preset: bool,
     pub bytes: Range<usize>,
     /// The line may hold a credential, and so is not quoted.
-    pub private: bool,
+    pub is_sensitive: bool,
 }
 
 /// A text, and what to call it.
 #[derive(Clone, Copy)]
-pub(super) struct Text<'a> {
+pub(super) struct SourceFile<'a> {
     pub name: &'a str,
     pub text: &'a str,
 }
 
 #[derive(Default)]
-pub(super) struct Faults(RefCell<Vec<(Place, String)>>);
+pub(super) struct Diagnostics(RefCell<Vec<(Location, String)>>);
 
 /// A file that is no policy at all has a fault on every line.
 const MAX_SHOWN: usize = 100;
 
-impl Faults {
-    pub fn add(&self, place: &Place, message: impl Into<String>) {
-        self.0.borrow_mut().push((place.clone(), message.into()));
+impl Diagnostics {
+    pub fn add(&self, location: &Location, message: impl Into<String>) {
+        self.0.borrow_mut().push((location.clone(), message.into()));
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.borrow().is_empty()
     }
 
-    pub fn into_error(self, policy: Text, preset: Text) -> PolicyError {
-        let mut faults = self.0.into_inner();
-        faults.sort_by_key(|(place, _)| (place.in_preset, place.bytes.start));
-        faults.dedup_by(|a, b| (&a.0.bytes, &a.1) == (&b.0.bytes, &b.1));
-        let mut shown: Vec<String> = (faults.iter().take(MAX_SHOWN))
-            .map(|(place, message)| render(place, message, if place.in_preset { preset } else { policy }))
+    pub fn into_error(self, policy: SourceFile, preset: SourceFile) -> PolicyError {
+        let mut errors = self.0.into_inner();
+        errors.sort_by_key(|(location, _)| (location.in_preset, location.bytes.start));
+        errors.dedup_by(|a, b| (&a.0.bytes, &a.1) == (&b.0.bytes, &b.1));
+        let mut shown: Vec<String> = (errors.iter().take(MAX_SHOWN))
+            .map(|(location, message)| render(location, message, if location.in_preset { preset } else { policy }))
             .collect();
-        if faults.len() > MAX_SHOWN {
-            shown.push(format!("and {} more errors", faults.len() - MAX_SHOWN));
+        if errors.len() > MAX_SHOWN {
+            shown.push(format!("and {} more errors", errors.len() - MAX_SHOWN));
         }
         PolicyError(shown.join("\n\n"))
     }
 }
 
-fn render(place: &Place, message: &str, Text { name, text }: Text) -> String {
-    let bytes = text.floor_char_boundary(place.bytes.start)..text.floor_char_boundary(place.bytes.end);
+fn render(location: &Location, message: &str, SourceFile { name, text }: SourceFile) -> String {
+    let bytes = text.floor_char_boundary(location.bytes.start)..text.floor_char_boundary(location.bytes.end);
     let title = Level::ERROR.primary_title(message);
-    let report = if place.private {
+    let report = if location.is_sensitive {
         title.element(Origin::path(name).line(text[..bytes.start].matches('\n').count() + 1))
     } else {
         title.element(Snippet::source(text).path(name).annotation(AnnotationKind::Primary.span(bytes)))
@@ -70,9 +70,9 @@ fn render(place: &Place, message: &str, Text { name, text }: Text) -> String {
 pub(super) fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let mut known: Vec<&str> = known.into_iter().take(1_000).collect();
     known.sort_unstable();
-    let likeness = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
-    match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) if likeness(nearest) > 0.8 => format!("did you mean `{nearest}`?"),
+    let similarity = |other: &str| strsim::jaro_winkler(&name.to_lowercase(), &other.to_lowercase());
+    match known.iter().max_by(|a, b| similarity(a).total_cmp(&similarity(b))) {
+        Some(nearest) if similarity(nearest) > 0.8 => format!("did you mean `{nearest}`?"),
         Some(_) if known.len() <= 16 => format!("the choices are `{}`", known.join("`, `")),
         _ => "define it first".into(),
     }
