@@ -1,4 +1,6 @@
-//! What a request asks of the counters.
+//! Defines the claim, which lists the counters that a request touches and the units that it takes from each.
+//!
+//! The limiter and the scheduler see only claims, so neither needs to know how a request is parsed.
 
 use std::sync::{Arc, OnceLock};
 
@@ -11,28 +13,28 @@ use crate::answer::{AnswerMatch, SettleRule};
 use crate::limit::{Algorithm, InvalidLimit, Limit};
 use crate::problem::RefusalMessage;
 
-/// The units that a request asks of each of its quotas. It is taken all or not at all.
+/// The units that a request takes from each of its quotas. A claim is admitted or refused atomically.
 #[derive(Clone, Debug)]
 pub struct Claim<'p> {
-    /// Who answers for the counters that it creates.
+    /// The owner whose key budget pays for any counters that the claim creates.
     pub owner: Owner,
     /// One part for each quota that applies.
     pub parts: SmallVec<[Part<'p>; 2]>,
 }
 
 impl<'p> Claim<'p> {
-    /// A claim on one quota.
+    /// Creates a claim on a single quota.
     pub fn single(owner: Owner, part: Part<'p>) -> Self {
         Self { owner, parts: [part].into_iter().collect() }
     }
 
-    /// Whether the answer will decide what any of its parts costs.
+    /// Returns whether the upstream's answer determines the final cost of any part.
     pub fn has_settle_rules(&self) -> bool {
         self.parts.iter().any(|part| part.limit_set.settle_rule.is_some())
     }
 
-    /// Lowers each part's cost to the most that its limits ever admit. A caller's cost is only an estimate, and the
-    /// provider is the one to refuse it.
+    /// Caps each part's cost at the most that its limits ever admit. A caller's cost is only an estimate, so refusing
+    /// an oversized request is left to the provider.
     #[must_use]
     pub fn capped(mut self) -> Self {
         for part in &mut self.parts {
@@ -56,32 +58,32 @@ pub struct Part<'p, K = CompactString> {
 }
 
 impl<'p, K> Part<'p, K> {
-    /// A share of `cost` units, which is an estimate if the quota is settled by the answer.
+    /// Creates a part of `cost` units. The cost is an estimate if the quota has a settle rule.
     #[inline]
     pub fn new(limit_set: &'p Arc<LimitSet>, key: K, cost: u32) -> Self {
         Self { limit_set, key, cost, is_estimate: limit_set.settle_rule.is_some() }
     }
 
-    /// Whether its cost is more than one of its limits ever admits.
+    /// Returns whether the part's cost exceeds the burst of any of its limits.
     pub fn can_never_fit(&self) -> bool {
         self.limit_set.limits.iter().any(|limit| limit.burst() < self.cost)
     }
 }
 
-/// Stands between the values in [`Part::key`]. No value contains it.
+/// The separator between the values in [`Part::key`]. No value contains this character.
 pub const KEY_SEPARATOR: char = '\u{1f}';
 
-/// Whom a counter is held against when memory runs short.
+/// The account that a counter is attributed to, so that the key budget can be shared fairly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Owner {
-    /// A hash of the account, which is the same in every process.
+    /// A hash of the account's name, which is the same in every process.
     pub slot: u16,
-    /// False for a credential that nobody has vouched for yet.
+    /// Whether the credential is known to be valid. The counters of an unproven owner can be evicted.
     pub proven: bool,
 }
 
 impl Owner {
-    /// The owner called `name`.
+    /// Creates the owner called `name`, hashing the name with FNV-1a.
     #[inline]
     pub fn named(name: &str, proven: bool) -> Self {
         let fnv = name.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
@@ -89,15 +91,18 @@ impl Owner {
     }
 }
 
-/// Whether an owner that holds `held` of a table's `total` keys may add `more`. A live key is never evicted, so at the
-/// bound somebody must be refused. It is whoever holds most: past `max`, a reserve of a tenth opens to the owners that
-/// hold fewer keys than it has left.
+/// Returns whether an owner that has `owned` of a table's `total` keys may insert `added` more.
+///
+/// A proven owner's live keys are never evicted, so a full table must refuse some claims, and it refuses the largest
+/// owners first. Beyond `max` there is a reserve of 10%, which is open only to owners that have fewer keys than the
+/// reserve has left.
 #[inline]
 pub fn has_room(max: usize, total: usize, owned: usize, added: usize) -> bool {
     total + added <= max || owned + added <= max.saturating_add(max.div_ceil(10)).saturating_sub(total)
 }
 
-/// Names a quota in a store. It follows from the quota's name and keys, so it outlives reloads and restarts.
+/// The identifier of a quota in a store. It is a hash of the quota's name and key names, so it is stable across reloads
+/// and restarts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct QuotaId(pub u32);
 
@@ -107,44 +112,45 @@ impl QuotaId {
     }
 }
 
+/// The error message for a name that [`is_name`] rejects.
 pub(crate) const NAME_SYNTAX: &str = "a name is a letter, then up to 63 letters, digits, `_` and `-`";
 
-/// Whether `name` can go into headers and metrics as it is.
+/// Returns whether `name` can be used in headers and metrics without escaping.
 pub fn is_name(name: &str) -> bool {
     let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
     is_word && name.len() <= 64 && name.starts_with(|c: char| c.is_ascii_alphabetic())
 }
 
-/// The limits that one quota has under one plan, with their wording prepared.
+/// The limits of one quota under one plan, with cached refusal messages and headers.
 #[derive(Debug)]
 pub struct LimitSet {
-    /// The quota's name in stores.
+    /// The quota's identifier in stores.
     pub id: QuotaId,
     /// The quota's name.
     pub name: String,
     /// The last key in the quota's `per`, or `global`.
     pub level: String,
-    /// Whether it only reports what it would refuse.
+    /// Whether the quota is in shadow mode, in which refusals are reported but not enforced.
     pub shadow: bool,
     /// The limits, no two with the same algorithm and period.
     pub limits: Vec<Limit>,
     /// Whether any limit is on requests in flight.
     pub limits_concurrency: bool,
-    /// The answers by which the upstream says that the quota is used up.
+    /// The answers with which the upstream signals that the quota is used up.
     pub throttled_by: Option<AnswerMatch>,
-    /// How the answer decides what a request costs, if it does.
+    /// The rule that derives a request's final cost from the upstream's answer, if there is one.
     pub settle_rule: Option<SettleRule>,
-    /// Which of its keys places it in a cluster's shard. Without one, all its counters share a shard.
+    /// The position in `per` of the key that selects the cluster shard. With `None`, all counters share one shard.
     pub shard_key: Option<usize>,
-    /// For each limit, what a refused caller is told.
+    /// The message of each limit's 429.
     pub(crate) refusal_messages: Vec<RefusalMessage>,
-    /// `RateLimit-Policy` for a claim of this quota alone, cached for each of the two drafts. It is `None` if it depends
-    /// on the decision.
+    /// The cached `RateLimit-Policy` header for a claim of this quota alone, for each of the two drafts. An entry is
+    /// `None` if the header depends on the decision.
     pub(crate) policy_headers: [OnceLock<Option<HeaderValue>>; 2],
 }
 
 impl LimitSet {
-    /// Checks `limits` for the quota `name`, which counts for each value of the keys `per`.
+    /// Validates `limits` and builds the limit set of the quota `name`, which is counted by the keys `per`.
     pub fn new(name: &str, per: &[&str], limits: Vec<Limit>) -> Result<Self, InvalidLimit> {
         if !is_name(name) {
             return Err(InvalidLimit(NAME_SYNTAX.into()));
@@ -173,8 +179,8 @@ impl LimitSet {
         })
     }
 
-    /// The limits of a limiter or a pacer that a program builds. One with no `name` is known in stores by its limits, so
-    /// that two which differ never share their counters.
+    /// Builds the limit set for a limiter or a pacer that is configured in code. Without a `name`, the identifier is
+    /// derived from the limits, so that differently configured limiters never share counters.
     pub fn keyed(name: Option<&str>, limits: Vec<Limit>) -> Result<Self, InvalidLimit> {
         let mut limit_set = Self::new(name.unwrap_or("default"), &["key"], limits)?;
         if name.is_none() {

@@ -1,4 +1,5 @@
-//! Deciding a claim: look at every limit first, then charge all of them or none.
+//! Decides whether a claim is admitted, in two phases. [`Decision::check`] tests every limit first, and
+//! [`Decision::charge`] then charges the limits. A refused claim therefore charges nothing.
 
 use std::cmp::Reverse;
 
@@ -7,31 +8,31 @@ use crate::limit::{Algorithm, Limit, Usage};
 use crate::problem::{Problem, ProblemKind};
 use crate::time::{Mono, Now, Span};
 
-/// What the counters said to a claim. A refusal is a value, not an error.
+/// The result of deciding a claim. A refusal is a value, not an error.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Decision<'p> {
     /// Whether the claim was refused, and so charged nothing.
     pub refused: bool,
-    /// If admitted, the limit with the least remaining; if refused, the one with the longest wait.
+    /// The limit to report: the most depleted limit on admission, and the limit with the longest wait on refusal.
     pub limit_status: Option<LimitStatus<'p>>,
-    /// How long the same claim would have to wait now. It is exact, unless requests in flight are what blocks it.
+    /// How long the same claim would have to wait now. The wait is exact, unless an in-flight limit blocks the claim.
     pub wait: Span,
     /// One bit for each part that a shadow quota would have refused. Those parts were not charged.
     pub shadowed: u32,
 }
 
-/// A [`Decision`] that borrows nothing: it names its quota by its place in the claim.
+/// A [`Decision`] that does not borrow from the policy. It refers to a limit set by the index of the claim's part.
 #[derive(Clone, Copy, Debug)]
 pub struct OwnedDecision {
     refused: bool,
-    /// The part, the limit, the units left and the reset.
+    /// The part's index, and then the `index`, `remaining` and `reset` of the [`LimitStatus`].
     limit_status: Option<(usize, u32, u32, Span)>,
     wait: Span,
     shadowed: u32,
 }
 
 impl OwnedDecision {
-    /// The decision, given the quota of each part.
+    /// Converts back to a [`Decision`]. `limit_set_of` maps the index of a part to the part's limit set.
     #[inline]
     pub fn attach<'p>(self, limit_set_of: impl FnOnce(usize) -> &'p LimitSet) -> Decision<'p> {
         let Self { refused, limit_status, wait, shadowed } = self;
@@ -44,7 +45,7 @@ impl OwnedDecision {
         Decision { refused, limit_status, wait, shadowed }
     }
 
-    /// A refusal as it stands `age` later, unless its wait is over.
+    /// Returns this refusal with its wait shortened by `age`, or `None` if the wait is over.
     pub fn after(self, age: Span) -> Option<Self> {
         let wait = self.wait - age;
         let limit_status = self.limit_status.map(|(part, index, remaining, _)| (part, index, remaining, wait));
@@ -52,27 +53,27 @@ impl OwnedDecision {
     }
 }
 
-/// Where a key stands against one limit.
+/// The status of one limit for one key, as the rate-limit headers report it.
 #[derive(Clone, Copy, Debug)]
 pub struct LimitStatus<'p> {
-    /// The quota.
+    /// The limit set that contains the limit.
     pub limit_set: &'p LimitSet,
-    /// The limit's place among the quota's limits.
+    /// The limit's index in the limit set.
     pub index: u32,
     /// The units left.
     pub remaining: u32,
-    /// If admitted, the time until the limit is whole again; if refused, the wait.
+    /// On admission, the time until the limit is full again. On refusal, the time until the claim fits.
     pub reset: Span,
 }
 
 impl<'p> LimitStatus<'p> {
-    /// The limit.
+    /// Returns the limit.
     #[inline]
     pub fn limit(&self) -> &'p Limit {
         &self.limit_set.limits[self.index as usize]
     }
 
-    /// Settles a dead heat, so that the order of limits in a policy never shows.
+    /// Breaks a tie between two limits, so that the result never depends on their order in the policy.
     #[inline(always)]
     fn wins_tie(self, other: Self) -> bool {
         #[cold]
@@ -85,7 +86,8 @@ impl<'p> LimitStatus<'p> {
 }
 
 impl<'p> Decision<'p> {
-    /// The first step, for each part of the claim: finds out whether its cost fits. `position` is its index in the claim.
+    /// Runs the first phase for one part, which tests whether the part's cost fits. `position` is the part's index in
+    /// the claim.
     #[inline(always)]
     pub fn check<K>(&mut self, position: usize, part: &Part<'p, K>, usage: &mut Usage, now: Now) {
         let Part { limit_set, cost, .. } = *part;
@@ -107,13 +109,14 @@ impl<'p> Decision<'p> {
         }
     }
 
-    /// Whether the claim's `part` is charged.
+    /// Returns whether the part with the index `part` is to be charged.
     #[inline]
     pub fn charges(&self, part: usize) -> bool {
         !self.refused && self.shadowed & 1 << part == 0
     }
 
-    /// The second step, for each part that it [`charges`](Self::charges). Returns when the part is whole again.
+    /// Runs the second phase for a part that the decision [`charges`](Self::charges). Returns the time at which all of
+    /// the part's limits are full again.
     #[inline(always)]
     pub fn charge<K>(&mut self, part: &Part<'p, K>, usage: &mut Usage, now: Mono) -> Mono {
         let Part { limit_set, cost, is_estimate, .. } = *part;
@@ -125,11 +128,12 @@ impl<'p> Decision<'p> {
             if limit_set.shadow {
                 continue;
             }
-            // Units in flight and estimates may come back at any moment, so no wait is announced for them.
+            // In-flight units and estimates can be returned at any moment, so no wait is announced for them.
             if remaining < cost && limit.algorithm != Algorithm::InFlight && !is_estimate {
                 self.wait = self.wait.max(counter.wait(limit, cost, now));
             }
             let new = LimitStatus { limit_set, index: index as u32, remaining, reset };
+            // The limit with the fewest units left is reported. Among equals, the later reset wins.
             let beats = |old: LimitStatus<'p>| match (old.remaining, reset).cmp(&(remaining, old.reset)) {
                 std::cmp::Ordering::Equal => new.wins_tie(old),
                 order => order.is_gt(),
@@ -141,7 +145,7 @@ impl<'p> Decision<'p> {
         now + full_in
     }
 
-    /// The ruling, given the place of each quota in the claim.
+    /// Converts to an [`OwnedDecision`]. `part_index_of` maps a limit set to the index of its part in the claim.
     #[inline]
     pub fn detach(self, part_index_of: impl FnOnce(&LimitSet) -> Option<usize>) -> OwnedDecision {
         let Self { refused, limit_status, wait, shadowed } = self;
@@ -151,18 +155,18 @@ impl<'p> Decision<'p> {
         OwnedDecision { refused, limit_status, wait, shadowed }
     }
 
-    /// The refusal of a claim whose new keys there is no room to count.
+    /// Returns the refusal for a claim whose new keys exceed the key budget.
     pub fn no_room() -> Self {
         Self { refused: true, wait: Span::secs(5), ..Self::default() }
     }
 
-    /// Whether the claim was refused because its cost is more than a limit ever admits.
+    /// Returns whether the claim was refused because its cost is more than a limit ever admits.
     #[inline]
     pub fn can_never_fit(&self) -> bool {
         self.refused && self.wait == Span::FOREVER
     }
 
-    /// Makes an admission show that `part` has come to cost `units`.
+    /// Updates an admission after the cost of `part` has changed to `units`.
     pub fn amend(&mut self, part: &Part, units: u32) {
         if units < part.cost {
             self.wait = Span::ZERO;
@@ -174,7 +178,7 @@ impl<'p> Decision<'p> {
         }
     }
 
-    /// The 429 or the 413, if the claim was refused.
+    /// Returns the 429 or 413 error, if the claim was refused.
     pub fn problem(&self) -> Option<Problem<'p>> {
         self.refused.then(|| match self.limit_status {
             Some(limit_status) if self.can_never_fit() => {
@@ -195,7 +199,8 @@ impl<'p> Decision<'p> {
         })
     }
 
-    /// The seconds for `Retry-After`: on a refusal that ends, and on a success after which the next must wait over a second.
+    /// Returns the seconds for `Retry-After`. The header is sent with a refusal that waiting can resolve, and with an
+    /// admission after which the next request must wait more than a second.
     pub fn retry_after(&self) -> Option<u64> {
         let must_wait = self.refused || self.wait > Span::SECOND;
         (must_wait && !self.can_never_fit()).then(|| self.wait.ceil_secs())

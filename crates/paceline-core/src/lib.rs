@@ -1,9 +1,9 @@
-//! The decisions behind paceline. Nothing here does I/O, reads a clock or draws a random number: time, seeds and
-//! the environment are arguments, so every behaviour can be tested on a virtual clock.
+//! This crate holds paceline's decision logic, in the sans-I/O style. It does no I/O, reads no clock and draws no random
+//! numbers. Time, seeds and the environment are arguments, so every behaviour can be tested on a virtual clock.
 //!
-//! The modules are layers. Each uses only those above it in this table, and a test keeps that so.
+//! The modules are layers. Each module uses only the modules above it in this table, and a test enforces the order.
 //!
-//! | Module | Knows |
+//! | Module | Covers |
 //! |---|---|
 //! | [`time`] | Durations, and instants on the monotonic and the wall clock. |
 //! | [`limit`] | The algorithms, and the counter of one limit for one key. |
@@ -13,14 +13,14 @@
 //! | [`claim`] | What a request asks of the counters. |
 //! | [`decision`] | Whether a claim fits. |
 //! | [`headers`] | The rate-limit headers, in both directions. |
-//! | [`plans`] | The plans that are given out while running. |
+//! | [`plans`] | The plans that are assigned at run time. |
 //! | [`policy`] | The policy file. |
 //! | [`classify`] | How a policy turns a request into a claim. |
 //! | [`judge`] | What the result of an attempt means. |
 //! | [`schedule`] | When a paced request may go. |
 //!
 //! Programs should depend on the `paceline` crate, which adds clocks, storage and middleware. This crate's API
-//! serves that one, and changes with it.
+//! exists to serve `paceline`, and is not stable.
 
 pub mod answer;
 pub mod claim;

@@ -1,10 +1,13 @@
-//! Plans given out while running, beside those that the policy assigns.
+//! Holds the plan assignments that are made at run time, by an operator or by the upstream.
+//!
+//! These assignments are kept apart from the policy's `[assign]` so that they survive a reload. Two dirty sets track
+//! the changes that still have to be saved to disk and published to other nodes.
 
 use ahash::{HashMap, HashSet};
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-/// Where a plan came from. An operator's word beats the policy's `[assign]`, which beats the upstream's.
+/// The origin of a plan assignment. An operator overrides the policy's `[assign]`, which overrides the upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Source {
@@ -14,35 +17,37 @@ pub enum Source {
     Upstream,
 }
 
-/// Plan names by key name and value. Names, not indexes, so that they outlive a reload.
+/// The run-time plan assignments. They refer to keys and plans by name, because indexes change at a reload.
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct Plans {
     operator: PlansByKey,
     upstream: PlansByKey,
-    /// Whose plans have changed since they were last saved. They are noted only once something saves them.
+    /// The assignments that have changed since the last save. Tracking starts with the first save.
     #[serde(skip)]
     unsaved: Option<HashSet<Holder>>,
-    /// What other nodes have yet to hear of, if there are any.
+    /// The changes that have not been published to other nodes. Tracking starts with the first call of `unshared`.
     #[serde(skip)]
     unshared: Option<HashSet<Holder>>,
 }
 
-/// Who gave a plan, and to which value of which key.
+/// Identifies an assignment by its source, the key's name and the key's value.
 pub type Holder = (Source, CompactString, CompactString);
 
+/// Plan names, indexed by the key's name and then by the key's value.
 type PlansByKey = HashMap<CompactString, HashMap<CompactString, CompactString>>;
 
-/// Far more than anyone has customers on a plan, and little enough to keep in memory.
+/// The most assignments that one source can make for one key. The limit bounds memory, and is far above real use.
 const MAX_VALUES_PER_KEY: usize = 1_000_000;
 
 impl Plans {
-    /// The plan that `source` gave to `value` of `key`.
+    /// Returns the plan that `source` assigned to `value` of `key`.
     pub fn get(&self, source: Source, key: &str, value: &str) -> Option<&str> {
         let by_key = if source == Source::Operator { &self.operator } else { &self.upstream };
         by_key.get(key)?.get(value).map(CompactString::as_str)
     }
 
-    /// Gives a plan out, or with `None` takes it back. Returns false if too many are given out already.
+    /// Assigns a plan, or removes the assignment if `plan` is `None`. Returns false if the key has too many
+    /// assignments.
     pub fn set(&mut self, source: Source, key: &str, value: &str, plan: Option<&str>) -> bool {
         let by_key = if source == Source::Operator { &mut self.operator } else { &mut self.upstream };
         let values = by_key.entry(key.into()).or_default();
@@ -59,8 +64,9 @@ impl Plans {
         true
     }
 
-    /// Follows another node, unless this one has a change of its own to tell.
+    /// Applies a change from another node, unless this node has an unpublished change to the same assignment.
     pub fn follow(&mut self, holder: &Holder, plan: Option<&str>) {
+        // The dirty set is detached, so that `set` does not queue the change to be published again.
         let unshared = self.unshared.take();
         if unshared.as_ref().is_none_or(|unshared| !unshared.contains(holder)) {
             self.set(holder.0, &holder.1, &holder.2, plan);
@@ -68,12 +74,12 @@ impl Plans {
         self.unshared = unshared;
     }
 
-    /// Whose plans have changed here and are still to be shared. They are noted from the first call on.
+    /// Returns the local changes that have not been published yet. The first call starts the tracking.
     pub fn unshared(&mut self) -> &mut HashSet<Holder> {
         self.unshared.get_or_insert_default()
     }
 
-    /// All who have a plan.
+    /// Iterates over all assignments.
     pub fn holders(&self) -> impl Iterator<Item = Holder> {
         let keys = [(Source::Operator, &self.operator), (Source::Upstream, &self.upstream)]
             .into_iter()
@@ -81,7 +87,7 @@ impl Plans {
         keys.flat_map(|(source, key, values)| values.keys().map(move |value| (source, key.clone(), value.clone())))
     }
 
-    /// Whose plans have changed since the last call.
+    /// Returns the assignments that have changed since the last call. The first call starts the tracking.
     pub fn take_unsaved(&mut self) -> HashSet<Holder> {
         self.unsaved.replace(HashSet::default()).unwrap_or_default()
     }

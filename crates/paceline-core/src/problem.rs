@@ -1,4 +1,7 @@
-//! The one place where paceline's own refusals and failures get their status and their body.
+//! Defines the errors that paceline itself returns, with their HTTP status and body.
+//!
+//! Every such error is rendered here, so that all follow the configured style: RFC 9457 problem details, or a
+//! provider's own format.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -24,15 +27,16 @@ pub enum ErrorStyle {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ErrorTemplate {
-    /// The body, with the marks `{status}`, `{code}`, `{message}` and `{request_id}`.
+    /// The body, with the placeholders `{status}`, `{code}`, `{message}` and `{request_id}`.
     body: String,
+    /// The provider's code for each kind of problem.
     codes: HashMap<ProblemKind, String>,
     /// The code of a 429, by the last key of the quota that refuses.
     codes_by_key: HashMap<String, String>,
 }
 
 impl ErrorStyle {
-    /// The value of `Content-Type`.
+    /// Returns the value of `Content-Type`.
     pub fn content_type(&self) -> HeaderValue {
         match self {
             Self::Problem => const { HeaderValue::from_static("application/problem+json") },
@@ -41,7 +45,7 @@ impl ErrorStyle {
     }
 }
 
-/// What went wrong, in the terms that decide the status and the code.
+/// The category of an error, which determines its status and its code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "each is named after its status or code")]
@@ -83,15 +87,15 @@ impl ProblemKind {
     }
 }
 
-/// An error's body, cut in two where the request's id goes.
+/// An error's body, split at the position of the request id.
 #[derive(Clone, Debug, PartialEq, Eq)]
 struct SplitBody {
     before_id: String,
     after_id: String,
 }
 
-/// The message of one limit's 429, with its body cached after the first use: a flood of refusals is the load that a
-/// limiter must bear best. A limit belongs to one policy, so its body is only ever needed in one style.
+/// The message of one limit's 429. The body is cached on first use, because a limiter must stay cheap under a flood of
+/// refusals. A limit belongs to one policy, so the body is only ever needed in one style.
 #[derive(Debug, PartialEq, Eq)]
 pub struct RefusalMessage {
     message: String,
@@ -104,30 +108,30 @@ impl RefusalMessage {
     }
 }
 
-/// Why paceline answers a request itself. The message never quotes a credential or a key's value.
+/// An error that paceline itself answers with. The message never quotes a credential or a key's value.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Problem<'p> {
     /// What went wrong.
     pub kind: ProblemKind,
-    /// The cause, for a person.
+    /// A human-readable description of the cause.
     pub message: Cow<'p, str>,
     /// The quota that is used up.
     pub quota: Option<&'p str>,
-    /// For a 429, the name of the key whose value has had too much.
+    /// For a 429, the name of the key whose value is over the limit.
     pub level: Option<&'p str>,
-    /// When to come back.
+    /// The value for `Retry-After`.
     pub retry_after: Option<Span>,
     refusal_message: Option<&'p RefusalMessage>,
 }
 
 impl<'p> Problem<'p> {
-    /// A problem of `kind`.
+    /// Creates a problem of `kind`.
     pub fn new(kind: ProblemKind, message: impl Into<Cow<'p, str>>) -> Self {
         Self { kind, message: message.into(), quota: None, level: None, retry_after: None, refusal_message: None }
     }
 
-    /// A 429 whose body is cached in `wording`.
+    /// Creates a 429 whose body is cached in `refusal_message`.
     pub(crate) fn from_refusal_message(refusal_message: &'p RefusalMessage) -> Self {
         Self {
             refusal_message: Some(refusal_message),
@@ -135,12 +139,12 @@ impl<'p> Problem<'p> {
         }
     }
 
-    /// The 503 while the shared counters cannot be reached, and the policy denies.
+    /// Creates the 503 that is sent while the shared store is unreachable, if the policy fails closed.
     pub fn counters_away() -> Self {
         Self::new(ProblemKind::Unavailable, "The limits cannot be checked just now.").retry_after(Span::SECOND)
     }
 
-    /// The 400 for a body that could not be read to its end.
+    /// Creates the 400 for a body that could not be read to its end.
     pub fn cut_short() -> Self {
         Self::new(ProblemKind::BadRequest, "The body ended before it was complete.")
     }
@@ -157,18 +161,18 @@ impl<'p> Problem<'p> {
         Self { quota: Some(quota), ..self }
     }
 
-    /// Names the key whose value has had too much.
+    /// Names the key whose value is over the limit.
     #[must_use]
     pub fn at_level(self, key: &'p str) -> Self {
         Self { level: Some(key), ..self }
     }
 
-    /// The HTTP status.
+    /// Returns the HTTP status.
     pub fn status(&self) -> StatusCode {
         self.kind.status()
     }
 
-    /// The response's body. A request id has no character that JSON escapes.
+    /// Renders the response's body. `request_id` must contain no character that JSON escapes.
     pub fn body(&self, style: &ErrorStyle, request_id: &[u8]) -> Bytes {
         let body = match self.refusal_message {
             Some(refusal_message) => refusal_message.body.get_or_init(|| self.render(style)),
@@ -204,7 +208,7 @@ impl<'p> Problem<'p> {
         let code = by_key.or(template.codes.get(&self.kind)).map_or("", String::as_str);
         let quoted = serde_json::Value::from(&*self.message).to_string();
         let message = &quoted[1..quoted.len() - 1];
-        // The message goes in last, so that nothing in it is taken for a mark.
+        // The message is substituted last, so that its text is never mistaken for a placeholder.
         let fill = |text: &str| {
             text.replace("{status}", self.status().as_str()).replace("{code}", code).replace("{message}", message)
         };
@@ -215,6 +219,7 @@ impl<'p> Problem<'p> {
 
 const QUOTA_EXCEEDED: &str = "https://iana.org/assignments/http-problem-types#quota-exceeded";
 
+/// The body of an RFC 9457 error. `request_id` must remain the last field.
 #[derive(Serialize)]
 struct ProblemDetails<'a> {
     r#type: &'a str,

@@ -1,4 +1,7 @@
-//! Time in whole microseconds: fine enough for any rate, and few enough digits for a store's doubles to hold.
+//! Defines durations and instants as whole microseconds.
+//!
+//! A microsecond is fine enough for any rate, and a timestamp in microseconds is still exact in the doubles of a Redis
+//! script. Monotonic time and wall time are separate types, so that they cannot be mixed up.
 
 use std::fmt;
 use std::ops::{Add, Sub};
@@ -11,31 +14,31 @@ use serde::{Deserialize, Serialize};
 pub struct Span(pub u64);
 
 impl Span {
-    /// No time.
+    /// The zero duration.
     pub const ZERO: Self = Self(0);
     /// One second.
     pub const SECOND: Self = Self(1_000_000);
-    /// Longer than anyone waits.
+    /// The longest duration, which stands for a wait that never ends.
     pub const FOREVER: Self = Self(u64::MAX);
 
-    /// From seconds.
+    /// Creates a span from seconds.
     #[inline]
     pub const fn secs(seconds: u64) -> Self {
         Self(seconds.saturating_mul(1_000_000))
     }
 
-    /// From milliseconds.
+    /// Creates a span from milliseconds.
     pub const fn millis(millis: u64) -> Self {
         Self(millis.saturating_mul(1_000))
     }
 
-    /// Whole seconds, rounded up so that waiting this long is always enough.
+    /// Returns whole seconds, rounded up so that waiting this long is always enough.
     #[inline]
     pub const fn ceil_secs(self) -> u64 {
         self.0.div_ceil(1_000_000)
     }
 
-    /// Seconds with their fraction.
+    /// Returns fractional seconds.
     pub fn as_secs_f64(self) -> f64 {
         self.0 as f64 / 1e6
     }
@@ -71,7 +74,7 @@ impl From<Span> for Duration {
     }
 }
 
-/// The largest unit that divides the span, as a policy would spell it: `90s`, `2min`, `7 days`.
+/// Formats the span in the largest unit that divides it, as a policy would spell it: `90s`, `2min`, `7 days`.
 impl fmt::Display for Span {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let units = [(86_400_000_000, " days"), (3_600_000_000, "h"), (60_000_000, "min"), (1_000_000, "s")];
@@ -83,6 +86,7 @@ impl fmt::Display for Span {
     }
 }
 
+/// Defines an instant type with saturating arithmetic.
 macro_rules! instant {
     ($(#[$doc:meta])* $name:ident) => {
         $(#[$doc])*
@@ -107,7 +111,7 @@ macro_rules! instant {
             }
         }
 
-        /// The time since `earlier`, or zero if that is later.
+        /// Subtraction gives the time since `earlier`, or zero if `earlier` is in fact later.
         impl Sub for $name {
             type Output = Span;
 
@@ -138,20 +142,20 @@ pub struct Now {
 }
 
 impl Now {
-    /// The moment at which both clocks read `micros`.
+    /// Returns the moment at which both clocks read `micros`.
     pub const fn at(micros: u64) -> Self {
         Self { mono: Mono(micros), wall: Wall(micros) }
     }
 
-    /// This moment, or `floor` if that is later. Threads read the clock before they take a lock, so readings reach a
-    /// counter slightly out of order.
+    /// Returns this moment, moved forward to `floor` if `floor` is later. Threads read the clock before they take a
+    /// lock, so readings reach a counter slightly out of order.
     #[inline]
     pub fn not_before(self, floor: Mono) -> Self {
         self + (floor - self.mono)
     }
 
-    /// The moment after this one at which the clocks read `mono` and `wall`. The wall clock may jump forward, but
-    /// never falls behind the monotonic one: setting it back must not open a window again.
+    /// Returns the next moment, given new readings of both clocks. Wall time may jump forward, but always advances at
+    /// least as far as monotonic time, so that setting the clock back cannot reopen a window.
     pub fn followed_by(self, mono: Mono, wall: Wall) -> Self {
         let steady = self.not_before(mono);
         Self { mono: steady.mono, wall: steady.wall.max(wall) }

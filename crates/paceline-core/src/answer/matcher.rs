@@ -1,4 +1,4 @@
-//! A policy's match, by which `count`, `throttled_by` and `halt_on` recognise an answer.
+//! Evaluates a policy's match, by which `count`, `throttled_by` and `halt_on` recognise an answer.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -55,33 +55,33 @@ impl Condition {
 }
 
 impl AnswerMatch {
-    /// Whether an answer with this head could match.
+    /// Returns whether an answer with this head could match.
     pub fn allows(&self, head: AnswerHead) -> bool {
         self.0.iter().any(|condition| condition.allows(head))
     }
 
-    /// The fields of the body that decide whether an answer with this head matches.
+    /// Returns the fields of the body that decide whether an answer with this head matches.
     pub fn pointers(&self, head: AnswerHead) -> impl Iterator<Item = &str> {
         let possible = self.0.iter().filter(move |condition| condition.allows(head));
         possible.flat_map(|condition| &condition.pointers).map(String::as_str)
     }
 
-    /// Whether some answers cannot be matched without their body.
+    /// Returns whether some answers cannot be matched without their body.
     pub fn reads_bodies(&self) -> bool {
         self.0.iter().any(|condition| !condition.pointers.is_empty())
     }
 
-    /// Whether some answers cannot be matched without their headers.
+    /// Returns whether some answers cannot be matched without their headers.
     pub fn reads_headers(&self) -> bool {
         self.0.iter().any(|condition| condition.header.is_some())
     }
 
-    /// Whether the answer matches. `body` must have looked for the [`pointers`](Self::pointers).
+    /// Returns whether the answer matches. `body` must have looked for the [`pointers`](Self::pointers).
     pub fn holds(&self, head: AnswerHead, body: &BodyScanner) -> bool {
         self.0.iter().any(|condition| condition.holds(head, body))
     }
 
-    /// If an answer that begins with `body` matches, the `pause` of the first condition that holds.
+    /// Tests an answer that begins with `body`. Returns the `pause` of the first condition that holds.
     pub fn find(&self, head: AnswerHead, body: &[u8]) -> Option<Span> {
         if !self.allows(head) {
             return None;
@@ -92,7 +92,7 @@ impl AnswerMatch {
     }
 }
 
-/// In plain words: `the status 401 or 403`.
+/// Formats the match in plain words, such as `the status 401 or 403`.
 impl fmt::Display for AnswerMatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0.iter().map(describe).collect::<Vec<_>>().join(", or "))

@@ -1,4 +1,4 @@
-//! Reading an upstream's answer: recognising it by a policy's match, and finding what the request really cost.
+//! Reads an upstream's answer, to recognise it by a policy's match and to find what the request really cost.
 
 mod matcher;
 mod scanner;
@@ -22,12 +22,12 @@ pub struct AnswerHead<'a> {
 }
 
 impl<'a> AnswerHead<'a> {
-    /// The head of `response`.
+    /// Returns the head of `response`.
     pub fn of<B>(response: &'a http::Response<B>) -> Self {
         Self { status: response.status(), headers: response.headers() }
     }
 
-    /// Whether the body is a stream of server-sent events.
+    /// Returns whether the body is a stream of server-sent events.
     pub fn is_event_stream(&self) -> bool {
         let content_type = self.headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
         let media_type = content_type.split(|&byte| byte == b';').next().unwrap_or_default();

@@ -33,7 +33,8 @@ impl BodyScanner {
         Self { json, line: is_event_stream.then_some(Line::Prefix(0)), follows_carriage_return: false }
     }
 
-    /// The last value at `pointer`: a string's text, or the JSON of a number or a Boolean. A container's is empty.
+    /// Returns the last value at `pointer`: a string's text, the JSON of a number or a Boolean, or the empty string for
+    /// an array or an object.
     pub fn value(&self, pointer: &str) -> Option<&str> {
         self.json.wanted.iter().find(|(wanted, _)| wanted == pointer)?.1.as_deref()
     }

@@ -1,4 +1,4 @@
-//! A quota's `settle` and `count`, which turn a reservation into the request's true cost.
+//! Applies a quota's `settle` and `count`, which turn a reservation into the request's true cost.
 
 use http::HeaderName;
 
@@ -22,12 +22,13 @@ pub struct SettleRule {
 }
 
 impl SettleRule {
-    /// Whether some answers cannot be settled without their body.
+    /// Returns whether some answers cannot be settled without their body.
     pub fn reads_bodies(&self) -> bool {
         matches!(self.true_cost, Some(TrueCost::Json(_))) || self.count.as_ref().is_some_and(AnswerMatch::reads_bodies)
     }
 
-    /// The fields of the body that it needs of an answer with this head. With none, it can be settled at once.
+    /// Returns the body fields that the rule needs from an answer with this head. If there are none, the charge can be
+    /// settled at once.
     pub fn pointers(&self, head: AnswerHead) -> Vec<&str> {
         if self.count.as_ref().is_some_and(|count| !count.allows(head)) {
             return Vec::new();
@@ -39,7 +40,7 @@ impl SettleRule {
         pointers
     }
 
-    /// The units to keep of `reserved`. `body` must have looked for the [`pointers`](Self::pointers).
+    /// Returns the units to keep of `reserved`. `body` must have looked for the [`pointers`](Self::pointers).
     ///
     /// A body that was not read to its end never lowers a charge. Otherwise a caller could hang up just before a stream's
     /// last usage, and pay only for what its first event reported.

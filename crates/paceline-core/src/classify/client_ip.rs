@@ -1,4 +1,5 @@
-//! The client's address, behind any proxies that the policy trusts.
+//! Determines the client's address behind trusted proxies. Forwarding headers from any other peer are ignored, because
+//! a client can forge them.
 
 use std::net::IpAddr;
 
@@ -8,12 +9,12 @@ use crate::policy::Server;
 use crate::request::address::parse;
 
 impl Server {
-    /// Whether forwarding headers from `peer` are believed.
+    /// Returns whether forwarding headers from `peer` are trusted.
     pub fn trusts(&self, peer: IpAddr) -> bool {
         self.trusted_proxies.iter().any(|network| network.contains(&peer.to_canonical()))
     }
 
-    /// Walks `X-Forwarded-For` from its end: only what a trusted proxy appended is true.
+    /// Walks `X-Forwarded-For` from the right, and stops at the first address that is not a trusted proxy.
     pub(super) fn client_ip(&self, peer: IpAddr, headers: &HeaderMap) -> IpAddr {
         if !self.trusts(peer) {
             return peer;

@@ -1,4 +1,4 @@
-//! Reading what a request costs a quota that has its own `cost`.
+//! Computes a request's cost for a quota that has its own `cost`.
 
 use http::HeaderName;
 use http::header::CONTENT_LENGTH;
@@ -10,7 +10,7 @@ use crate::request::json::{JsonValue, JsonValues};
 use crate::request::parse_units;
 
 impl Cost {
-    /// The sum of the terms. `json` has what the route's pointers found in the body.
+    /// Returns the sum of the terms. `json` holds the values that the route's pointers found in the body.
     pub(super) fn read(
         &self,
         policy: &Policy,
@@ -28,7 +28,7 @@ impl Cost {
 }
 
 impl CostSource {
-    /// The units of one term, or `None` if the request lacks it.
+    /// Returns the units of one term, or `None` if the request lacks the term's source.
     fn read(&self, policy: &Policy, facts: &Facts, json: Option<&JsonValues>) -> Result<Option<u32>, Problem<'static>> {
         let at = |pointer| json.map_or(&JsonValue::Absent, |values| values.at(pointer));
         let units = match self {
@@ -66,9 +66,10 @@ fn in_header(name: &HeaderName, facts: &Facts) -> Result<Option<u32>, Problem<'s
     }
 }
 
-/// A body that declares its length is not read for this, and so may be of any size.
+/// Returns the size of the body. A body with a `Content-Length` need not be buffered, and so may be of any size.
 fn body_size(policy: &Policy, facts: &Facts) -> Result<u64, Problem<'static>> {
-    // Compression would buy more quota from an owner. A caller's own estimate may as well be low.
+    // On the owner's side, compression would let a caller evade the quota. On the caller's side, a low estimate is
+    // harmless.
     if policy.side == Side::Owner {
         super::refuse_compressed(facts.head)?;
     }

@@ -1,4 +1,4 @@
-//! Who is calling: from a request's credential to its account.
+//! Authenticates a request, by mapping its credential to an account.
 
 use base64::Engine;
 use bytes::Bytes;
@@ -11,6 +11,7 @@ use crate::policy::{ANONYMOUS, Auth, Route};
 use crate::problem::{Problem, ProblemKind};
 use crate::request::credential::{LENIENT_BASE64, digest, digest_name};
 
+/// The headers that are searched for a credential, in order, when there is no policy to name the header.
 static COMMON_CREDENTIAL_HEADERS: [HeaderName; 8] = [
     AUTHORIZATION,
     HeaderName::from_static("x-api-key"),
@@ -22,35 +23,35 @@ static COMMON_CREDENTIAL_HEADERS: [HeaderName; 8] = [
     HeaderName::from_static("x-goog-api-key"),
 ];
 
-/// Whom a request is from.
+/// The account that a request comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Account {
     /// The name in `[accounts]`, or a digest of the key.
     pub name: CompactString,
-    /// Whom its counters are held against.
+    /// The owner whose key budget pays for the account's counters.
     pub owner: Owner,
 }
 
 impl Account {
-    /// The account called `name`. It is `proven` if its credential is known to be good.
+    /// Creates the account called `name`. The account is `proven` if its credential is known to be valid.
     pub fn new(name: impl Into<CompactString>, proven: bool) -> Self {
         let name = name.into();
         Self { owner: Owner::named(&name, proven), name }
     }
 
-    /// The account of requests without a credential.
+    /// Returns the account of requests without a credential.
     pub fn anonymous() -> Self {
         Self::new(CompactString::const_new(ANONYMOUS), true)
     }
 
-    /// Whether there was no credential.
+    /// Returns whether the request had no credential.
     pub fn is_anonymous(&self) -> bool {
         self.name == ANONYMOUS
     }
 }
 
 impl Auth {
-    /// The header that carries the credential of a request with these `headers`.
+    /// Returns the header that carries the credential of a request with these `headers`.
     pub fn header_in(&self, headers: &HeaderMap) -> Option<&HeaderName> {
         if self.detects_header {
             COMMON_CREDENTIAL_HEADERS.iter().find(|name| headers.contains_key(*name))
@@ -59,7 +60,7 @@ impl Auth {
         }
     }
 
-    /// The request's credential; `None` if it has none and needs none.
+    /// Returns the request's credential, or `None` if the request has none and needs none.
     pub fn credential<'r>(
         &self,
         route: &Route,
@@ -82,7 +83,7 @@ impl Auth {
         }
     }
 
-    /// The account that a credential belongs to; `None` if `[accounts]` lacks it.
+    /// Returns the account that a credential belongs to, or `None` if `[accounts]` is in use and lacks the credential.
     pub fn account(&self, credential: &HeaderValue) -> Option<Account> {
         let digest = digest(credential.as_bytes(), self.header.as_ref() == Some(&AUTHORIZATION));
         if self.accounts.is_empty() {
@@ -91,28 +92,31 @@ impl Auth {
         self.accounts.get(&digest).map(|name| Account::new(name.clone(), true))
     }
 
-    /// The name that a credential's account has while the policy gives it none.
+    /// Returns the digest-based name that a credential's account has when the policy does not name the account.
     pub fn default_name(&self, credential: &HeaderValue) -> CompactString {
         digest_name(&digest(credential.as_bytes(), self.header.as_ref() == Some(&AUTHORIZATION)))
     }
 
-    /// For each key in `[accounts]`, its [`Auth::default_name`] and the name that the policy gives its account.
+    /// Yields, for each key in `[accounts]`, the key's [`Auth::default_name`] and the name of its account in the
+    /// policy.
     pub fn given_names(&self) -> impl Iterator<Item = (CompactString, CompactString)> {
         self.accounts.iter().map(|(digest, name)| (digest_name(digest), name.clone()))
     }
 
-    /// Whether a credential is known to be good as soon as it has an account.
+    /// Returns whether accounts come from `[accounts]` or `auth.lookup`, in which case having an account proves a
+    /// credential.
     pub fn names_accounts(&self) -> bool {
         !self.accounts.is_empty() || self.lookup.is_some()
     }
 
-    /// The `auth.verify` call for the credential in `headers`.
+    /// Builds the `auth.verify` request for the credential in `headers`.
     pub fn verification(&self, headers: &HeaderMap) -> Option<Request<Bytes>> {
         let ((method, uri), name) = self.verify.as_ref().zip(self.header.as_ref())?;
         Request::builder().method(method).uri(uri).header(name, headers.get(name)?).body(Bytes::new()).ok()
     }
 
-    /// The value of `header` that carries `key`. A bare key in `Authorization` takes the scheme of the value `like`.
+    /// Builds the value of `header` that carries `key`. In `Authorization`, a bare key gets the same scheme as the
+    /// value `like`, or `Bearer` if `like` is `None`.
     pub fn header_value(header: &HeaderName, key: &str, like: Option<&HeaderValue>) -> Option<HeaderValue> {
         if header != AUTHORIZATION || key.contains(' ') {
             return key.try_into().ok();
@@ -129,7 +133,7 @@ impl Auth {
         text.try_into().ok()
     }
 
-    /// Who sent a request. `find` is [`Auth::account`], or a cache in front of it.
+    /// Returns the account that sent a request. `find` is [`Auth::account`], or a cache in front of that method.
     pub fn identify(
         &self,
         route: &Route,

@@ -1,4 +1,6 @@
-//! From a request to a claim: its route, its account, its keys' values, its costs, and the limits of its plans.
+//! Classifies a request under a policy: finds its route, reads its keys and costs, and resolves its plans.
+//!
+//! The result is a [`Classified`] request, from which the claims to enforce and to pace are built.
 
 mod client_ip;
 mod cost;
@@ -28,29 +30,30 @@ use crate::request::path;
 pub struct Facts<'r> {
     /// The request's head, with the path that the upstream will see.
     pub head: &'r Parts,
-    /// The body, if all of it is in hand. It should have been read if the route [needs it](Route::needs_body).
+    /// The body, if it is fully buffered. The caller must buffer the body if the route [needs it](Route::needs_body).
     pub body: Option<&'r [u8]>,
-    /// Who sent it.
+    /// The account that sent the request.
     pub account: &'r Account,
-    /// The other end of the connection.
+    /// The address of the connection's peer.
     pub peer: Option<IpAddr>,
 }
 
 /// A request, reduced to what the policy cares about.
 #[derive(Clone, Debug)]
 pub struct Classified<'p> {
-    /// The policy that it was read under.
+    /// The policy that classified the request.
     pub policy: &'p Policy,
-    /// Its route.
+    /// The request's route.
     pub route: &'p Route,
-    /// Who answers for its counters.
+    /// The owner whose key budget pays for the request's counters.
     pub owner: Owner,
     /// The values of the route's keys. An absent optional key has none.
     pub values: SmallVec<[(KeyIndex, CompactString); 3]>,
-    /// What it costs each quota that has its own `cost`, by the quota's place in the policy.
+    /// The index of each quota that has its own `cost`, with the request's cost for that quota.
     pub costs: Vec<(usize, u32)>,
 }
 
+/// Rejects a request whose `Content-Encoding` is anything but `identity`.
 fn refuse_compressed(head: &Parts) -> Result<(), Problem<'static>> {
     if head.headers.get_all(CONTENT_ENCODING).iter().any(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity")) {
         return Err(Problem::new(ProblemKind::UnsupportedEncoding, "This route cannot take a compressed body."));
@@ -58,12 +61,13 @@ fn refuse_compressed(head: &Parts) -> Result<(), Problem<'static>> {
     Ok(())
 }
 
+/// Returns the 413 for a body that is needed but was too large to buffer.
 fn body_too_large(policy: &Policy) -> Problem<'static> {
     Problem::new(ProblemKind::TooLarge, format!("This route takes a body of at most {} bytes.", policy.server.max_body))
 }
 
 impl Policy {
-    /// The route of a request.
+    /// Returns the route of a request. A CORS preflight always gets the preflight route.
     pub fn route(&self, method: &Method, path: &str, headers: &HeaderMap) -> Result<&Route, Problem<'static>> {
         let found = self.router.find(method, path)?;
         if method == Method::OPTIONS
@@ -75,7 +79,7 @@ impl Policy {
         Ok(found.map_or(self.unmatched(), |index| &self.routes[index]))
     }
 
-    /// The `queue` whose `status_at` this request asks for, and the id in the path.
+    /// If the request asks for a queued message's status, returns the route's queue settings and the message id.
     pub fn status_route(&self, method: &Method, path: &str) -> Option<(&Queueing, CompactString)> {
         let index = Some(&self.status_router).filter(|_| method == Method::GET)?.find(method, path).ok()??;
         let queueing = self.routes[index].queue.as_ref()?;
@@ -84,12 +88,13 @@ impl Policy {
         Some((queueing, CompactString::from_utf8_lossy(path::Segments::of(path).ok()?.get(position)?)))
     }
 
-    /// The route of a request that was checked when it came.
+    /// Returns the route of a stored request, whose path was validated on arrival.
     pub fn route_of_stored(&self, method: &Method, path: &str) -> &Route {
         self.router.find(method, path).ok().flatten().map_or(self.unmatched(), |index| &self.routes[index])
     }
 
-    /// A stored request under today's policy. If that has gained a key, all stored requests share one value of it.
+    /// Classifies a stored request under the current policy. If the policy has gained a required key since, all stored
+    /// requests share the empty value of that key.
     pub fn reclassify(
         &self,
         method: &Method,
@@ -118,19 +123,20 @@ impl Policy {
         }
     }
 
-    /// The quota that sets a route's pace: the first of its `pace` that has limits.
+    /// Returns the quota that sets a route's rate, which is the first quota in its `pace` that has limits.
     pub fn rate_quota(&self, route: &Route) -> Option<&Quota> {
         route.pace.iter().map(|&quota| &self.quotas[quota]).find(|quota| !quota.base.limits.is_empty())
     }
 
-    /// The bytes of a body that must be understood, not just passed on. `body` is `None` if it is not all in hand.
+    /// Returns the body for parsing. Fails if the body is compressed, or if `body` is `None` because it was too large
+    /// to buffer.
     pub fn readable_body<'b, B: ?Sized>(&self, head: &Parts, body: Option<&'b B>) -> Result<&'b B, Problem<'static>> {
         refuse_compressed(head)?;
         body.ok_or_else(|| body_too_large(self))
     }
 
-    /// Reads the route's keys and costs. Where the request cannot give those that only shadow quotas use, it goes on
-    /// without them.
+    /// Reads the route's keys and costs from a request. If reading fails, it is retried without the keys and costs that
+    /// only shadow quotas use, because a shadow quota must never cause a refusal.
     pub fn classify<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
         self.classify_strictly(route, facts).or_else(|problem| match &route.without_shadow_keys {
             Some(route) => self.classify_strictly(route, facts),
@@ -138,6 +144,7 @@ impl Policy {
         })
     }
 
+    /// Reads the route's keys and costs, and fails if any is invalid or a required one is missing.
     fn classify_strictly<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
         let mut values = SmallVec::new();
         let in_body = match &route.json {
@@ -170,7 +177,7 @@ impl Policy {
         Ok(classified)
     }
 
-    /// The plan of one value of a key, and who gave it: `None` stands for `[assign]`.
+    /// Returns the plan of one value of a key, and the plan's source. A source of `None` stands for `[assign]`.
     pub fn plan<'a>(&'a self, key: KeyIndex, value: &str, plans: &'a Plans) -> Option<(&'a str, Option<Source>)> {
         let key = &self.keys[key];
         let given = |source| plans.get(source, &key.name, value).map(|plan| (plan, Some(source)));
@@ -178,7 +185,8 @@ impl Policy {
         given(Source::Operator).or_else(assigned).or_else(|| given(Source::Upstream))
     }
 
-    /// The limits of `quota` for the keys' values that `value` gives: the last key whose plan names it wins.
+    /// Returns the limit set of `quota` under the plans of the key values that `value` supplies. If the plans of
+    /// several keys name the quota, the last key in `per` wins.
     pub fn limit_set<'q, 'v>(
         &self,
         quota: &'q Quota,
@@ -195,7 +203,7 @@ impl Policy {
         under_plan.map_or(&quota.base, |(_, limit_set)| limit_set)
     }
 
-    /// The same, for the counter whose keys' values are `joined`.
+    /// Returns the [limit set](Self::limit_set) for the counter whose key is `joined`.
     pub fn limit_set_of_counter<'q>(&self, quota: &'q Quota, joined: &str, plans: &Plans) -> &'q Arc<LimitSet> {
         let value = |key| joined.split(KEY_SEPARATOR).nth(quota.per.iter().position(|&own| own == key)?);
         self.limit_set(quota, value, plans)
@@ -203,23 +211,23 @@ impl Policy {
 }
 
 impl<'p> Classified<'p> {
-    /// The value of one key.
+    /// Returns the value of one key.
     pub fn value(&self, key: KeyIndex) -> Option<&str> {
         self.values.iter().find(|(index, _)| *index == key).map(|(_, value)| value.as_str())
     }
 
-    /// The account's name, if the route counts by it.
+    /// Returns the account's name, if the route counts by it.
     pub fn account(&self) -> Option<&str> {
         self.value(ACCOUNT)
     }
 
-    /// The sender: the values of the keys, besides the account, that the route's rate is counted by.
+    /// Returns the sender, which consists of the values of the rate quota's keys other than the account.
     pub fn sender(&self) -> CompactString {
         let keys = self.policy.rate_quota(self.route).into_iter().flat_map(|quota| &quota.per);
         keys.filter(|&&key| key != ACCOUNT).filter_map(|&key| self.value(key)).join_compact(" ")
     }
 
-    /// The claim on `quotas`: the route's `enforce` or its `pace`.
+    /// Builds the claim on `quotas`, which is the route's `enforce` or `pace` list.
     pub fn claim(&self, quotas: &[usize], plans: &Plans) -> Claim<'p> {
         let mut parts = SmallVec::new();
         for &index in quotas {
@@ -231,7 +239,7 @@ impl<'p> Classified<'p> {
         Claim { owner: self.owner, parts }
     }
 
-    /// What it costs a quota. `None` if that is a shadow quota whose cost could not be read.
+    /// Returns the request's cost for a quota, or `None` for a shadow quota whose cost could not be read.
     fn cost(&self, quota: usize) -> Option<u32> {
         match self.policy.quotas[quota].cost {
             Some(_) => self.costs.iter().find(|(index, _)| *index == quota).map(|&(_, units)| units),
@@ -239,11 +247,13 @@ impl<'p> Classified<'p> {
         }
     }
 
-    /// The change of plan that an advertised limit implies: the key, and the plan or `None` for the base limits.
+    /// Infers a change of plan from a limit that the upstream advertises. Returns the key and the new plan, where a
+    /// plan of `None` means the base limits.
     pub fn plan_advertised(&self, claim: &Claim, advertised: &Advertised) -> Option<(KeyIndex, Option<&'p str>)> {
         let has_limit = |limit_set: &LimitSet| {
             limit_set.limits.iter().any(|l| l.quantity == advertised.quantity && Some(l.period) == advertised.window)
         };
+        // If the advertised scope names a quota in the claim, only that quota is a candidate. Otherwise all are.
         let is_named = |part: &&Part| Some(part.limit_set.name.as_str()) == advertised.scope.as_deref();
         let candidates =
             || claim.parts.iter().filter(|part| is_named(part) || !claim.parts.iter().any(|part| is_named(&part)));
@@ -260,7 +270,7 @@ impl<'p> Classified<'p> {
         })
     }
 
-    /// The values of the quota's keys, joined; `None` if an optional one is absent.
+    /// Joins the values of the quota's keys. Returns `None` if an optional key is absent.
     pub fn counter_key(&self, quota: &Quota) -> Option<CompactString> {
         let mut joined = CompactString::default();
         for (position, &key) in quota.per.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! Reading one key's value from a request.
+//! Reads one key's value from a request, and rejects a value that is ambiguous or too long.
 
 use compact_str::CompactString;
 
@@ -9,6 +9,8 @@ use crate::request::path::Segments;
 use crate::request::{MAX_VALUE, address};
 
 impl Key {
+    /// Returns the key's normalised value, or `None` if the request lacks the key. `from_body` supplies a JSON key's
+    /// value.
     pub(super) fn read(
         &self,
         policy: &Policy,
@@ -43,6 +45,7 @@ impl Key {
         }
     }
 
+    /// Returns the only item of `values`. A repeated key is an error, because the upstream might read either value.
     fn single_value(
         &self,
         mut values: impl Iterator<Item = CompactString>,

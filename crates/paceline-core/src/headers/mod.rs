@@ -1,4 +1,4 @@
-//! The `RateLimit` headers: writing ours, and reading an upstream's.
+//! Writes paceline's rate-limit headers, and reads an upstream's rate-limit headers and a caller's preferences.
 
 mod prefer;
 mod read;
@@ -9,7 +9,7 @@ pub use prefer::RequestPreferences;
 pub use read::{Advertised, Budget, Report};
 pub use write::write;
 
-/// The set of headers that tells callers where they stand.
+/// The set of headers that reports the limit status to callers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Dialect {
@@ -25,7 +25,8 @@ pub enum Dialect {
 const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
-/// What follows the prefix in the name of a rate-limit header of any dialect: `-remaining`, or nothing.
+/// Returns the suffix of a rate-limit header's name in any dialect, such as `-remaining` or the empty string. Returns
+/// `None` for any other header.
 fn field_of(name: &HeaderName) -> Option<&str> {
     let name = name.as_str();
     let field = ["ratelimit", "x-ratelimit", "x-rate-limit"].iter().find_map(|prefix| name.strip_prefix(prefix))?;

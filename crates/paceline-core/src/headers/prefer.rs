@@ -1,4 +1,4 @@
-//! What a caller's own headers ask of the pacer.
+//! Parses the `Priority` and `Prefer` headers, with which a caller controls how its request is paced and queued.
 
 use http::header::Entry;
 use http::{HeaderMap, HeaderName, HeaderValue};
@@ -11,7 +11,7 @@ static PREFER: HeaderName = HeaderName::from_static("prefer");
 const WAIT: &[u8] = b"wait";
 const RESPOND_ASYNC: &[u8] = b"respond-async";
 
-/// A request's `Priority` (RFC 9218) and `Prefer` (RFC 7240). What is malformed is ignored, as both require.
+/// A request's `Priority` (RFC 9218) and `Prefer` (RFC 7240). Malformed values are ignored, as both RFCs require.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RequestPreferences {
     /// `Priority: u=N`, from 0, the most urgent, to 7.
@@ -23,12 +23,12 @@ pub struct RequestPreferences {
 }
 
 impl RequestPreferences {
-    /// The urgency on a route with `queue`, unless the request names another.
+    /// The default urgency on a route with `queue`.
     pub const QUEUED_URGENCY: u8 = 5;
 
     /// Reads a request's headers.
     pub fn read(headers: &HeaderMap) -> Self {
-        // Few requests have either, and this costs less than a look-up of each.
+        // Few requests have either header, and one scan of the names costs less than two look-ups.
         if !headers.keys().any(|name| name == PRIORITY || name == PREFER) {
             return Self::default();
         }
@@ -48,7 +48,8 @@ impl RequestPreferences {
         preferences
     }
 
-    /// Takes `wait` and `respond-async` out of `Prefer`, since the queue has met them. The others are the upstream's.
+    /// Removes `wait` and `respond-async` from `Prefer`, because the queue has applied them. The other preferences are
+    /// left for the upstream.
     pub fn remove_met(headers: &mut HeaderMap) {
         let Entry::Occupied(entry) = headers.entry(&PREFER) else { return };
         let lines: Vec<HeaderValue> = entry.remove_entry_mult().1.collect();
@@ -64,7 +65,7 @@ impl RequestPreferences {
     }
 }
 
-/// The items of a `Prefer` line. A comma inside a quoted string separates nothing.
+/// Splits a `Prefer` line into preferences. A comma inside a quoted string is not a separator.
 fn split_preferences(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
     let mut is_quoted = false;
     let mut is_escaped = false;
@@ -76,7 +77,8 @@ fn split_preferences(line: &HeaderValue) -> impl Iterator<Item = &[u8]> {
     line.as_bytes().split(is_separator).map(<[u8]>::trim_ascii).filter(|item| !item.is_empty())
 }
 
-/// The name and value of a preference, and then of its parameters: callers often write `respond-async; wait=10`.
+/// Yields the name and value of a preference, and then those of its parameters. Parameters are included because callers
+/// often write `respond-async; wait=10`.
 fn pairs(preference: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     preference.split(|&byte| byte == b';').map(|pair| {
         let mut halves = pair.splitn(2, |&byte| byte == b'=').map(<[u8]>::trim_ascii);

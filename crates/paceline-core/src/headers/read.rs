@@ -1,4 +1,6 @@
-//! What an upstream's headers say about its limits, in any dialect. A malformed field is ignored on its own.
+//! Parses an upstream's rate-limit headers in every common dialect, so that the pacer can learn the upstream's limits.
+//!
+//! A malformed field is ignored, and does not affect the other fields.
 
 use std::time::UNIX_EPOCH;
 
@@ -14,11 +16,11 @@ use crate::time::{Span, Wall};
 /// Everything that one response says about limits.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    /// The least time before the next request.
+    /// The minimum wait before the next request.
     pub retry_after: Option<Span>,
     /// What is left of the upstream's limits.
     pub budgets: Vec<Budget>,
-    /// The limits that it publishes.
+    /// The limits that the upstream advertises.
     pub limits: Vec<Advertised>,
 }
 
@@ -27,7 +29,7 @@ pub struct Report {
 pub struct Budget {
     /// The units left.
     pub remaining: u64,
-    /// The time until there are more.
+    /// The time until more units are available.
     pub reset: Option<Span>,
     /// The limit's size.
     pub quantity: Option<u64>,
@@ -44,21 +46,24 @@ pub struct Advertised {
     pub quantity: u32,
     /// The period, or `None` for a limit on requests in flight.
     pub window: Option<Span>,
-    /// The quota that it belongs to.
+    /// The quota that the limit belongs to.
     pub scope: Option<CompactString>,
     pub(crate) algorithm: Option<Algorithm>,
     pub(crate) burst: Option<u32>,
+    /// The policy's name, by which an item of `RateLimit` refers to this limit.
     name: Option<CompactString>,
 }
 
-/// More items than any real API sends. It bounds the work that a response can cause.
+/// The most items that are read from one field. The limit bounds the work that a response can cause.
 const MAX_ITEMS: usize = 16;
 
-/// A `Reset` or a `Retry-After` of this or more is a date: 2001 in epoch seconds, and 31 years as a delay.
+/// The smallest `Reset` or `Retry-After` that is read as a timestamp. This value is the year 2001 in epoch seconds, but
+/// 31 years as a delay.
 const EPOCH_FLOOR: Span = Span::secs(1_000_000_000);
 
 impl Report {
-    /// Reads a response's headers. Dates are judged against its `Date`, or else against `now`.
+    /// Reads a response's headers. Timestamps are measured from the response's `Date`, or else from `now`. A cached
+    /// response yields an empty report, because its numbers are stale.
     pub fn read(headers: &HeaderMap, now: Wall) -> Self {
         let mut report = Self::default();
         let has_fields = headers.keys().any(|name| field_of(name).is_some());
@@ -76,7 +81,7 @@ impl Report {
         report
     }
 
-    /// Draft 06 and the `X-` dialects: a header for each number.
+    /// Reads draft 06 and the `X-` dialects, which have a header for each number.
     fn read_separate_fields(&mut self, headers: &HeaderMap, sent_at: Wall) {
         let field = |wanted| headers.iter().filter(move |(name, _)| field_of(name) == Some(wanted)).map(|(_, v)| v);
         let reset_after = field("-reset-after").find_map(seconds);
@@ -86,7 +91,7 @@ impl Report {
         }
     }
 
-    /// `RateLimit`: a dictionary in draft 07, and a list of named items from draft 08 on.
+    /// Reads `RateLimit`, which is a dictionary in draft 07 and a list of named items from draft 08 on.
     fn read_combined_field(&mut self, field: &[u8]) {
         for item in items(field) {
             let number = |names: [&str; 2]| names.iter().find_map(|name| parameter(&item.params, name));
@@ -105,13 +110,13 @@ impl Report {
         }
     }
 
-    /// Adds a budget, with what the policy of the same name or number says about it.
+    /// Adds a budget, completed from the advertised limit with the same name or, without a name, the same quantity.
     fn push_budget(&mut self, remaining: u64, reset: Option<Span>, quantity: Option<u64>, name: Option<&str>) {
         let policy = self.limits.iter().find(|policy| match name {
             Some(_) => policy.name.as_deref() == name,
             None => Some(policy.quantity.into()) == quantity,
         });
-        // Places in flight come back when requests end, not when time passes.
+        // In-flight units are released when requests end, so a concurrency limit has no reset time.
         let reset = reset.filter(|_| policy.is_none_or(|policy| policy.window.is_some()));
         self.budgets.push(Budget {
             remaining,
@@ -123,6 +128,7 @@ impl Report {
     }
 }
 
+/// Parses one item of `RateLimit-Policy`. Limits in units other than requests are ignored.
 fn advertised(item: &Item) -> Option<Advertised> {
     let word = |name: &str| item.params.get(name).and_then(text);
     let name = text(&item.bare_item);
@@ -144,16 +150,17 @@ fn advertised(item: &Item) -> Option<Advertised> {
     })
 }
 
-/// The quota in a policy's name, such as `management_api.3600s`.
+/// Returns the quota part of a policy's name, such as `management_api` in `management_api.3600s`.
 fn scope_of(name: &str) -> CompactString {
     name.split('.').next().unwrap_or(name).into()
 }
 
-/// Every line of a field, as one.
+/// Joins the lines of a field with commas.
 fn joined(headers: &HeaderMap, name: &HeaderName) -> Vec<u8> {
     headers.get_all(name).iter().map(HeaderValue::as_bytes).take(MAX_ITEMS).collect::<Vec<_>>().join(&b","[..])
 }
 
+/// Parses a structured-field list, and skips any inner lists.
 fn items(field: &[u8]) -> Vec<Item> {
     let list = Parser::new(field).parse::<List>().unwrap_or_default();
     let item = |entry| if let ListEntry::Item(item) = entry { Some(item) } else { None };
@@ -172,13 +179,14 @@ fn parameter(parameters: &Parameters, name: &str) -> Option<u64> {
     integer(parameters.get(name)?)
 }
 
-/// A whole number, before any parameters or further items.
+/// Parses the number at the start of a value, and ignores any parameters or further items.
 fn count(value: &HeaderValue) -> Option<u64> {
     let first = value.to_str().ok()?.split([',', ';']).next()?;
     decimal(first).map(|number| number as u64)
 }
 
-/// The time from `sent_at` to what a header names: a delay, seconds or milliseconds since the epoch, or an HTTP date.
+/// Returns the time to wait after `sent_at`. The header may hold a delay, seconds or milliseconds since the epoch, or
+/// an HTTP date.
 fn delay(value: &HeaderValue, sent_at: Wall) -> Option<Span> {
     match seconds(value) {
         Some(millis) if millis.0 / 1_000 >= EPOCH_FLOOR.0 => Some(Wall(millis.0 / 1_000) - sent_at),
@@ -192,7 +200,8 @@ fn seconds(value: &HeaderValue) -> Option<Span> {
     decimal(value.to_str().ok()?).map(|seconds| Span((seconds * 1e6).ceil() as u64))
 }
 
-/// Digits with an optional fraction: no sign, exponent or `inf`. Too many digits saturate in the caller's cast.
+/// Parses digits with an optional fraction, and rejects a sign, an exponent or `inf`. A huge number saturates in the
+/// caller's cast.
 fn decimal(text: &str) -> Option<f64> {
     let text = text.trim();
     text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?

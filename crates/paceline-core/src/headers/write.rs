@@ -1,4 +1,6 @@
-//! Telling a caller where it stands.
+//! Writes a decision's limit status to the response headers, in the configured dialect.
+//!
+//! This code runs for every enforced request, so small numbers and the `RateLimit-Policy` header are cached.
 
 use std::fmt::Write;
 use std::sync::LazyLock;
@@ -24,7 +26,7 @@ static X_RATELIMIT: [HeaderName; 3] = [
     HeaderName::from_static("x-ratelimit-reset"),
 ];
 
-/// Adds a decision to a response's headers. If the upstream put its own there, only the tighter set stays.
+/// Adds a decision to a response's headers. If the upstream sent rate-limit headers too, only the tighter set is kept.
 pub fn write(
     headers: &mut HeaderMap,
     dialect: Dialect,
@@ -59,7 +61,7 @@ pub fn write(
     }
 }
 
-/// Removes the upstream's headers, unless they are tighter than ours.
+/// Removes the upstream's rate-limit headers, unless they are tighter than `ours`. Returns whether they were removed.
 #[cold]
 fn remove_upstream_headers(headers: &mut HeaderMap, ours: &LimitStatus, now: Wall) -> bool {
     let report = Report::read(headers, now);
@@ -74,13 +76,15 @@ fn remove_upstream_headers(headers: &mut HeaderMap, ours: &LimitStatus, now: Wal
     true
 }
 
-/// `RateLimit-Policy` for a claim of one quota, unless two of its limits have the same quantity.
+/// Renders `RateLimit-Policy` for a claim of one quota. Returns `None` if two limits have the same quantity, because
+/// the header can then depend on the decision.
 fn cacheable_policy(limit_set: &LimitSet, dialect: Dialect) -> Option<HeaderValue> {
     let limits = &limit_set.limits;
     let has_duplicates = limits.iter().enumerate().any(|(i, a)| limits[..i].iter().any(|b| a.quantity == b.quantity));
     (!has_duplicates).then(|| render_policy(dialect, limits.iter().map(|limit| (limit_set, limit))))
 }
 
+/// Returns `RateLimit-Policy`, which lists the limits of every quota that is not in shadow mode.
 fn policy(dialect: Dialect, limit_sets: &[&LimitSet], limit_status: &LimitStatus) -> HeaderValue {
     let cache = &limit_status.limit_set.policy_headers[usize::from(dialect == Dialect::Draft10)];
     if limit_sets.len() == 1
@@ -91,7 +95,8 @@ fn policy(dialect: Dialect, limit_sets: &[&LimitSet], limit_status: &LimitStatus
     let mut listed: SmallVec<[(&LimitSet, &Limit); 8]> = SmallVec::new();
     for &limit_set in limit_sets.iter().filter(|limit_set| !limit_set.shadow) {
         for limit in &limit_set.limits {
-            // Draft 06 ties `RateLimit-Limit` to a policy by its number, so the one reported wins among equals.
+            // Draft 06 matches `RateLimit-Limit` to a policy by quantity, so each quantity is listed once, and the
+            // reported limit takes precedence.
             match listed.iter_mut().find(|(_, other)| dialect == Dialect::Draft06 && other.quantity == limit.quantity) {
                 Some(duplicate) if std::ptr::eq(limit, limit_status.limit()) => *duplicate = (limit_set, limit),
                 Some(_) => {}
@@ -133,7 +138,7 @@ fn write_item(
     write!(out, ";algorithm={};level={};scope={}", limit.algorithm.name(), limit_set.level, limit_set.name)
 }
 
-/// The quota's name, with as much after a dot as it takes to tell its limits apart.
+/// Returns a limit's name in draft 10, which is the quota's name plus any suffix needed to tell its limits apart.
 fn policy_name(limit_set: &LimitSet, limit: &Limit) -> String {
     let name = &limit_set.name;
     let same_period = limit_set.limits.iter().filter(|other| other.period == limit.period).count();
@@ -145,7 +150,8 @@ fn policy_name(limit_set: &LimitSet, limit: &Limit) -> String {
     }
 }
 
-/// Nearly all are up to 10,000, and those are slices of one text, which takes no allocation.
+/// Formats a number. Nearly all numbers are at most 10,000, and those are sliced from a static table without
+/// allocating.
 fn number(number: u64) -> HeaderValue {
     static TEXT: LazyLock<String> = LazyLock::new(|| (0..=10_000).map(|number| format!("{number:5}")).collect());
     let start = usize::try_from(number).map_or(usize::MAX, |number| number.saturating_mul(5));

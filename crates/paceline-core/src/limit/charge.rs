@@ -1,8 +1,8 @@
-//! Changing a charge after it was made, which is what makes it a reservation.
+//! Amends a charge after it was made, which is what lets a charge serve as a reservation.
 //!
-//! Every charge expires: a fixed window ends, a sliding window moves past it, and a bucket refills it. A bucket is taken to
-//! refill its oldest units first. Only what has not expired can be given back, or a late refund would free units that
-//! other requests have taken since.
+//! Every charge expires: a fixed window ends, a sliding window moves past the charge, and a bucket refills it. A bucket
+//! is assumed to refill its oldest units first. Only unexpired units can be refunded, or a late refund would free units
+//! that other requests have taken since.
 
 use smallvec::SmallVec;
 
@@ -15,7 +15,7 @@ pub const MAX_DEBT: Span = Span::secs(366 * 86_400);
 /// What must be remembered of one charge on one limit, to amend it later.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Charge {
-    /// The index of the claim's part that it was made for.
+    /// The index of the claim's part that the charge was made for.
     pub part: usize,
     /// The limit.
     pub limit: Limit,
@@ -27,7 +27,7 @@ pub struct Charge {
 pub type Charges = SmallVec<[Charge; 2]>;
 
 impl Charge {
-    /// For a sliding window, the time under which the charge is in the log.
+    /// Returns the charge's timestamp in the log, if the limit is a sliding window.
     pub fn logged_at(&self) -> Option<Mono> {
         (self.limit.algorithm == super::Algorithm::SlidingWindow).then(|| self.expires - self.limit.period)
     }

@@ -1,7 +1,7 @@
-//! The usage of one limit by one key.
+//! Implements each algorithm's counter, which tracks the usage of one limit by one key.
 //!
-//! A counter holds what was *used*, never what is left, and does not know the limit's quantity. That is why usage
-//! keeps its meaning when the quantity is edited or a plan changes.
+//! A counter stores what was *used*, never what is left, and does not store the limit's quantity. Usage therefore keeps
+//! its meaning when the quantity is edited or a plan changes.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,25 +9,26 @@ use super::log::Log;
 use super::{Algorithm, Limit};
 use crate::time::{Mono, Now, Span};
 
-/// The state of one limit for one key. Call [`Counter::advance`] before asking it anything.
+/// The state of one limit for one key. Call [`Counter::advance`] before any query or charge.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the variants describe their fields")]
 pub enum Counter {
     /// A free slot.
     #[default]
     Unused,
-    /// `used` is in units × microseconds of the period, so that a microsecond refills exactly `quantity` of them
-    /// and nothing is ever rounded.
+    /// A token bucket, last refilled at `at`. `used` is in fixed point, scaled by the period in microseconds, so that
+    /// each microsecond subtracts exactly `quantity` and nothing is ever rounded.
     Bucket { seconds: u32, used: u64, at: Mono },
-    /// `used` units until `ends`.
+    /// A fixed window with `used` units, which resets at `ends`.
     Window { seconds: u32, used: u64, ends: Mono },
-    /// Each charge of the last period.
+    /// A sliding window, with a log of the charges in the last period.
     Sliding { seconds: u32, log: Box<Log> },
-    /// `used` units that have not been released.
+    /// A concurrency limit, with `used` units that have not been released.
     InFlight { used: u64 },
 }
 
 impl Counter {
+    /// Creates a counter for `limit` with nothing used.
     pub(crate) fn fresh(limit: &Limit) -> Self {
         let seconds = limit.seconds();
         match limit.algorithm {
@@ -38,7 +39,7 @@ impl Counter {
         }
     }
 
-    /// The algorithm and period, which tell a key's counters apart.
+    /// Returns the algorithm and period, which identify a counter among a key's counters. A free slot has neither.
     #[inline]
     pub(super) fn algorithm_and_period(&self) -> Option<(Algorithm, Span)> {
         let (algorithm, seconds) = match *self {
@@ -55,13 +56,13 @@ impl Counter {
         self.algorithm_and_period().map_or(Span::ZERO, |(_, period)| period)
     }
 
-    /// Whether it has the algorithm and period of `limit`.
+    /// Returns whether this counter has the algorithm and period of `limit`.
     #[inline]
     pub fn counts(&self, limit: &Limit) -> bool {
         self.algorithm_and_period() == Some((limit.algorithm, limit.period))
     }
 
-    /// Gives back what time has restored.
+    /// Advances the counter to `now`, by refilling a bucket, starting a new window or expiring old charges.
     #[inline(always)]
     pub fn advance(&mut self, limit: &Limit, now: Now) {
         match self {
@@ -78,7 +79,7 @@ impl Counter {
         }
     }
 
-    /// How long until `cost` units fit: zero if they do now.
+    /// Returns the time until `cost` units fit, which is zero if they fit now and [`Span::FOREVER`] if they never will.
     #[inline(always)]
     pub fn wait(&self, limit: &Limit, cost: u32, now: Mono) -> Span {
         let Some(max_used) = limit.capacity.checked_sub(cost).map(u64::from) else { return Span::FOREVER };
@@ -95,7 +96,7 @@ impl Counter {
         }
     }
 
-    /// Uses `cost` units.
+    /// Adds `cost` units to the usage, without checking that they fit.
     #[inline(always)]
     pub fn charge(&mut self, limit: &Limit, cost: u32, now: Mono) {
         let cost = u64::from(cost);
@@ -107,7 +108,7 @@ impl Counter {
         }
     }
 
-    /// The whole units that fit now.
+    /// Returns the whole units that fit now.
     #[inline(always)]
     pub fn remaining(&self, limit: &Limit) -> u32 {
         let used = match self {
@@ -119,7 +120,7 @@ impl Counter {
         u64::from(limit.capacity).saturating_sub(used) as u32
     }
 
-    /// How long until it is whole again.
+    /// Returns the time until the limit is full again.
     #[inline(always)]
     pub fn reset(&self, limit: &Limit, now: Mono) -> Span {
         match self {
@@ -131,7 +132,7 @@ impl Counter {
         }
     }
 
-    /// A copy, without the charges that have left a sliding window.
+    /// Returns a copy without the charges that have left a sliding window.
     pub fn without_expired(&self, now: Mono) -> Self {
         let mut copy = self.clone();
         if let Self::Sliding { seconds, log } = &mut copy {
@@ -140,7 +141,8 @@ impl Counter {
         copy
     }
 
-    /// What a journal must add, if it has everything before `since`. Requests in flight end with the process.
+    /// Returns the entry to append to a journal that is complete up to `since`. In-flight units are not saved, because
+    /// the requests end with the process.
     pub(crate) fn changes_since(&self, since: Mono) -> Option<Self> {
         match self {
             Self::Unused | Self::InFlight { .. } => None,
@@ -149,7 +151,8 @@ impl Counter {
         }
     }
 
-    /// Takes over a saved counter of the same shape. `shift` turns a saved time into one of this process.
+    /// Restores a saved counter of the same algorithm and period. `shift` converts a saved time to this process's
+    /// monotonic clock.
     pub(crate) fn restore(&mut self, saved: &Self, shift: impl Fn(Mono) -> Mono, now: Now) {
         match (self, saved) {
             (Self::Sliding { seconds, log }, Self::Sliding { log: later, .. }) => {
@@ -162,7 +165,8 @@ impl Counter {
             }
             (this, &Self::Bucket { seconds, used, at }) => *this = Self::Bucket { seconds, used, at: shift(at) },
             (this, &Self::Window { seconds, used, ends }) => {
-                // If the clock was set back meanwhile, the window runs on to a boundary, so that no short one follows.
+                // If the clock was set back since the save, the window is extended to the next boundary, so that it is
+                // not followed by a short window.
                 let ends = match shift(ends) {
                     ends if ends > now.mono && seconds > 0 => {
                         window_end(Span::secs(seconds.into()), now.not_before(ends - CLOCK_SKEW_TOLERANCE))
@@ -176,10 +180,11 @@ impl Counter {
     }
 }
 
-/// Two processes never agree exactly on how their monotonic clocks relate to the wall clock.
+/// The error that is tolerated in a restored window's end. Two processes never measure exactly the same offset between
+/// the monotonic clock and the wall clock.
 const CLOCK_SKEW_TOLERANCE: Span = Span::millis(100);
 
-/// The first boundary of `period` after `now`.
+/// Returns the first boundary of `period` after `now`.
 #[inline]
 fn window_end(period: Span, now: Now) -> Mono {
     now.mono + Span(period.0 - now.wall.0 % period.0)

@@ -1,4 +1,7 @@
-//! The record of charges that makes a sliding window exact.
+//! Implements the sliding log, which records every charge so that a sliding window is exact.
+//!
+//! The log stores prefix sums in time order. Usage is then one subtraction, and the wait for N units is a binary
+//! search.
 
 use std::collections::VecDeque;
 
@@ -6,9 +9,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::{Mono, Span};
 
-/// Charges in order of time. Each holds a running total, so that "when will N units have left?" is a binary search.
+/// The charges in a sliding window.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Log {
+    /// The time of each charge, and the running total up to and including that charge.
     charges: VecDeque<(Mono, u64)>,
     /// The running total of the charges that have left the window.
     expired: u64,
@@ -19,17 +23,18 @@ impl Log {
         self.charges.back().map_or(self.expired, |&(_, total)| total)
     }
 
-    /// The units in the window.
+    /// Returns the units in the window.
     pub fn used(&self) -> u64 {
         self.total() - self.expired
     }
 
-    /// When the last of them was charged.
+    /// Returns the time of the newest charge.
     pub fn newest(&self) -> Option<Mono> {
         self.charges.back().map(|&(at, _)| at)
     }
 
-    /// The last charge in each stretch of `length`, with the units in the window up to it.
+    /// Downsamples the log. For each interval of `length`, yields the time of the last charge and the units in the
+    /// window up to that charge.
     pub fn in_steps(&self, length: Span) -> impl Iterator<Item = (Mono, u64)> {
         let steps = self.charges.iter().map(move |(at, _)| Some(at.0 / length.0));
         let is_last = steps.clone().zip(steps.skip(1).chain([None])).map(|(own, next)| own != next);
@@ -40,7 +45,7 @@ impl Log {
             .map(|(&(at, total), _)| (at, total - self.expired))
     }
 
-    /// Adds a charge, no earlier than the last.
+    /// Appends a charge. If `at` is not after the newest charge, the units are merged into that charge.
     #[inline(never)]
     pub fn push(&mut self, at: Mono, units: u64) {
         let total = self.total() + units;
@@ -50,9 +55,10 @@ impl Log {
         }
     }
 
-    /// Adds `change` units to the charge that was made `at` that time. It takes a step for each later charge.
+    /// Adds `change` units to the charge that was made at the time `at`. The work is linear in the number of later
+    /// charges.
     pub(super) fn amend(&mut self, at: Mono, change: i64) {
-        // A copy of a shared store's log may have the charge merged into a later one.
+        // In a copy of a shared store's log, the charge may have been merged into a later charge.
         let index = self.charges.partition_point(|&(time, _)| time < at);
         let before = index.checked_sub(1).map_or(self.expired, |previous| self.charges[previous].1);
         if change > 0 && self.charges.get(index).is_none_or(|&(time, _)| time != at) {
@@ -68,6 +74,7 @@ impl Log {
         }
     }
 
+    /// Drops the charges that are at least `period` old.
     #[inline(never)]
     pub(super) fn expire(&mut self, period: Span, now: Mono) {
         while let Some((_, total)) = self.charges.pop_front_if(|(at, _)| *at + period <= now) {
@@ -75,14 +82,15 @@ impl Log {
         }
     }
 
-    /// When the oldest `units` units were all charged.
+    /// Returns the time of the charge that brought the usage in the window up to `units`.
     #[inline(never)]
     pub(super) fn time_of_unit(&self, units: u64) -> Option<Mono> {
         let index = self.charges.partition_point(|&(_, total)| total - self.expired < units);
         self.charges.get(index).map(|&(at, _)| at)
     }
 
-    /// Comes to hold as much as `seen` does, keeping its own times for as much of that as it has.
+    /// Makes the usage equal to that of a shared store's log, while keeping the local timestamps. A shortfall is
+    /// appended as one charge, and an excess is dropped from the oldest charges.
     pub(super) fn sync_usage_with(&mut self, shared: &Self) {
         if let Some(at) = shared.newest().filter(|_| shared.used() > self.used()) {
             self.push(at, shared.used() - self.used());
@@ -91,20 +99,20 @@ impl Log {
         while self.charges.pop_front_if(|(_, total)| *total <= self.expired).is_some() {}
     }
 
-    /// The charges from `since` on.
+    /// Returns a log of the charges made at or after `since`.
     pub(super) fn since(&self, since: Mono) -> Self {
         let first = self.charges.partition_point(|&(at, _)| at < since);
         let expired = first.checked_sub(1).map_or(self.expired, |before| self.charges[before].1);
         Self { charges: self.charges.range(first..).copied().collect(), expired }
     }
 
-    /// Whether any charge came before those that it holds.
+    /// Returns whether any charge preceded the charges in this log.
     pub(crate) fn has_predecessors(&self) -> bool {
         self.expired > 0
     }
 
-    /// Takes on a later part of the same log, moved in time by `shift`. Where the two overlap the later part counts,
-    /// because a charge may have been amended since.
+    /// Appends a later segment of the same log, converting its times with `shift`. Where the two overlap, the later
+    /// segment wins, because a charge may have been amended in between.
     pub(crate) fn append(&mut self, later: &Self, shift: impl Fn(Mono) -> Mono) {
         while self.charges.pop_back_if(|(_, total)| *total > later.expired).is_some() {}
         if self.total() != later.expired {

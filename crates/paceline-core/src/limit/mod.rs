@@ -1,4 +1,7 @@
-//! Limits, and the arithmetic of counting against them.
+//! Defines limits and the algorithms that count against them: token bucket, fixed window, sliding log and concurrency.
+//!
+//! A [`Limit`] is configuration, and a [`Counter`] is the state of one limit for one key. All counting is in integers,
+//! so no rounding error accumulates.
 
 mod charge;
 mod counter;
@@ -17,24 +20,24 @@ pub use usage::Usage;
 
 use crate::time::Span;
 
-/// How a limit counts.
+/// The algorithm that enforces a limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// Holds a burst, and refills steadily.
+    /// Admits a burst, and refills at a steady rate.
     TokenBucket,
-    /// Counts afresh in each period, aligned to UTC.
+    /// Resets the count at the start of each period. Periods are aligned to UTC.
     FixedWindow,
-    /// Never more than the quantity in any stretch of one period.
+    /// Admits at most the quantity in any interval of one period.
     SlidingWindow,
-    /// Counts what has begun and not yet ended.
+    /// Limits concurrency, by counting the requests that have started and not yet finished.
     InFlight,
 }
 
 impl Algorithm {
     pub(crate) const ALL: [Self; 4] = [Self::TokenBucket, Self::FixedWindow, Self::SlidingWindow, Self::InFlight];
 
-    /// The name in policies and headers.
+    /// Returns the name that policies and headers use.
     pub const fn name(self) -> &'static str {
         match self {
             Self::TokenBucket => "token_bucket",
@@ -45,7 +48,7 @@ impl Algorithm {
     }
 }
 
-/// So many units in a period, or at once.
+/// A number of units that is allowed in each period, or concurrently.
 ///
 /// ```
 /// # use paceline_core::limit::Limit;
@@ -55,17 +58,19 @@ impl Algorithm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Limit {
     pub(crate) algorithm: Algorithm,
+    /// The units in one period.
     pub(crate) quantity: u32,
+    /// The burst, which differs from `quantity` only for a token bucket.
     pub(crate) capacity: u32,
     pub(crate) period: Span,
 }
 
-/// Why a limit cannot be used.
+/// The reason why a limit is invalid.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct InvalidLimit(pub(crate) String);
 
-/// A leap year: the longest period that anyone publishes.
+/// The longest period, which is a leap year. No provider publishes a longer period.
 const MAX_PERIOD: Span = Span::secs(366 * 86_400);
 
 impl Limit {
@@ -73,24 +78,25 @@ impl Limit {
         Self { algorithm, quantity, capacity: quantity, period: period.into() }
     }
 
-    /// A bucket of `quantity` units that refills once in each `period`.
+    /// Creates a token bucket of `quantity` units that refills completely in each `period`.
     pub fn token_bucket(quantity: u32, period: Duration) -> Self {
         Self::new(Algorithm::TokenBucket, quantity, period)
     }
 
-    /// `quantity` units in each `period`, aligned to UTC.
+    /// Creates a limit of `quantity` units in each `period`, aligned to UTC.
     pub fn fixed_window(quantity: u32, period: Duration) -> Self {
         Self::new(Algorithm::FixedWindow, quantity, period)
     }
 
-    /// Never more than `quantity` units in any `period`. It keeps 16 bytes for each request in the window.
+    /// Creates a limit of `quantity` units in any interval of length `period`. The counter keeps 16 bytes for each
+    /// request in the window.
     pub fn sliding_window(quantity: u32, period: Duration) -> Self {
         Self::new(Algorithm::SlidingWindow, quantity, period)
     }
 
-    /// At most `quantity` units at once.
+    /// Creates a limit of `quantity` units in flight at once.
     pub fn in_flight(quantity: u32) -> Self {
-        // Nobody knows when a place will free, so callers are told to come back after this "period".
+        // The end of a request cannot be predicted, so this nominal period is the wait that refused callers are given.
         Self::new(Algorithm::InFlight, quantity, Duration::from_secs(1))
     }
 
@@ -104,27 +110,27 @@ impl Limit {
         Self { algorithm, ..self }
     }
 
-    /// How it counts.
+    /// Returns the algorithm.
     pub fn algorithm(&self) -> Algorithm {
         self.algorithm
     }
 
-    /// The units in one period.
+    /// Returns the units in one period.
     pub fn quantity(&self) -> u32 {
         self.quantity
     }
 
-    /// The most units that it admits at once.
+    /// Returns the most units that the limit admits at once.
     pub fn burst(&self) -> u32 {
         self.capacity
     }
 
-    /// The period.
+    /// Returns the period.
     pub fn period(&self) -> Duration {
         self.period.into()
     }
 
-    /// About how long a caller takes to use `units`, starting from a whole limit.
+    /// Estimates how long a paced caller takes to use `units`, starting from a full limit.
     pub fn time_for(&self, units: u64) -> Duration {
         let periods = match self.algorithm {
             Algorithm::InFlight => 0.0,
@@ -137,12 +143,12 @@ impl Limit {
         self.period().mul_f64(periods)
     }
 
-    /// Whether two limits would count on one counter.
+    /// Returns whether two limits would use the same counter, because they have the same algorithm and period.
     pub fn shares_counter_with(&self, other: &Self) -> bool {
         (self.algorithm, self.period) == (other.algorithm, other.period)
     }
 
-    /// The period in seconds, of which it always has a whole number.
+    /// Returns the period in seconds. A valid period is always a whole number of seconds.
     #[inline]
     pub fn seconds(&self) -> u32 {
         (self.period.0 / Span::SECOND.0) as u32
@@ -167,7 +173,7 @@ impl Limit {
     }
 }
 
-/// In plain words: `200 a second (token bucket)`.
+/// Formats the limit in plain words, such as `200 a second (token bucket)`.
 impl fmt::Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.algorithm == Algorithm::InFlight {

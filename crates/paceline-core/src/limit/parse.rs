@@ -1,4 +1,4 @@
-//! Rates and durations as people type them.
+//! Parses rates and durations. The common spellings are accepted, and ambiguous input is rejected.
 
 use std::str::FromStr;
 
@@ -49,13 +49,15 @@ pub fn parse_span(text: &str) -> Option<Span> {
     Some(Span((count * unit.0 as f64).round() as u64))
 }
 
+/// Splits `text` after its leading number, which may contain separators.
 fn split_number(text: &str) -> (&str, &str) {
     let end = text.find(|c: char| !(c.is_ascii_digit() || c.is_whitespace() || ".,_".contains(c)));
     let (number, rest) = text.split_at(end.unwrap_or(text.len()));
     (number.trim(), rest)
 }
 
-/// Separators count only between groups of three digits: `1,5` is one and a half in much of the world.
+/// Parses a whole number. A separator is accepted only before a group of three digits, because `1,5` means one and a
+/// half in much of the world.
 fn parse_count(text: &str) -> Option<u32> {
     let groups: Vec<&str> = text.split(|c: char| c == ',' || c == '_' || c.is_whitespace()).collect();
     groups[1..].iter().all(|group| group.len() == 3).then(|| groups.concat().parse().ok())?

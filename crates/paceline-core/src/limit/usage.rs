@@ -1,13 +1,15 @@
-//! All the counters of one key under one quota, kept together so that a decision costs one look-up.
+//! Groups all the counters of one key under one quota, so that a decision costs one table look-up.
 
 use super::{Charge, Charges, Counter, Limit};
 use crate::time::{Mono, Now};
 
-/// One key's counters. Those of limits that no longer apply stay behind the others, in case the plan comes back.
+/// The counters of one key. The counter of a limit that no longer applies is kept after the active counters, in case
+/// the key returns to its earlier plan.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Usage(Slots);
 
-/// A `SmallVec` would spend eight more bytes a key on its length.
+/// Inline storage for two counters, which spills to the heap. A `SmallVec` would spend eight more bytes for each key on
+/// its length.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Slots {
     Inline([Counter; 2]),
@@ -27,7 +29,7 @@ impl FromIterator<Counter> for Usage {
 }
 
 impl Usage {
-    /// The counters. After [`Usage::advance`], they begin with those of its limits, in order.
+    /// Returns the counters. After [`Usage::advance`], the first counters correspond to the given limits, in order.
     #[inline]
     pub fn counters(&self) -> &[Counter] {
         match &self.0 {
@@ -44,7 +46,7 @@ impl Usage {
         }
     }
 
-    /// Lines the counters up with `limits`, and brings them up to `now`.
+    /// Puts the counters in the order of `limits`, and advances them to `now`.
     #[inline(always)]
     pub fn advance(&mut self, limits: &[Limit], now: Now) {
         let aligned = self.counters().iter().zip(limits).take_while(|(counter, limit)| counter.counts(limit)).count();
@@ -54,6 +56,7 @@ impl Usage {
         self.counters_mut().iter_mut().zip(limits).for_each(|(counter, limit)| counter.advance(limit, now));
     }
 
+    /// Moves each limit's counter to the limit's index, and creates any counter that is missing.
     #[cold]
     fn align_with(&mut self, limits: &[Limit]) {
         for (index, fresh) in limits.iter().map(Counter::fresh).enumerate() {
@@ -66,7 +69,7 @@ impl Usage {
         }
     }
 
-    /// The slot of the counter that has the shape of `like`, or else a free one.
+    /// Returns the slot of the counter with the same algorithm and period as `like`, or else a free slot.
     fn slot_for(&mut self, like: &Counter) -> usize {
         let find = |wanted| self.counters().iter().position(|counter| counter.algorithm_and_period() == wanted);
         if let Some(slot) = find(like.algorithm_and_period()).or_else(|| find(None)) {
@@ -78,7 +81,7 @@ impl Usage {
         self.counters().len() - 1
     }
 
-    /// Adds to `charges` those that have just been made on `limits`, for a claim's `part`.
+    /// Appends to `charges` a record of each charge that has just been made on `limits` for a claim's `part`.
     #[inline]
     pub fn note_charges(&self, part: usize, limits: &[Limit], now: Mono, charges: &mut Charges) {
         for (limit, counter) in limits.iter().zip(self.counters()) {
@@ -88,7 +91,7 @@ impl Usage {
         }
     }
 
-    /// Adds `change` units to an earlier charge. Returns when that limit's counter is whole again.
+    /// Adds `change` units to an earlier charge. Returns the time at which the charged limit is full again.
     pub fn amend(&mut self, charge: &Charge, change: i64, now: Now) -> Mono {
         self.advance(&[charge.limit], now);
         let counter = &mut self.counters_mut()[0];
@@ -96,7 +99,7 @@ impl Usage {
         now.mono + counter.reset(&charge.limit, now.mono)
     }
 
-    /// Gives back `cost` units that were in flight.
+    /// Releases `cost` units that were in flight.
     pub fn release(&mut self, cost: u32) {
         for counter in self.counters_mut() {
             if let Counter::InFlight { used } = counter {
@@ -105,7 +108,8 @@ impl Usage {
         }
     }
 
-    /// Copies what a shared store holds. Units in flight stay this node's own, and grow by `held`.
+    /// Copies the usage from a shared store. The in-flight count is not copied: it stays local to this node, and grows
+    /// by `in_flight`.
     pub fn follow(&mut self, shared: &Self, in_flight: u64) {
         for counter in shared.counters() {
             let slot = self.slot_for(counter);
@@ -118,18 +122,18 @@ impl Usage {
         }
     }
 
-    /// Whether any unit is in flight.
+    /// Returns whether any unit is in flight.
     pub fn is_busy(&self) -> bool {
         self.counters().iter().any(|counter| matches!(counter, Counter::InFlight { used: 1.. }))
     }
 
-    /// When the last of its fixed windows ends.
+    /// Returns the latest end of any fixed window.
     pub fn last_window_end(&self) -> Mono {
         let end = |counter: &Counter| if let Counter::Window { ends, .. } = *counter { ends } else { Mono(0) };
         self.counters().iter().map(end).max().unwrap_or_default()
     }
 
-    /// Forgets all that was used, except what is still in flight.
+    /// Resets all usage, except for the units that are still in flight.
     pub fn clear(&mut self) {
         for counter in self.counters_mut() {
             if !matches!(counter, Counter::InFlight { .. }) {
@@ -138,12 +142,12 @@ impl Usage {
         }
     }
 
-    /// What a journal must add, if it has everything before `since`.
+    /// Returns the entries to append to a journal that is complete up to `since`.
     pub fn changes_since(&self, since: Mono) -> impl Iterator<Item = Counter> {
         self.counters().iter().filter_map(move |counter| counter.changes_since(since))
     }
 
-    /// Replays a change from a journal. `shift` turns a saved time into one of this process.
+    /// Replays a journal entry. `shift` converts a saved time to this process's monotonic clock.
     pub fn restore(&mut self, saved: &Counter, shift: impl Fn(Mono) -> Mono, now: Now) {
         let slot = self.slot_for(saved);
         self.counters_mut()[slot].restore(saved, shift, now);

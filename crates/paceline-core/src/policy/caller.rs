@@ -1,17 +1,19 @@
-//! The provider's policy, as its callers must read it.
+//! Adapts a provider's policy for a caller, so that one file can describe both sides of an API. The limits that the
+//! provider enforces are the limits that a caller paces to.
 
 use super::{Policy, Route};
 use crate::time::Span;
 
-/// Whose side a policy is read from.
+/// The side from which a policy is interpreted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
-    /// The API's owner, who refuses.
+    /// The API's owner, who refuses excess requests.
     Owner,
-    /// A caller, who waits.
+    /// A caller of the API, who delays excess requests.
     Caller,
 }
 
+/// The policy for an API whose limits must be learned.
 const UNKNOWN_API: &str = r#"
 auth.header = "Authorization"
 upstream.idempotency = "upstream"
@@ -20,7 +22,7 @@ routes."/*".pace = ["upstream"]
 "#;
 
 impl Policy {
-    /// What the provider enforces, a caller paces.
+    /// Converts to the caller's side, by moving each route's `enforce` quotas to the front of its `pace`.
     #[must_use]
     pub fn for_caller(mut self) -> Self {
         for Route { enforce, pace, .. } in &mut self.routes {
@@ -30,20 +32,22 @@ impl Policy {
         Self { side: Side::Caller, ..self }
     }
 
-    /// The policy as one side reads it.
+    /// Returns the policy as `side` interprets it.
     #[must_use]
     pub fn read_by(self, side: Side) -> Self {
         if side == Side::Caller { self.for_caller() } else { self }
     }
 
-    /// For the caller of an API whose limits are unknown: one quota for each credential, learned from the responses.
+    /// Returns a caller's policy for an API whose limits are unknown. Each credential has one quota, whose limits are
+    /// learned from the responses.
     pub fn learning() -> Self {
         let mut policy = Self::parse("built-in", UNKNOWN_API, &|_| None).expect("a test loads it");
         policy.auth.detects_header = true;
         policy.for_caller()
     }
 
-    /// How long a request waits for turns. A gateway's clients do not expect to wait long.
+    /// Returns the longest that a request waits for a turn. The owner's default is shorter, because a gateway's clients
+    /// do not expect to wait.
     pub fn max_wait(&self) -> Span {
         self.upstream.max_wait.unwrap_or(Span::secs(if self.side == Side::Owner { 5 } else { 30 }))
     }

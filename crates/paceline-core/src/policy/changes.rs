@@ -1,8 +1,10 @@
-//! What an operator should know about a change of policy or of mode.
+//! Detects the effects of a reload or of a mode that an operator might not expect, such as counters that restart or
+//! settings that cannot take effect.
 
 use super::{CLIENT_IP, Policy, Quota};
 use crate::limit::Limit;
 
+/// Iterates over a quota's base limits and its limits under every plan.
 fn all_limits(quota: &Quota) -> impl Iterator<Item = &Limit> {
     [&quota.base]
         .into_iter()
@@ -11,7 +13,8 @@ fn all_limits(quota: &Quota) -> impl Iterator<Item = &Limit> {
 }
 
 impl Policy {
-    /// What putting this policy in place of `old` does not do that one might expect it to.
+    /// Returns the warnings for replacing `old` with this policy: counters that restart, and settings that need a
+    /// restart.
     pub fn warnings_after(&self, old: &Self) -> Vec<String> {
         let old_quotas: ahash::HashMap<&str, &Quota> =
             old.quotas.iter().map(|quota| (quota.base.name.as_str(), quota)).collect();
@@ -40,7 +43,7 @@ impl Policy {
         warnings
     }
 
-    /// The quotas that a cluster would keep in other shards than under `old`, where they start afresh.
+    /// Returns the quotas whose shard key differs from that in `old`. In a cluster, their counters restart from zero.
     pub fn resharded_since<'p>(&'p self, old: &Self) -> impl Iterator<Item = &'p str> + use<'p> {
         let before: ahash::HashMap<_, _> = old.quotas.iter().map(|old| (old.base.id, old.base.shard_key)).collect();
         let has_moved =
@@ -48,7 +51,8 @@ impl Policy {
         self.quotas.iter().filter(has_moved).map(|quota| quota.base.name.as_str())
     }
 
-    /// Why it cannot be used to answer another proxy's questions, which come with no body and have no end to wait for.
+    /// Returns the reasons why the policy cannot serve another proxy's forward-auth requests. Such a request has no
+    /// body, and paceline sees neither the upstream's answer nor the end of the request.
     pub fn obstacles_to_deciding(&self) -> Vec<String> {
         let mut obstacles = Vec::new();
         for route in self.declared_routes() {
@@ -73,13 +77,14 @@ impl Policy {
         obstacles
     }
 
-    /// Whether giving `plan` to a value of `key` does what the plan says.
+    /// Returns whether assigning `plan` to a value of `key` would take effect.
     pub fn plan_applies_to(&self, plan: &str, key: super::KeyIndex) -> bool {
         can_apply(plan, key, &self.quotas)
     }
 }
 
-/// An empty plan says "the base limits", and so applies to any key.
+/// Returns whether `plan` changes a quota that is counted by `key`. An empty plan means the base limits, and so applies
+/// to any key.
 pub(super) fn can_apply(plan: &str, key: super::KeyIndex, quotas: &[Quota]) -> bool {
     let mut changed = quotas.iter().filter(|quota| quota.plans.iter().any(|(name, _)| name == plan)).peekable();
     changed.peek().is_none() || changed.any(|quota| quota.per.contains(&key))

@@ -1,4 +1,4 @@
-//! A quota's `cost`: the units that a request reserves, as a sum of terms.
+//! Defines a quota's `cost`, which is the number of units that a request reserves, as a sum of terms.
 
 use std::fmt;
 
@@ -30,13 +30,13 @@ pub(crate) enum CostSource {
 }
 
 impl Cost {
-    /// The sum of the terms that are the same for every request.
+    /// Returns the sum of the terms that are the same for every request.
     pub(crate) fn fixed(&self) -> u32 {
         let units = |term: &CostTerm| if let CostSource::Fixed(units) = term.source { units } else { 0 };
         self.0.iter().map(units).fold(0, u32::saturating_add)
     }
 
-    /// The cost of a stored request that was accepted before its quota had this `cost`.
+    /// Returns the cost of a stored request that was accepted before its quota had this `cost`.
     pub(crate) fn assumed(&self) -> u32 {
         self.0.iter().filter_map(|term| term.default).fold(self.fixed(), u32::saturating_add).max(1)
     }

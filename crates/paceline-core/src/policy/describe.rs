@@ -1,4 +1,4 @@
-//! A policy in plain words, for `paceline check`.
+//! Describes a policy in plain words, for `paceline check`.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -6,7 +6,7 @@ use super::{Policy, Quota, Route};
 use crate::answer::TrueCost;
 use crate::claim::LimitSet;
 
-/// Each route with its limits.
+/// Lists each route with its limits, and then any unused quotas and the authentication in force.
 impl Display for Policy {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         for route in self.declared_routes() {

@@ -1,4 +1,4 @@
-//! Collects everything that is wrong with a policy, and shows each fault at its line.
+//! Collects all the errors in a policy, and renders each with its source line, as a compiler does.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -10,26 +10,27 @@ use annotate_snippets::{AnnotationKind, Level, Origin, Renderer, Snippet};
 #[error("{0}")]
 pub struct PolicyError(String);
 
-/// A stretch of the policy's text or, with `in_preset`, of its preset's.
+/// A byte range in the policy's text or, if `in_preset` is set, in the preset's text.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Location {
     pub in_preset: bool,
     pub bytes: Range<usize>,
-    /// The line may hold a credential, and so is not quoted.
+    /// Whether the line may hold a credential, and so must not be quoted.
     pub is_sensitive: bool,
 }
 
-/// A text, and what to call it.
+/// A source text, and its name in error messages.
 #[derive(Clone, Copy)]
 pub(super) struct SourceFile<'a> {
     pub name: &'a str,
     pub text: &'a str,
 }
 
+/// The errors found so far. The `RefCell` lets every `Field` record errors through a shared reference.
 #[derive(Default)]
 pub(super) struct Diagnostics(RefCell<Vec<(Location, String)>>);
 
-/// A file that is no policy at all has a fault on every line.
+/// The most errors that are shown. A file that is not a policy at all has an error on every line.
 const MAX_SHOWN: usize = 100;
 
 impl Diagnostics {
@@ -41,6 +42,7 @@ impl Diagnostics {
         self.0.borrow().is_empty()
     }
 
+    /// Renders the errors in source order, without duplicates.
     pub fn into_error(self, policy: SourceFile, preset: SourceFile) -> PolicyError {
         let mut errors = self.0.into_inner();
         errors.sort_by_key(|(location, _)| (location.in_preset, location.bytes.start));
@@ -66,7 +68,7 @@ fn render(location: &Location, message: &str, SourceFile { name, text }: SourceF
     Renderer::plain().render(&[report])
 }
 
-/// The fix for `name` not being one of `known`: the likeliest typo, or else the choices.
+/// Suggests a fix for a `name` that is not in `known`: the most similar known name, or else the list of choices.
 pub(super) fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let mut known: Vec<&str> = known.into_iter().take(1_000).collect();
     known.sort_unstable();

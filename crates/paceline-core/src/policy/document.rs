@@ -1,7 +1,7 @@
-//! A TOML document that remembers where each value came from.
+//! Represents a TOML document as a tree that keeps the source location of each value.
 //!
-//! Deserialising into structs would stop at the first fault. Reading through [`Field`] records a fault and carries
-//! on, so that one run shows them all.
+//! Deserialising into structs would stop at the first error. A [`Field`] records an error and carries on, so that one
+//! run reports all errors.
 
 use std::ops::RangeInclusive;
 
@@ -13,6 +13,7 @@ use crate::claim::{NAME_SYNTAX, is_name};
 use crate::limit::parse_span;
 use crate::time::Span;
 
+/// A value in the document, with its name. The items of a list have the list's name.
 pub(super) struct Node {
     name: String,
     name_location: Location,
@@ -22,14 +23,17 @@ pub(super) struct Node {
 
 enum Value {
     Text(String),
+    /// An integer, or `None` if the integer is negative or too large.
     Integer(Option<u64>),
     Boolean(bool),
     List(Vec<Node>),
     Table(Vec<Node>),
+    /// A float or a date, which no setting accepts.
     Other,
 }
 
 impl Node {
+    /// Parses `text`, and records its syntax errors in `diagnostics`.
     pub fn parse(text: &str, in_preset: bool, diagnostics: &Diagnostics) -> Self {
         let (table, errors) = DeTable::parse_recoverable(text);
         let location = Location { in_preset, ..Location::default() };
@@ -61,7 +65,8 @@ impl Node {
         Self { name, name_location, location, value }
     }
 
-    /// Lays `over` on this table. Below `depth` levels of tables, an entry replaces its namesake whole.
+    /// Merges `overrides` into this table. Tables are merged down to `depth` levels, and a deeper entry replaces the
+    /// entry of the same name entirely.
     pub fn overlay(&mut self, overrides: Node, depth: usize) {
         match (&mut self.value, overrides.value) {
             (Value::Table(entries), Value::Table(new_entries)) if depth > 0 => {
@@ -82,7 +87,7 @@ impl Node {
     }
 }
 
-/// A value being read. A method that returns `None` has recorded why.
+/// A typed accessor for one node. When a conversion fails, the method records an error and returns `None`.
 #[derive(Clone, Copy)]
 pub(super) struct Field<'d> {
     node: &'d Node,
@@ -94,23 +99,24 @@ impl<'d> Field<'d> {
         &self.node.name
     }
 
-    /// Records a fault at the value.
+    /// Records an error at the value, and returns `None`.
     pub fn fail<T>(self, message: impl Into<String>) -> Option<T> {
         self.diagnostics.add(&self.node.location, message);
         None
     }
 
-    /// Records a fault at the name.
+    /// Records an error at the name, and returns `None`.
     pub fn fail_name<T>(self, message: impl Into<String>) -> Option<T> {
         self.diagnostics.add(&self.node.name_location, message);
         None
     }
 
+    /// Records that the value must be `what`, and returns `None`.
     pub fn expected<T>(self, what: &str) -> Option<T> {
         self.fail(format!("`{}` must be {what}", self.name()))
     }
 
-    /// The entries of a table whose names are the user's.
+    /// Iterates over the entries of a table. Any other value is an error.
     pub fn entries(self) -> impl Iterator<Item = Self> {
         let entries = match &self.node.value {
             Value::Table(entries) => entries,
@@ -119,7 +125,7 @@ impl<'d> Field<'d> {
         entries.iter().map(|node| node.read(self.diagnostics))
     }
 
-    /// Checks that this is a table with no fields but the `known`.
+    /// Checks that the value is a table, and that all its fields are among `known`.
     pub fn deny_unknown_fields(self, known: &[&str]) -> Self {
         for unknown in self.entries().filter(|entry| !known.contains(&entry.name())) {
             let fix = suggest(unknown.name(), known.iter().copied());
@@ -128,18 +134,19 @@ impl<'d> Field<'d> {
         self
     }
 
+    /// Returns an optional field of a table. No error is recorded.
     pub fn get(self, name: &str) -> Option<Self> {
         let Value::Table(entries) = &self.node.value else { return None };
         entries.iter().find(|entry| entry.name == name).map(|node| node.read(self.diagnostics))
     }
 
-    /// A field that must be there. `example` is a value for it.
+    /// Returns a required field. `example` is the value that the error message suggests.
     pub fn require(self, name: &str, example: &str) -> Option<Self> {
         self.get(name)
             .or_else(|| self.is_table().then(|| self.fail_name(format!("this needs `{name} = {example}`")))?)
     }
 
-    /// The items of a list. A lone value counts as a list of one.
+    /// Returns the items of a list. A lone value counts as a list of one.
     pub fn items(self) -> impl Iterator<Item = Self> {
         let items = if let Value::List(items) = &self.node.value { items } else { std::slice::from_ref(self.node) };
         items.iter().map(|node| node.read(self.diagnostics))
@@ -149,12 +156,12 @@ impl<'d> Field<'d> {
         if let Value::Text(text) = &self.node.value { Some(text) } else { self.expected("a string, in quotes") }
     }
 
-    /// A string or a number, as text.
+    /// Reads a string or an integer as text.
     pub fn text_or_integer(self) -> Option<String> {
         if let Value::Integer(Some(n)) = self.node.value { Some(n.to_string()) } else { self.text().map(Into::into) }
     }
 
-    /// A string, a number or a Boolean, as text.
+    /// Reads a string, an integer or a Boolean as text.
     pub fn scalar(self) -> Option<String> {
         if let Value::Boolean(flag) = self.node.value { Some(flag.to_string()) } else { self.text_or_integer() }
     }
@@ -167,7 +174,7 @@ impl<'d> Field<'d> {
         matches!(self.node.value, Value::Text(_))
     }
 
-    /// The items of a list that must have some. `what` describes one.
+    /// Iterates over a list that must not be empty. `what` describes an item, for the error message.
     pub fn non_empty_items(self, what: &str) -> impl Iterator<Item = Self> + use<'d> {
         if self.items().next().is_none() {
             self.expected::<()>(&format!("at least one {what}"));
@@ -175,7 +182,7 @@ impl<'d> Field<'d> {
         self.items()
     }
 
-    /// A string that `parse` accepts. `what` describes one.
+    /// Reads a string and converts it with `parse`. `what` describes a valid string, for the error message.
     pub fn parsed<T>(self, what: &str, parse: impl FnOnce(&'d str) -> Option<T>) -> Option<T> {
         let parsed = if let Value::Text(text) = &self.node.value { parse(text) } else { None };
         parsed.or_else(|| self.expected(what))
@@ -200,6 +207,7 @@ impl<'d> Field<'d> {
         self.parsed("a duration such as \"30s\", \"24h\" or \"7 days\"", |text| parse_span(text).filter(plausible))
     }
 
+    /// Reads a positive number of bytes, given as an integer or as a string with a unit.
     pub fn size(self) -> Option<usize> {
         if let Value::Integer(_) = self.node.value {
             return self.positive_integer().map(|bytes| bytes as usize);
@@ -220,22 +228,23 @@ impl<'d> Field<'d> {
         })
     }
 
+    /// Reads a string that must be a name in `choices`, and returns the corresponding value.
     pub fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Option<T> {
         let index = self.one_of(self.name(), choices.iter().map(|(name, _)| *name))?;
         Some(choices[index].1)
     }
 
-    /// The place of this string among `names`, which are of the `kind`.
+    /// Returns the index of this string in `names`. `kind` says what the names are, for the error message.
     pub fn one_of<'n>(self, kind: &str, names: impl Iterator<Item = &'n str> + Clone) -> Option<usize> {
         index_of(kind, self.text()?, names).map_or_else(|message| self.fail(message), Some)
     }
 
-    /// The place of this entry's name among `names`, which are of the `kind`.
+    /// Returns the index of this entry's name in `names`. `kind` says what the names are, for the error message.
     pub fn name_among<'n>(self, kind: &str, names: impl Iterator<Item = &'n str> + Clone) -> Option<usize> {
         index_of(kind, self.name(), names).map_or_else(|message| self.fail_name(message), Some)
     }
 
-    /// The entry's name, or a stand-in if it is not a valid one.
+    /// Returns the entry's name. An invalid name is recorded as an error, and replaced with a placeholder.
     pub fn identifier(self) -> &'d str {
         if is_name(self.name()) { self.name() } else { self.fail_name(NAME_SYNTAX).unwrap_or("invalid") }
     }

@@ -1,4 +1,5 @@
-//! A key: a value that requests are counted by, and how its spellings are made one.
+//! Defines keys, which are the values that requests are counted by, and normalises their values so that all spellings
+//! of a value share one counter.
 
 use std::fmt;
 
@@ -12,7 +13,7 @@ use crate::request::credential::{digest, digest_name};
 use crate::request::json::Pointer;
 use crate::request::{DIGEST_PREFIX, address, phone};
 
-/// A key's place in [`Policy::keys`](super::Policy::keys).
+/// A key's index in [`Policy::keys`](super::Policy::keys).
 pub type KeyIndex = usize;
 /// The built-in key `account`.
 pub const ACCOUNT: KeyIndex = 0;
@@ -22,16 +23,18 @@ pub const CLIENT_IP: KeyIndex = 1;
 /// A value that requests are counted by.
 #[derive(Debug)]
 pub struct Key {
-    /// Its name.
+    /// The key's name.
     pub name: String,
     pub(crate) source: KeySource,
-    /// How its values are made comparable.
+    /// The normalisation that is applied to the key's values.
     pub format: KeyFormat,
+    /// Whether a request may lack the key. The quotas that use the key then do not apply.
     pub(crate) optional: bool,
     /// Plan names by value, from `[assign]`.
     pub(crate) assigned: HashMap<CompactString, CompactString>,
 }
 
+/// The part of a request that a key's value is read from.
 #[derive(Debug)]
 pub(crate) enum KeySource {
     Account,
@@ -42,10 +45,10 @@ pub(crate) enum KeySource {
     Json(Vec<Pointer>),
 }
 
-/// How a key's values are made comparable.
+/// The normalisation that is applied to a key's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyFormat {
-    /// As it is.
+    /// Text, which is used unchanged.
     Text,
     /// A phone number in any common spelling.
     Phone,
@@ -54,7 +57,7 @@ pub enum KeyFormat {
 }
 
 impl Key {
-    /// The value that counters have for `raw`, as a request gives it.
+    /// Normalises a value that was read from a request.
     pub(crate) fn normalise(&self, raw: CompactString) -> CompactString {
         let normalised = match self.format {
             KeyFormat::Text => None,
@@ -68,7 +71,7 @@ impl Key {
             .unwrap_or_else(|| if raw.contains(KEY_SEPARATOR) { raw.replace(KEY_SEPARATOR, " ").into() } else { raw })
     }
 
-    /// The value that counters have for `text`, as an operator types it.
+    /// Normalises a value that an operator typed, so that it equals the value in the counters.
     pub fn canonical(&self, text: &str) -> CompactString {
         match &self.source {
             _ if self.format == KeyFormat::Secret && text.starts_with(DIGEST_PREFIX) => text.into(),

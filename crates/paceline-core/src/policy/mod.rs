@@ -1,4 +1,6 @@
-//! The policy: an API's keys, quotas, plans and routes, checked and ready to use.
+//! Defines the policy, which describes an API's keys, quotas, plans and routes.
+//!
+//! A [`Policy`] exists only after its whole file has been validated, and its cross-references are resolved to indexes.
 
 mod caller;
 mod changes;
@@ -34,7 +36,7 @@ use crate::headers::RequestPreferences;
 use crate::request::json::PointerTree;
 use crate::request::router::Router;
 
-/// A checked policy.
+/// A validated policy.
 #[derive(Debug)]
 pub struct Policy {
     /// `[server]`.
@@ -59,23 +61,23 @@ pub struct Policy {
     pub plans: Vec<String>,
     /// `[routes]`, then the two routes that count nothing: for unmatched requests, and for CORS preflights.
     pub routes: Vec<Route>,
-    /// Whose side it is read from.
+    /// The side from which the policy is interpreted.
     pub side: Side,
-    /// Each `reply` that a queued route has.
+    /// The distinct `reply` settings of the queued routes.
     queued_replies: Vec<Option<&'static str>>,
-    /// `[metrics] sender`: the key whose values have series of their own.
+    /// The key whose values get their own metric series, from `[metrics] sender`.
     pub sender_label: Option<KeyIndex>,
     pub(crate) router: Router,
-    /// Finds the queued route whose `status_at` a path is.
+    /// The router that maps each `status_at` path to its queued route.
     pub(crate) status_router: Router,
 }
 
 /// A named set of limits, counted for each combination of its keys' values.
 #[derive(Debug)]
 pub struct Quota {
-    /// The keys.
+    /// The keys that the quota is counted by.
     pub per: Vec<KeyIndex>,
-    /// Whether a caller counts it for all of its accounts together, as a limit on a phone number needs.
+    /// Whether a caller shares the quota's counters among all its accounts, as a limit on a phone number requires.
     pub across_accounts: bool,
     /// What a request reserves, in place of its route's `cost`.
     pub cost: Option<Cost>,
@@ -88,38 +90,40 @@ pub struct Quota {
 /// What happens to the requests that match a pattern.
 #[derive(Clone, Debug)]
 pub struct Route {
-    /// Its place in [`Policy::routes`].
+    /// The route's index in [`Policy::routes`].
     pub index: usize,
     /// The pattern, as the policy spells it.
     pub pattern: String,
-    /// The quotas that refuse, as places in [`Policy::quotas`].
+    /// The quotas that refuse excess requests, as indexes into [`Policy::quotas`].
     pub enforce: Vec<usize>,
-    /// The quotas that hold back.
+    /// The quotas that delay excess requests, as indexes into [`Policy::quotas`].
     pub pace: Vec<usize>,
-    /// How its requests are queued.
+    /// The queue settings, if the route queues its requests.
     pub queue: Option<Queueing>,
     /// The units that one request takes of a quota that has no `cost` of its own.
     pub cost: u32,
-    /// Whether a credential is needed, where the policy has any.
+    /// Whether a request needs a credential, if the policy has `[auth]`.
     pub auth: bool,
-    /// Whether sending a request twice is harmless, if the method is not to decide.
+    /// Whether sending a request twice is harmless. With `None`, the method decides.
     pub(crate) idempotent: Option<bool>,
     /// Whether a request that the upstream throttled certainly had no effect.
     pub retry_throttled: bool,
-    /// The keys that its quotas use.
+    /// The keys that the route's quotas and `ordered_by` use.
     pub(crate) keys: Vec<KeyIndex>,
     /// For each segment of the pattern, the parameter's name.
     pub(crate) parameters: Vec<Option<String>>,
-    /// The quotas whose own `cost` is read from its requests.
+    /// The quotas that have their own `cost`, which is read from each request.
     pub(crate) costed_quotas: Vec<usize>,
     /// Whether one of those costs follows the size of the body.
     counts_body_bytes: bool,
+    /// The pointers to read from the JSON body, if there are any.
     pub(crate) json: Option<PointerTree>,
     /// The same route without the keys and costs that only shadow quotas use.
     pub(crate) without_shadow_keys: Option<Box<Route>>,
 }
 
 impl Route {
+    /// Creates a route with no quotas and default settings.
     fn uncounted(index: usize, pattern: &str, auth: bool) -> Self {
         Self {
             index,
@@ -140,33 +144,33 @@ impl Route {
         }
     }
 
-    /// Whether sending a request twice is harmless.
+    /// Returns whether sending a request twice is harmless.
     pub fn is_idempotent(&self, method: &Method) -> bool {
         self.idempotent.unwrap_or(is_idempotent(method))
     }
 
-    /// The urgency of a request, which on a route with `queue` is low by default.
+    /// Returns the urgency of a request. The default is 3, as in RFC 9218, and is less urgent on a route with `queue`.
     pub fn urgency(&self, preferences: RequestPreferences) -> u8 {
         preferences.urgency.unwrap_or(if self.queue.is_some() { RequestPreferences::QUEUED_URGENCY } else { 3 })
     }
 
-    /// Whether it queues or paces its requests.
+    /// Returns whether the route queues or paces its requests.
     pub fn holds_back(&self) -> bool {
         self.queue.is_some() || !self.pace.is_empty()
     }
 
-    /// Whether a key or a cost is in the JSON body.
+    /// Returns whether a key or a cost is in the JSON body.
     pub fn parses_body(&self) -> bool {
         self.json.is_some()
     }
 
-    /// Whether the body of a request with these `headers` must be read before the request is decided.
+    /// Returns whether the body of a request with these `headers` must be read before the request is decided.
     pub fn needs_body(&self, headers: &HeaderMap) -> bool {
         self.parses_body() || self.counts_body_bytes && !headers.contains_key(CONTENT_LENGTH)
     }
 }
 
-/// Whether sending a request with `method` twice is harmless, unless its route says otherwise.
+/// Returns whether sending a request with `method` twice is harmless, unless its route says otherwise.
 pub fn is_idempotent(method: &Method) -> bool {
     [Method::GET, Method::HEAD, Method::PUT, Method::DELETE].contains(method)
 }
@@ -174,36 +178,37 @@ pub fn is_idempotent(method: &Method) -> bool {
 /// A route's `queue`.
 #[derive(Clone, Debug)]
 pub struct Queueing {
-    /// The provider whose shape the answer has, if it is not paceline's own 202.
+    /// The provider whose response format is imitated. With `None`, the reply is paceline's own 202.
     pub reply: Option<&'static str>,
-    /// The path at which a message is shown, with `{id}` in it.
+    /// The path at which a message's status can be read. The path contains `{id}`.
     pub status_at: Option<String>,
-    /// The key whose equal values go one at a time.
+    /// The ordering key. Messages with the same value of this key are sent one at a time, in order.
     pub ordered_by: Option<KeyIndex>,
 }
 
 impl Policy {
-    /// Reads a policy. `name` is what errors call the text, and `env` looks up environment variables.
+    /// Parses and validates a policy. `name` is the file name in error messages, and `env` looks up environment
+    /// variables.
     pub fn parse(name: &str, text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Self, PolicyError> {
         read::policy(name, text, env)
     }
 
-    /// The key called `name`.
+    /// Returns the index of the key called `name`.
     pub fn key(&self, name: &str) -> Option<KeyIndex> {
         self.keys.iter().position(|key| key.name == name)
     }
 
-    /// Whether any request can be queued.
+    /// Returns whether any request can be queued.
     pub fn may_queue(&self) -> bool {
         self.side == Side::Caller || !self.queued_replies.is_empty()
     }
 
-    /// Whether any route answers for its queue in the shape of `provider`.
+    /// Returns whether any queued route replies in the format of `provider`.
     pub fn replies_as(&self, provider: &str) -> bool {
         self.side == Side::Owner && self.queued_replies.contains(&Some(provider))
     }
 
-    /// The JSON pointers of the keys that hold a phone number.
+    /// Returns the JSON pointers of the keys that hold a phone number.
     pub fn phone_pointers(&self) -> Vec<String> {
         let phones = self.keys.iter().filter(|key| key.format == KeyFormat::Phone);
         let pointers =
@@ -211,17 +216,17 @@ impl Policy {
         pointers.map(ToString::to_string).collect()
     }
 
-    /// The routes that the policy spells out.
+    /// Returns the routes that are declared in `[routes]`.
     pub fn declared_routes(&self) -> &[Route] {
         &self.routes[..self.routes.len() - 2]
     }
 
-    /// The route of requests that match no other.
+    /// Returns the route for requests that match no declared route.
     pub fn unmatched(&self) -> &Route {
         &self.routes[self.routes.len() - 2]
     }
 
-    /// The route that needs no credential and counts nothing.
+    /// Returns the route for CORS preflights, which needs no credential and counts nothing.
     pub fn preflight(&self) -> &Route {
         &self.routes[self.routes.len() - 1]
     }

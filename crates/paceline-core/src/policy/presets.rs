@@ -1,4 +1,5 @@
-//! The built-in policies and error bodies. They are data, and this list is all that the core knows of any provider.
+//! Embeds the built-in policies and error templates. Presets are data, and these lists are all that the core knows
+//! about any provider.
 
 /// Each preset's name and text.
 pub const PRESETS: &[(&str, &str)] = &[
@@ -9,10 +10,10 @@ pub const PRESETS: &[(&str, &str)] = &[
 /// The name and the template of each provider's shape for `[responses] errors`.
 pub(super) const ERROR_TEMPLATES: &[(&str, &str)] = &[("ycloud", include_str!("../../presets/errors/ycloud.toml"))];
 
-/// The providers in whose shape the gateway can answer for a queued request.
+/// The providers whose response format the gateway can imitate for a queued request.
 pub(super) const QUEUED_REPLIES: &[&str] = &["ycloud"];
 
-/// The text of the preset called `name`.
+/// Returns the text of the preset called `name`.
 pub fn preset(name: &str) -> Option<&'static str> {
     PRESETS.iter().find(|(known, _)| *known == name).map(|(_, text)| *text)
 }

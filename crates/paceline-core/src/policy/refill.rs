@@ -1,4 +1,7 @@
-//! A bucket is known to be whole by some time at the rate that last charged it. An edit or another plan may be slower.
+//! Works out when a key's token buckets are certainly full, so that its counters can be dropped.
+//!
+//! The time that is recorded with a charge assumes the refill rate then in force. After a policy edit or a change of
+//! plan the rate may be slower, and dropping the counters at the recorded time would forget usage.
 
 use ahash::HashMap;
 
@@ -12,7 +15,7 @@ use crate::time::Mono;
 pub struct Refills(HashMap<QuotaId, Vec<Limit>>);
 
 impl Refills {
-    /// Those of a policy.
+    /// Collects the limits of every quota in `policy`.
     pub fn of(policy: &Policy) -> Self {
         let limits = |quota: &Quota| {
             let limit_sets = quota.plans.iter().map(|(_, limit_set)| limit_set).chain([&quota.base]);
@@ -21,13 +24,16 @@ impl Refills {
         Self(policy.quotas.iter().map(limits).collect())
     }
 
-    /// One quota's.
+    /// Returns one quota's limits under all of its plans.
     pub(crate) fn limits(&self, quota: QuotaId) -> &[Limit] {
         self.0.get(&quota).map_or(&[], Vec::as_slice)
     }
 
-    /// When the counters are whole at any of those rates. That is put off by one period at most, or a large plan's
-    /// keys would stay for as long as a small plan needs to refill them.
+    /// Returns when the counters are full under the slowest of the quota's plans. `as_charged` is the time that was
+    /// recorded with the last charge.
+    ///
+    /// The result is at most one period after `as_charged`. Otherwise the keys of a large plan would be kept for as
+    /// long as a small plan needs to refill them.
     pub fn full_at<'c>(
         &self,
         quota: QuotaId,

@@ -1,4 +1,5 @@
-//! The policy's tables of plain settings.
+//! Defines the policy's tables of plain settings, such as `[server]` and `[upstream]`. The module `read::settings`
+//! parses them, and holds most of the defaults.
 
 use ahash::HashMap;
 use bytes::Bytes;
@@ -15,7 +16,7 @@ use crate::time::Span;
 
 /// The account of all requests that need no credential and have none.
 pub const ANONYMOUS: &str = "anonymous";
-/// Stands for the account in the counters of a quota that a caller counts `across_accounts`.
+/// The placeholder for the account in the counter keys of a quota that a caller counts `across_accounts`.
 pub const ALL_ACCOUNTS: &str = "(all)";
 
 /// `[server]`.
@@ -23,7 +24,7 @@ pub const ALL_ACCOUNTS: &str = "(all)";
 pub struct Server {
     /// The largest body that is read into memory.
     pub max_body: usize,
-    /// The most bytes that all such bodies take together.
+    /// The most bytes that all buffered bodies take together.
     pub max_buffered: usize,
     /// The most keys that are counted at once.
     pub max_keys: usize,
@@ -33,7 +34,7 @@ pub struct Server {
     pub client_timeout: Span,
     /// How long a shutdown waits for requests in flight.
     pub shutdown_timeout: Span,
-    /// The peers whose forwarding headers are believed.
+    /// The peers whose forwarding headers are trusted.
     pub trusted_proxies: Vec<IpNet>,
 }
 
@@ -49,9 +50,9 @@ pub struct Tls {
 /// `[upstream]`.
 #[derive(Clone, Debug)]
 pub struct Upstream {
-    /// Where requests go.
+    /// The URL that requests are forwarded to.
     pub url: Option<Uri>,
-    /// The provider's own address, which only callers fall back to.
+    /// The provider's own URL, which is the fallback for `url` on the caller's side only.
     pub provider_url: Option<Uri>,
     /// A PEM file of further certificate authorities.
     pub ca_file: Option<String>,
@@ -63,13 +64,13 @@ pub struct Upstream {
     pub connect_timeout: Span,
     /// How long an unused connection is kept.
     pub idle_timeout: Span,
-    /// The most paced requests at the upstream.
+    /// The most paced requests in flight to the upstream.
     pub max_in_flight: u32,
     /// The most requests waiting for a turn.
     pub max_held: usize,
-    /// The most bytes that they hold.
+    /// The most bytes that the waiting requests hold.
     pub max_held_bytes: usize,
-    /// How long a request waits for a turn, if the policy says.
+    /// The longest that a request waits for a turn, if the policy overrides the default.
     pub max_wait: Option<Span>,
     /// The most attempts for one request.
     pub max_attempts: u32,
@@ -77,14 +78,14 @@ pub struct Upstream {
     pub max_pause: Span,
     /// The answers that halt an account's queue.
     pub halt_on: Option<AnswerMatch>,
-    /// Where its error bodies have what is worth logging.
+    /// The fields of the upstream's error bodies that are logged.
     pub error_fields: ErrorFields,
-    /// Whether the upstream honours `Idempotency-Key` itself, so that a live request's is only passed on.
+    /// Whether the upstream honours `Idempotency-Key` itself, in which case a live request's key is only forwarded.
     pub honours_idempotency: bool,
 }
 
 impl Upstream {
-    /// What [`Upstream::parse_url`] accepts, for error messages.
+    /// A description of the URLs that [`Upstream::parse_url`] accepts, for error messages.
     pub const URL_FORM: &str =
         "an http:// or https:// URL with no user name or query, such as \"http://127.0.0.1:3000\"";
 
@@ -92,7 +93,7 @@ impl Upstream {
     pub fn parse_url(text: &str) -> Option<Uri> {
         let url: Uri = text.trim().parse().ok()?;
         let authority = url.authority()?;
-        // This leaves out a user name, and a port that is no number.
+        // This test rejects a user name, and a port that is not a number.
         let is_plain =
             authority.port().is_some() && !authority.as_str().contains('@') || *authority == authority.host();
         let is_http = matches!(url.scheme_str(), Some("http" | "https"));
@@ -105,18 +106,19 @@ impl Upstream {
 pub struct Auth {
     /// The header that carries the credential.
     pub header: Option<HeaderName>,
-    /// Whether any of the usual headers may carry it instead, or none: for a caller without a policy.
+    /// Whether the credential is optional, and is looked for in all the common headers. This is set for a caller
+    /// without a policy.
     pub(crate) detects_header: bool,
-    /// A harmless call that proves a credential.
+    /// A request without side effects that tests whether a credential is valid.
     pub verify: Option<(Method, Uri)>,
-    /// The service that says whose a credential is.
+    /// The URL of the service that maps a credential to its account.
     pub lookup: Option<Uri>,
     /// Account names by the SHA-256 of their keys.
     pub accounts: HashMap<[u8; 32], CompactString>,
 }
 
 impl Auth {
-    /// Whether an account may have this name.
+    /// Returns whether an account may have this name.
     pub fn is_account_name(name: &str) -> bool {
         (1..=MAX_VALUE).contains(&name.len())
             && !name.contains(char::is_control)
@@ -133,7 +135,7 @@ pub struct Responses {
     pub errors: ErrorStyle,
     /// The header that carries the request id.
     pub request_id: HeaderName,
-    /// The `WWW-Authenticate` that RFC 9110 asks of every 401. It follows from `[auth] header`.
+    /// The `WWW-Authenticate` value that RFC 9110 requires on every 401. The value is derived from `[auth] header`.
     pub(crate) challenge: HeaderValue,
 }
 
@@ -146,7 +148,7 @@ impl Default for Responses {
 }
 
 impl Responses {
-    /// The whole response for one of paceline's own errors.
+    /// Builds the complete response for one of paceline's own errors.
     pub fn error(&self, problem: &Problem, request_id: &[u8]) -> Response<Bytes> {
         let mut headers = HeaderMap::with_capacity(8);
         headers.insert(CONTENT_TYPE, self.errors.content_type());
@@ -172,18 +174,18 @@ pub struct QueueSettings {
     pub retention: Span,
     /// The most messages that one account may have waiting.
     pub max_waiting: u64,
-    /// The most bytes that they may take.
+    /// The most bytes that one account's waiting messages may take.
     pub max_waiting_bytes: u64,
 }
 
-/// `[counters]`, which applies when they are in a shared store.
+/// `[counters]`, which applies when the counters are in a shared store.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CounterSettings {
-    /// Nodes that have the same name share their counters.
+    /// The namespace in the store. Nodes that have the same name share their counters.
     pub name: Option<String>,
     /// How long to wait for the store.
     pub timeout: Span,
-    /// Whether requests get 503 while it is away, in place of a decision by this node alone.
+    /// Whether to fail closed with 503 while the store is unreachable, instead of deciding from local counters.
     pub deny_on_failure: bool,
     /// A PEM file of the authorities to trust, in place of the system's.
     pub ca_file: Option<String>,
@@ -195,7 +197,8 @@ impl Default for CounterSettings {
     }
 }
 
-/// `[upstream] error_fields`: JSON pointers into the upstream's error bodies. In each list the first that is present counts.
+/// `[upstream] error_fields`, which lists JSON pointers into the upstream's error bodies. In each list, the first
+/// pointer that has a value is used.
 #[derive(Clone, Debug)]
 pub struct ErrorFields {
     pub(crate) code: Vec<String>,

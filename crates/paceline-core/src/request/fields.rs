@@ -1,4 +1,5 @@
-//! The top-level fields of a JSON object, for reading a few and passing the rest on byte for byte.
+//! Parses only the top level of a JSON object, so that a few fields can be read or replaced while the other values pass
+//! through byte for byte.
 
 use std::collections::BTreeMap;
 
@@ -9,28 +10,28 @@ use serde_json::value::RawValue;
 pub struct Fields<'b>(BTreeMap<CompactString, &'b RawValue>);
 
 impl<'b> Fields<'b> {
-    /// `None` if the body is no JSON object.
+    /// Parses `body`. Returns `None` if the body is not a JSON object.
     pub fn of(body: &'b [u8]) -> Option<Self> {
         serde_json::from_slice(body).ok().map(Self)
     }
 
-    /// A field that is a string or a whole number.
+    /// Returns a field as text, if the field is a string or a whole number.
     pub fn text(&self, name: &str) -> Option<String> {
         let raw = self.0.get(name)?.get();
         serde_json::from_str(raw).ok().or_else(|| raw.parse::<u64>().ok().map(|number| number.to_string()))
     }
 
-    /// A field's JSON.
+    /// Returns a field's raw JSON.
     pub fn raw(&self, name: &str) -> Option<&'b str> {
         self.0.get(name).map(|raw| raw.get())
     }
 
-    /// Each field's name and its JSON, in the order of the names.
+    /// Iterates over each field's name and raw JSON, sorted by name.
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, raw)| (name.as_str(), raw.get()))
     }
 
-    /// The object with `added` in place of any fields of the same names.
+    /// Serialises the object with the string fields `added`, which replace any fields of the same names.
     pub fn with(&self, added: &[(&str, &str)]) -> Vec<u8> {
         #[derive(serde::Serialize)]
         #[serde(untagged)]

@@ -1,7 +1,8 @@
-//! Finds keys and costs in a JSON body in one pass, building nothing.
+//! Extracts keys and costs from a JSON body in one streaming pass, without building a document tree.
 //!
-//! It reads to the end and refuses a key that is given twice. Parsers disagree on which of two wins, and some ignore
-//! letter case, so the upstream might act on a sender other than the one that was charged.
+//! The whole body is read, and a wanted field is rejected if it is repeated or spelt in another letter case. JSON
+//! parsers disagree on which duplicate wins, and some ignore case, so the upstream might otherwise act on a different
+//! sender from the sender that was charged.
 
 use std::fmt;
 
@@ -16,6 +17,7 @@ use crate::problem::{Problem, ProblemKind};
 pub(crate) struct Pointer(String);
 
 impl Pointer {
+    /// Returns `None` unless `text` is a valid, non-empty pointer of at most 32 steps.
     pub fn parse(text: &str) -> Option<Self> {
         let escapes_are_known = text.split('~').skip(1).all(|after| after.starts_with(['0', '1']));
         (text.starts_with('/') && escapes_are_known && text.matches('/').count() <= 32).then(|| Self(text.into()))
@@ -28,18 +30,21 @@ impl fmt::Display for Pointer {
     }
 }
 
-/// The pointers of one route's keys and costs, as a tree.
+/// A prefix tree of the JSON pointers that one route's keys and costs use.
 #[derive(Clone, Debug)]
 pub(crate) struct PointerTree {
-    /// The first is the root.
+    /// The nodes, with the root at index 0.
     nodes: Vec<Node>,
-    /// Each key's index in the policy, with a node that gives it, in order of preference.
+    /// Pairs of a key's index in the policy and a node that can supply the key, in order of preference.
     key_nodes: Vec<(usize, usize)>,
 }
 
+/// One step of a pointer.
 #[derive(Clone, Debug, Default)]
 struct Node {
+    /// The field name or array index, unescaped.
     name: String,
+    /// The full pointer from the root.
     pointer: String,
     children: Vec<usize>,
     is_key: bool,
@@ -52,6 +57,7 @@ impl Default for PointerTree {
 }
 
 impl PointerTree {
+    /// Registers the alternative pointers of `key`. A value at any of them must be a string or a whole number.
     pub fn add_key(&mut self, key: usize, pointers: &[Pointer]) {
         for pointer in pointers {
             let leaf = self.add(pointer);
@@ -60,11 +66,12 @@ impl PointerTree {
         }
     }
 
-    /// Has the value at `pointer` noted, whatever its type. Returns its node.
+    /// Registers a pointer whose value may have any type. Returns the index of the pointer's node.
     pub fn add(&mut self, Pointer(pointer): &Pointer) -> usize {
         pointer.split('/').skip(1).fold(0, |parent, step| self.child(parent, step))
     }
 
+    /// Returns the child of `parent` for `step`, and creates the child if it is missing.
     fn child(&mut self, parent: usize, step: &str) -> usize {
         let pointer = format!("{}/{step}", self.nodes[parent].pointer);
         self.nodes.iter().position(|node| node.pointer == pointer).unwrap_or_else(|| {
@@ -75,6 +82,7 @@ impl PointerTree {
         })
     }
 
+    /// Extracts the values at all registered pointers. An empty body has no values.
     pub fn read(&self, body: &[u8]) -> Result<JsonValues<'_>, Problem<'static>> {
         let mut values = JsonValues {
             tree: self,
@@ -96,7 +104,7 @@ impl PointerTree {
     }
 }
 
-/// What a body has at one pointer.
+/// The value that a body has at one pointer.
 #[derive(Clone)]
 pub(crate) enum JsonValue {
     Absent,
@@ -110,15 +118,16 @@ pub(crate) enum JsonValue {
     Other,
 }
 
-/// What one body has at each node.
+/// The values extracted from one body, with one value for each node of the tree.
 pub(crate) struct JsonValues<'k> {
     tree: &'k PointerTree,
     by_node: SmallVec<[JsonValue; 4]>,
+    /// The reason why a field was rejected. It is kept here to tell a rejection from a syntax error.
     error_message: Option<String>,
 }
 
 impl JsonValues<'_> {
-    /// The value at the first of the key's pointers that has one.
+    /// Returns the value at the first of the key's pointers that has a value.
     pub fn value(&self, key: usize) -> Option<CompactString> {
         self.tree.key_nodes.iter().filter(|(wanted, _)| *wanted == key).find_map(|&(_, node)| {
             match &self.by_node[node] {
@@ -129,7 +138,7 @@ impl JsonValues<'_> {
         })
     }
 
-    /// What the body has at a pointer that was [added](JsonKeys::add).
+    /// Returns the value at a pointer that was [registered](PointerTree::add).
     pub fn at(&self, Pointer(pointer): &Pointer) -> &JsonValue {
         let node = self.tree.nodes.iter().position(|node| node.pointer == *pointer);
         node.map_or(&JsonValue::Absent, |node| &self.by_node[node])
@@ -143,14 +152,14 @@ impl JsonValues<'_> {
     }
 }
 
-/// Reads the value at one node.
+/// A serde visitor that reads the value at one node.
 struct ValueVisitor<'f, 'k> {
     node: usize,
     values: &'f mut JsonValues<'k>,
 }
 
 impl ValueVisitor<'_, '_> {
-    /// Notes the value. A key's must be a string or a whole number.
+    /// Records the node's value. The value of a key must be a string or a whole number.
     fn record<E: de::Error>(&mut self, value: JsonValue) -> Result<(), E> {
         if self.values.tree.nodes[self.node].is_key && !matches!(value, JsonValue::Text(_) | JsonValue::Integer(_)) {
             return self.values.fail(self.node, "must be a string or a whole number");
@@ -209,6 +218,7 @@ impl<'de> Visitor<'de> for ValueVisitor<'_, '_> {
                 }
                 Some((node, false)) => return self.values.fail(node, "is given in another letter case"),
                 Some((node, true)) => {
+                    // Mark the field as seen, because `visit_unit` records nothing for a `null`.
                     self.values.by_node[node] = JsonValue::Null;
                     map.next_value_seed(ValueVisitor { node, values: self.values })?;
                 }
@@ -235,7 +245,7 @@ impl<'de> Visitor<'de> for ValueVisitor<'_, '_> {
     }
 }
 
-/// Reads a field's name, and finds the child that it means and whether it is spelt exactly.
+/// A serde visitor that reads a field's name and looks it up among the children of `parent`.
 struct FieldNameVisitor<'k>(&'k PointerTree, usize);
 
 impl<'de> DeserializeSeed<'de> for FieldNameVisitor<'_> {
@@ -262,7 +272,7 @@ impl Visitor<'_> for FieldNameVisitor<'_> {
     }
 }
 
-/// Folds as Go's JSON decoder does, which takes `ſ` for `s`.
+/// Compares with Unicode case folding, as Go's JSON decoder does. For example, `ſ` equals `s`.
 fn eq_ignore_case(a: &str, b: &str) -> bool {
     let folded = |text| str::chars(text).flat_map(char::to_uppercase).flat_map(char::to_lowercase);
     match (a.as_bytes().first(), b.as_bytes().first()) {

@@ -1,6 +1,8 @@
-//! Reading the parts of a request, so that no way of spelling one makes it another.
+//! Parses and normalises the parts of a request, so that a caller cannot evade a limit by spelling a request
+//! differently.
 //!
-//! Nothing here knows a policy. [`crate::policy`] uses these readers to check a file, and [`crate::classify`] to apply it.
+//! These parsers do not depend on a policy. [`crate::policy`] uses them to validate a policy file, and
+//! [`crate::classify`] uses them to apply the policy.
 
 pub(crate) mod address;
 pub(crate) mod credential;

@@ -1,19 +1,21 @@
-//! Paths without their spelling, so that no way of writing one buys a different quota.
+//! Normalises request paths, so that a different spelling of a path cannot select a different quota.
 
 use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
 use crate::problem::{Problem, ProblemKind};
 
-/// A path's segments: decoded, in lower case, without `;parameters`, and none empty.
+/// A path's non-empty segments, percent-decoded, in lower case and without `;parameters`.
 #[derive(Default)]
 pub(crate) struct Segments {
+    /// The bytes of all segments, concatenated.
     text: SmallVec<[u8; 128]>,
+    /// The offset in `text` at which each segment ends.
     ends: SmallVec<[u32; 12]>,
 }
 
 impl Segments {
-    /// The path as most servers read it: split, then decoded.
+    /// Parses a path as most servers do, by splitting first and then decoding.
     pub fn of(path: &str) -> Result<Self, Problem<'static>> {
         let mut segments = Self::default();
         for segment in path.as_bytes().split(|&byte| byte == b'/').map(without_parameters) {
@@ -27,7 +29,8 @@ impl Segments {
         Ok(segments)
     }
 
-    /// The path as the other servers read it: decoded, then split, at backslashes too. `None` if that is no different.
+    /// Parses a path as some other servers do, by decoding first and then splitting, at backslashes too. Returns `None`
+    /// if the path has no `%` or backslash, in which case both orders agree.
     pub fn decoded_first(path: &str) -> Result<Option<Self>, Problem<'static>> {
         if !path.bytes().any(|byte| byte == b'%' || byte == b'\\') {
             return Ok(None);
@@ -40,6 +43,7 @@ impl Segments {
         Ok(Some(segments))
     }
 
+    /// Finishes the segment that was just appended. An empty segment is dropped, and a dot segment is an error.
     fn end_segment(&mut self) -> Result<(), Problem<'static>> {
         let segment = &mut self.text[self.ends.last().map_or(0, |&end| end as usize)..];
         segment.make_ascii_lowercase();
@@ -57,9 +61,10 @@ impl Segments {
     }
 }
 
-/// The rest of a path, without its spelling, if its first segment is `root`.
+/// Returns the remaining normalised segments, if the path's first segment is `root`.
 #[inline]
 pub fn below(root: &str, path: &str) -> Option<Vec<String>> {
+    // The first byte rules out most paths without parsing them.
     let first = path.bytes().find(|&byte| byte != b'/')?.to_ascii_lowercase();
     if first != b'%' && Some(first) != root.bytes().next() {
         return None;

@@ -1,6 +1,7 @@
-//! Finds the most specific route for a path: a tree of segments, tried literal first, then `{parameter}`, then `/*`.
+//! Finds the most specific route for a path, using a trie of segments. At each level a literal is tried first, then a
+//! `{parameter}`, and then the wildcard `/*`.
 //!
-//! Unlike a web framework's router, it falls through to the next route when only the method differs.
+//! Unlike a web framework's router, this router falls through to the next route when only the method differs.
 
 use ahash::HashMap;
 use http::Method;
@@ -8,13 +9,14 @@ use http::Method;
 use super::path::Segments;
 use crate::problem::{Problem, ProblemKind};
 
-/// A route's name, parsed.
+/// A parsed route pattern, such as `POST /messages/{id}`.
 #[derive(Debug)]
 pub(crate) struct Pattern {
     method: Option<Method>,
     segments: Vec<Segment>,
+    /// Whether the pattern ends in `/*`, and so also matches every path below it.
     is_wildcard: bool,
-    /// The path as written, if it has no parameter and only one reading.
+    /// The path as written, if it has no parameter and no percent-encoding.
     literal_path: Option<String>,
 }
 
@@ -60,7 +62,7 @@ impl Pattern {
         Ok(Self { method: method.and_then(|method| method.parse().ok()), segments, is_wildcard, literal_path })
     }
 
-    /// For each segment, the parameter's name.
+    /// Returns the parameter's name for each segment, or `None` for a literal segment.
     pub fn parameters(&self) -> Vec<Option<String>> {
         let name = |segment: &Segment| if let Segment::Parameter(name) = segment { Some(name.clone()) } else { None };
         self.segments.iter().map(name).collect()
@@ -84,11 +86,12 @@ impl Segment {
     }
 }
 
+/// Maps a method and a path to the index of a route.
 #[derive(Debug)]
 pub(crate) struct Router {
-    /// The first is the root.
+    /// The nodes of the trie, with the root at index 0.
     nodes: Vec<Node>,
-    /// Most requests spell a path as its route does, and one look-up finds its node.
+    /// The node of each literal path. Most requests spell a path as the route does, and so need only one look-up.
     by_literal_path: HashMap<String, usize>,
 }
 
@@ -98,6 +101,7 @@ impl Default for Router {
     }
 }
 
+/// A node of the trie. `literals` and `parameter` hold the indexes of its children.
 #[derive(Debug, Default)]
 struct Node {
     literals: HashMap<Box<[u8]>, usize>,
@@ -106,6 +110,7 @@ struct Node {
     wildcard_routes: ByMethod,
 }
 
+/// The routes at one node, by method. A route without a method matches any method that has no route of its own.
 #[derive(Debug, Default)]
 struct ByMethod(Vec<(Option<Method>, usize)>);
 
@@ -118,7 +123,7 @@ impl ByMethod {
 }
 
 impl Router {
-    /// Adds a route, or returns the one that already matches the same requests.
+    /// Adds a route. Returns the index of an earlier route that matches the same requests, if there is one.
     pub fn insert(&mut self, pattern: &Pattern, route: usize) -> Option<usize> {
         let leaf = pattern.segments.iter().fold(0, |parent, segment| self.child(parent, segment));
         self.by_literal_path.extend(pattern.literal_path.clone().map(|path| (path, leaf)));
@@ -129,6 +134,7 @@ impl Router {
         other
     }
 
+    /// Returns the child of `parent` for `segment`, and creates the child if it is missing.
     fn child(&mut self, parent: usize, segment: &Segment) -> usize {
         let next = self.nodes.len();
         let child = match segment {
@@ -141,6 +147,7 @@ impl Router {
         child
     }
 
+    /// Returns the index of the most specific route, or `None` if no route matches.
     #[inline]
     pub fn find(&self, method: &Method, path: &str) -> Result<Option<usize>, Problem<'static>> {
         match self.by_literal_path.get(path).and_then(|&node| self.nodes[node].exact_routes.find(method)) {
@@ -149,6 +156,8 @@ impl Router {
         }
     }
 
+    /// Walks the trie. A path is rejected if its route depends on whether the upstream decodes before or after
+    /// splitting.
     fn search(&self, method: &Method, path: &str) -> Result<Option<usize>, Problem<'static>> {
         let route = self.descend(0, method, &Segments::of(path)?, 0);
         match Segments::decoded_first(path)? {
@@ -159,6 +168,7 @@ impl Router {
         }
     }
 
+    /// Matches the segments from `depth` on against the subtree at `node`, with backtracking.
     fn descend(&self, node: usize, method: &Method, path: &Segments, depth: usize) -> Option<usize> {
         let (node, descend_into) = (&self.nodes[node], |child| self.descend(child, method, path, depth + 1));
         let exact = match path.get(depth) {
@@ -170,6 +180,7 @@ impl Router {
         exact.or_else(|| node.wildcard_routes.find(method))
     }
 
+    /// Returns whether there is a `/*` route for all methods.
     pub fn matches_everything(&self) -> bool {
         self.nodes[0].wildcard_routes.0.iter().any(|(method, _)| method.is_none())
     }

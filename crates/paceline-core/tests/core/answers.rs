@@ -1,4 +1,4 @@
-//! Reading answers: the scanner, matches, and what they leave of a reservation.
+//! Tests the body scanner, answer matches, and how they settle a reservation.
 
 use http::{HeaderMap, StatusCode};
 use paceline_core::answer::{AnswerHead, BodyScanner};
@@ -26,7 +26,7 @@ fn any_json() -> impl Strategy<Value = Value> {
     })
 }
 
-/// The last value that is not null at `pointer`, as the scanner spells it.
+/// Returns the last value that is not null at `pointer`, as the scanner spells it.
 fn last_value(documents: &[Value], pointer: &str) -> Option<String> {
     let found = documents.iter().rev().find_map(|document| document.pointer(pointer).filter(|value| !value.is_null()));
     found.map(|value| match value {
@@ -84,7 +84,7 @@ fn a_field_is_found_behind_a_huge_string_and_deep_nesting() {
     assert_eq!(scan(&body, 16 << 10, false).value("/a"), Some("7"));
 }
 
-/// The units that are kept of [`RESERVED`] under a quota's `fields`.
+/// Returns the units that are kept of [`RESERVED`] under a quota's `fields`.
 fn kept(fields: &str, status: u16, headers: &[(&'static str, &str)], body: &Value, is_complete: bool) -> u32 {
     let policy = Policy::parse("policy", &format!("[quotas.q]\nper = []\nlimits = []\n{fields}"), &|_| None).unwrap();
     let rule = policy.quotas[0].base.settle_rule.as_ref().unwrap();

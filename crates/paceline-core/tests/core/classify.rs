@@ -1,3 +1,5 @@
+//! Tests how a request is mapped to its route, its account, its key values and its plans.
+
 use http::Request;
 use paceline_core::classify::Facts;
 use paceline_core::plans::{Plans, Source};
@@ -5,7 +7,7 @@ use paceline_core::policy::Policy;
 
 use crate::load;
 
-/// The route, then each part of the claim as `key=quantity`; or the status of the refusal.
+/// Classifies a request. Returns the route followed by each part of the claim as `key=quantity`, or the error's status.
 fn classify(policy: &Policy, plans: &Plans, line: &str, headers: &[(&str, &str)], body: &str) -> Result<String, u16> {
     let (method, uri) = line.split_once(' ').unwrap();
     let request = headers.iter().fold(Request::builder().method(method).uri(uri), |r, (k, v)| r.header(*k, *v));
@@ -23,12 +25,14 @@ fn classify(policy: &Policy, plans: &Plans, line: &str, headers: &[(&str, &str)]
     run().map_err(|problem: paceline_core::problem::Problem| problem.status().as_u16())
 }
 
+/// Loads a policy with one quota, which is counted by the key that `key` defines.
 fn keyed(key: &str, rest: &str) -> Policy {
     load(&format!(
         "[keys.k]\n{key}\n[quotas.q]\nper = ['k']\nlimits = [{{ rate = '1/s' }}]\n[routes.'/{{id}}']\nenforce = ['q']\n{rest}"
     ))
 }
 
+/// Returns the counter key of a request's only part, or the error's status.
 fn value(policy: &Policy, line: &str, headers: &[(&str, &str)], body: &str) -> Result<String, u16> {
     let text = classify(policy, &Plans::default(), line, headers, body)?;
     Ok(text.split_once(' ').map_or("", |(_, part)| part.rsplit_once('=').unwrap().0).to_owned())

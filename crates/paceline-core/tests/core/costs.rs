@@ -1,4 +1,4 @@
-//! A quota's `cost`, as it is read from a policy and from a request.
+//! Tests how a quota's `cost` is read from a policy and from a request.
 
 use http::Request;
 use paceline_core::classify::{Account, Facts};
@@ -14,7 +14,7 @@ fn parse(fields: &str) -> Result<Policy, String> {
     Policy::parse("policy", &text, &|_| None).map_err(|error| error.to_string())
 }
 
-/// What a request costs each quota, or the status that it gets.
+/// Returns what a request costs each quota, or the status that it gets.
 fn costs(fields: &str, headers: &[(&str, &str)], body: Option<&str>) -> Result<Vec<u32>, u16> {
     let policy = parse(fields).unwrap();
     let request = headers.iter().fold(Request::post("/"), |request, (name, value)| request.header(*name, *value));

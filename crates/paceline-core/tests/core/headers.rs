@@ -1,3 +1,5 @@
+//! Tests how an upstream's rate-limit headers are read.
+
 use http::HeaderMap;
 use paceline_core::headers::Report;
 use paceline_core::time::{Span, Wall};

@@ -1,4 +1,4 @@
-//! The core's modules are layers, as the table in `lib.rs` lists them.
+//! Checks that the core's modules are layered as the table in `lib.rs` lists them.
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! The core's behaviour, from policy text and requests to values.
+//! Tests the core through its public API, from policy text and requests to the resulting values.
 
 mod answers;
 mod classify;

@@ -1,3 +1,5 @@
+//! Tests how a policy file is loaded, and how its errors are reported.
+
 use paceline_core::policy::{PRESETS, Policy};
 
 use crate::{env, load};

@@ -1,4 +1,4 @@
-//! Reads `[auth]` and `[accounts]`.
+//! Reads `[auth]` and `[accounts]`. Only the digest of each account key is kept.
 
 use sha2::{Digest, Sha256};
 
@@ -40,13 +40,14 @@ pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
             }
         }
     }
-    // Otherwise revoking the last key would let every key in.
+    // With no listed keys every key is accepted, so removing the last key must be an error.
     if let Some(accounts) = root.get("accounts").filter(|_| auth.accounts.is_empty()) {
         accounts.fail_name::<()>("`[accounts]` has no usable key; add one, or remove the table");
     }
     auth
 }
 
+/// Reads an account key, given as an environment variable or as a SHA-256, and returns its digest.
 fn digest(key: Field, env: &dyn Fn(&str) -> Option<String>) -> Option<[u8; 32]> {
     match (key.get("env"), key.get("sha256")) {
         (Some(variable), None) => {

@@ -57,7 +57,8 @@ fn true_cost(table: Field) -> Option<TrueCost> {
     }
 }
 
-/// A match of errors, unless its `status` names a success. `further` are the fields that it may have besides the usual.
+/// Reads a match that applies only to error statuses, unless its `status` says otherwise. `further` lists the extra
+/// fields that are allowed.
 pub(super) fn error_match(field: Field, further: &[&str]) -> AnswerMatch {
     answer_match(field, Condition::ERRORS, further)
 }

@@ -1,4 +1,4 @@
-//! Reads `[keys]`.
+//! Reads `[keys]`, which declares where in a request each key's value is found.
 
 use super::settings::header_name;
 use super::{Field, entries};
@@ -8,6 +8,7 @@ use crate::request::json::Pointer;
 
 const SOURCES: [&str; 4] = ["header", "query", "path", "json"];
 
+/// Returns the two built-in keys, followed by the declared keys.
 pub(super) fn keys(root: Field, auth: &Auth) -> Vec<Key> {
     let mut keys =
         vec![required_text_key("account", KeySource::Account), required_text_key("client_ip", KeySource::ClientIp)];
@@ -55,7 +56,7 @@ pub(super) fn pointer(field: Field) -> Option<Pointer> {
     field.parsed("a JSON pointer such as \"/from\" or \"/message/to\"", Pointer::parse)
 }
 
-/// One pointer or a list of them, as text.
+/// Reads one JSON pointer or a list of pointers, as text.
 pub(super) fn pointers(field: Field) -> Vec<String> {
     field.non_empty_items("JSON pointer").filter_map(pointer).map(|pointer| pointer.to_string()).collect()
 }

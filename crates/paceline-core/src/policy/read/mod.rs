@@ -1,5 +1,7 @@
-//! Turns a document into a [`Policy`]. Each reader records its faults and returns the best that it can, so that the
-//! readers after it still run; a policy with any fault is never handed out.
+//! Builds a [`Policy`] from a TOML document, with error recovery.
+//!
+//! Each reader records its errors and returns a best-effort value, so that the later readers still run. A policy with
+//! any error is never returned.
 
 mod accounts;
 mod charges;
@@ -31,12 +33,13 @@ const TABLES: &[&str] = &[
     "routes",
 ];
 
+/// Parses `text`, merges it over its preset if it names one, and validates the result.
 pub(super) fn policy(name: &str, text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Policy, PolicyError> {
     let (source, diagnostics) = (SourceFile { name, text }, Diagnostics::default());
     let mut document = Node::parse(text, false, &diagnostics);
     let chosen =
         document.read(&diagnostics).get("preset").and_then(|f| f.one_of("preset", PRESETS.iter().map(|p| p.0)));
-    // What follows a syntax error or a missing preset would only be their echoes.
+    // After a syntax error or an unknown preset, further errors would only be consequences of the first.
     if !diagnostics.is_empty() {
         return Err(diagnostics.into_error(source, source));
     }
@@ -86,12 +89,12 @@ fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
     }
 }
 
-/// The entries of a top-level table that may be absent.
+/// Returns the entries of a top-level table that may be absent.
 fn entries<'d>(root: Field<'d>, table: &str) -> impl Iterator<Item = Field<'d>> + use<'d> {
     root.get(table).into_iter().flat_map(Field::entries)
 }
 
-/// Checks a top-level table of settings that may be absent, and returns a way to get its fields.
+/// Checks an optional top-level table for unknown fields, and returns a function that looks up the table's fields.
 fn section<'d>(root: Field<'d>, table: &str, known: &[&str]) -> impl Fn(&str) -> Option<Field<'d>> + use<'d> {
     let table = root.get(table).map(|table| table.deny_unknown_fields(known));
     move |name| table?.get(name)

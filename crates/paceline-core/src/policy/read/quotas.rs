@@ -1,4 +1,4 @@
-//! Reads `[quotas]`, `[plans]` and `[assign]`.
+//! Reads `[quotas]`, the `[plans]` that override their limits, and the `[assign]` table that gives plans to key values.
 
 use ahash::HashSet;
 
@@ -52,7 +52,7 @@ pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth) -> Vec<Quota> {
     entries(root, "quotas").map(quota).collect()
 }
 
-/// Refuses the field that sets a `cost`, if that is more than one of the quota's limits ever admits.
+/// Records an error at `field` if `cost` exceeds the burst of any of the quota's limits, under any plan.
 pub(super) fn check_that_cost_fits(field: Field, cost: u32, quota: &Quota) {
     let plans = quota.plans.iter().map(|(plan, limit_set)| (format!(" under the plan `{plan}`"), limit_set));
     for (under, limit_set) in [(String::new(), &quota.base)].into_iter().chain(plans) {
@@ -72,6 +72,7 @@ pub(super) fn check_costs(root: Field, quotas: &[Quota]) {
     }
 }
 
+/// Reads a list of limits. If the list is invalid, records the error and returns an empty limit set.
 fn limit_set(list: Option<Field>, name: &str, per: &[KeyIndex], keys: &[Key]) -> LimitSet {
     let per: Vec<&str> = per.iter().map(|&key| keys[key].name.as_str()).collect();
     let limits = list.into_iter().flat_map(Field::items).filter_map(limit).collect();
@@ -99,6 +100,7 @@ fn limit(table: Field) -> Option<Limit> {
     limit.validate().map_or_else(|error| table.fail(error.to_string()), |()| Some(limit))
 }
 
+/// Adds each plan's limit sets to the quotas that the plan names. Returns the names of the plans.
 pub(super) fn plans(root: Field, quotas: &mut [Quota], keys: &[Key]) -> Vec<String> {
     let plan = |table: Field| {
         let name = table.identifier();
@@ -122,6 +124,7 @@ pub(super) fn plans(root: Field, quotas: &mut [Quota], keys: &[Key]) -> Vec<Stri
     entries(root, "plans").map(plan).collect()
 }
 
+/// Reads `[assign]` into each key's `assigned` map.
 pub(super) fn assign(root: Field, keys: &mut [Key], quotas: &[Quota], plans: &[String], auth: &Auth) {
     let accounts: HashSet<&str> = auth.accounts.values().map(|name| name.as_str()).collect();
     for table in entries(root, "assign") {

@@ -1,4 +1,4 @@
-//! Reads `[routes]`.
+//! Reads `[routes]`, builds the routers, and works out which keys and costs each route needs from a request.
 
 use super::quotas::check_that_cost_fits;
 use super::{Field, entries};
@@ -6,7 +6,7 @@ use crate::policy::presets::QUEUED_REPLIES;
 use crate::policy::{CostSource, Key, KeySource, Queueing, Quota, Route};
 use crate::request::router::{Pattern, Router};
 
-/// `enforce` and `pace` together must fit the bits of `Decision::shadowed`.
+/// The most quotas in one list. `enforce` and `pace` together must fit in the 32 bits of `Decision::shadowed`.
 const MAX_QUOTAS: usize = 16;
 
 pub(super) fn routes(root: Field, keys: &[Key], quotas: &[Quota]) -> (Vec<Route>, Router, Router) {
@@ -81,6 +81,7 @@ fn queueing(table: Field, keys: &[Key]) -> Queueing {
     }
 }
 
+/// Parses a `status_at` path, which must have `{id}` as its only parameter, and no wildcard.
 fn status_pattern(path: &str) -> Option<Pattern> {
     let pattern = Pattern::parse(&format!("GET {path}")).ok()?;
     (pattern.parameters().iter().flatten().eq(["id"]) && !path.contains('*')).then_some(pattern)
@@ -100,6 +101,7 @@ fn resolve_inputs(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota
     }
 }
 
+/// Returns a copy of `route` with the keys, costs and JSON pointers that its quotas need.
 fn with_inputs(route: &Route, keys: &[Key], quotas: &[Quota], includes_shadow_quotas: bool) -> Route {
     let listed = route
         .enforce

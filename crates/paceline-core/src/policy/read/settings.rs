@@ -34,9 +34,9 @@ pub(super) fn server(root: Field) -> Server {
         max_buffered: get("max_buffered").and_then(Field::size).unwrap_or(512 << 20).max(max_body),
         max_keys: get("max_keys").and_then(Field::positive_integer).unwrap_or(5_000_000) as usize,
         max_connections: get("max_connections").and_then(Field::positive_integer).unwrap_or(50_000) as usize,
-        // Longer than the 60 s for which load balancers keep idle connections, so that they close first.
+        // Load balancers keep idle connections for 60 s. This default is longer, so that the balancer closes first.
         client_timeout: get("client_timeout").and_then(Field::duration).unwrap_or(Span::secs(75)),
-        // Shorter than the 30 s after which Kubernetes kills a pod.
+        // This default is shorter than the 30 s after which Kubernetes kills a pod.
         shutdown_timeout: get("shutdown_timeout").and_then(Field::duration).unwrap_or(Span::secs(25)),
         trusted_proxies: (get("trusted_proxies").into_iter().flat_map(Field::items))
             .filter_map(|item| item.parsed("addresses or networks such as \"10.0.0.0/8\"", network))
@@ -66,7 +66,8 @@ pub(super) fn upstream(root: Field) -> Upstream {
         http2: get("http2").and_then(Field::boolean).unwrap_or(false),
         timeout: get("timeout").and_then(Field::duration).unwrap_or(Span::secs(60)),
         connect_timeout: get("connect_timeout").and_then(Field::duration).unwrap_or(Span::secs(5)),
-        // Under the 5 s of Node and Apache: a request written just as the upstream closes has an unknown outcome.
+        // Node and Apache close idle connections after 5 s. This default is shorter, because a request that is written
+        // just as the upstream closes has an unknown outcome.
         idle_timeout: get("idle_timeout").and_then(Field::duration).unwrap_or(Span::secs(4)),
         max_in_flight: get("max_in_flight").and_then(Field::positive_integer).unwrap_or(4_096),
         max_held: get("max_held").and_then(Field::positive_integer).unwrap_or(10_000) as usize,
@@ -113,7 +114,7 @@ pub(super) fn responses(root: Field, credential: Option<&HeaderName>) -> Respons
     }
 }
 
-/// Never `Basic`, at which a browser would ask its user for a password.
+/// Builds the `WWW-Authenticate` value. The scheme is never `Basic`, which would make a browser prompt for a password.
 fn challenge(credential: &HeaderName) -> HeaderValue {
     let text = if credential == AUTHORIZATION {
         r#"Bearer realm="api""#.into()
