@@ -104,7 +104,9 @@ impl<'p> Decision<'p> {
             let new = LimitStatus { limit_set, index: index as u32, remaining: counter.remaining(limit), reset: wait };
             let beats = |old: LimitStatus<'p>| wait > old.reset || wait == old.reset && new.wins_tie(old);
             if self.limit_status.is_none_or(beats) {
-                (self.refused, self.limit_status, self.wait) = (true, Some(new), wait);
+                self.refused = true;
+                self.limit_status = Some(new);
+                self.wait = wait;
             }
         }
     }
@@ -123,7 +125,8 @@ impl<'p> Decision<'p> {
         let mut full_in = Span::ZERO;
         for (index, (limit, counter)) in limit_set.limits.iter().zip(usage.counters_mut()).enumerate() {
             counter.charge(limit, cost, now);
-            let (remaining, reset) = (counter.remaining(limit), counter.reset(limit, now));
+            let remaining = counter.remaining(limit);
+            let reset = counter.reset(limit, now);
             full_in = full_in.max(reset);
             if limit_set.shadow {
                 continue;
@@ -171,8 +174,8 @@ impl<'p> Decision<'p> {
         if units < part.cost {
             self.wait = Span::ZERO;
         }
-        if let Some(limit_status) =
-            self.limit_status.as_mut().filter(|limit_status| limit_status.limit_set.id == part.limit_set.id)
+        if let Some(limit_status) = &mut self.limit_status
+            && limit_status.limit_set.id == part.limit_set.id
         {
             limit_status.remaining = limit_status.remaining.saturating_add(part.cost).saturating_sub(units);
         }
@@ -182,7 +185,8 @@ impl<'p> Decision<'p> {
     pub fn problem(&self) -> Option<Problem<'p>> {
         self.refused.then(|| match self.limit_status {
             Some(limit_status) if self.can_never_fit() => {
-                let (name, limit) = (&limit_status.limit_set.name, limit_status.limit());
+                let name = &limit_status.limit_set.name;
+                let limit = limit_status.limit();
                 Problem::new(
                     ProblemKind::TooLarge,
                     format!("This request costs more than the {name} limit of {limit} ever admits."),

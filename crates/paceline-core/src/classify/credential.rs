@@ -111,7 +111,8 @@ impl Auth {
 
     /// Builds the `auth.verify` request for the credential in `headers`.
     pub fn verification(&self, headers: &HeaderMap) -> Option<Request<Bytes>> {
-        let ((method, uri), name) = self.verify.as_ref().zip(self.header.as_ref())?;
+        let (method, uri) = self.verify.as_ref()?;
+        let name = self.header.as_ref()?;
         Request::builder().method(method).uri(uri).header(name, headers.get(name)?).body(Bytes::new()).ok()
     }
 

@@ -20,6 +20,7 @@ use smallvec::SmallVec;
 
 use crate::claim::{Claim, KEY_SEPARATOR, LimitSet, Owner, Part};
 use crate::headers::Advertised;
+use crate::limit::Limit;
 use crate::plans::{Plans, Source};
 use crate::policy::{ACCOUNT, ALL_ACCOUNTS, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route, Side};
 use crate::problem::{Problem, ProblemKind};
@@ -81,11 +82,15 @@ impl Policy {
 
     /// If the request asks for a queued message's status, returns the route's queue settings and the message id.
     pub fn status_route(&self, method: &Method, path: &str) -> Option<(&Queueing, CompactString)> {
-        let index = Some(&self.status_router).filter(|_| method == Method::GET)?.find(method, path).ok()??;
+        if method != Method::GET {
+            return None;
+        }
+        let index = self.status_router.find(method, path).ok().flatten()?;
         let queueing = self.routes[index].queue.as_ref()?;
-        let position =
-            queueing.status_at.as_ref()?.split('/').filter(|text| !text.is_empty()).position(|text| text == "{id}")?;
-        Some((queueing, CompactString::from_utf8_lossy(path::Segments::of(path).ok()?.get(position)?)))
+        let pattern = queueing.status_at.as_ref()?;
+        let position = pattern.split('/').filter(|text| !text.is_empty()).position(|text| text == "{id}")?;
+        let segments = path::Segments::of(path).ok()?;
+        Some((queueing, CompactString::from_utf8_lossy(segments.get(position)?)))
     }
 
     /// Returns the route of a stored request, whose path was validated on arrival.
@@ -165,7 +170,9 @@ impl Policy {
         for &index in &route.costed_quotas {
             let quota = &self.quotas[index];
             // A quota whose optional key is absent does not apply, and so asks nothing of the request.
-            if let Some(cost) = quota.cost.as_ref().filter(|_| classified.counter_key(quota).is_some()) {
+            if let Some(cost) = &quota.cost
+                && classified.counter_key(quota).is_some()
+            {
                 classified.costs.push((index, cost.read(self, &facts, in_body.as_ref())?));
             }
         }
@@ -251,7 +258,9 @@ impl<'p> Classified<'p> {
     /// plan of `None` means the base limits.
     pub fn plan_advertised(&self, claim: &Claim, advertised: &Advertised) -> Option<(KeyIndex, Option<&'p str>)> {
         let has_limit = |limit_set: &LimitSet| {
-            limit_set.limits.iter().any(|l| l.quantity == advertised.quantity && Some(l.period) == advertised.window)
+            let is_advertised =
+                |limit: &Limit| limit.quantity == advertised.quantity && Some(limit.period) == advertised.window;
+            limit_set.limits.iter().any(is_advertised)
         };
         // If the advertised scope names a quota in the claim, only that quota is a candidate. Otherwise all are.
         let is_named = |part: &&Part| Some(part.limit_set.name.as_str()) == advertised.scope.as_deref();
@@ -261,8 +270,8 @@ impl<'p> Classified<'p> {
             return None;
         }
         candidates().find_map(|part| {
-            let quota =
-                self.route.pace.iter().map(|&q| &self.policy.quotas[q]).find(|q| q.base.id == part.limit_set.id)?;
+            let mut paced = self.route.pace.iter().map(|&index| &self.policy.quotas[index]);
+            let quota = paced.find(|quota| quota.base.id == part.limit_set.id)?;
             let plans = quota.plans.iter().map(|(name, limit_set)| (Some(name.as_str()), limit_set));
             let (plan, _) =
                 [(None, &quota.base)].into_iter().chain(plans).find(|(_, limit_set)| has_limit(limit_set))?;

@@ -43,7 +43,9 @@ impl RequestPreferences {
                 let seconds = str::from_utf8(value).ok().and_then(|text| text.trim_matches('"').parse().ok());
                 preferences.wait = preferences.wait.or(seconds.map(Span::secs));
             }
-            preferences.respond_async |= name.eq_ignore_ascii_case(RESPOND_ASYNC);
+            if name.eq_ignore_ascii_case(RESPOND_ASYNC) {
+                preferences.respond_async = true;
+            }
         }
         preferences
     }

@@ -204,7 +204,10 @@ fn seconds(value: &HeaderValue) -> Option<Span> {
 /// caller's cast.
 fn decimal(text: &str) -> Option<f64> {
     let text = text.trim();
-    text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
+    if !text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+        return None;
+    }
+    text.parse().ok()
 }
 
 fn date(value: &HeaderValue) -> Option<Wall> {

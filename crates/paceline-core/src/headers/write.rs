@@ -37,7 +37,7 @@ pub fn write(
     // A request that can never fit has no reset to wait for.
     let Some(limit_status) = decision.limit_status.as_ref().filter(|_| !decision.can_never_fit()) else { return };
     if let Some(seconds) = decision.retry_after() {
-        let theirs = headers.contains_key(RETRY_AFTER).then(|| Report::read(headers, now()).retry_after).flatten();
+        let theirs = if headers.contains_key(RETRY_AFTER) { Report::read(headers, now()).retry_after } else { None };
         if theirs.is_none_or(|theirs| theirs < Span::secs(seconds)) {
             headers.insert(RETRY_AFTER, number(seconds));
         }
@@ -123,7 +123,8 @@ fn write_item(
     limit_set: &LimitSet,
     limit: &Limit,
 ) -> std::fmt::Result {
-    let (quantity, seconds) = (limit.quantity, limit.seconds());
+    let quantity = limit.quantity;
+    let seconds = limit.seconds();
     if dialect == Dialect::Draft10 {
         write!(out, "{comma}\"{}\";q={quantity}", policy_name(limit_set, limit))?;
         return match limit.algorithm {

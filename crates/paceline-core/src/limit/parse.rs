@@ -60,7 +60,10 @@ fn split_number(text: &str) -> (&str, &str) {
 /// half in much of the world.
 fn parse_count(text: &str) -> Option<u32> {
     let groups: Vec<&str> = text.split(|c: char| c == ',' || c == '_' || c.is_whitespace()).collect();
-    groups[1..].iter().all(|group| group.len() == 3).then(|| groups.concat().parse().ok())?
+    if groups[1..].iter().any(|group| group.len() != 3) {
+        return None;
+    }
+    groups.concat().parse().ok()
 }
 
 #[cfg(test)]
@@ -82,7 +85,8 @@ mod tests {
             ("1000/day", 1_000, 86_400),
         ] {
             let limit: Limit = text.parse().unwrap();
-            assert_eq!((limit.quantity, limit.seconds()), (quantity, seconds), "{text}");
+            assert_eq!(limit.quantity, quantity, "{text}");
+            assert_eq!(limit.seconds(), seconds, "{text}");
         }
     }
 

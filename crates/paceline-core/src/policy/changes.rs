@@ -2,7 +2,7 @@
 //! settings that cannot take effect.
 
 use super::{CLIENT_IP, Policy, Quota};
-use crate::limit::Limit;
+use crate::limit::{Algorithm, Limit};
 
 /// Iterates over a quota's base limits and its limits under every plan.
 fn all_limits(quota: &Quota) -> impl Iterator<Item = &Limit> {
@@ -19,22 +19,20 @@ impl Policy {
         let old_quotas: ahash::HashMap<&str, &Quota> =
             old.quotas.iter().map(|quota| (quota.base.name.as_str(), quota)).collect();
         let mut warnings = Vec::new();
-        for (quota, before) in
-            self.quotas.iter().filter_map(|quota| Some((quota, *old_quotas.get(quota.base.name.as_str())?)))
-        {
+        for quota in &self.quotas {
+            let Some(&before) = old_quotas.get(quota.base.name.as_str()) else { continue };
             let is_new = |limit: &&Limit| {
                 quota.base.id != before.base.id || !all_limits(before).any(|old| old.shares_counter_with(limit))
             };
-            warnings.extend(
-                all_limits(quota)
-                    .filter(is_new)
-                    .map(|limit| format!("the counter of {limit} in {} starts afresh", quota.base.name)),
-            );
+            for limit in all_limits(quota).filter(is_new) {
+                warnings.push(format!("the counter of {limit} in {} starts afresh", quota.base.name));
+            }
         }
-        let connection_settings = |Self { upstream, .. }: &Self| {
-            (upstream.url.clone(), upstream.provider_url.clone(), upstream.ca_file.clone(), upstream.http2)
-        };
-        if self.tls != old.tls || connection_settings(self) != connection_settings(old) {
+        let upstream_changed = self.upstream.url != old.upstream.url
+            || self.upstream.provider_url != old.upstream.provider_url
+            || self.upstream.ca_file != old.upstream.ca_file
+            || self.upstream.http2 != old.upstream.http2;
+        if self.tls != old.tls || upstream_changed {
             warnings.push("[tls], and the upstream's url, ca_file and http2, change only at a restart".into());
         }
         if self.counters != old.counters {
@@ -57,20 +55,20 @@ impl Policy {
         let mut obstacles = Vec::new();
         for route in self.declared_routes() {
             let mut limits = route.enforce.iter().flat_map(|&quota| all_limits(&self.quotas[quota]));
-            let obstacle = match () {
-                () if route.parses_body() => "has a key or a cost in the body, which the asking proxy does not send",
-                () if route.counts_body_bytes => "counts the bytes of the body, which the asking proxy does not send",
-                () if route.enforce.iter().any(|&quota| self.quotas[quota].base.settle_rule.is_some()) => {
-                    "has a quota with `settle` or `count`, and the upstream's answer is never seen"
-                }
-                () if route.holds_back() => "paces or queues, which takes forwarding",
-                () if limits.any(|limit| limit.algorithm() == crate::limit::Algorithm::InFlight) => {
-                    "limits requests in flight, whose end is never seen"
-                }
-                () if route.keys.contains(&CLIENT_IP) && self.server.trusted_proxies.is_empty() => {
-                    "counts by client_ip, so list the asking proxy in [server] trusted_proxies"
-                }
-                () => continue,
+            let obstacle = if route.parses_body() {
+                "has a key or a cost in the body, which the asking proxy does not send"
+            } else if route.counts_body_bytes {
+                "counts the bytes of the body, which the asking proxy does not send"
+            } else if route.enforce.iter().any(|&quota| self.quotas[quota].base.settle_rule.is_some()) {
+                "has a quota with `settle` or `count`, and the upstream's answer is never seen"
+            } else if route.holds_back() {
+                "paces or queues, which takes forwarding"
+            } else if limits.any(|limit| limit.algorithm() == Algorithm::InFlight) {
+                "limits requests in flight, whose end is never seen"
+            } else if route.keys.contains(&CLIENT_IP) && self.server.trusted_proxies.is_empty() {
+                "counts by client_ip, so list the asking proxy in [server] trusted_proxies"
+            } else {
+                continue;
             };
             obstacles.push(format!("the route `{}` {obstacle}", route.pattern));
         }

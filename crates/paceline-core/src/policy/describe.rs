@@ -13,7 +13,9 @@ impl Display for Policy {
             self.describe_route(f, route)?;
         }
         let mut used = vec![false; self.quotas.len()];
-        self.routes.iter().flat_map(|route| route.enforce.iter().chain(&route.pace)).for_each(|&q| used[q] = true);
+        for &quota in self.routes.iter().flat_map(|route| route.enforce.iter().chain(&route.pace)) {
+            used[quota] = true;
+        }
         for (quota, _) in self.quotas.iter().zip(used).filter(|(_, used)| !used) {
             writeln!(f, "No route uses the quota {}.", quota.base.name)?;
         }
@@ -69,10 +71,10 @@ impl Policy {
             (false, _) => writeln!(f, "  {verb} {}, for {subject} [{name}]", limits(&quota.base))?,
         }
         describe_charge(f, quota)?;
-        quota
-            .plans
-            .iter()
-            .try_for_each(|(plan, limit_set)| writeln!(f, "    on the plan {plan}: {}", limits(limit_set)))
+        for (plan, limit_set) in &quota.plans {
+            writeln!(f, "    on the plan {plan}: {}", limits(limit_set))?;
+        }
+        Ok(())
     }
 }
 

@@ -28,14 +28,19 @@ pub(super) struct SourceFile<'a> {
 
 /// The errors found so far. The `RefCell` lets every `Field` record errors through a shared reference.
 #[derive(Default)]
-pub(super) struct Diagnostics(RefCell<Vec<(Location, String)>>);
+pub(super) struct Diagnostics(RefCell<Vec<Diagnostic>>);
+
+struct Diagnostic {
+    location: Location,
+    message: String,
+}
 
 /// The most errors that are shown. A file that is not a policy at all has an error on every line.
 const MAX_SHOWN: usize = 100;
 
 impl Diagnostics {
     pub fn add(&self, location: &Location, message: impl Into<String>) {
-        self.0.borrow_mut().push((location.clone(), message.into()));
+        self.0.borrow_mut().push(Diagnostic { location: location.clone(), message: message.into() });
     }
 
     pub fn is_empty(&self) -> bool {
@@ -45,11 +50,12 @@ impl Diagnostics {
     /// Renders the errors in source order, without duplicates.
     pub fn into_error(self, policy: SourceFile, preset: SourceFile) -> PolicyError {
         let mut errors = self.0.into_inner();
-        errors.sort_by_key(|(location, _)| (location.in_preset, location.bytes.start));
-        errors.dedup_by(|a, b| (&a.0.bytes, &a.1) == (&b.0.bytes, &b.1));
-        let mut shown: Vec<String> = (errors.iter().take(MAX_SHOWN))
-            .map(|(location, message)| render(location, message, if location.in_preset { preset } else { policy }))
-            .collect();
+        errors.sort_by_key(|error| (error.location.in_preset, error.location.bytes.start));
+        errors.dedup_by(|a, b| a.location.bytes == b.location.bytes && a.message == b.message);
+        let mut shown = Vec::new();
+        for Diagnostic { location, message } in errors.iter().take(MAX_SHOWN) {
+            shown.push(render(location, message, if location.in_preset { preset } else { policy }));
+        }
         if errors.len() > MAX_SHOWN {
             shown.push(format!("and {} more errors", errors.len() - MAX_SHOWN));
         }

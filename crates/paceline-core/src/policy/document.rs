@@ -142,8 +142,11 @@ impl<'d> Field<'d> {
 
     /// Returns a required field. `example` is the value that the error message suggests.
     pub fn require(self, name: &str, example: &str) -> Option<Self> {
-        self.get(name)
-            .or_else(|| self.is_table().then(|| self.fail_name(format!("this needs `{name} = {example}`")))?)
+        let field = self.get(name);
+        if field.is_none() && self.is_table() {
+            return self.fail_name(format!("this needs `{name} = {example}`"));
+        }
+        field
     }
 
     /// Returns the items of a list. A lone value counts as a list of one.

@@ -67,8 +67,11 @@ impl Key {
                 Some(digest_name(&digest(raw.as_bytes(), has_scheme)))
             }
         };
-        normalised
-            .unwrap_or_else(|| if raw.contains(KEY_SEPARATOR) { raw.replace(KEY_SEPARATOR, " ").into() } else { raw })
+        match normalised {
+            Some(value) => value,
+            None if raw.contains(KEY_SEPARATOR) => raw.replace(KEY_SEPARATOR, " ").into(),
+            None => raw,
+        }
     }
 
     /// Normalises a value that an operator typed, so that it equals the value in the counters.

@@ -129,12 +129,11 @@ pub(crate) struct JsonValues<'k> {
 impl JsonValues<'_> {
     /// Returns the value at the first of the key's pointers that has a value.
     pub fn value(&self, key: usize) -> Option<CompactString> {
-        self.tree.key_nodes.iter().filter(|(wanted, _)| *wanted == key).find_map(|&(_, node)| {
-            match &self.by_node[node] {
-                JsonValue::Text(text) => Some(text.clone()),
-                JsonValue::Integer(number) => Some(number.to_compact_string()),
-                _ => None,
-            }
+        let mut candidates = self.tree.key_nodes.iter().filter(|(wanted, _)| *wanted == key);
+        candidates.find_map(|&(_, node)| match &self.by_node[node] {
+            JsonValue::Text(text) => Some(text.clone()),
+            JsonValue::Integer(number) => Some(number.to_compact_string()),
+            _ => None,
         })
     }
 
@@ -145,10 +144,9 @@ impl JsonValues<'_> {
     }
 
     #[cold]
-    fn fail<T, E: de::Error>(&mut self, node: usize, error_message: &str) -> Result<T, E> {
-        self.error_message =
-            Some(format!("The field {} of the JSON body {error_message}.", self.tree.nodes[node].pointer));
-        Err(E::custom(error_message))
+    fn fail<T, E: de::Error>(&mut self, node: usize, reason: &str) -> Result<T, E> {
+        self.error_message = Some(format!("The field {} of the JSON body {reason}.", self.tree.nodes[node].pointer));
+        Err(E::custom(reason))
     }
 }
 
@@ -210,14 +208,18 @@ impl<'de> Visitor<'de> for ValueVisitor<'_, '_> {
 
     fn visit_map<M: MapAccess<'de>>(mut self, mut map: M) -> Result<(), M::Error> {
         self.record(JsonValue::Other)?;
-        while let Some(child) = map.next_key_seed(FieldNameVisitor(self.values.tree, self.node))? {
-            match child {
-                None => map.next_value::<IgnoredAny>().map(drop)?,
-                Some((node, _)) if !matches!(self.values.by_node[node], JsonValue::Absent) => {
+        while let Some(field) = map.next_key_seed(FieldNameVisitor { tree: self.values.tree, parent: self.node })? {
+            match field {
+                None => {
+                    map.next_value::<IgnoredAny>()?;
+                }
+                Some(FieldMatch { node, .. }) if !matches!(self.values.by_node[node], JsonValue::Absent) => {
                     return self.values.fail(node, "is given twice");
                 }
-                Some((node, false)) => return self.values.fail(node, "is given in another letter case"),
-                Some((node, true)) => {
+                Some(FieldMatch { node, is_exact: false }) => {
+                    return self.values.fail(node, "is given in another letter case");
+                }
+                Some(FieldMatch { node, is_exact: true }) => {
                     // Mark the field as seen, because `visit_unit` records nothing for a `null`.
                     self.values.by_node[node] = JsonValue::Null;
                     map.next_value_seed(ValueVisitor { node, values: self.values })?;
@@ -231,8 +233,8 @@ impl<'de> Visitor<'de> for ValueVisitor<'_, '_> {
         self.record(JsonValue::Other)?;
         let nodes = &self.values.tree.nodes;
         for position in 0_usize.. {
-            let item = match nodes[self.node].children.iter().find(|&&child| nodes[child].name.parse() == Ok(position))
-            {
+            let child = nodes[self.node].children.iter().find(|&&child| nodes[child].name.parse() == Ok(position));
+            let item = match child {
                 Some(&node) => items.next_element_seed(ValueVisitor { node, values: self.values })?,
                 None => items.next_element::<IgnoredAny>()?.map(drop),
             };
@@ -246,10 +248,20 @@ impl<'de> Visitor<'de> for ValueVisitor<'_, '_> {
 }
 
 /// A serde visitor that reads a field's name and looks it up among the children of `parent`.
-struct FieldNameVisitor<'k>(&'k PointerTree, usize);
+struct FieldNameVisitor<'k> {
+    tree: &'k PointerTree,
+    parent: usize,
+}
+
+/// The node that a field's name refers to.
+struct FieldMatch {
+    node: usize,
+    /// Whether the name has the same letter case as the pointer.
+    is_exact: bool,
+}
 
 impl<'de> DeserializeSeed<'de> for FieldNameVisitor<'_> {
-    type Value = Option<(usize, bool)>;
+    type Value = Option<FieldMatch>;
 
     fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<Self::Value, D::Error> {
         parser.deserialize_str(self)
@@ -257,18 +269,20 @@ impl<'de> DeserializeSeed<'de> for FieldNameVisitor<'_> {
 }
 
 impl Visitor<'_> for FieldNameVisitor<'_> {
-    type Value = Option<(usize, bool)>;
+    type Value = Option<FieldMatch>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a field's name")
     }
 
     fn visit_str<E>(self, name: &str) -> Result<Self::Value, E> {
-        let Self(PointerTree { nodes, .. }, parent) = self;
-        let children = || nodes[parent].children.iter().copied();
-        let exact = children().find(|&child| nodes[child].name == name).map(|child| (child, true));
-        Ok(exact
-            .or_else(|| children().find(|&child| eq_ignore_case(&nodes[child].name, name)).map(|child| (child, false))))
+        let nodes = &self.tree.nodes;
+        let children = || nodes[self.parent].children.iter().copied();
+        if let Some(node) = children().find(|&child| nodes[child].name == name) {
+            return Ok(Some(FieldMatch { node, is_exact: true }));
+        }
+        let in_other_case = children().find(|&child| eq_ignore_case(&nodes[child].name, name));
+        Ok(in_other_case.map(|node| FieldMatch { node, is_exact: false }))
     }
 }
 

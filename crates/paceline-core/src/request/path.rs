@@ -35,7 +35,8 @@ impl Segments {
         if !path.bytes().any(|byte| byte == b'%' || byte == b'\\') {
             return Ok(None);
         }
-        let (mut segments, decoded) = (Self::default(), percent_decode(path.as_bytes()).collect::<Vec<u8>>());
+        let mut segments = Self::default();
+        let decoded: Vec<u8> = percent_decode(path.as_bytes()).collect();
         for segment in decoded.split(|byte| b"/\\".contains(byte)) {
             segments.text.extend_from_slice(without_parameters(segment));
             segments.end_segment()?;
@@ -57,7 +58,8 @@ impl Segments {
 
     pub fn get(&self, index: usize) -> Option<&[u8]> {
         let end = *self.ends.get(index)? as usize;
-        Some(&self.text[index.checked_sub(1).map_or(0, |before| self.ends[before] as usize)..end])
+        let start = index.checked_sub(1).map_or(0, |previous| self.ends[previous] as usize);
+        Some(&self.text[start..end])
     }
 }
 

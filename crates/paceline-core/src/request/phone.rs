@@ -4,10 +4,15 @@ use compact_str::{CompactString, format_compact};
 
 /// Normalises a phone number to `+` followed by digits. Returns `None` if the text is not a phone number.
 pub fn phone(text: &str) -> Option<CompactString> {
-    let (mut digits, mut length) = ([b'+'; 18], 1);
+    // The buffer fits a `+`, the international prefix `00` and 15 digits.
+    let mut digits = [b'+'; 18];
+    let mut length = 1;
     for c in text.chars() {
         match c {
-            '0'..='9' if length < digits.len() => (digits[length], length) = (c as u8, length + 1),
+            '0'..='9' if length < digits.len() => {
+                digits[length] = c as u8;
+                length += 1;
+            }
             '+' if length == 1 => {}
             // The ranges cover the Unicode dashes and direction marks that a number copied from a contact card
             // contains.
@@ -19,14 +24,19 @@ pub fn phone(text: &str) -> Option<CompactString> {
     let start = if digits.starts_with(b"+00") { 2 } else { 0 };
     digits[start] = b'+';
     // E.164 allows 15 digits, and the shortest numbers in use have 7.
-    (7..=15).contains(&(length - start - 1)).then(|| CompactString::from_utf8(&digits[start..length]).ok())?
+    if !(7..=15).contains(&(length - start - 1)) {
+        return None;
+    }
+    CompactString::from_utf8(&digits[start..length]).ok()
 }
 
 /// Masks a value for logs and metrics. Only the first two and last four characters are kept, or fewer of a short value.
 pub fn mask_phone(value: &str) -> CompactString {
     let length = value.chars().count();
-    let (head, tail) = if length >= 11 { (2, 4) } else { (0, length / 3) };
-    let (head, tail): (String, String) =
-        (value.chars().take(head).collect(), value.chars().skip(length - tail).collect());
+    let is_long = length >= 11;
+    let head_length = if is_long { 2 } else { 0 };
+    let tail_length = if is_long { 4 } else { length / 3 };
+    let head: String = value.chars().take(head_length).collect();
+    let tail: String = value.chars().skip(length - tail_length).collect();
     format_compact!("{head}***{tail}")
 }

@@ -56,7 +56,8 @@ impl Pattern {
         if let Some(method) = method.as_deref().filter(|method| !METHODS.contains(method)) {
             return Err(format!("unknown method `{method}`; use one such as GET or POST, or leave it out for all"));
         }
-        let (path, is_wildcard) = path.strip_suffix("/*").map_or((path, false), |path| (path, true));
+        let is_wildcard = path.ends_with("/*");
+        let path = path.strip_suffix("/*").unwrap_or(path);
         let segments = path.split('/').filter(|text| !text.is_empty()).map(Segment::parse).collect::<Result<_, _>>()?;
         let literal_path = (!path.contains(['{', '%'])).then(|| path.into());
         Ok(Self { method: method.and_then(|method| method.parse().ok()), segments, is_wildcard, literal_path })
@@ -126,7 +127,9 @@ impl Router {
     /// Adds a route. Returns the index of an earlier route that matches the same requests, if there is one.
     pub fn insert(&mut self, pattern: &Pattern, route: usize) -> Option<usize> {
         let leaf = pattern.segments.iter().fold(0, |parent, segment| self.child(parent, segment));
-        self.by_literal_path.extend(pattern.literal_path.clone().map(|path| (path, leaf)));
+        if let Some(path) = &pattern.literal_path {
+            self.by_literal_path.insert(path.clone(), leaf);
+        }
         let node = &mut self.nodes[leaf];
         let ByMethod(routes) = if pattern.is_wildcard { &mut node.wildcard_routes } else { &mut node.exact_routes };
         let other = routes.iter().find(|(method, _)| *method == pattern.method).map(|&(_, other)| other);
@@ -170,7 +173,8 @@ impl Router {
 
     /// Matches the segments from `depth` on against the subtree at `node`, with backtracking.
     fn descend(&self, node: usize, method: &Method, path: &Segments, depth: usize) -> Option<usize> {
-        let (node, descend_into) = (&self.nodes[node], |child| self.descend(child, method, path, depth + 1));
+        let node = &self.nodes[node];
+        let descend_into = |child| self.descend(child, method, path, depth + 1);
         let exact = match path.get(depth) {
             None => node.exact_routes.find(method),
             Some(segment) => {

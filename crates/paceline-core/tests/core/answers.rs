@@ -117,6 +117,10 @@ fn the_true_cost_is_the_sum_of_the_pointers_that_hold_a_number() {
 fn an_answer_that_was_cut_short_can_raise_a_charge_but_not_lower_it() {
     assert_eq!(kept(SETTLE, 200, &[], &json!({ "in": 3 }), false), RESERVED);
     assert_eq!(kept(SETTLE, 200, &[], &json!({ "in": 300 }), false), 300);
+}
+
+#[test]
+fn an_answer_that_was_cut_short_counts_if_its_body_might_have_matched() {
     assert_eq!(kept("count = { json = '/failed' }", 200, &[], &json!({}), false), RESERVED);
 }
 

@@ -99,15 +99,28 @@ fn a_key_in_the_body_has_one_meaning_or_none() {
 }
 
 #[test]
-fn keys_come_from_headers_queries_and_paths() {
-    let (header, query) = (keyed("header = 'X-Tenant'", ""), keyed("query = 'tenant'\noptional = true", ""));
+fn a_required_header_key_must_be_given_exactly_once() {
+    let header = keyed("header = 'X-Tenant'", "");
     assert_eq!(value(&header, "GET /x", &[("x-tenant", "a")], "").unwrap(), "a");
     assert_eq!(value(&header, "GET /x", &[("x-tenant", "a"), ("x-tenant", "b")], ""), Err(400));
     assert_eq!(value(&header, "GET /x", &[], ""), Err(400));
+}
+
+#[test]
+fn an_optional_query_key_is_decoded_and_given_at_most_once() {
+    let query = keyed("query = 'tenant'\noptional = true", "");
     assert_eq!(value(&query, "GET /x?z=1&t%65nant=a+%62", &[], "").unwrap(), "a b");
     assert_eq!(value(&query, "GET /x?tenant=a&Tenant=b", &[], ""), Err(400));
     assert_eq!(value(&query, "GET /x", &[], "").unwrap(), "");
+}
+
+#[test]
+fn a_path_key_is_normalised() {
     assert_eq!(value(&keyed("path = 'id'", ""), "GET //%41b/", &[], "").unwrap(), "ab");
+}
+
+#[test]
+fn a_key_with_the_name_of_a_secret_is_hashed() {
     assert!(value(&keyed("query = 'api_key'", ""), "GET /x?api_key=secret", &[], "").unwrap().starts_with("key_"));
 }
 
@@ -123,50 +136,88 @@ fn forwarding_headers_count_only_from_trusted_proxies() {
         ("::ffff:10.0.0.1", "2001:db8:1:2:3:4:5:6", "2001:db8:1:2::/64"),
         ("10.0.0.1", "198.51.100.1, junk", "10.0.0.1"),
     ] {
-        assert_eq!(value(&policy, "GET /", &[("peer", peer), ("x-forwarded-for", chain)], "").unwrap(), expected);
+        let client = value(&policy, "GET /", &[("peer", peer), ("x-forwarded-for", chain)], "").unwrap();
+        assert_eq!(client, expected, "{chain} from {peer}");
     }
 }
 
-#[test]
-fn an_account_is_its_keys_however_they_are_sent() {
-    let policy = load(
+/// Loads a policy whose one account has the keys `acme-secret` and `abc`, and whose route `/open` needs no credential.
+fn policy_with_account() -> Policy {
+    load(
         "[auth]\nheader = 'Authorization'\n[accounts.acme]\nkeys = [{ env = 'ACME_KEY' }, \
          { sha256 = 'ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad' }]\n\
          [quotas.q]\nper = ['account']\nlimits = [{ rate = '1/s' }]\n\
          [routes.'/*']\nenforce = ['q']\n[routes.'/open']\nenforce = ['q']\nauth = false",
-    );
+    )
+}
+
+#[test]
+fn an_account_is_its_keys_however_they_are_sent() {
+    let policy = policy_with_account();
     for sent in
         ["acme-secret", "Bearer acme-secret", "bEARER   abc", "Basic YWJjOg==", "Basic YWJjOg", "Basic OmFiYw=="]
     {
         assert_eq!(value(&policy, "GET /", &[("authorization", sent)], "").unwrap(), "acme", "{sent}");
     }
-    assert_eq!(value(&policy, "GET /", &[("authorization", "Bearer other")], ""), Err(401));
-    assert_eq!(value(&policy, "GET /", &[("authorization", "abc"), ("authorization", "abc")], ""), Err(400));
+}
+
+#[test]
+fn an_unknown_credential_is_unauthorized() {
+    assert_eq!(value(&policy_with_account(), "GET /", &[("authorization", "Bearer other")], ""), Err(401));
+}
+
+#[test]
+fn a_repeated_credential_is_a_bad_request() {
+    let headers = [("authorization", "abc"), ("authorization", "abc")];
+    assert_eq!(value(&policy_with_account(), "GET /", &headers, ""), Err(400));
+}
+
+#[test]
+fn a_request_without_a_credential_is_anonymous_on_an_open_route() {
+    assert_eq!(value(&policy_with_account(), "GET /open", &[], "").unwrap(), "anonymous");
+}
+
+#[test]
+fn an_options_request_needs_a_credential_unless_it_is_a_preflight() {
+    let policy = policy_with_account();
     assert_eq!(value(&policy, "OPTIONS /", &[], ""), Err(401));
-    assert_eq!(value(&policy, "GET /open", &[], "").unwrap(), "anonymous");
     let preflight = [("origin", "https://a.example"), ("access-control-request-method", "POST")];
     assert_eq!(classify(&policy, &Plans::default(), "OPTIONS /", &preflight, "").unwrap(), "preflight");
 }
 
-#[test]
-fn the_last_key_whose_plan_names_the_quota_wins() {
+/// Returns the quantity of the limit that applies to `query`, which gives the keys `a` and `b`. Each plan is named after
+/// its quantity, and the base quantity is 1.
+fn quantity(plans: &Plans, query: &str) -> u32 {
     let policy = load(
         "[keys.a]\nquery = 'a'\n[keys.b]\nquery = 'b'\nformat = 'phone'\n\
          [quotas.q]\nper = ['a', 'b']\nlimits = [{ rate = '1/s' }]\n[routes.'/*']\nenforce = ['q']\n\
          [plans.two]\nq = [{ rate = '2/s' }]\n[plans.three]\nq = [{ rate = '3/s' }]\n[plans.other]\n\
          [assign]\na.x = 'two'\nb.'1 555 010 0001' = 'three'\nb.y = 'other'",
     );
-    let mut plans = Plans::default();
-    let quantity =
-        |plans: &Plans, query| classify(&policy, plans, &format!("GET /?{query}"), &[], "").unwrap().pop().unwrap();
-    assert_eq!(
-        ["a=z&b=z", "a=x&b=z", "a=x&b=y", "a=x&b=15550100001"].map(|q| quantity(&plans, q)),
-        ['1', '2', '2', '3']
-    );
+    let claim = classify(&policy, plans, &format!("GET /?{query}"), &[], "").unwrap();
+    claim.rsplit_once('=').unwrap().1.parse().unwrap()
+}
 
+#[test]
+fn the_last_key_whose_plan_names_the_quota_wins() {
+    for (query, expected) in [("a=z&b=z", 1), ("a=x&b=z", 2), ("a=x&b=y", 2), ("a=x&b=15550100001", 3)] {
+        assert_eq!(quantity(&Plans::default(), query), expected, "{query}");
+    }
+}
+
+#[test]
+fn the_upstreams_plan_applies_only_where_the_policy_assigns_none() {
+    let mut plans = Plans::default();
     plans.set(Source::Upstream, "a", "x", Some("three"));
     plans.set(Source::Upstream, "a", "z", Some("three"));
-    assert_eq!(["a=x&b=z", "a=z&b=z"].map(|query| quantity(&plans, query)), ['2', '3']);
+    assert_eq!(quantity(&plans, "a=x&b=z"), 2);
+    assert_eq!(quantity(&plans, "a=z&b=z"), 3);
+}
+
+#[test]
+fn an_operators_plan_overrides_the_policy_and_the_upstream() {
+    let mut plans = Plans::default();
+    plans.set(Source::Upstream, "a", "x", Some("three"));
     plans.set(Source::Operator, "a", "x", Some("other"));
-    assert_eq!(quantity(&plans, "a=x&b=z"), '1');
+    assert_eq!(quantity(&plans, "a=x&b=z"), 1);
 }

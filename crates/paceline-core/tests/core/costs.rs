@@ -66,7 +66,7 @@ fn a_header_holds_one_number() {
 }
 
 #[test]
-fn a_body_that_declares_its_size_need_not_be_in_hand() {
+fn a_body_that_declares_its_size_need_not_be_buffered() {
     let fields = "cost = { body_bytes = 4 }";
     assert_eq!(costs(fields, &[], Some("12345")), Ok(vec![2, 2]));
     assert_eq!(costs(fields, &[("content-length", "4000000")], None), Ok(vec![2, 1_000_000]));

@@ -33,6 +33,10 @@ fn retry_after_in_all_its_forms() {
     ] {
         assert_eq!(read_at(THEN, &format!("Retry-After: {value}")).retry_after, expected, "{value}");
     }
+}
+
+#[test]
+fn a_retry_after_date_is_measured_from_the_responses_date() {
     let by_their_clock = "Date: Sun, 06 Nov 1994 08:50:00 GMT\nRetry-After: Sun, 06 Nov 1994 08:50:37 GMT";
     assert_eq!(read_at(Wall(0), by_their_clock).retry_after, Some(Span::secs(37)));
 }
@@ -50,8 +54,11 @@ fn every_dialect_says_50_left_for_30_seconds() {
         "X-RateLimit-Limit: 100\nX-RateLimit-Remaining: 50\nX-RateLimit-Reset: 1.5\nX-RateLimit-Reset-After: 30.0",
         "X-Rate-Limit-Limit: 100, 100;w=60\nX-Rate-Limit-Remaining: 50\nX-Rate-Limit-Reset: 30\nRateLimit-Policy: ;;",
     ] {
-        let said: Vec<_> = read_at(now, lines).budgets.iter().map(|b| (b.quantity, b.remaining, b.reset)).collect();
-        assert_eq!(said, [(Some(100), 50, Some(Span::secs(30)))], "{lines}");
+        let budgets = read_at(now, lines).budgets;
+        assert_eq!(budgets.len(), 1, "{lines}");
+        assert_eq!(budgets[0].quantity, Some(100), "{lines}");
+        assert_eq!(budgets[0].remaining, 50, "{lines}");
+        assert_eq!(budgets[0].reset, Some(Span::secs(30)), "{lines}");
     }
 }
 

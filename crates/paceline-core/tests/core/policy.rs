@@ -14,7 +14,7 @@ fn errors(text: &str) -> String {
 #[test]
 fn every_preset_loads() {
     for (name, text) in PRESETS {
-        assert_eq!(load(text).to_string(), load(&format!("preset = '{name}'")).to_string());
+        assert_eq!(load(text).to_string(), load(&format!("preset = '{name}'")).to_string(), "{name}");
     }
 }
 
@@ -23,19 +23,29 @@ fn a_file_from_windows_means_the_same() {
     assert_eq!(load(&format!("\u{feff}{}", SMALLEST.replace('\n', "\r\n"))).to_string(), load(SMALLEST).to_string());
 }
 
-#[test]
-fn an_entry_replaces_the_presets_whole_and_a_setting_only_itself() {
-    let policy = load(
+/// Loads the YCloud preset with one setting and one route overridden.
+fn overridden_preset() -> Policy {
+    load(
         "preset = 'ycloud'\n[responses]\nheaders = 'draft-10'\n[routes.'POST /v2/whatsapp/messages']\nenforce = ['sms']",
-    );
+    )
+}
+
+#[test]
+fn an_entry_replaces_the_presets_entry_entirely() {
+    let policy = overridden_preset();
     let route = policy.routes.iter().find(|route| route.pattern == "POST /v2/whatsapp/messages").unwrap();
-    assert!(route.pace.is_empty() && route.queue.is_none());
-    assert_eq!(policy.responses.request_id, "ycloud-request-id");
+    assert!(route.pace.is_empty());
+    assert!(route.queue.is_none());
     assert_eq!(policy.declared_routes().len(), 6);
 }
 
 #[test]
-fn all_faults_come_at_once_with_their_lines() {
+fn a_setting_leaves_the_presets_other_settings_in_place() {
+    assert_eq!(overridden_preset().responses.request_id, "ycloud-request-id");
+}
+
+#[test]
+fn all_errors_are_reported_at_once_with_their_lines() {
     let text = errors(
         r#"[quotas.api]
 per = ["clientip"]
@@ -64,7 +74,7 @@ cost = 6
 }
 
 #[test]
-fn nothing_is_silently_not_a_limit() {
+fn a_mistake_is_reported_and_never_silently_drops_a_limit() {
     for (addition, expected) in [
         ("[quota.x]", "did you mean `quotas`?"),
         ("[quotas.x]\nlimits = []", "needs `per"),
@@ -97,11 +107,16 @@ fn nothing_is_silently_not_a_limit() {
         let text = errors(&format!("{SMALLEST}{addition}"));
         assert!(text.contains(expected), "{expected} is not in:\n{text}");
     }
+}
+
+#[test]
+fn a_misspelt_preset_gets_a_suggestion() {
     assert!(errors("preset = 'yclod'").contains("did you mean `ycloud`?"));
 }
 
 #[test]
 fn a_key_typed_into_the_policy_is_not_repeated() {
     let text = errors("[auth]\nheader = 'k'\n[accounts.a]\nkeys = ['sk-live-1']");
-    assert!(text.contains("policy.toml:4") && !text.contains("sk-live-1"), "{text}");
+    assert!(text.contains("policy.toml:4"), "{text}");
+    assert!(!text.contains("sk-live-1"), "{text}");
 }

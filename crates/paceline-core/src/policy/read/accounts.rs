@@ -16,12 +16,14 @@ pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
         })
     });
     let lookup = get("lookup").and_then(|field| field.parsed(Upstream::URL_FORM, Upstream::parse_url));
-    if let Some(accounts) = root.get("accounts").filter(|_| lookup.is_some()) {
+    if let Some(accounts) = root.get("accounts")
+        && lookup.is_some()
+    {
         accounts.fail_name::<()>("accounts come from `[accounts]` or from `auth.lookup`; keep one");
     }
     let mut auth = Auth { lookup, header: get("header").and_then(header_name), verify, ..Auth::default() };
-    if let Some(needs_header) =
-        root.get("accounts").or(get("verify")).or(get("lookup")).filter(|_| get("header").is_none())
+    if let Some(needs_header) = root.get("accounts").or(get("verify")).or(get("lookup"))
+        && get("header").is_none()
     {
         needs_header.fail_name::<()>("this needs a credential to read; add `[auth] header = \"X-API-Key\"`");
     }
@@ -34,14 +36,18 @@ pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
         }
         let keys = account.deny_unknown_fields(&["keys"]).require("keys", "[{ env = \"ACME_KEY\" }]");
         for key in keys.into_iter().flat_map(Field::items) {
-            let earlier = digest(key, env).and_then(|digest| auth.accounts.insert(digest, name.into()));
-            if let Some(other) = earlier.filter(|other| other != name) {
+            let Some(digest) = digest(key, env) else { continue };
+            if let Some(other) = auth.accounts.insert(digest, name.into())
+                && other != name
+            {
                 key.fail::<()>(format!("`{other}` and `{name}` have the same key; give each account its own"));
             }
         }
     }
     // With no listed keys every key is accepted, so removing the last key must be an error.
-    if let Some(accounts) = root.get("accounts").filter(|_| auth.accounts.is_empty()) {
+    if let Some(accounts) = root.get("accounts")
+        && auth.accounts.is_empty()
+    {
         accounts.fail_name::<()>("`[accounts]` has no usable key; add one, or remove the table");
     }
     auth

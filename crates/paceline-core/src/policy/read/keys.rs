@@ -20,10 +20,11 @@ pub(super) fn keys(root: Field, auth: &Auth) -> Vec<Key> {
         let source = source(table).unwrap_or(KeySource::ClientIp);
         let formats = [("text", KeyFormat::Text), ("phone", KeyFormat::Phone), ("secret", KeyFormat::Secret)];
         let format = table.get("format").and_then(|field| field.choice(&formats));
-        let (is_credential, looks_secret) = match &source {
-            KeySource::Header(header) => (auth.header.as_ref() == Some(header), names_a_secret(header.as_str())),
-            KeySource::Query(parameter) => (false, names_a_secret(parameter)),
-            _ => (false, false),
+        let is_credential = matches!(&source, KeySource::Header(header) if auth.header.as_ref() == Some(header));
+        let looks_secret = match &source {
+            KeySource::Header(header) => names_a_secret(header.as_str()),
+            KeySource::Query(parameter) => names_a_secret(parameter),
+            _ => false,
         };
         let default = if looks_secret { KeyFormat::Secret } else { KeyFormat::Text };
         keys.push(Key {

@@ -35,10 +35,11 @@ const TABLES: &[&str] = &[
 
 /// Parses `text`, merges it over its preset if it names one, and validates the result.
 pub(super) fn policy(name: &str, text: &str, env: &dyn Fn(&str) -> Option<String>) -> Result<Policy, PolicyError> {
-    let (source, diagnostics) = (SourceFile { name, text }, Diagnostics::default());
+    let source = SourceFile { name, text };
+    let diagnostics = Diagnostics::default();
     let mut document = Node::parse(text, false, &diagnostics);
-    let chosen =
-        document.read(&diagnostics).get("preset").and_then(|f| f.one_of("preset", PRESETS.iter().map(|p| p.0)));
+    let preset_names = PRESETS.iter().map(|&(name, _)| name);
+    let chosen = document.read(&diagnostics).get("preset").and_then(|field| field.one_of("preset", preset_names));
     // After a syntax error or an unknown preset, further errors would only be consequences of the first.
     if !diagnostics.is_empty() {
         return Err(diagnostics.into_error(source, source));
@@ -64,7 +65,7 @@ fn read(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Policy {
     let plans = quotas::plans(root, &mut quotas, &keys);
     quotas::check_costs(root, &quotas);
     quotas::assign(root, &mut keys, &quotas, &plans, &auth);
-    let (routes, router, status_router) = routes::routes(root, &keys, &quotas);
+    let routes::RouteTable { routes, router, status_router } = routes::routes(root, &keys, &quotas);
     shards::assign_shard_keys(&mut quotas, &routes, &keys);
     let mut queued_replies = Vec::from_iter(routes.iter().flat_map(|route| &route.queue).map(|queue| queue.reply));
     queued_replies.sort_unstable();

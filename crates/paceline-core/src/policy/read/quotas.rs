@@ -10,31 +10,15 @@ use crate::policy::diagnostics::suggest;
 use crate::policy::{ACCOUNT, Auth, Key, KeyIndex, Quota};
 use crate::request::DIGEST_PREFIX;
 
+const QUOTA_FIELDS: &[&str] =
+    &["per", "limits", "throttled_by", "shadow", "across_accounts", "cost", "settle", "count"];
+
 pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth) -> Vec<Quota> {
     let mut ids = HashSet::default();
-    let quota = |table: Field| {
-        let name = table
-            .deny_unknown_fields(&[
-                "per",
-                "limits",
-                "throttled_by",
-                "shadow",
-                "across_accounts",
-                "cost",
-                "settle",
-                "count",
-            ])
-            .identifier();
-        let mut per = Vec::new();
-        for item in table.require("per", "[\"client_ip\"]").into_iter().flat_map(Field::items) {
-            match item.one_of("key", keys.iter().map(|key| key.name.as_str())) {
-                Some(key) if per.contains(&key) => item.fail("this key is listed twice"),
-                Some(ACCOUNT) if auth.header.is_none() => {
-                    item.fail("`account` needs a credential to read; add `[auth] header = \"X-API-Key\"`")
-                }
-                key => key.map(|key| per.push(key)),
-            };
-        }
+    let mut quotas = Vec::new();
+    for table in entries(root, "quotas") {
+        let name = table.deny_unknown_fields(QUOTA_FIELDS).identifier();
+        let per = per_keys(table, keys, auth);
         let mut base = limit_set(table.require("limits", "[{ rate = \"100/min\" }]"), name, &per, keys);
         if !ids.insert(base.id) && name == table.name() {
             table.fail_name::<()>("this name has the same digest as another quota's; rename it");
@@ -43,13 +27,30 @@ pub(super) fn quotas(root: Field, keys: &[Key], auth: &Auth) -> Vec<Quota> {
         base.throttled_by = table.get("throttled_by").map(|field| charges::error_match(field, &["pause"]));
         base.settle_rule = charges::settle_rule(table);
         let cost = table.get("cost").map(charges::cost);
-        let across_accounts = table.get("across_accounts").and_then(|field| match field.boolean()? {
-            true if !per.contains(&ACCOUNT) => field.fail("this needs `account` in `per`"),
-            flag => Some(flag),
+        let across_accounts = table.get("across_accounts").and_then(|field| {
+            let is_set = field.boolean()?;
+            if is_set && !per.contains(&ACCOUNT) { field.fail("this needs `account` in `per`") } else { Some(is_set) }
         });
-        Quota { per, across_accounts: across_accounts.unwrap_or(false), cost, base: base.into(), plans: Vec::new() }
-    };
-    entries(root, "quotas").map(quota).collect()
+        let across_accounts = across_accounts.unwrap_or(false);
+        quotas.push(Quota { per, across_accounts, cost, base: base.into(), plans: Vec::new() });
+    }
+    quotas
+}
+
+/// Reads a quota's `per`, which lists the keys that the quota is counted by.
+fn per_keys(table: Field, keys: &[Key], auth: &Auth) -> Vec<KeyIndex> {
+    let mut per = Vec::new();
+    for item in table.require("per", "[\"client_ip\"]").into_iter().flat_map(Field::items) {
+        let Some(key) = item.one_of("key", keys.iter().map(|key| key.name.as_str())) else { continue };
+        if per.contains(&key) {
+            item.fail::<()>("this key is listed twice");
+        } else if key == ACCOUNT && auth.header.is_none() {
+            item.fail::<()>("`account` needs a credential to read; add `[auth] header = \"X-API-Key\"`");
+        } else {
+            per.push(key);
+        }
+    }
+    per
 }
 
 /// Records an error at `field` if `cost` exceeds the burst of any of the quota's limits, under any plan.
@@ -77,7 +78,9 @@ fn limit_set(list: Option<Field>, name: &str, per: &[KeyIndex], keys: &[Key]) ->
     let per: Vec<&str> = per.iter().map(|&key| keys[key].name.as_str()).collect();
     let limits = list.into_iter().flat_map(Field::items).filter_map(limit).collect();
     LimitSet::new(name, &per, limits).unwrap_or_else(|error| {
-        list.and_then(|list| list.fail::<()>(error.to_string()));
+        if let Some(list) = list {
+            list.fail::<()>(error.to_string());
+        }
         LimitSet::new(name, &per, Vec::new()).expect("there are no limits to be wrong")
     })
 }
@@ -91,37 +94,43 @@ fn limit(table: Field) -> Option<Limit> {
         return in_flight.positive_integer().map(Limit::in_flight);
     }
     let algorithms = [Algorithm::TokenBucket, Algorithm::FixedWindow, Algorithm::SlidingWindow].map(|a| (a.name(), a));
-    let algorithm = table.get("algorithm").map(|field| field.choice(&algorithms));
+    let algorithm = table.get("algorithm").map_or(Some(Algorithm::TokenBucket), |field| field.choice(&algorithms));
     let burst = table.get("burst").and_then(Field::positive_integer);
     let rate = table.require("rate", "\"100/min\"")?;
-    let mut limit = rate.text_or_integer()?.parse::<Limit>().map_or_else(|error| rate.fail(error.to_string()), Some)?;
-    limit = limit.with_algorithm(algorithm.unwrap_or(Some(Algorithm::TokenBucket))?);
-    limit = burst.map_or(limit, |burst| limit.with_burst(burst));
-    limit.validate().map_or_else(|error| table.fail(error.to_string()), |()| Some(limit))
+    let mut limit = match rate.text_or_integer()?.parse::<Limit>() {
+        Ok(limit) => limit,
+        Err(error) => return rate.fail(error.to_string()),
+    };
+    limit = limit.with_algorithm(algorithm?);
+    if let Some(burst) = burst {
+        limit = limit.with_burst(burst);
+    }
+    match limit.validate() {
+        Ok(()) => Some(limit),
+        Err(error) => table.fail(error.to_string()),
+    }
 }
 
 /// Adds each plan's limit sets to the quotas that the plan names. Returns the names of the plans.
 pub(super) fn plans(root: Field, quotas: &mut [Quota], keys: &[Key]) -> Vec<String> {
-    let plan = |table: Field| {
+    let mut names = Vec::new();
+    for table in entries(root, "plans") {
         let name = table.identifier();
         for list in table.entries() {
             let Some(index) = list.name_among("quota", quotas.iter().map(|q| q.base.name.as_str())) else { continue };
             let Quota { per, base, plans, .. } = &mut quotas[index];
             let limits = limit_set(Some(list), &base.name, per, keys);
-            plans.push((
-                name.into(),
-                LimitSet {
-                    shadow: base.shadow,
-                    throttled_by: base.throttled_by.clone(),
-                    settle_rule: base.settle_rule.clone(),
-                    ..limits
-                }
-                .into(),
-            ));
+            let under_plan = LimitSet {
+                shadow: base.shadow,
+                throttled_by: base.throttled_by.clone(),
+                settle_rule: base.settle_rule.clone(),
+                ..limits
+            };
+            plans.push((name.into(), under_plan.into()));
         }
-        name.into()
-    };
-    entries(root, "plans").map(plan).collect()
+        names.push(name.into());
+    }
+    names
 }
 
 /// Reads `[assign]` into each key's `assigned` map.
@@ -133,7 +142,8 @@ pub(super) fn assign(root: Field, keys: &mut [Key], quotas: &[Quota], plans: &[S
         let key = &mut keys[index];
         for entry in table.entries() {
             let Some(plan) = entry.one_of("plan", plans.iter().map(String::as_str)) else { continue };
-            let (value, plan_name) = (key.canonical(entry.name()), &plans[plan]);
+            let value = key.canonical(entry.name());
+            let plan_name = &plans[plan];
             let is_account = auth.lookup.is_some()
                 || accounts.contains(&*value)
                 || accounts.is_empty() && value.starts_with(DIGEST_PREFIX);

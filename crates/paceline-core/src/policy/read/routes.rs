@@ -9,8 +9,17 @@ use crate::request::router::{Pattern, Router};
 /// The most quotas in one list. `enforce` and `pace` together must fit in the 32 bits of `Decision::shadowed`.
 const MAX_QUOTAS: usize = 16;
 
-pub(super) fn routes(root: Field, keys: &[Key], quotas: &[Quota]) -> (Vec<Route>, Router, Router) {
-    let (mut routes, mut router, mut status_router) = (Vec::<Route>::new(), Router::default(), Router::default());
+/// The routes, and the routers that map a request to an index in `routes`.
+pub(super) struct RouteTable {
+    pub routes: Vec<Route>,
+    pub router: Router,
+    pub status_router: Router,
+}
+
+pub(super) fn routes(root: Field, keys: &[Key], quotas: &[Quota]) -> RouteTable {
+    let mut routes = Vec::<Route>::new();
+    let mut router = Router::default();
+    let mut status_router = Router::default();
     for table in entries(root, "routes") {
         let mut route = route(table, routes.len(), keys, quotas);
         match Pattern::parse(table.name()) {
@@ -22,7 +31,9 @@ pub(super) fn routes(root: Field, keys: &[Key], quotas: &[Quota]) -> (Vec<Route>
                     table.fail_name::<()>(format!("this matches the same requests as `{other}`; merge the two"));
                 }
             }
-            Err(message) => table.fail_name(message).unwrap_or(()),
+            Err(message) => {
+                table.fail_name::<()>(message);
+            }
         }
         if let Some(path) = route.queue.as_ref().and_then(|queue| queue.status_at.as_deref()) {
             status_router.insert(&status_pattern(path).expect("checked when it was read"), route.index);
@@ -31,7 +42,7 @@ pub(super) fn routes(root: Field, keys: &[Key], quotas: &[Quota]) -> (Vec<Route>
     }
     routes.push(Route::uncounted(routes.len(), "unmatched", true));
     routes.push(Route::uncounted(routes.len(), "preflight", false));
-    (routes, router, status_router)
+    RouteTable { routes, router, status_router }
 }
 
 fn route(table: Field, index: usize, keys: &[Key], quotas: &[Quota]) -> Route {
@@ -58,13 +69,14 @@ fn route(table: Field, index: usize, keys: &[Key], quotas: &[Quota]) -> Route {
 fn quota_list(list: Option<Field>, quotas: &[Quota]) -> Vec<usize> {
     let mut listed = Vec::new();
     for item in list.into_iter().flat_map(Field::items) {
-        match item.one_of("quota", quotas.iter().map(|quota| quota.base.name.as_str())) {
-            Some(quota) if listed.contains(&quota) => {
-                item.fail("this quota is listed twice; `cost = 2` charges double")
-            }
-            Some(_) if listed.len() == MAX_QUOTAS => item.fail(format!("a list has at most {MAX_QUOTAS} quotas")),
-            quota => quota.map(|quota| listed.push(quota)),
-        };
+        let Some(quota) = item.one_of("quota", quotas.iter().map(|quota| quota.base.name.as_str())) else { continue };
+        if listed.contains(&quota) {
+            item.fail::<()>("this quota is listed twice; `cost = 2` charges double");
+        } else if listed.len() == MAX_QUOTAS {
+            item.fail::<()>(format!("a list has at most {MAX_QUOTAS} quotas"));
+        } else {
+            listed.push(quota);
+        }
     }
     listed
 }
@@ -89,7 +101,8 @@ fn status_pattern(path: &str) -> Option<Pattern> {
 
 /// Works out which keys and costs a request on `route` must give.
 fn resolve_inputs(table: Field, route: &mut Route, keys: &[Key], quotas: &[Quota]) {
-    let (all, without_shadow) = (with_inputs(route, keys, quotas, true), with_inputs(route, keys, quotas, false));
+    let all = with_inputs(route, keys, quotas, true);
+    let without_shadow = with_inputs(route, keys, quotas, false);
     let asks_less = without_shadow.keys != all.keys || without_shadow.costed_quotas != all.costed_quotas;
     *route = Route { without_shadow_keys: asks_less.then(|| without_shadow.into()), ..all };
     for key in route.keys.iter().map(|&index| &keys[index]).filter(|key| !key.optional) {

@@ -46,7 +46,10 @@ pub(super) fn server(root: Field) -> Server {
 
 pub(super) fn tls(root: Field) -> Option<Tls> {
     let table = root.get("tls")?.deny_unknown_fields(&["cert", "key"]);
-    let [cert, key] = ["cert", "key"].map(|name| table.require(name, &format!("\"{name}.pem\""))?.text());
+    let path = |name| table.require(name, &format!("\"{name}.pem\""))?.text();
+    // Both fields are read before either `?`, so that both errors are reported.
+    let cert = path("cert");
+    let key = path("key");
     Some(Tls { cert: cert?.into(), key: key?.into() })
 }
 
@@ -103,7 +106,8 @@ pub(super) fn sender_label(root: Field, keys: &[Key]) -> Option<KeyIndex> {
 }
 
 pub(super) fn responses(root: Field, credential: Option<&HeaderName>) -> Responses {
-    let (get, default) = (section(root, "responses", &["headers", "errors", "request_id"]), Responses::default());
+    let get = section(root, "responses", &["headers", "errors", "request_id"]);
+    let default = Responses::default();
     let dialects =
         [("draft-06", Dialect::Draft06), ("draft-10", Dialect::Draft10), ("x-ratelimit", Dialect::XRateLimit)];
     Responses {

@@ -21,14 +21,14 @@ pub(super) fn assign_shard_keys(quotas: &mut [Quota], routes: &[Route], keys: &[
 
     let mut common_keys: Vec<Vec<KeyIndex>> = quotas.iter().map(|quota| quota.per.clone()).collect();
     for (index, quota) in quotas.iter().enumerate() {
-        common_keys[find_root(&mut parents, index)]
-            .retain(|key| quota.per.contains(key) && !(quota.across_accounts && *key == ACCOUNT));
+        let root = find_root(&mut parents, index);
+        common_keys[root].retain(|key| quota.per.contains(key) && !(quota.across_accounts && *key == ACCOUNT));
     }
     for (index, Quota { per, base, plans, .. }) in quotas.iter_mut().enumerate() {
+        let root = find_root(&mut parents, index);
         // Prefer the account, and then the first key by name. The order in the file is not used, because an edit may
         // change it.
-        let key =
-            common_keys[find_root(&mut parents, index)].iter().min_by_key(|&&key| (key != ACCOUNT, &keys[key].name));
+        let key = common_keys[root].iter().min_by_key(|&&key| (key != ACCOUNT, &keys[key].name));
         for limit_set in [base].into_iter().chain(plans.iter_mut().map(|(_, limit_set)| limit_set)) {
             Arc::get_mut(limit_set).expect("nothing shares it yet").shard_key =
                 per.iter().position(|own| Some(own) == key);
