@@ -21,13 +21,22 @@ quotas.upstream = { per = ["account"], limits = [] }
 routes."/*".pace = ["upstream"]
 "#;
 
+impl Route {
+    fn pace_enforced_quotas(&mut self) {
+        self.pace.retain(|quota| !self.enforce.contains(quota));
+        self.pace.splice(..0, std::mem::take(&mut self.enforce));
+        if let Some(fallback) = &mut self.without_shadow_keys {
+            fallback.pace_enforced_quotas();
+        }
+    }
+}
+
 impl Policy {
     /// Converts to the caller's side, by moving each route's `enforce` quotas to the front of its `pace`.
     #[must_use]
     pub fn for_caller(mut self) -> Self {
-        for Route { enforce, pace, .. } in &mut self.routes {
-            pace.retain(|quota| !enforce.contains(quota));
-            pace.splice(..0, std::mem::take(enforce));
+        for route in &mut self.routes {
+            route.pace_enforced_quotas();
         }
         Self { side: Side::Caller, ..self }
     }

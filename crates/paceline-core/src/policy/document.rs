@@ -3,7 +3,7 @@
 //! Deserialising into structs would stop at the first error. A [`Field`] records an error and carries on, so that one
 //! run reports all errors.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -12,6 +12,9 @@ use super::diagnostics::{Diagnostics, Location, suggest};
 use crate::claim::{NAME_SYNTAX, is_name};
 use crate::limit::parse_span;
 use crate::time::Span;
+
+/// The table whose lines may hold a credential, and so are never quoted in an error.
+const ACCOUNTS: &str = "accounts";
 
 /// A value in the document, with its name. The items of a list have the list's name.
 pub(super) struct Node {
@@ -38,13 +41,15 @@ impl Node {
         let (table, errors) = DeTable::parse_recoverable(text);
         let location = Location { in_preset, ..Location::default() };
         for error in errors {
-            diagnostics.add(&Location { bytes: error.span().unwrap_or_default(), ..location.clone() }, error.message());
+            let bytes = error.span().unwrap_or_default();
+            let is_sensitive = may_be_in_accounts(text, &bytes);
+            diagnostics.add(&Location { in_preset, bytes, is_sensitive }, error.message());
         }
         Self::convert(String::new(), location, Spanned::new(0..0, DeValue::Table(table.into_inner())))
     }
 
     fn convert(name: String, name_location: Location, value: Spanned<DeValue>) -> Self {
-        let is_sensitive = name_location.is_sensitive || name == "accounts";
+        let is_sensitive = name_location.is_sensitive || name == ACCOUNTS;
         let at = |bytes| Location { in_preset: name_location.in_preset, bytes, is_sensitive };
         let location = at(value.span());
         let value = match value.into_inner() {
@@ -85,6 +90,19 @@ impl Node {
     pub fn read<'d>(&'d self, diagnostics: &'d Diagnostics) -> Field<'d> {
         Field { node: self, diagnostics }
     }
+}
+
+/// Whether the lines of a syntax error may belong to `accounts`. Broken text has no tree to ask, so this looks for the
+/// word between the last table header and the end of the error's last line.
+fn may_be_in_accounts(text: &str, error: &Range<usize>) -> bool {
+    let before = &text[..text.floor_char_boundary(error.start)];
+    let line_start = before.rfind('\n').map_or(0, |newline| newline + 1);
+    let end = text.floor_char_boundary(error.end);
+    let line_end = text[end..].find('\n').map_or(text.len(), |newline| end + newline);
+    let is_header = |line: &str| line.trim_start().starts_with('[');
+    let header = text[..line_start].lines().rev().find(|line| is_header(line));
+    let mut section = text[..line_start].lines().rev().take_while(|line| !is_header(line)).chain(header);
+    text[line_start..line_end].contains(ACCOUNTS) || section.any(|line| line.contains(ACCOUNTS))
 }
 
 /// A typed accessor for one node. When a conversion fails, the method records an error and returns `None`.

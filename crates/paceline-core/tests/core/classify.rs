@@ -221,3 +221,15 @@ fn an_operators_plan_overrides_the_policy_and_the_upstream() {
     plans.set(Source::Operator, "a", "x", Some("other"));
     assert_eq!(quantity(&plans, "a=x&b=z"), 1);
 }
+
+#[test]
+fn a_caller_paces_a_request_that_lacks_the_key_of_a_shadow_quota() {
+    let policy = load(
+        "keys.team.header = 'X-Team'
+         quotas.api = { per = [], limits = [{ rate = '1/s' }] }
+         quotas.trial = { per = ['team'], limits = [{ rate = '1/s' }], shadow = true }
+         routes.'/*'.enforce = ['api', 'trial']",
+    );
+    let enforced = classify(&policy.for_caller(), &Plans::default(), "GET /", &[], "");
+    assert_eq!(enforced.as_deref(), Ok("/*"), "no quota is enforced");
+}

@@ -120,3 +120,23 @@ fn a_key_typed_into_the_policy_is_not_repeated() {
     assert!(text.contains("policy.toml:4"), "{text}");
     assert!(!text.contains("sk-live-1"), "{text}");
 }
+
+#[test]
+fn a_syntax_error_in_the_accounts_does_not_repeat_a_key() {
+    for text in [
+        "[accounts.acme]\nkeys = [sk-live-1]",
+        "[accounts.acme]\nkeys = ['sk-live-1]",
+        "[accounts]\nacme.keys = [\n  'sk-live-1' 'sk-live-2',\n]",
+        "accounts.acme.keys = [\n  sk-live-1,\n]",
+        "accounts = { acme = { keys = [sk-live-1] } }",
+    ] {
+        let shown = errors(text);
+        assert!(!shown.contains("sk-live"), "{shown}");
+    }
+}
+
+#[test]
+fn a_syntax_error_after_the_accounts_shows_its_line() {
+    let shown = errors("[accounts.acme]\n[quotas.api]\nper = [account]");
+    assert!(shown.contains("per = [account]"), "{shown}");
+}
