@@ -11,9 +11,9 @@ use crate::store::Result;
 
 /// Far more numbers than anyone sends from.
 const MAX_SENDERS: usize = 250_000;
-const MAX_ID: usize = 64;
+const MAX_ID_LENGTH: usize = 64;
 /// Room for a commit that is slow, and for another node's clock.
-const OVERLAP: Span = Span::secs(5);
+const READ_OVERLAP: Span = Span::secs(5);
 
 #[derive(Default)]
 pub(crate) struct Businesses {
@@ -35,20 +35,20 @@ impl Queue {
     /// Notes the id that a reply has named. If the store fails, a later reply tells it again.
     pub async fn note_business(&self, account: &str, sender: &str, business: String) {
         let key = key(account, sender);
-        let is_news = {
+        let is_new = {
             let known = self.businesses.known.read();
             known.get(&key).map_or(known.len() < MAX_SENDERS, |known| *known != business)
         };
-        if is_news && business.len() <= MAX_ID && self.store.set_business(key, business.clone()).await.is_ok() {
+        if is_new && business.len() <= MAX_ID_LENGTH && self.store.set_business(key, business.clone()).await.is_ok() {
             self.businesses.known.write().insert(key, business);
         }
     }
 
     /// Reads what earlier processes and other nodes have noted.
     pub(crate) async fn read_businesses(&self, now: Wall) -> Result<()> {
-        let since = *self.businesses.read_at.lock() - OVERLAP;
-        let news = self.store.businesses(since).await?;
-        self.businesses.known.write().extend(news);
+        let since = *self.businesses.read_at.lock() - READ_OVERLAP;
+        let updates = self.store.businesses(since).await?;
+        self.businesses.known.write().extend(updates);
         *self.businesses.read_at.lock() = now;
         Ok(())
     }

@@ -47,10 +47,10 @@ impl Event {
             State::Sent => message.receipt.provider_id.is_none(),
             _ => false,
         };
-        let suspects: Vec<&Message> =
+        let candidates: Vec<&Message> =
             by_external_id.iter().filter(may_have_arrived).filter(|m| could_be_about(self, m)).collect();
-        match suspects[..] {
-            _ if suspects.iter().any(|message| message.state == State::Sending) => Proof::NotYet,
+        match candidates[..] {
+            _ if candidates.iter().any(|message| message.state == State::Sending) => Proof::NotYet,
             [only] if only.state == State::Unknown => Proof::Settles(only.seq),
             _ => Proof::Nothing,
         }

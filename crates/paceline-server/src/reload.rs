@@ -24,8 +24,8 @@ impl Node {
         if let Ok(warnings) = &mut reloaded {
             self.queue.lane_status.policy_changed();
             let has_shorter_pauses = self.policy.load().upstream.max_pause < old.upstream.max_pause;
-            let shortened = if has_shorter_pauses { self.keep_to_max_pause().await } else { Ok(()) };
-            match shortened.and(self.follow_renamed_accounts().await).and(self.warn_of_lost_routes().await) {
+            let shortened = if has_shorter_pauses { self.clamp_stored_pauses().await } else { Ok(()) };
+            match shortened.and(self.follow_renamed_accounts().await).and(self.check_lost_routes().await) {
                 Ok(lost) => warnings.extend(lost),
                 Err(error) => warnings.push(format!("the stored messages could not be checked against it: {error}")),
             }
@@ -42,7 +42,7 @@ impl Node {
     }
 
     /// Shortens the stored pauses that began under a longer `max_pause`.
-    pub async fn keep_to_max_pause(&self) -> Result<(), StoreError> {
+    pub async fn clamp_stored_pauses(&self) -> Result<(), StoreError> {
         let latest = self.engine.now().wall + self.policy.load().upstream.max_pause;
         self.queue.shorten_pauses(latest, |_, _| true, |_| true).await
     }
@@ -51,7 +51,7 @@ impl Node {
         self.queue.follow_renamed_accounts(&self.policy.load_full(), self.engine.now().wall).await
     }
 
-    pub async fn warn_of_lost_routes(&self) -> Result<Vec<String>, StoreError> {
+    pub async fn check_lost_routes(&self) -> Result<Vec<String>, StoreError> {
         let lost = self.queue.routes_lost_under(&self.policy.load_full()).await?;
         self.queue.lane_status.has_lost_routes.store(!lost.is_empty(), Relaxed);
         let warning = |(route, messages)| {
@@ -88,13 +88,14 @@ impl Node {
 /// Reloads when the file has changed and then stood still. It looks through links, which is how Kubernetes swaps a
 /// ConfigMap, and which no file notification follows.
 pub(crate) fn watch(node: Arc<Node>, path: PathBuf) -> impl Future<Output = ()> {
-    let look = move || path.metadata().ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
-    let mut loaded = look();
+    let file_version =
+        move || path.metadata().ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+    let mut loaded = file_version();
     async move {
         let mut seen = loaded;
         loop {
             tokio::time::sleep(WATCH_EVERY).await;
-            let before = std::mem::replace(&mut seen, look());
+            let before = std::mem::replace(&mut seen, file_version());
             if seen == before && seen != loaded {
                 loaded = seen;
                 _ = node.reload().await;

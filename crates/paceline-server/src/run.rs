@@ -16,7 +16,7 @@ use tokio::net::{TcpListener, TcpSocket};
 
 use crate::node::Node;
 use crate::options::{Destination, Options, PolicySource};
-use crate::state::{Folder, SaveRequests, Saver};
+use crate::state::{SaveRequests, Saver, StateFolder};
 use crate::threads::Threads;
 use crate::upstream::Target;
 use crate::{admin, listener, reload, sandbox, shared, tls, transport};
@@ -31,7 +31,7 @@ pub struct Gateway {
     saver: Saver,
     drain_delay: Duration,
     /// Held, and so locked, to the end.
-    _folder: Folder,
+    _folder: StateFolder,
 }
 
 /// The addresses of a gateway, with the ports that the system chose.
@@ -51,7 +51,7 @@ impl Gateway {
         // Each proxied request holds two descriptors, and the usual soft limit is 1,024.
         _ = rlimit::increase_nofile_limit(u64::MAX);
         let acceptor = policy.tls.as_ref().map(tls::acceptor).transpose()?;
-        let folder = Folder::lock(&options.state)?;
+        let folder = StateFolder::lock(&options.state)?;
         let main = bind(options.listen, "--listen")?;
         let admin = options.admin.map(|address| bind(address, "--admin")).transpose()?;
 
@@ -70,7 +70,7 @@ impl Gateway {
         if options.paused {
             queue.mark_restored().await?;
         }
-        let (saves, save_inbox) = SaveRequests::new();
+        let (saves, save_receiver) = SaveRequests::new();
         let engine = Engine::new(&policy, Clock::default());
         let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
         let node = Arc::new(Node {
@@ -101,16 +101,16 @@ impl Gateway {
             reloading: Default::default(),
             reload_failed: false.into(),
         });
-        let saver = Saver::start(&folder, node.clone(), save_inbox)?;
+        let saver = Saver::start(&folder, node.clone(), save_receiver)?;
         if let Some(store) = counters {
             shared::share_counters(&node, store).await?;
         }
-        node.keep_to_max_pause().await?;
+        node.clamp_stored_pauses().await?;
         // A full disk must not keep the queue from starting, and the next start or reload tries again.
         if let Err(error) = node.follow_renamed_accounts().await {
             tracing::warn!(%error, "the names of the policy's accounts could not be stored");
         }
-        node.warn_of_lost_routes().await?.iter().for_each(|warning| tracing::warn!("{warning}"));
+        node.check_lost_routes().await?.iter().for_each(|warning| tracing::warn!("{warning}"));
         paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.engine).await?;
         let upstream = match options.destination {
             Destination::Url(url) => url,

@@ -11,7 +11,7 @@ use paceline_queue::store::postgres::{Postgres, Url};
 use paceline_queue::{Queue, Secret};
 
 use crate::node::Node;
-use crate::state::Folder;
+use crate::state::StateFolder;
 use crate::subject::Subject;
 use crate::tls;
 
@@ -47,8 +47,8 @@ pub(crate) async fn share_counters(node: &Arc<Node>, store: Store) -> Result<()>
     store.publish().await.context("cannot use the store in --counters")
 }
 
-pub(crate) async fn open_queue(url: Url, secret: Secret, policy: &Policy, folder: &Folder) -> Result<Queue> {
-    let left_behind = folder.messages_in_line().context("cannot read the queue in the state folder")?;
+pub(crate) async fn open_queue(url: Url, secret: Secret, policy: &Policy, folder: &StateFolder) -> Result<Queue> {
+    let left_behind = folder.queue_backlog().context("cannot read the queue in the state folder")?;
     ensure!(
         left_behind == 0,
         "the state folder's own queue has {left_behind} messages still to send, which --queue would leave behind; \

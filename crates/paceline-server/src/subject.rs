@@ -19,17 +19,17 @@ pub(crate) struct Subject {
     pub key: KeyIndex,
     pub value: CompactString,
     /// The quotas that have the key: each one's id, its place in the policy, and the key's place in its `per`.
-    places: Vec<(QuotaId, usize, usize)>,
+    keyed_quotas: Vec<(QuotaId, usize, usize)>,
 }
 
 impl Subject {
     pub fn new(policy: Arc<Policy>, key: KeyIndex, value: CompactString) -> Self {
         let quotas = policy.quotas.iter().enumerate();
-        let mut places: Vec<_> = quotas
+        let mut keyed_quotas: Vec<_> = quotas
             .filter_map(|(index, quota)| Some((quota.base.id, index, quota.per.iter().position(|&own| own == key)?)))
             .collect();
-        places.sort_unstable();
-        Self { policy, key, value, places }
+        keyed_quotas.sort_unstable();
+        Self { policy, key, value, keyed_quotas }
     }
 
     pub fn key_name(&self) -> &str {
@@ -37,8 +37,10 @@ impl Subject {
     }
 
     fn quota_of(&self, id: QuotaId, joined: &str) -> Option<usize> {
-        let (_, quota, place) = self.places[self.places.binary_search_by_key(&id, |&(id, _, _)| id).ok()?];
-        let is_own = |value: &str| joined.contains(value) && joined.split(KEY_SEPARATOR).nth(place) == Some(value);
+        let (_, quota, key_position) =
+            self.keyed_quotas[self.keyed_quotas.binary_search_by_key(&id, |&(id, _, _)| id).ok()?];
+        let is_own =
+            |value: &str| joined.contains(value) && joined.split(KEY_SEPARATOR).nth(key_position) == Some(value);
         self.values().any(is_own).then_some(quota)
     }
 

@@ -11,7 +11,7 @@ pub(super) const LONGEST_GAP: Duration = Duration::from_secs(30);
 const RANKS: usize = 3;
 
 #[derive(Clone, Copy)]
-struct Open {
+struct OpenState {
     since: Instant,
     next_probe: Instant,
     /// The gap after the next probe.
@@ -20,7 +20,7 @@ struct Open {
 
 #[derive(Default)]
 pub(super) struct Breaker {
-    open: Cell<Option<Open>>,
+    open: Cell<Option<OpenState>>,
     /// Held by the one lane that probes.
     prober: Mutex<()>,
     /// How many lanes of each rank wait to probe.
@@ -29,16 +29,16 @@ pub(super) struct Breaker {
 }
 
 /// Counts a task among those that wait for something, also if the wait is called off.
-pub(super) struct Waiting<'c>(&'c Cell<usize>);
+pub(super) struct WaiterGuard<'c>(&'c Cell<usize>);
 
-impl<'c> Waiting<'c> {
-    pub fn among(count: &'c Cell<usize>) -> Self {
+impl<'c> WaiterGuard<'c> {
+    pub fn new(count: &'c Cell<usize>) -> Self {
         count.update(|count| count + 1);
         Self(count)
     }
 }
 
-impl Drop for Waiting<'_> {
+impl Drop for WaiterGuard<'_> {
     fn drop(&mut self) {
         self.0.update(|count| count - 1);
     }
@@ -54,14 +54,14 @@ impl Breaker {
         let was_closed = !self.is_open();
         if was_closed {
             let now = Instant::now();
-            self.open.set(Some(Open { since: now, next_probe: now + FIRST_GAP, gap: 2 * FIRST_GAP }));
+            self.open.set(Some(OpenState { since: now, next_probe: now + FIRST_GAP, gap: 2 * FIRST_GAP }));
         }
         was_closed
     }
 
     /// Waits until a probe is due, and no lane of a lower `rank` wants to make it. Lanes of one rank take turns.
-    pub async fn turn_to_probe(&self, rank: usize) -> MutexGuard<'_, ()> {
-        let _waiting = Waiting::among(&self.candidates[rank]);
+    pub async fn acquire_prober(&self, rank: usize) -> MutexGuard<'_, ()> {
+        let _waiting = WaiterGuard::new(&self.candidates[rank]);
         let is_outranked = || self.is_open() && self.candidates[..rank].iter().any(|count| count.get() > 0);
         loop {
             let prober = self.prober.lock().await;
@@ -91,15 +91,15 @@ impl Breaker {
 
     /// Sets the next probe, no more than `longest` from now, in case this one does not close it.
     pub fn back_off(&self, longest: Duration) {
-        let later = |open: Open| {
+        let later = |open: OpenState| {
             let gap = open.gap.min(longest);
-            Open { next_probe: Instant::now() + gap, gap: 2 * gap, ..open }
+            OpenState { next_probe: Instant::now() + gap, gap: 2 * gap, ..open }
         };
         self.open.update(|open| open.map(later));
     }
 
     pub fn probe_now(&self) {
-        self.open.update(|open| open.map(|open| Open { next_probe: Instant::now(), gap: FIRST_GAP, ..open }));
+        self.open.update(|open| open.map(|open| OpenState { next_probe: Instant::now(), gap: FIRST_GAP, ..open }));
         self.changed.notify_waiters();
     }
 

@@ -23,17 +23,17 @@ use super::{Drain, Transport};
 use crate::message::{Ready, Seq, State, fingerprint};
 
 /// How many parked messages are remembered for probing, and how many of the newest are searched for a spare.
-const SAMPLE: usize = 16;
+const SAMPLE_SIZE: usize = 16;
 const LOOK_FOR_SPARES_EVERY: Duration = Duration::from_millis(500);
 /// A spare that is forbidden this often, and has never sent a message, is taken to lack the right to.
-const MOST_FORBIDDEN: u32 = 16;
+const MAX_FORBIDDEN: u32 = 16;
 /// How long a spare that does not work is left alone.
-const REST: Duration = Duration::from_secs(600);
+const SPARE_COOLDOWN: Duration = Duration::from_secs(600);
 
 /// A fingerprint of everything in a request that may be a credential.
-pub(super) type Identity = i64;
+pub(super) type CredentialId = i64;
 
-pub(super) fn identity(policy: &Policy, query: Option<&[u8]>, headers: &HeaderMap) -> Identity {
+pub(super) fn credential_id(policy: &Policy, query: Option<&[u8]>, headers: &HeaderMap) -> CredentialId {
     let query = query.and_then(|query| str::from_utf8(query).ok()).unwrap_or_default();
     let named = policy.identifying_headers(headers).into_iter();
     let mut fields: Vec<&[u8]> = named.flat_map(|(name, value)| [name.as_str().as_bytes(), value.as_bytes()]).collect();
@@ -53,12 +53,12 @@ pub(super) struct AccountState {
     pub halt: Breaker,
     /// Whether its latest attempt went unanswered.
     pub is_failing: Cell<bool>,
-    refused: RefCell<HashMap<Identity, Rc<Refused>>>,
+    refused: RefCell<HashMap<CredentialId, Rc<RefusedCredential>>>,
     spares: RefCell<HashMap<HeaderValue, SpareRecord>>,
 }
 
 /// A credential that the upstream refuses.
-struct Refused {
+struct RefusedCredential {
     credential: Option<HeaderValue>,
     reason: String,
     breaker: Breaker,
@@ -74,7 +74,7 @@ struct Refused {
 struct SpareRecord {
     has_sent: bool,
     forbidden: u32,
-    rests_until: Option<Instant>,
+    cooldown_until: Option<Instant>,
 }
 
 impl AccountState {
@@ -104,8 +104,8 @@ impl AccountState {
         record.has_sent |= status.is_success();
         let is_forbidden = status == StatusCode::FORBIDDEN && !record.has_sent;
         record.forbidden += u32::from(is_forbidden);
-        if status == StatusCode::UNAUTHORIZED || is_forbidden && record.forbidden >= MOST_FORBIDDEN {
-            *record = SpareRecord { rests_until: Some(Instant::now() + REST), ..SpareRecord::default() };
+        if status == StatusCode::UNAUTHORIZED || is_forbidden && record.forbidden >= MAX_FORBIDDEN {
+            *record = SpareRecord { cooldown_until: Some(Instant::now() + SPARE_COOLDOWN), ..SpareRecord::default() };
         }
         is_forbidden || status == StatusCode::UNAUTHORIZED
     }
@@ -118,22 +118,32 @@ impl<C: Transport> Drain<C> {
         let refused = account.refused.borrow();
         let record = |spare: &HeaderValue| account.spares.borrow().get(spare).copied().unwrap_or_default();
         spares.retain(|spare| {
-            record(spare).rests_until.is_none_or(|until| until <= Instant::now())
+            record(spare).cooldown_until.is_none_or(|until| until <= Instant::now())
                 && refused.values().all(|refused| refused.credential.as_ref() != Some(spare))
         });
         spares.into_iter().filter(|_| account.name != ANONYMOUS).max_by_key(|spare| record(spare).has_sent)
     }
 
     /// The spare that a message must go with, if its own credential is refused.
-    pub(super) fn substitute(&self, account: &AccountState, identity: Identity, seq: Seq) -> Option<HeaderValue> {
-        let refused = account.refused.borrow().get(&identity)?.clone();
+    pub(super) fn substitute(
+        &self,
+        account: &AccountState,
+        credential_id: CredentialId,
+        seq: Seq,
+    ) -> Option<HeaderValue> {
+        let refused = account.refused.borrow().get(&credential_id)?.clone();
         refused.is_in_use.set(true);
         self.spare(account).filter(|_| refused.probe.get() != Some(seq))
     }
 
     /// Why a message must be parked, if its credential is refused and nothing can stand in for it.
-    pub(super) fn reason_to_park(&self, account: &AccountState, identity: Identity, message: &Ready) -> Option<String> {
-        let refused = account.refused.borrow().get(&identity)?.clone();
+    pub(super) fn reason_to_park(
+        &self,
+        account: &AccountState,
+        credential_id: CredentialId,
+        message: &Ready,
+    ) -> Option<String> {
+        let refused = account.refused.borrow().get(&credential_id)?.clone();
         refused.is_in_use.set(true);
         if refused.probe.get() == Some(message.seq) || self.spare(account).is_some() {
             return None;
@@ -143,31 +153,32 @@ impl<C: Transport> Drain<C> {
         parked.retain(|(_, seq)| *seq != message.seq);
         parked.push((message.attempts, message.seq));
         parked.sort_unstable();
-        parked.truncate(SAMPLE);
+        parked.truncate(SAMPLE_SIZE);
         Some(refused.reason.clone())
     }
 
-    pub(super) fn note_refused(
+    pub(super) fn note_credential_refused(
         self: &Rc<Self>,
         account: &Rc<AccountState>,
-        identity: Identity,
+        credential_id: CredentialId,
         credential: Option<HeaderValue>,
         reason: String,
     ) {
-        let known = account.refused.borrow().get(&identity).cloned();
+        let known = account.refused.borrow().get(&credential_id).cloned();
         match known {
             Some(refused) => refused.probe.set(None),
             None => {
                 tracing::warn!(account = ?account.name, reason, "the upstream refuses a credential; its messages keep waiting");
                 let (breaker, parked, probe) = Default::default();
-                let refused = Rc::new(Refused { credential, reason, breaker, parked, probe, is_in_use: true.into() });
+                let refused =
+                    Rc::new(RefusedCredential { credential, reason, breaker, parked, probe, is_in_use: true.into() });
                 refused.breaker.trip();
-                account.refused.borrow_mut().insert(identity, refused.clone());
-                self.alert_lanes(|lane| lane.account == account.name);
+                account.refused.borrow_mut().insert(credential_id, refused.clone());
+                self.invalidate_lanes(|lane| lane.account == account.name);
                 let (drain, account) = (self.clone(), account.clone());
                 spawn_local(async move {
-                    drain.stopping.run_until_cancelled(drain.watch(&account, &refused)).await;
-                    account.refused.borrow_mut().remove(&identity);
+                    drain.stopping.run_until_cancelled(drain.probe_credential(&account, &refused)).await;
+                    account.refused.borrow_mut().remove(&credential_id);
                     drain.unpark_lanes(|lane| lane.account == account.name);
                     drain.release_account(&account);
                 });
@@ -175,14 +186,19 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    pub(super) fn note_accepted(&self, account: &AccountState, identity: Identity, sent_at: Instant) {
-        if account.refused.borrow().get(&identity).is_some_and(|refused| refused.breaker.close(sent_at)) {
+    pub(super) fn note_credential_accepted(
+        &self,
+        account: &AccountState,
+        credential_id: CredentialId,
+        sent_at: Instant,
+    ) {
+        if account.refused.borrow().get(&credential_id).is_some_and(|refused| refused.breaker.close(sent_at)) {
             tracing::info!(account = ?account.name, "the upstream accepts a credential again");
         }
     }
 
     /// Probes a refused credential until it works again, or has no messages left.
-    async fn watch(&self, account: &AccountState, refused: &Refused) {
+    async fn probe_credential(&self, account: &AccountState, refused: &RefusedCredential) {
         while refused.breaker.is_open() {
             let is_due = timeout(LOOK_FOR_SPARES_EVERY, refused.breaker.probe_is_due()).await.is_ok();
             if is_due && refused.breaker.is_open() {
@@ -206,14 +222,14 @@ impl<C: Transport> Drain<C> {
     async fn look_for_spares(&self, account: &AccountState) {
         let (queue, policy) = (self.transport.queue(), self.transport.policy());
         let Some(header) = policy.auth.header.as_ref().filter(|_| policy.auth.names_accounts()) else { return };
-        let newest = queue.newest_headers(&account.name, State::Waiting, SAMPLE).await.unwrap_or_default();
+        let newest = queue.newest_headers(&account.name, State::Waiting, SAMPLE_SIZE).await.unwrap_or_default();
         for credential in newest.iter().filter_map(|headers| headers.get(header)) {
             queue.spares.offer(&account.name, credential);
         }
     }
 
     /// Unparks one message. Returns false if none of those that are remembered is still waiting.
-    async fn release_a_probe(&self, refused: &Refused) -> bool {
+    async fn release_a_probe(&self, refused: &RefusedCredential) -> bool {
         let store = &self.transport.queue().store;
         let seqs = refused.parked.borrow().iter().map(|&(_, seq)| seq).collect();
         let Ok(messages) = store.get(seqs).await else { return true };

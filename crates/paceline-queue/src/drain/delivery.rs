@@ -19,11 +19,11 @@ use paceline_engine::pacing::{MAX_ERROR_BODY, RetryState, Turn};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::credentials::identity;
+use super::attribution::EndedAttempt;
+use super::credentials::credential_id;
 use super::lane::LaneState;
-use super::outage::Slot;
-use super::verdict::Sent;
-use super::{Drain, ProviderIds, STORE_PAUSE, Transport, Verification};
+use super::outage::WindowSlot;
+use super::{Drain, ProviderIds, STORE_RETRY_DELAY, Transport, Verification};
 use crate::message::{Payload, Ready, Receipt, Seq, Settlement, State, StoredThrottle};
 use crate::store::StartedAttempt;
 
@@ -36,7 +36,7 @@ const SHORT_WAIT: Span = Span::millis(20);
 const LONG_WAIT: Span = Span::secs(60);
 
 /// What a delivery tells its lane.
-pub(super) enum Start {
+pub(super) enum LaneSignal {
     /// The lane may go on to its next message.
     Next,
     /// The whole lane has to wait about this long.
@@ -44,15 +44,15 @@ pub(super) enum Start {
 }
 
 /// A message that has its turn, and its place among those at the upstream.
-struct Cleared<'d> {
+struct ClearedMessage<'d> {
     lane: &'d LaneState,
     message: &'d Ready,
     is_probe: bool,
     turn: Turn,
-    slot: Slot<'d>,
+    slot: WindowSlot<'d>,
 }
 
-type Answer = Result<Response<Bytes>, (Outcome, String)>;
+type SendResult = Result<Response<Bytes>, (Outcome, String)>;
 
 impl<C: Transport> Drain<C> {
     pub(super) async fn deliver(
@@ -60,8 +60,8 @@ impl<C: Transport> Drain<C> {
         lane: Rc<LaneState>,
         message: Ready,
         is_probe: bool,
-        mut early: Option<OwnedSemaphorePermit>,
-        mut started: oneshot::Sender<Start>,
+        mut pending_permit: Option<OwnedSemaphorePermit>,
+        mut lane_signal: oneshot::Sender<LaneSignal>,
     ) {
         let lane_status = &self.transport.queue().lane_status;
         if !is_probe && self.health.has_refused(message.seq) {
@@ -71,7 +71,7 @@ impl<C: Transport> Drain<C> {
         }
         let (policy, routing) = (self.transport.policy(), &message.routing);
         if routing.has_lost_its_route(&lane.names.route, &policy) {
-            return lane.look_again();
+            return lane.invalidate_prefetch();
         }
         let method: Method = routing.method.parse().unwrap_or_default();
         let request = policy.reclassify(&method, &routing.path, &lane.names.account, &routing.keys, &routing.costs);
@@ -92,18 +92,19 @@ impl<C: Transport> Drain<C> {
 
         // A wait that concerns one recipient is spent in the store, where it holds up nobody else.
         let (turns, claim) = (&self.transport.engine().turns, &retry_state.claim);
-        let own_parts = claim.parts.iter().filter(|part| is_about_one_recipient(part.limit_set, &request));
-        let own_wait = own_parts.map(|part| turns.with(|scheduler, now| scheduler.wait_for(part, now))).max();
-        let turn = match own_wait.filter(|&wait| wait > SHORT_WAIT) {
+        let recipient_parts = claim.parts.iter().filter(|part| is_per_recipient(part.limit_set, &request));
+        let recipient_wait =
+            recipient_parts.map(|part| turns.with(|scheduler, now| scheduler.wait_for(part, now))).max();
+        let turn = match recipient_wait.filter(|&wait| wait > SHORT_WAIT) {
             Some(wait) => Err((wait, true)),
             None => tokio::select! {
                 biased;
-                () = started.closed() => return,
+                () = lane_signal.closed() => return,
                 turn = retry_state.turn() => turn.map_err(|refusal| {
-                    (refusal.retry_after, refusal.quota.is_some_and(|quota| is_about_one_recipient(&quota, &request)))
+                    (refusal.retry_after, refusal.quota.is_some_and(|quota| is_per_recipient(&quota, &request)))
                 }),
                 // It has to wait for its quotas, which is no reason for other lanes to.
-                never = async { drop(early.take()); std::future::pending().await } => never,
+                never = async { drop(pending_permit.take()); std::future::pending().await } => never,
             },
         };
         let long_wait = turn.as_ref().err().filter(|&&(wait, is_own)| !is_own && wait >= LONG_WAIT);
@@ -114,28 +115,28 @@ impl<C: Transport> Drain<C> {
             Ok(turn) => turn,
             Err((wait, true)) => {
                 self.defer(message.seq, wait).await;
-                _ = started.send(Start::Next);
+                _ = lane_signal.send(LaneSignal::Next);
                 return;
             }
             Err((wait, false)) => {
                 let wait = (wait - Span::SECOND).clamp(Span::millis(100), Span::secs(30));
-                _ = started.send(Start::Blocked(wait.into()));
+                _ = lane_signal.send(LaneSignal::Blocked(wait.into()));
                 return;
             }
         };
         let slot = tokio::select! {
             biased;
-            () = started.closed() => return,
+            () = lane_signal.closed() => return,
             slot = self.health.slot(is_probe) => slot,
         };
-        drop(early);
-        let cleared = Cleared { lane: &lane, message: &message, is_probe, turn, slot };
+        drop(pending_permit);
+        let cleared = ClearedMessage { lane: &lane, message: &message, is_probe, turn, slot };
         // Boxed, so that ten thousand lanes waiting for a turn do not each carry the room for it.
-        Box::pin(self.attempt(cleared, &policy, &mut retry_state, started)).await;
+        Box::pin(self.attempt(cleared, &policy, &mut retry_state, lane_signal)).await;
     }
 
     async fn verify_for(&self, lane: &LaneState, message: &Ready) {
-        if let Some(headers) = self.headers(lane, message).await
+        if let Some(headers) = self.stored_headers(lane, message).await
             && self.transport.verify(&lane.names.account, &headers).await == Some(Verification::Failed)
         {
             self.health.forget_refusal(message.seq);
@@ -144,35 +145,35 @@ impl<C: Transport> Drain<C> {
 
     async fn attempt(
         self: &Rc<Self>,
-        mut cleared: Cleared<'_>,
+        mut cleared: ClearedMessage<'_>,
         policy: &Arc<Policy>,
         retry_state: &mut RetryState<'_>,
-        started: oneshot::Sender<Start>,
+        lane_signal: oneshot::Sender<LaneSignal>,
     ) {
-        let Cleared { lane, message, .. } = cleared;
+        let ClearedMessage { lane, message, .. } = cleared;
         let queue = self.transport.queue();
-        lane.depart();
+        lane.begin_attempt();
         // Asked for before the lane goes on, so that its next look at the store finds this one taken.
         let mut begin = queue.store.begin(message.seq);
         let begun = tokio::select! {
             biased;
             begun = &mut begin => begun,
-            _ = async { started.send(Start::Next) } => begin.await,
+            _ = async { lane_signal.send(LaneSignal::Next) } => begin.await,
         };
         let Ok(Some(begun)) = begun else {
             drop(cleared);
             if begun.is_err() {
-                sleep(STORE_PAUSE).await;
+                sleep(STORE_RETRY_DELAY).await;
                 lane.notify(Some(7));
             }
-            lane.miss();
-            return lane.land();
+            lane.note_stale_message();
+            return lane.end_attempt();
         };
 
         let (settlement, business) = if begun.lane == lane.id {
             self.send(&mut cleared, begun, policy, retry_state).await
         } else {
-            lane.miss();
+            lane.note_stale_message();
             (unsent(State::Waiting, None), None)
         };
         drop(cleared);
@@ -181,21 +182,21 @@ impl<C: Transport> Drain<C> {
         }
         // Until this is written the message stays `sending`, which a restart would make `unknown`: never a repeat.
         while queue.store.settle(message.seq, settlement.clone()).await.is_err() {
-            sleep(STORE_PAUSE).await;
+            sleep(STORE_RETRY_DELAY).await;
         }
-        lane.land();
+        lane.end_attempt();
     }
 
     /// Sends a message that is `sending`. Returns what to store, and the sender's business if the reply names it.
     async fn send(
         self: &Rc<Self>,
-        cleared: &mut Cleared<'_>,
+        cleared: &mut ClearedMessage<'_>,
         StartedAttempt { payload, send_by, .. }: StartedAttempt,
         policy: &Arc<Policy>,
         retry_state: &mut RetryState<'_>,
     ) -> (Settlement, Option<String>) {
-        let Cleared { lane, message, is_probe, ref mut turn, ref slot } = *cleared;
-        let Some(mut request) = self.rebuild(lane, message, payload) else {
+        let ClearedMessage { lane, message, is_probe, ref mut turn, ref slot } = *cleared;
+        let Some(mut request) = self.rebuild_request(lane, message, payload) else {
             lane.earn_credit();
             return (unsent(State::Failed, Some("its stored headers are damaged")), None);
         };
@@ -203,9 +204,9 @@ impl<C: Transport> Drain<C> {
         let own_credential = header.and_then(|name| request.headers().get(name)).cloned();
         // An account that is known by its key has no other.
         let has_several_credentials = policy.auth.names_accounts() || lane.names.account == ANONYMOUS;
-        let identity = has_several_credentials
-            .then(|| identity(policy, request.uri().query().map(str::as_bytes), request.headers()));
-        let spare = identity.and_then(|identity| self.substitute(&lane.account, identity, message.seq));
+        let credential_id = has_several_credentials
+            .then(|| credential_id(policy, request.uri().query().map(str::as_bytes), request.headers()));
+        let spare = credential_id.and_then(|credential_id| self.substitute(&lane.account, credential_id, message.seq));
         if let Some((name, spare)) = header.zip(spare.clone()) {
             request.headers_mut().insert(name, spare);
         }
@@ -240,9 +241,9 @@ impl<C: Transport> Drain<C> {
         self.transport.attempted(policy, retry_state, sent_at.elapsed());
 
         let cause = || cause(&judgement, &answer);
-        let sent = Sent { lane, message, is_probe, slot, sent_at, identity, own_credential, spare };
-        let reprieve = self.take_stock(sent, &judgement, &cause);
-        let (state, wait) = match (step, reprieve) {
+        let ended = EndedAttempt { lane, message, is_probe, slot, sent_at, credential_id, own_credential, spare };
+        let blameless_wait = self.attribute_fault(ended, &judgement, &cause);
+        let (state, wait) = match (step, blameless_wait) {
             (Step::Retry(wait) | Step::GiveUp(wait), _) | (Step::Done, Some(wait)) => (State::Waiting, wait),
             (Step::Done, None) => (final_state(&judgement), Span::ZERO),
         };
@@ -264,11 +265,11 @@ impl<C: Transport> Drain<C> {
 
     async fn defer(&self, seq: Seq, wait: Span) {
         if self.transport.queue().store.defer(seq, self.transport.engine().now().wall + wait).await.is_err() {
-            sleep(STORE_PAUSE).await;
+            sleep(STORE_RETRY_DELAY).await;
         }
     }
 
-    fn rebuild(
+    fn rebuild_request(
         &self,
         lane: &LaneState,
         Ready { seq, routing, .. }: &Ready,
@@ -338,7 +339,7 @@ fn pauses_to_keep(judgement: &Judgement, retry_state: &RetryState, turn: &mut Tu
 }
 
 /// Whether the quota has a key that the lane's messages do not all share.
-fn is_about_one_recipient(limit_set: &LimitSet, request: &Classified) -> bool {
+fn is_per_recipient(limit_set: &LimitSet, request: &Classified) -> bool {
     let shared = request.policy.rate_quota(request.route).map_or(&[][..], |quota| &quota.per);
     let mut quotas = request.route.pace.iter().map(|&quota| &request.policy.quotas[quota]);
     let refusing = quotas.find(|quota| limit_set.id == quota.base.id);
@@ -353,7 +354,7 @@ fn redact(body: &mut Bytes, credential: &HeaderValue) {
     }
 }
 
-fn cause(judgement: &Judgement, answer: &Answer) -> String {
+fn cause(judgement: &Judgement, answer: &SendResult) -> String {
     match answer {
         Ok(response) => {
             judgement.code.as_deref().map_or_else(|| format!("HTTP {}", response.status().as_u16()), Into::into)

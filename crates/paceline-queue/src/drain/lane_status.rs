@@ -43,14 +43,14 @@ pub struct LaneStatus {
     accepted_at: AtomicU64,
     /// Whether the drain has a use for that. While it has not, live requests spare themselves the write.
     pub(super) wants_acceptances: AtomicBool,
-    own: RwLock<Faults>,
+    own: RwLock<NodeHolds>,
     /// Those of the other nodes.
-    elsewhere: RwLock<Vec<Faults>>,
+    elsewhere: RwLock<Vec<NodeHolds>>,
 }
 
 /// The reasons, for the upstream, by account and by lane. Nodes tell each other these as JSON.
 #[derive(Default, Serialize, Deserialize)]
-struct Faults {
+struct NodeHolds {
     outage: Option<String>,
     halted: BTreeMap<CompactString, String>,
     stopped: BTreeMap<i64, String>,
@@ -59,7 +59,7 @@ struct Faults {
     parked: BTreeMap<i64, Hold>,
 }
 
-impl Faults {
+impl NodeHolds {
     fn hold(&self, lane: &Lane, is_parked: bool) -> Option<Hold> {
         // Working out a lane's id takes a digest, and usually there is nothing to look it up in.
         let id = (self.stopped.len() + self.parked.len() + self.throttled.len() > 0).then(|| lane.id());
@@ -76,7 +76,7 @@ impl LaneStatus {
         if self.is_paused(lane) {
             return Some(Hold::Paused(self.settings.read().restored.clone()));
         }
-        let elsewhere = || self.elsewhere.read().iter().find_map(|faults| faults.hold(lane, is_parked));
+        let elsewhere = || self.elsewhere.read().iter().find_map(|holds| holds.hold(lane, is_parked));
         self.own.read().hold(lane, is_parked).or_else(elsewhere)
     }
 
@@ -100,8 +100,8 @@ impl LaneStatus {
         serde_json::json!(*self.own.read()).to_string()
     }
 
-    pub(crate) fn set_elsewhere(&self, told: &[String]) {
-        *self.elsewhere.write() = told.iter().filter_map(|text| serde_json::from_str(text).ok()).collect();
+    pub(crate) fn set_elsewhere(&self, published: &[String]) {
+        *self.elsewhere.write() = published.iter().filter_map(|text| serde_json::from_str(text).ok()).collect();
     }
 
     pub(super) fn is_paused(&self, lane: &Lane) -> bool {

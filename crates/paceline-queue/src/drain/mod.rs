@@ -1,5 +1,6 @@
 //! Delivering what is stored: a task for each lane that has messages, each asking the pacer for one turn at a time.
 
+mod attribution;
 mod breaker;
 mod credentials;
 mod delivery;
@@ -10,7 +11,6 @@ mod parking;
 mod probe;
 mod probe_budget;
 mod spares;
-mod verdict;
 mod window;
 
 use std::cell::RefCell;
@@ -25,7 +25,7 @@ use credentials::AccountState;
 use http::{HeaderMap, Request, Response, StatusCode};
 use lane::LaneState;
 pub use lane_status::{Hold, LaneStatus};
-use outage::Health;
+use outage::UpstreamHealth;
 use paceline_core::claim::{Claim, Owner, Part};
 use paceline_core::judge::Outcome;
 use paceline_core::policy::Policy;
@@ -43,9 +43,9 @@ use crate::store::Result;
 
 /// How many messages may wait for room at the upstream with a turn that they got at once. When the drain cannot keep up,
 /// the other lanes wait before they ask, and so hold no turn and no task meanwhile.
-const MAX_EARLY: usize = 256;
+const MAX_PENDING_DELIVERIES: usize = 256;
 /// How long to wait before asking a store again that has failed.
-const STORE_PAUSE: Duration = Duration::from_secs(1);
+const STORE_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// How late an operator's pause may reach the other nodes.
 const CATCH_UP_EVERY: Duration = Duration::from_millis(500);
@@ -105,17 +105,20 @@ struct Drain<C> {
     accounts: RefCell<HashMap<CompactString, Weak<AccountState>>>,
     /// The routes whose loss has been logged under this policy.
     lost_routes: RefCell<HashSet<CompactString>>,
-    early: Arc<Semaphore>,
-    health: Health,
+    pending_permits: Arc<Semaphore>,
+    health: UpstreamHealth,
     stopping: CancellationToken,
 }
 
 /// Drains until `stopping`, and then until the messages on their way are settled. It needs a local runtime.
 pub async fn run(transport: impl Transport, stopping: CancellationToken) {
     let (lanes, accounts, lost_routes, health) = Default::default();
-    let early = Semaphore::new(MAX_EARLY).into();
-    let drain = Rc::new(Drain { transport, lanes, accounts, lost_routes, early, health, stopping });
-    drain.stopping.run_until_cancelled(async { tokio::join!(drain.dispatch(), drain.tidy(), drain.catch_up()) }).await;
+    let pending_permits = Semaphore::new(MAX_PENDING_DELIVERIES).into();
+    let drain = Rc::new(Drain { transport, lanes, accounts, lost_routes, pending_permits, health, stopping });
+    drain
+        .stopping
+        .run_until_cancelled(async { tokio::join!(drain.dispatch(), drain.sweep_store(), drain.catch_up()) })
+        .await;
     drain.lanes.borrow().values().for_each(|lane| lane.notify(None));
     // Each task holds a reference.
     while Rc::strong_count(&drain) > 1 {
@@ -143,10 +146,10 @@ impl<C: Transport> Drain<C> {
         let queue = self.transport.queue();
         loop {
             tokio::select! {
-                news = queue.store.notifier().notified() => news.into_iter().for_each(|(id, (lane, urgency))| self.wake(id, lane, urgency)),
+                wakeups = queue.store.notifier().notified() => wakeups.into_iter().for_each(|(id, (lane, urgency))| self.wake(id, lane, urgency)),
                 () = queue.lane_status.changed.notified() => {
                     self.health.probe_now();
-                    self.lanes.borrow().values().for_each(|lane| lane.reconsider());
+                    self.lanes.borrow().values().for_each(|lane| lane.probe_now());
                 }
                 () = queue.lane_status.reloaded.notified() => {
                     self.lost_routes.take();
@@ -187,8 +190,12 @@ impl<C: Transport> Drain<C> {
     }
 
     /// Wakes the lanes that `is_meant` picks, so that they see a breaker that has opened or a credential that is refused.
-    fn alert_lanes(&self, is_meant: impl Fn(&Lane) -> bool) {
-        self.lanes.borrow().values().filter(|lane| is_meant(&lane.names)).for_each(|lane| lane.look_again());
+    fn invalidate_lanes(&self, is_selected: impl Fn(&Lane) -> bool) {
+        self.lanes
+            .borrow()
+            .values()
+            .filter(|lane| is_selected(&lane.names))
+            .for_each(|lane| lane.invalidate_prefetch());
     }
 
     async fn catch_up(&self) {
@@ -200,11 +207,15 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    async fn tidy(&self) {
+    async fn sweep_store(&self) {
         loop {
             let has_more = self.transport.queue().store.sweep(self.transport.policy().queue.retention).await;
-            tokio::time::sleep(if matches!(has_more, Ok(true)) { Duration::from_millis(10) } else { STORE_PAUSE })
-                .await;
+            tokio::time::sleep(if matches!(has_more, Ok(true)) {
+                Duration::from_millis(10)
+            } else {
+                STORE_RETRY_DELAY
+            })
+            .await;
         }
     }
 }

@@ -9,23 +9,23 @@ use tokio::sync::{Mutex, Notify};
 use tokio::time::Instant;
 
 use super::LaneStatus;
-use super::breaker::{Breaker, Waiting};
+use super::breaker::{Breaker, WaiterGuard};
 use super::probe_budget::ProbeBudget;
-use super::window::{Place, Window};
+use super::window::{CongestionWindow, WindowEntry};
 use crate::message::Seq;
 
 /// How recent an acceptance must be to show that a refusal is a message's own. It outlasts the longest backoff.
-const RECENT: Span = Span::secs(35);
-const REFUSALS_ARE_KEPT: Span = Span::secs(600);
+const EVIDENCE_WINDOW: Span = Span::secs(35);
+const REFUSAL_RETENTION: Span = Span::secs(600);
 
 /// What the drain knows of the upstream as a whole.
 #[derive(Default)]
-pub(super) struct Health {
-    window: RefCell<Window>,
+pub(super) struct UpstreamHealth {
+    window: RefCell<CongestionWindow>,
     /// Deliveries wait here, in order, for room in the window.
-    line: Mutex<()>,
-    waiting: Cell<usize>,
-    room: Notify,
+    wait_queue: Mutex<()>,
+    waiter_count: Cell<usize>,
+    slot_freed: Notify,
     /// Open during an outage, for the lanes that have not been failing by themselves.
     pub outage: Breaker,
     /// The same for the lanes that have. They probe apart, so that a few broken senders do not keep the others waiting.
@@ -34,42 +34,42 @@ pub(super) struct Health {
     /// When each message last got a refusal that may have come from an ingress.
     refusals: RefCell<HashMap<Seq, Mono>>,
     /// When the upstream last accepted a message that it had so refused.
-    relented_at: Cell<Option<Mono>>,
+    flapped_at: Cell<Option<Mono>>,
 }
 
 /// A message's place in the window, which it leaves when this is dropped.
-pub(super) struct Slot<'h> {
-    health: &'h Health,
-    place: Place,
+pub(super) struct WindowSlot<'h> {
+    health: &'h UpstreamHealth,
+    entry: WindowEntry,
     is_probe: bool,
 }
 
-impl Drop for Slot<'_> {
+impl Drop for WindowSlot<'_> {
     fn drop(&mut self) {
         self.health.window.borrow_mut().leave();
-        self.health.room.notify_one();
+        self.health.slot_freed.notify_one();
     }
 }
 
-impl Health {
+impl UpstreamHealth {
     /// Waits for room in the window. A probe needs none, since breakers let only one go at a time.
-    pub async fn slot(&self, is_probe: bool) -> Slot<'_> {
-        if self.waiting.get() == 0 {
+    pub async fn slot(&self, is_probe: bool) -> WindowSlot<'_> {
+        if self.waiter_count.get() == 0 {
             self.window.borrow_mut().shrink_to_use();
         }
         if !is_probe {
-            let _waiting = Waiting::among(&self.waiting);
-            let _first_in_line = self.line.lock().await;
+            let _waiting = WaiterGuard::new(&self.waiter_count);
+            let _first_in_queue = self.wait_queue.lock().await;
             while self.outage.is_open() || !self.window.borrow().has_room() {
-                self.room.notified().await;
+                self.slot_freed.notified().await;
             }
         }
-        Slot { health: self, place: self.window.borrow_mut().enter(), is_probe }
+        WindowSlot { health: self, entry: self.window.borrow_mut().enter(), is_probe }
     }
 
     /// The API itself has answered. Returns whether that ends an outage.
-    pub fn note_answer(&self, slot: &Slot, sent_at: Instant) -> bool {
-        self.window.borrow_mut().note_answer(slot.place);
+    pub fn note_answer(&self, slot: &WindowSlot, sent_at: Instant) -> bool {
+        self.window.borrow_mut().note_answer(slot.entry);
         self.outage_for_failing_lanes.close(sent_at);
         let has_ended = self.outage.close(sent_at);
         if !self.outage.is_open() {
@@ -79,12 +79,12 @@ impl Health {
     }
 
     /// The API has not answered. Returns whether that begins an outage.
-    pub fn note_failure(&self, slot: &Slot, lane: i64, may_have_arrived: bool) -> bool {
+    pub fn note_failure(&self, slot: &WindowSlot, lane: i64, may_have_arrived: bool) -> bool {
         if may_have_arrived {
             self.budget.borrow_mut().note_loss(slot.is_probe, Instant::now());
         }
         let mut window = self.window.borrow_mut();
-        window.note_failure(slot.place, lane);
+        window.note_failure(slot.entry, lane);
         window.shows_an_outage() && self.outage_for_failing_lanes.trip() & self.outage.trip()
     }
 
@@ -106,15 +106,15 @@ impl Health {
     }
 
     /// If the message had been refused, that was an ingress's doing, and so may the next refusals be.
-    pub fn note_accepted(&self, seq: Seq, now: Mono) {
+    pub fn note_message_accepted(&self, seq: Seq, now: Mono) {
         if self.refusals.borrow_mut().remove(&seq).is_some() {
-            self.relented_at.set(Some(now));
+            self.flapped_at.set(Some(now));
         }
     }
 
     fn has_acceptance_since_refusal(&self, seq: Seq, lane_status: &LaneStatus, now: Mono) -> bool {
         let accepted_at = lane_status.accepted_at();
-        now - accepted_at < RECENT && self.refusals.borrow().get(&seq).is_some_and(|&at| at < accepted_at)
+        now - accepted_at < EVIDENCE_WINDOW && self.refusals.borrow().get(&seq).is_some_and(|&at| at < accepted_at)
     }
 
     /// Notes a refusal that may have come from an ingress, and returns whether it is the message's own after all.
@@ -122,7 +122,7 @@ impl Health {
     /// One refusal beside an acceptance proves nothing, since an outage may begin or end between the two. So it takes
     /// two refusals, with an acceptance between them, and no sign of an ingress that comes and goes.
     pub fn is_own_refusal(&self, seq: Seq, lane_status: &LaneStatus, now: Mono) -> bool {
-        let is_flapping = self.relented_at.get().is_some_and(|at| now - at < RECENT);
+        let is_flapping = self.flapped_at.get().is_some_and(|at| now - at < EVIDENCE_WINDOW);
         let is_own = !is_flapping && self.has_acceptance_since_refusal(seq, lane_status, now);
         self.refusals.borrow_mut().insert(seq, now);
         lane_status.wants_acceptances.store(true, Relaxed);
@@ -131,7 +131,7 @@ impl Health {
 
     pub fn forget_old_refusals(&self, lane_status: &LaneStatus, now: Mono) {
         let mut refusals = self.refusals.borrow_mut();
-        refusals.retain(|_, at| now - *at < REFUSALS_ARE_KEPT);
+        refusals.retain(|_, at| now - *at < REFUSAL_RETENTION);
         lane_status.wants_acceptances.store(!refusals.is_empty(), Relaxed);
     }
 }

@@ -6,9 +6,9 @@
 use ahash::HashMap;
 use tokio::time::sleep;
 
-use super::credentials::{Identity, identity};
+use super::credentials::{CredentialId, credential_id};
 use super::lane::LaneState;
-use super::{Drain, Hold, STORE_PAUSE, Transport};
+use super::{Drain, Hold, STORE_RETRY_DELAY, Transport};
 use crate::message::{Lane, Ready, Seq};
 use crate::store::{Front, Result};
 
@@ -16,17 +16,17 @@ const UNROUTED: &str = "no route of the policy queues or paces them";
 
 impl<C: Transport> Drain<C> {
     /// Has the lanes that `is_meant` picks put their parked messages back.
-    pub(super) fn unpark_lanes(&self, is_meant: impl Fn(&Lane) -> bool) {
-        for lane in self.lanes.borrow().values().filter(|lane| is_meant(&lane.names)) {
+    pub(super) fn unpark_lanes(&self, is_selected: impl Fn(&Lane) -> bool) {
+        for lane in self.lanes.borrow().values().filter(|lane| is_selected(&lane.names)) {
             lane.must_unpark.set(true);
-            lane.look_again();
+            lane.invalidate_prefetch();
         }
     }
 
     /// The store's front of a lane, after any messages that are due to be put back.
     pub(super) async fn front(&self, lane: &LaneState, limit: usize) -> Result<Front> {
         let queue = self.transport.queue();
-        lane.clear_news();
+        lane.mark_fresh();
         if lane.must_unpark.take() {
             queue.lane_status.set_parked(lane.id, None);
             while queue.store.unpark(lane.id).await.inspect_err(|_| lane.must_unpark.set(true))? {}
@@ -35,16 +35,18 @@ impl<C: Transport> Drain<C> {
     }
 
     /// Parks those of the messages that cannot go, and returns the others.
-    pub(super) async fn screen(&self, lane: &LaneState, mut ready: Vec<Ready>) -> Vec<Ready> {
+    pub(super) async fn park_unsendable(&self, lane: &LaneState, mut ready: Vec<Ready>) -> Vec<Ready> {
         let (queue, policy) = (self.transport.queue(), self.transport.policy());
-        let identities = self.identities(lane, &ready).await;
+        let credential_ids = self.credential_ids(lane, &ready).await;
         let mut hold = None;
         let cannot_go = |message: &mut Ready| {
             let own_hold = if message.routing.has_lost_its_route(&lane.names.route, &policy) {
                 Some(Hold::Unrouted(UNROUTED.into()))
             } else {
-                let identity = identities.get(&message.seq);
-                identity.and_then(|&identity| self.reason_to_park(&lane.account, identity, message)).map(Hold::Halted)
+                let credential_id = credential_ids.get(&message.seq);
+                credential_id
+                    .and_then(|&credential_id| self.reason_to_park(&lane.account, credential_id, message))
+                    .map(Hold::Halted)
             };
             own_hold.map(|own_hold| hold = Some(own_hold)).is_some()
         };
@@ -52,22 +54,22 @@ impl<C: Transport> Drain<C> {
         let Some(hold) = hold else { return ready };
 
         let is_unrouted = matches!(hold, Hold::Unrouted(_));
-        if queue.lane_status.set_parked(lane.id, Some(hold)) && is_unrouted && self.should_warn_of(&lane.names.route) {
+        if queue.lane_status.set_parked(lane.id, Some(hold)) && is_unrouted && self.note_lost_route(&lane.names.route) {
             tracing::warn!(route = ?lane.names.route, "stored messages are held, because {UNROUTED}");
         }
         if queue.store.park(parked).await.is_err() {
-            sleep(STORE_PAUSE).await;
+            sleep(STORE_RETRY_DELAY).await;
         }
         ready
     }
 
     /// One line for each route and policy is enough, however many senders it has.
-    fn should_warn_of(&self, route: &str) -> bool {
+    fn note_lost_route(&self, route: &str) -> bool {
         self.lost_routes.borrow_mut().insert(route.into())
     }
 
     /// The messages' credentials are read only while the upstream refuses one of the account's.
-    async fn identities(&self, lane: &LaneState, ready: &[Ready]) -> HashMap<Seq, Identity> {
+    async fn credential_ids(&self, lane: &LaneState, ready: &[Ready]) -> HashMap<Seq, CredentialId> {
         if ready.is_empty() || !lane.account.has_refused_credentials() {
             return HashMap::default();
         }
@@ -76,7 +78,7 @@ impl<C: Transport> Drain<C> {
             queue.store.sealed_headers(ready.iter().map(|message| message.seq).collect()).await.unwrap_or_default();
         let identify = |(seq, sealed): (Seq, Vec<u8>)| {
             let (query, headers) = queue.secret.open_headers(&lane.names.account, &sealed)?;
-            Some((seq, identity(&policy, query.as_deref(), &headers)))
+            Some((seq, credential_id(&policy, query.as_deref(), &headers)))
         };
         sealed.into_iter().filter_map(identify).collect()
     }

@@ -8,8 +8,8 @@ use http::{HeaderMap, Request, StatusCode};
 use tokio::time::Instant;
 
 use super::breaker::{Breaker, LONGEST_GAP};
-use super::lane::{LaneState, Launched, MAX_WINDOW};
-use super::probe_budget::{BUDGET, Rank, Source};
+use super::lane::{LaneState, LaunchOutcome, MAX_PREFETCH};
+use super::probe_budget::{BUDGET, ProbeRank, ProbeSource};
 use super::{Drain, Transport, Verification};
 use crate::message::Ready;
 
@@ -19,8 +19,8 @@ const LONGEST_HARMLESS_GAP: Duration = Duration::from_secs(5);
 impl<C: Transport> Drain<C> {
     /// The breaker that holds a lane, from the widest.
     pub(super) fn open_breaker<'b>(&'b self, lane: &'b LaneState) -> Option<&'b Breaker> {
-        let upstream = if lane.outage.is_open() { &self.health.outage_for_failing_lanes } else { &self.health.outage };
-        [upstream, &lane.account.halt, &lane.outage].into_iter().find(|breaker| breaker.is_open())
+        let upstream = if lane.breaker.is_open() { &self.health.outage_for_failing_lanes } else { &self.health.outage };
+        [upstream, &lane.account.halt, &lane.breaker].into_iter().find(|breaker| breaker.is_open())
     }
 
     /// One round of an open breaker: wait, make a harmless call, then send one message. False when the lane is empty.
@@ -30,7 +30,7 @@ impl<C: Transport> Drain<C> {
         if ready.is_empty() {
             return true;
         }
-        let turn = breaker.turn_to_probe(rank(lane) as usize);
+        let turn = breaker.acquire_prober(rank(lane) as usize);
         let Some(prober) = self.stopping.run_until_cancelled(turn).await else { return true };
         if !breaker.is_open() || self.transport.queue().lane_status.is_paused(&lane.names) {
             return true;
@@ -41,14 +41,14 @@ impl<C: Transport> Drain<C> {
         if let Some(source) = permit.flatten() {
             let losses = lane.losses.get();
             let launched = self.launch(lane, message, true).await;
-            lane.all_landed().await;
+            lane.all_attempts_ended().await;
             if lane.losses.get() == losses {
                 self.health.budget.borrow_mut().refund(source);
             }
-            if let Launched::Blocked(wait) = launched {
+            if let LaunchOutcome::Blocked(wait) = launched {
                 // Another lane's quotas may have room.
                 drop(prober);
-                lane.stirred_or(Some(Instant::now() + wait)).await;
+                lane.notified_or_deadline(Some(Instant::now() + wait)).await;
                 return true;
             }
             if self.health.budget.borrow().is_exhausted() {
@@ -64,8 +64,8 @@ impl<C: Transport> Drain<C> {
 
     /// The lane's first message, unless that has been tried: it and its neighbours may be the ones that are at fault.
     async fn choose_probe(&self, lane: &LaneState) -> Option<Ready> {
-        let front = self.front(lane, MAX_WINDOW).await.ok()?;
-        let mut ready = self.screen(lane, front.ready).await;
+        let front = self.front(lane, MAX_PREFETCH).await.ok()?;
+        let mut ready = self.park_unsendable(lane, front.ready).await;
         if ready.first()?.attempts > 0 {
             ready.reverse();
         }
@@ -73,9 +73,9 @@ impl<C: Transport> Drain<C> {
     }
 
     /// Makes the harmless calls, and pays for a probe unless they or the budget give a reason to hold it back.
-    async fn permit_probe(&self, lane: &LaneState, message: &Ready, is_halt: bool) -> Option<Source> {
+    async fn permit_probe(&self, lane: &LaneState, message: &Ready, is_halt: bool) -> Option<ProbeSource> {
         let mut head_fails = false;
-        if let Some(headers) = self.headers(lane, message).await {
+        if let Some(headers) = self.stored_headers(lane, message).await {
             match self.transport.verify(&lane.names.account, &headers).await {
                 Some(Verification::Failed) => return None,
                 Some(Verification::Unauthorized) if is_halt => return None,
@@ -83,7 +83,7 @@ impl<C: Transport> Drain<C> {
             }
             let is_scarce = self.health.budget.borrow().is_scarce();
             // A lane that has not been failing has the better claim to the few probes that are left.
-            if is_scarce && lane.outage.is_open() && self.health.outage.has_a_prober() {
+            if is_scarce && lane.breaker.is_open() && self.health.outage.has_a_prober() {
                 return None;
             }
             head_fails = is_scarce && !self.answers_a_head(message, headers).await;
@@ -100,7 +100,7 @@ impl<C: Transport> Drain<C> {
         if self.health.outage.is_open() {
             lane_status.set_outage(Some(reason.clone()));
         }
-        if lane.outage.is_open() {
+        if lane.breaker.is_open() {
             lane_status.set_stopped(lane.id, Some(reason));
         }
     }
@@ -114,19 +114,19 @@ impl<C: Transport> Drain<C> {
         status.is_ok_and(|status| !status.is_server_error() || status == StatusCode::NOT_IMPLEMENTED)
     }
 
-    pub(super) async fn headers(&self, lane: &LaneState, message: &Ready) -> Option<HeaderMap> {
+    pub(super) async fn stored_headers(&self, lane: &LaneState, message: &Ready) -> Option<HeaderMap> {
         let queue = self.transport.queue();
         let (_, sealed) = queue.store.sealed_headers(vec![message.seq]).await.ok()?.pop()?;
         queue.secret.open_headers(&lane.names.account, &sealed).map(|(_, headers)| headers)
     }
 }
 
-fn rank(lane: &LaneState) -> Rank {
-    if lane.strikes.get() > 0 {
-        Rank::FailingSender
+fn rank(lane: &LaneState) -> ProbeRank {
+    if lane.consecutive_failures.get() > 0 {
+        ProbeRank::FailingSender
     } else if lane.account.is_failing.get() {
-        Rank::HealthySender
+        ProbeRank::HealthySender
     } else {
-        Rank::HealthyAccount
+        ProbeRank::HealthyAccount
     }
 }

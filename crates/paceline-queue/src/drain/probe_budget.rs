@@ -30,7 +30,7 @@ const GAP_WHILE_HEAD_FAILS: Duration = Duration::from_secs(60);
 
 /// How like the failed lanes a lane is. The least alike makes the best probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Rank {
+pub(super) enum ProbeRank {
     HealthyAccount = 0,
     HealthySender = 1,
     FailingSender = 2,
@@ -38,7 +38,7 @@ pub(super) enum Rank {
 
 /// The part of the budget that pays for a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Source {
+pub(super) enum ProbeSource {
     Shared,
     Reserve(usize),
     /// An operator has asked for the probe, whatever it costs.
@@ -90,9 +90,9 @@ impl ProbeBudget {
     }
 
     /// Pays for a probe, if one is due for a lane of this rank.
-    pub fn take(&mut self, rank: Rank, head_fails: bool, now: Instant) -> Option<Source> {
+    pub fn take(&mut self, rank: ProbeRank, head_fails: bool, now: Instant) -> Option<ProbeSource> {
         if std::mem::take(&mut self.is_overridden) {
-            return Some(Source::Operator);
+            return Some(ProbeSource::Operator);
         }
         let since_loss = self.last_loss.map_or(Duration::MAX, |at| now - at);
         let left = self.shared_left();
@@ -102,22 +102,22 @@ impl ProbeBudget {
         }
         if !is_scarce || left > 0 && since_loss >= LAST_GAPS[LAST_GAPS.len() - left] {
             self.shared_probes += 1;
-            return Some(Source::Shared);
+            return Some(ProbeSource::Shared);
         }
         if since_loss < RESERVE_GAP {
             return None;
         }
         let reserve = (rank as usize..RESERVES).rev().find(|&reserve| !self.is_reserve_spent[reserve])?;
         self.is_reserve_spent[reserve] = true;
-        Some(Source::Reserve(reserve))
+        Some(ProbeSource::Reserve(reserve))
     }
 
     /// Takes back the price of a probe that did not become `unknown`.
-    pub fn refund(&mut self, source: Source) {
+    pub fn refund(&mut self, source: ProbeSource) {
         match source {
-            Source::Shared => self.shared_probes = self.shared_probes.saturating_sub(1),
-            Source::Reserve(reserve) => self.is_reserve_spent[reserve] = false,
-            Source::Operator => {}
+            ProbeSource::Shared => self.shared_probes = self.shared_probes.saturating_sub(1),
+            ProbeSource::Reserve(reserve) => self.is_reserve_spent[reserve] = false,
+            ProbeSource::Operator => {}
         }
     }
 }
@@ -127,7 +127,7 @@ mod tests {
     use super::*;
 
     /// The seconds at which a lane of `rank` probes during a day's outage that began by losing `lost_sends`.
-    fn probes(budget: &mut ProbeBudget, began: Instant, lost_sends: usize, rank: Rank) -> Vec<u64> {
+    fn probes(budget: &mut ProbeBudget, began: Instant, lost_sends: usize, rank: ProbeRank) -> Vec<u64> {
         for _ in 0..lost_sends {
             budget.note_loss(false, began);
         }
@@ -145,34 +145,34 @@ mod tests {
     #[test]
     fn an_outage_of_any_length_keeps_to_the_budget() {
         for lost_sends in 1..=STEP {
-            let probes = probes(&mut ProbeBudget::default(), Instant::now(), lost_sends, Rank::HealthyAccount);
+            let probes = probes(&mut ProbeBudget::default(), Instant::now(), lost_sends, ProbeRank::HealthyAccount);
             assert_eq!(lost_sends + probes.len(), BUDGET);
         }
     }
 
     #[test]
     fn what_was_on_its_way_does_not_use_up_the_probes() {
-        let probes = probes(&mut ProbeBudget::default(), Instant::now(), 500, Rank::FailingSender);
+        let probes = probes(&mut ProbeBudget::default(), Instant::now(), 500, ProbeRank::FailingSender);
         assert_eq!(probes, [10, 40, 100, 700, 7_900]);
     }
 
     #[test]
     fn failing_senders_leave_a_probe_for_a_healthy_one() {
         let (mut budget, began) = (ProbeBudget::default(), Instant::now());
-        probes(&mut budget, began, STEP, Rank::FailingSender);
+        probes(&mut budget, began, STEP, ProbeRank::FailingSender);
         let later = began + Duration::from_secs(86_400);
-        assert_eq!(budget.take(Rank::HealthySender, false, later), Some(Source::Reserve(1)));
-        assert_eq!(budget.take(Rank::HealthySender, false, later), None);
-        assert_eq!(budget.take(Rank::HealthyAccount, false, later), Some(Source::Reserve(0)));
+        assert_eq!(budget.take(ProbeRank::HealthySender, false, later), Some(ProbeSource::Reserve(1)));
+        assert_eq!(budget.take(ProbeRank::HealthySender, false, later), None);
+        assert_eq!(budget.take(ProbeRank::HealthyAccount, false, later), Some(ProbeSource::Reserve(0)));
     }
 
     #[test]
     fn an_operator_gets_one_probe_past_the_budget() {
         let (mut budget, began) = (ProbeBudget::default(), Instant::now());
-        probes(&mut budget, began, STEP, Rank::FailingSender);
+        probes(&mut budget, began, STEP, ProbeRank::FailingSender);
         budget.override_once();
         let later = began + Duration::from_secs(86_400);
-        assert_eq!(budget.take(Rank::FailingSender, false, later), Some(Source::Operator));
-        assert_eq!(budget.take(Rank::FailingSender, false, later), None);
+        assert_eq!(budget.take(ProbeRank::FailingSender, false, later), Some(ProbeSource::Operator));
+        assert_eq!(budget.take(ProbeRank::FailingSender, false, later), None);
     }
 }

@@ -8,7 +8,7 @@ use paceline_core::policy::Policy;
 use parking_lot::RwLock;
 
 const MAX_ACCOUNTS: usize = 100_000;
-const MAX_FOR_AN_ACCOUNT: usize = 8;
+const MAX_PER_ACCOUNT: usize = 8;
 
 /// Each account's credentials, the newest last.
 #[derive(Default)]
@@ -25,7 +25,7 @@ impl Spares {
             accounts.clear();
         }
         let known = accounts.entry(account.into()).or_default();
-        if known.len() >= MAX_FOR_AN_ACCOUNT {
+        if known.len() >= MAX_PER_ACCOUNT {
             known.remove(0);
         }
         // A copy, because the value itself would keep its connection's whole buffer alive.

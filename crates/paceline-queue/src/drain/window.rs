@@ -9,35 +9,36 @@ use std::collections::BTreeMap;
 /// Under the 25 that an outage may cost, to leave some for probes.
 pub(super) const STEP: usize = 18;
 /// The most that the failures of a lone lane count for. Its own breaker stops it, and the other lanes need some room.
-const LONE_LANE: usize = STEP - 2;
+const MAX_SINGLE_LANE_FAILURES: usize = STEP - 2;
 
 /// One message's place in the window.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Place {
+pub(super) struct WindowEntry {
     serial: u64,
     /// The messages in flight when it left, with itself.
-    company: usize,
+    in_flight_at_entry: usize,
 }
 
-pub(super) struct Window {
+pub(super) struct CongestionWindow {
     limit: usize,
     in_flight: usize,
     last_serial: u64,
     /// The serial number of the latest message that has been answered.
-    answered: u64,
+    last_answered_serial: u64,
     /// The lanes of the messages that left after that one and have failed, by serial number.
     failures: BTreeMap<u64, i64>,
 }
 
-impl Default for Window {
+impl Default for CongestionWindow {
     fn default() -> Self {
-        Self { limit: STEP, in_flight: 0, last_serial: 0, answered: 0, failures: BTreeMap::new() }
+        Self { limit: STEP, in_flight: 0, last_serial: 0, last_answered_serial: 0, failures: BTreeMap::new() }
     }
 }
 
-impl Window {
+impl CongestionWindow {
     pub fn has_room(&self) -> bool {
-        let failures = if self.spans_lanes() { self.failures.len() } else { self.failures.len().min(LONE_LANE) };
+        let failures =
+            if self.spans_lanes() { self.failures.len() } else { self.failures.len().min(MAX_SINGLE_LANE_FAILURES) };
         self.in_flight + failures < self.limit
     }
 
@@ -51,10 +52,10 @@ impl Window {
         self.limit = self.limit.min(self.in_flight + STEP);
     }
 
-    pub fn enter(&mut self) -> Place {
+    pub fn enter(&mut self) -> WindowEntry {
         self.in_flight += 1;
         self.last_serial += 1;
-        Place { serial: self.last_serial, company: self.in_flight }
+        WindowEntry { serial: self.last_serial, in_flight_at_entry: self.in_flight }
     }
 
     /// The message is no longer in flight, whether it was sent or not.
@@ -62,21 +63,21 @@ impl Window {
         self.in_flight -= 1;
     }
 
-    pub fn note_answer(&mut self, place: Place) {
-        if place.serial > self.answered {
-            self.answered = place.serial;
-            self.limit = place.company + STEP;
-            self.failures.retain(|&serial, _| serial > place.serial);
+    pub fn note_answer(&mut self, entry: WindowEntry) {
+        if entry.serial > self.last_answered_serial {
+            self.last_answered_serial = entry.serial;
+            self.limit = entry.in_flight_at_entry + STEP;
+            self.failures.retain(|&serial, _| serial > entry.serial);
         }
     }
 
-    pub fn note_failure(&mut self, place: Place, lane: i64) {
+    pub fn note_failure(&mut self, entry: WindowEntry, lane: i64) {
         // Beyond a full window, further failures tell nothing new.
-        if place.serial > self.answered && (self.failures.len() < self.limit || !self.spans_lanes()) {
+        if entry.serial > self.last_answered_serial && (self.failures.len() < self.limit || !self.spans_lanes()) {
             if self.failures.len() >= self.limit {
                 self.failures.pop_first();
             }
-            self.failures.insert(place.serial, lane);
+            self.failures.insert(entry.serial, lane);
         }
     }
 
@@ -92,15 +93,15 @@ mod tests {
 
     /// Many lanes with endless messages, and an upstream whose latency is from 1 to 2 times `latency`. From `outage` on,
     /// it answers nothing that it is sent. Returns what was in flight then, and what was sent from then on.
-    fn run(seed: u64, latency: u64, outage: u64, hangs: bool) -> (usize, usize) {
+    fn simulate(seed: u64, latency: u64, outage: u64, hangs: bool) -> (usize, usize) {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut window = Window::default();
-        let mut flights: Vec<(u64, Place, bool)> = Vec::new();
+        let mut window = CongestionWindow::default();
+        let mut flights: Vec<(u64, WindowEntry, bool)> = Vec::new();
         let (mut most_before, mut lost) = (0, 0);
         for now in 0..outage + 10 * latency {
-            for (_, place, is_answered) in flights.extract_if(.., |(ends, ..)| *ends <= now) {
+            for (_, entry, is_answered) in flights.extract_if(.., |(ends, ..)| *ends <= now) {
                 window.leave();
-                if is_answered { window.note_answer(place) } else { window.note_failure(place, random.i64(..)) }
+                if is_answered { window.note_answer(entry) } else { window.note_failure(entry, random.i64(..)) }
             }
             while window.has_room() && !window.shows_an_outage() {
                 let is_answered = now < outage;
@@ -118,14 +119,14 @@ mod tests {
     #[test]
     fn an_outage_costs_what_was_in_flight_and_one_step_more() {
         for seed in 0..200 {
-            let (in_flight, lost) = run(seed, 1 + seed % 20, seed * 3, seed % 2 == 0);
+            let (in_flight, lost) = simulate(seed, 1 + seed % 20, seed * 3, seed % 2 == 0);
             assert!(lost <= in_flight + STEP, "seed {seed}: {lost} lost, with {in_flight} in flight");
         }
     }
 
     #[test]
     fn it_grows_by_about_a_step_in_each_round_trip_though_answers_overtake_each_other() {
-        let (in_flight, _) = run(1, 100, 50 * 200, true);
+        let (in_flight, _) = simulate(1, 100, 50 * 200, true);
         assert!(in_flight >= 50 * STEP, "{in_flight}");
     }
 }

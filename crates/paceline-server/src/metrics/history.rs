@@ -29,7 +29,7 @@ pub(crate) struct History {
 impl History {
     /// To be called each second.
     pub fn sample(&mut self, totals: &Totals) {
-        let sum = |count: fn(&super::Counts) -> u64| totals.routes.values().map(count).sum();
+        let sum = |count: fn(&super::RequestCounts) -> u64| totals.routes.values().map(count).sum();
         let total = Sample {
             admitted: sum(|counts| counts.fates[Fate::Admitted as usize] + counts.fates[Fate::Queued as usize]),
             refused: sum(|counts| counts.fates[Fate::Refused as usize]),

@@ -20,7 +20,7 @@ use paceline_engine::pacing::RetryState;
 use parking_lot::Mutex;
 pub(crate) use text::exposition;
 pub(crate) use tightest::Tight;
-use tightest::Tightest;
+use tightest::TightestKeys;
 
 /// The first senders seen get series of their own, and the rest share one.
 const MAX_SENDERS: usize = 100;
@@ -41,7 +41,7 @@ pub(crate) enum Fate {
     Drained,
 }
 
-const FATES: [&str; 5] = ["rejected", "admitted", "queued", "refused", "drained"];
+const FATE_LABELS: [&str; 5] = ["rejected", "admitted", "queued", "refused", "drained"];
 
 /// One request, as metrics see it.
 #[derive(Default)]
@@ -69,8 +69,8 @@ impl Record {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Counts {
-    pub fates: [u64; FATES.len()],
+pub(crate) struct RequestCounts {
+    pub fates: [u64; FATE_LABELS.len()],
     pub would_refuse: u64,
     pub paced: u64,
     pub throttles: u64,
@@ -78,10 +78,10 @@ pub(crate) struct Counts {
     waited_micros: u64,
     latency_micros: u64,
     /// By the first bound that they are within; the last is for the rest.
-    latencies: [u64; LATENCY_BOUNDS_MS.len() + 1],
+    latency_buckets: [u64; LATENCY_BOUNDS_MS.len() + 1],
 }
 
-impl Counts {
+impl RequestCounts {
     fn count(&mut self, record: &Record, latency: Span) {
         self.fates[record.fate as usize] += 1;
         self.would_refuse += u64::from(record.would_refuse);
@@ -90,11 +90,12 @@ impl Counts {
         self.retries += u64::from(record.retries);
         self.waited_micros += record.waited.0;
         self.latency_micros += latency.0;
-        self.latencies[LATENCY_BOUNDS_MS.iter().take_while(|&&bound| latency > Span::millis(bound)).count()] += 1;
+        self.latency_buckets[LATENCY_BOUNDS_MS.iter().take_while(|&&bound| latency > Span::millis(bound)).count()] += 1;
     }
 
     fn add(&mut self, other: &Self) {
-        let lists = self.fates.iter_mut().zip(other.fates).chain(self.latencies.iter_mut().zip(other.latencies));
+        let lists =
+            self.fates.iter_mut().zip(other.fates).chain(self.latency_buckets.iter_mut().zip(other.latency_buckets));
         lists.for_each(|(own, other)| *own += other);
         self.would_refuse += other.would_refuse;
         self.paced += other.paced;
@@ -107,52 +108,52 @@ impl Counts {
 
 #[derive(Default)]
 pub(crate) struct Metrics {
-    sheets: Mutex<Vec<Arc<Mutex<Sheet>>>>,
+    shards: Mutex<Vec<Arc<Mutex<MetricsShard>>>>,
     senders: Arc<Mutex<Vec<CompactString>>>,
 }
 
 #[derive(Default)]
-struct Sheet {
+struct MetricsShard {
     /// By the route's place in `policy`. After a reload they move to `earlier`.
-    routes: Vec<Counts>,
+    routes: Vec<RequestCounts>,
     policy: Option<Arc<Policy>>,
-    earlier: BTreeMap<String, Counts>,
-    senders: HashMap<CompactString, Counts>,
-    other_senders: Counts,
-    tightest: Tightest,
+    earlier_routes: BTreeMap<String, RequestCounts>,
+    senders: HashMap<CompactString, RequestCounts>,
+    other_senders: RequestCounts,
+    tightest: TightestKeys,
 }
 
 /// One thread's way to its sheet.
 pub(crate) struct Recorder {
-    sheet: Arc<Mutex<Sheet>>,
+    shard: Arc<Mutex<MetricsShard>>,
     senders: Arc<Mutex<Vec<CompactString>>>,
 }
 
 /// All threads' counts.
 #[derive(Default)]
 pub(crate) struct Totals {
-    pub routes: BTreeMap<String, Counts>,
+    pub routes: BTreeMap<String, RequestCounts>,
     /// By masked number.
-    senders: BTreeMap<String, Counts>,
+    senders: BTreeMap<String, RequestCounts>,
 }
 
 impl Metrics {
     pub fn recorder(&self) -> Recorder {
-        let sheet = Arc::<Mutex<Sheet>>::default();
-        self.sheets.lock().push(sheet.clone());
-        Recorder { sheet, senders: self.senders.clone() }
+        let shard = Arc::<Mutex<MetricsShard>>::default();
+        self.shards.lock().push(shard.clone());
+        Recorder { shard, senders: self.senders.clone() }
     }
 
     pub fn totals(&self) -> Totals {
         let mut totals = Totals::default();
-        for sheet in self.sheets.lock().iter() {
-            let sheet = sheet.lock();
-            sheet
+        for shard in self.shards.lock().iter() {
+            let shard = shard.lock();
+            shard
                 .by_pattern()
                 .for_each(|(pattern, counts)| totals.routes.entry(pattern.into()).or_default().add(counts));
-            let senders = sheet.senders.iter().map(|(sender, counts)| (mask_phone(sender).into(), counts));
+            let senders = shard.senders.iter().map(|(sender, counts)| (mask_phone(sender).into(), counts));
             for (label, counts) in
-                senders.chain([("other".into(), &sheet.other_senders)]).filter(|(_, counts)| counts.fates != [0; 5])
+                senders.chain([("other".into(), &shard.other_senders)]).filter(|(_, counts)| counts.fates != [0; 5])
             {
                 totals.senders.entry(label).or_default().add(counts);
             }
@@ -162,49 +163,49 @@ impl Metrics {
 
     /// The keys that were lately closest to a limit, the closest first.
     pub fn tightest(&self, now: Mono) -> Vec<Tight> {
-        tightest::merge(self.sheets.lock().iter().flat_map(|sheet| sheet.lock().tightest.recent(now)).collect())
+        tightest::merge(self.shards.lock().iter().flat_map(|shard| shard.lock().tightest.recent(now)).collect())
     }
 }
 
-impl Sheet {
-    fn by_pattern(&self) -> impl Iterator<Item = (&str, &Counts)> {
+impl MetricsShard {
+    fn by_pattern(&self) -> impl Iterator<Item = (&str, &RequestCounts)> {
         let patterns = self.policy.iter().flat_map(|policy| &policy.routes).map(|route| route.pattern.as_str());
         let current = patterns.zip(&self.routes).filter(|(_, counts)| counts.fates != [0; 5]);
-        current.chain(self.earlier.iter().map(|(pattern, counts)| (pattern.as_str(), counts)))
+        current.chain(self.earlier_routes.iter().map(|(pattern, counts)| (pattern.as_str(), counts)))
     }
 
     #[cold]
-    fn turn_to(&mut self, policy: &Arc<Policy>) {
-        let mut earlier = BTreeMap::<String, Counts>::new();
-        self.by_pattern().for_each(|(pattern, counts)| earlier.entry(pattern.into()).or_default().add(counts));
-        (self.earlier, self.routes, self.policy) =
-            (earlier, vec![Counts::default(); policy.routes.len()], Some(policy.clone()));
+    fn switch_policy(&mut self, policy: &Arc<Policy>) {
+        let mut earlier_routes = BTreeMap::<String, RequestCounts>::new();
+        self.by_pattern().for_each(|(pattern, counts)| earlier_routes.entry(pattern.into()).or_default().add(counts));
+        (self.earlier_routes, self.routes, self.policy) =
+            (earlier_routes, vec![RequestCounts::default(); policy.routes.len()], Some(policy.clone()));
     }
 }
 
 impl Recorder {
     pub fn record(&self, policy: &Arc<Policy>, route: &Route, record: &Record, latency: Span) {
-        let sheet = &mut *self.sheet.lock();
-        if sheet.policy.as_ref().is_none_or(|own| !Arc::ptr_eq(own, policy)) {
-            sheet.turn_to(policy);
+        let shard = &mut *self.shard.lock();
+        if shard.policy.as_ref().is_none_or(|own| !Arc::ptr_eq(own, policy)) {
+            shard.switch_policy(policy);
         }
-        sheet.routes[route.index].count(record, latency);
+        shard.routes[route.index].count(record, latency);
         let Some(sender) = &record.sender else { return };
-        if sheet.senders.len() < MAX_SENDERS && !sheet.senders.contains_key(sender) {
+        if shard.senders.len() < MAX_SENDERS && !shard.senders.contains_key(sender) {
             // All threads must agree on who has a series, or a sender's counts would be split.
             let mut chosen = self.senders.lock();
             if chosen.len() < MAX_SENDERS && !chosen.contains(sender) {
                 chosen.push(sender.clone());
             }
-            chosen.iter().for_each(|sender| _ = sheet.senders.entry(sender.clone()).or_default());
+            chosen.iter().for_each(|sender| _ = shard.senders.entry(sender.clone()).or_default());
         }
-        sheet.senders.get_mut(sender).unwrap_or(&mut sheet.other_senders).count(record, latency);
+        shard.senders.get_mut(sender).unwrap_or(&mut shard.other_senders).count(record, latency);
     }
 
     /// Notes a decision, if it was a close one.
     pub fn watch(&self, evaluation: &Evaluation, now: Mono) {
-        if let Some(sighting) = tightest::sighting(evaluation) {
-            self.sheet.lock().tightest.note(sighting, now);
+        if let Some(close_decision) = tightest::close_decision(evaluation) {
+            self.shard.lock().tightest.note(close_decision, now);
         }
     }
 }

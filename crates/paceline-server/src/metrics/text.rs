@@ -8,13 +8,13 @@ use paceline_core::request::mask_phone;
 use paceline_engine::store::redis::Store;
 use paceline_queue::message::State;
 
-use super::{Counts, FATES, LATENCY_BOUNDS_MS, MAX_SENDERS};
+use super::{FATE_LABELS, LATENCY_BOUNDS_MS, MAX_SENDERS, RequestCounts};
 use crate::node::Node;
 
 #[derive(Default)]
-struct Page(String);
+struct Exposition(String);
 
-impl Page {
+impl Exposition {
     fn family(&mut self, name: &str, kind: &str, help: &str) {
         self.0 += &format!("# HELP paceline_{name} {help}\n# TYPE paceline_{name} {kind}\n");
     }
@@ -34,16 +34,16 @@ impl Page {
     }
 
     /// The same families for routes and for senders.
-    fn traffic(&mut self, prefix: &str, label: &str, all: &BTreeMap<String, Counts>) {
+    fn traffic(&mut self, prefix: &str, label: &str, all: &BTreeMap<String, RequestCounts>) {
         let name = format!("{prefix}requests_total");
         self.family(&name, "counter", "Requests, by what became of them.");
         for (value, counts) in all {
-            FATES
+            FATE_LABELS
                 .iter()
                 .zip(counts.fates)
                 .for_each(|(fate, count)| self.series(&name, &[(label, value), ("outcome", fate)], count));
         }
-        type Counter = (&'static str, &'static str, fn(&Counts) -> f64);
+        type Counter = (&'static str, &'static str, fn(&RequestCounts) -> f64);
         let counters: [Counter; 4] = [
             ("shadow_refusals_total", "Requests that only shadow mode let through.", |counts| {
                 counts.would_refuse as f64
@@ -62,7 +62,7 @@ impl Page {
         self.family(&name, "histogram", "Time until the head of the answer, with any waiting.");
         for (value, counts) in all {
             let (bounds, mut within) = (LATENCY_BOUNDS_MS.iter().map(|&millis| (millis as f64 / 1e3).to_string()), 0);
-            for (bound, count) in bounds.chain(["+Inf".into()]).zip(counts.latencies) {
+            for (bound, count) in bounds.chain(["+Inf".into()]).zip(counts.latency_buckets) {
                 within += count;
                 self.series(&format!("{name}_bucket"), &[(label, value), ("le", &bound)], within);
             }
@@ -73,7 +73,7 @@ impl Page {
 }
 
 pub(crate) async fn exposition(node: &Node) -> String {
-    let (mut page, totals) = (Page::default(), node.metrics.totals());
+    let (mut page, totals) = (Exposition::default(), node.metrics.totals());
     page.traffic("", "route", &totals.routes);
     page.traffic("sender_", "sender", &totals.senders);
 

@@ -24,7 +24,7 @@ pub(crate) struct Tight {
     pub at: Mono,
 }
 
-pub(super) struct Sighting<'s> {
+pub(super) struct CloseDecision<'s> {
     part: &'s Part<'s>,
     limit: Option<usize>,
     used: u8,
@@ -32,9 +32,9 @@ pub(super) struct Sighting<'s> {
 }
 
 /// A decision that used half of a limit or more.
-pub(super) fn sighting<'s>(Evaluation { claim, decision, .. }: &'s Evaluation) -> Option<Sighting<'s>> {
+pub(super) fn close_decision<'s>(Evaluation { claim, decision, .. }: &'s Evaluation) -> Option<CloseDecision<'s>> {
     if let Some(part) = claim.parts.get(decision.shadowed.trailing_zeros() as usize).filter(|_| !decision.refused) {
-        return Some(Sighting { part, limit: None, used: 100, refused: true });
+        return Some(CloseDecision { part, limit: None, used: 100, refused: true });
     }
     let limit_status = decision.limit_status?;
     let (remaining, size) = (u64::from(limit_status.remaining), u64::from(limit_status.limit().burst()));
@@ -42,14 +42,14 @@ pub(super) fn sighting<'s>(Evaluation { claim, decision, .. }: &'s Evaluation) -
         (decision.refused || 2 * remaining <= size) && std::ptr::eq(&**part.limit_set, limit_status.limit_set)
     })?;
     let used = if decision.refused { 100 } else { (100 - 100 * remaining.min(size) / size) as u8 };
-    Some(Sighting { part, limit: Some(limit_status.index as usize), used, refused: decision.refused })
+    Some(CloseDecision { part, limit: Some(limit_status.index as usize), used, refused: decision.refused })
 }
 
 #[derive(Default)]
-pub(super) struct Tightest(Vec<Option<Tight>>);
+pub(super) struct TightestKeys(Vec<Option<Tight>>);
 
-impl Tightest {
-    pub fn note(&mut self, Sighting { part, limit, used, refused }: Sighting, now: Mono) {
+impl TightestKeys {
+    pub fn note(&mut self, CloseDecision { part, limit, used, refused }: CloseDecision, now: Mono) {
         self.0.resize(SLOTS, None);
         let slot =
             &mut self.0[(usize::from(Owner::named(&part.key, true).slot) ^ part.limit_set.id.0 as usize) % SLOTS];

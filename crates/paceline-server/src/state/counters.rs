@@ -4,7 +4,7 @@ use anyhow::Result;
 use paceline_core::time::{Now, Wall};
 use paceline_engine::store::{Counters, SHARDS, Saved};
 
-use super::state_file::{Batch, Persistent};
+use super::state_file::{Persistent, SaveBatch};
 
 impl Persistent for Counters {
     const VERSION: u32 = 1;
@@ -14,9 +14,9 @@ impl Persistent for Counters {
         self.clock().now()
     }
 
-    fn save(&self, shard: usize, snapshot: bool) -> Option<Batch<Saved>> {
+    fn save(&self, shard: usize, snapshot: bool) -> Option<SaveBatch<Saved>> {
         let (changes, snapshot) = (shard < SHARDS).then(|| (**self).save(shard, snapshot))?;
-        Some(Batch { changes, snapshot })
+        Some(SaveBatch { changes, snapshot })
     }
 
     fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<Saved>)>>, committed_at: Wall) -> Result<()> {

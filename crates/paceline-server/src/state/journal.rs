@@ -17,18 +17,18 @@ use anyhow::{Result, bail, ensure};
 use paceline_core::time::Wall;
 
 const MAGIC: &[u8; 8] = b"paceline";
-const HEADER: usize = 32;
+const HEADER_LENGTH: usize = 32;
 
-pub(super) struct Writer {
+pub(super) struct JournalWriter {
     file: File,
     version: u32,
     length: u64,
 }
 
-impl Writer {
+impl JournalWriter {
     pub fn create(path: &Path, version: u32) -> io::Result<Self> {
         let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-        Ok(Self { file, version, length: HEADER as u64 })
+        Ok(Self { file, version, length: HEADER_LENGTH as u64 })
     }
 
     pub fn length(&self) -> u64 {
@@ -52,25 +52,25 @@ impl Writer {
     }
 }
 
-pub(super) struct Reader {
+pub(super) struct JournalReader {
     frames: io::Take<BufReader<File>>,
     pub committed_at: Wall,
 }
 
-impl Reader {
+impl JournalReader {
     /// The error completes "the file …".
-    pub fn open(file: File, newest: u32) -> Result<Self> {
-        let (size, mut file, mut header) = (file.metadata()?.len(), BufReader::new(file), [0; HEADER]);
+    pub fn open(file: File, newest_version: u32) -> Result<Self> {
+        let (size, mut file, mut header) = (file.metadata()?.len(), BufReader::new(file), [0; HEADER_LENGTH]);
         ensure!(file.read_exact(&mut header).is_ok() && header.starts_with(MAGIC), "is damaged: its header is missing");
         let version = u32::from_le_bytes(header[8..12].try_into()?);
-        if version > newest {
-            bail!("has format version {version}, from a newer paceline; this one reads version {newest}");
+        if version > newest_version {
+            bail!("has format version {version}, from a newer paceline; this one reads version {newest_version}");
         }
         ensure!(crc32fast::hash(&header[..28]).to_le_bytes() == header[28..], "is damaged: its header is garbled");
         let length = u64::from_le_bytes(header[12..20].try_into()?);
-        ensure!((HEADER as u64..=size).contains(&length), "is damaged: it is cut short");
+        ensure!((HEADER_LENGTH as u64..=size).contains(&length), "is damaged: it is cut short");
         let committed_at = Wall(u64::from_le_bytes(header[20..28].try_into()?));
-        Ok(Self { frames: file.take(length - HEADER as u64), committed_at })
+        Ok(Self { frames: file.take(length - HEADER_LENGTH as u64), committed_at })
     }
 
     pub fn next(&mut self) -> Result<Option<Vec<u8>>> {
@@ -81,8 +81,8 @@ impl Reader {
         let read = self.frames.read_exact(&mut length).and_then(|()| self.frames.read_exact(&mut checksum));
         let read =
             read.and_then(|()| (&mut self.frames).take(u32::from_le_bytes(length).into()).read_to_end(&mut bytes));
-        let is_whole = read.is_ok_and(|read| read > 0 && read == u32::from_le_bytes(length) as usize);
-        ensure!(is_whole && crc32fast::hash(&bytes).to_le_bytes() == checksum, "is damaged: a checksum is wrong");
+        let is_complete = read.is_ok_and(|read| read > 0 && read == u32::from_le_bytes(length) as usize);
+        ensure!(is_complete && crc32fast::hash(&bytes).to_le_bytes() == checksum, "is damaged: a checksum is wrong");
         Ok(Some(bytes))
     }
 }

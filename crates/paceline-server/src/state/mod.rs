@@ -17,12 +17,12 @@ use anyhow::{Context, Result, bail};
 pub(crate) use saver::{SaveRequests, Saver};
 
 /// A state folder that this process alone uses. The system drops the lock when the process ends, however it ends.
-pub(crate) struct Folder {
+pub(crate) struct StateFolder {
     path: PathBuf,
     _lock: File,
 }
 
-impl Folder {
+impl StateFolder {
     pub fn lock(path: &Path) -> Result<Self> {
         let unwritable =
             || format!("cannot write to the state folder {} (choose another with --state)", path.display());

@@ -7,7 +7,7 @@ use anyhow::Result;
 use paceline_core::schedule::SavedScope;
 use paceline_core::time::{Now, Wall};
 
-use super::state_file::{Batch, Persistent};
+use super::state_file::{Persistent, SaveBatch};
 use crate::node::Node;
 
 pub(super) struct PacedUsage(pub Arc<Node>);
@@ -21,10 +21,10 @@ impl Persistent for PacedUsage {
         self.0.engine.now()
     }
 
-    fn save(&self, batch: usize, snapshot: bool) -> Option<Batch<SavedScope>> {
+    fn save(&self, batch: usize, snapshot: bool) -> Option<SaveBatch<SavedScope>> {
         let scopes = self.0.engine.turns.with(|scheduler, now| scheduler.save(batch, snapshot, now))?;
         // A scope's last entry replaces its earlier ones, so a snapshot serves as the changes too.
-        Some(Batch { snapshot: if snapshot { scopes.clone() } else { Vec::new() }, changes: scopes })
+        Some(SaveBatch { snapshot: if snapshot { scopes.clone() } else { Vec::new() }, changes: scopes })
     }
 
     fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<SavedScope>)>>, _: Wall) -> Result<()> {

@@ -10,8 +10,8 @@ use paceline_core::plans::{Holder, Plans};
 use paceline_core::time::{Now, Wall};
 use serde::Deserialize;
 
-use super::Folder;
-use super::state_file::{Batch, Persistent, StateFile};
+use super::StateFolder;
+use super::state_file::{Persistent, SaveBatch, StateFile};
 use crate::node::Node;
 
 /// Whose plan it is, and its name. With no name it has been taken back.
@@ -21,7 +21,7 @@ pub(super) struct GivenPlans(Arc<Node>);
 
 impl GivenPlans {
     /// Opens the file. Format version 1 was the JSON file `plans.json`, which goes once its plans are in the journal.
-    pub fn open(folder: &Folder, node: Arc<Node>) -> Result<StateFile<Self>> {
+    pub fn open(folder: &StateFolder, node: Arc<Node>) -> Result<StateFile<Self>> {
         let path = folder.file("plans");
         let json_path = folder.file("plans.json");
         if !path.exists() {
@@ -60,7 +60,7 @@ impl Persistent for GivenPlans {
         self.0.engine.now()
     }
 
-    fn save(&self, batch: usize, snapshot: bool) -> Option<Batch<Entry>> {
+    fn save(&self, batch: usize, snapshot: bool) -> Option<SaveBatch<Entry>> {
         if batch > 0 {
             return None;
         }
@@ -72,7 +72,7 @@ impl Persistent for GivenPlans {
             (holder, plan)
         };
         let snapshot = if snapshot { plans.holders().map(entry).collect() } else { Vec::new() };
-        Some(Batch { changes: changed.into_iter().map(entry).collect(), snapshot })
+        Some(SaveBatch { changes: changed.into_iter().map(entry).collect(), snapshot })
     }
 
     fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<Entry>)>>, _: Wall) -> Result<()> {

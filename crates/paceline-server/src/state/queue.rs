@@ -8,32 +8,32 @@ use paceline_engine::Clock;
 use paceline_queue::store::sqlite::Sqlite;
 use paceline_queue::{Queue, Secret};
 
-use super::{Folder, write_durably};
+use super::{StateFolder, write_durably};
 
-const STORE: &str = "queue.db";
+const QUEUE_FILE: &str = "queue.db";
 
-impl Folder {
+impl StateFolder {
     pub async fn open_queue(&self, secret: Option<Secret>) -> Result<Queue> {
-        let (secret, path) = (secret.map_or_else(|| self.own_secret(), Ok)?, self.file(STORE));
+        let (secret, path) = (secret.map_or_else(|| self.read_or_create_secret(), Ok)?, self.file(QUEUE_FILE));
         let store = Sqlite::open(&path, &secret.check(), Clock::default())
             .with_context(|| format!("cannot open the queue {}, and left it as it is", path.display()))?;
         Ok(Queue::new(Box::new(store), secret).await?)
     }
 
     /// How many messages the embedded queue has yet to send, if there is one.
-    pub fn messages_in_line(&self) -> Result<u64> {
-        let path = self.file(STORE);
+    pub fn queue_backlog(&self) -> Result<u64> {
+        let path = self.file(QUEUE_FILE);
         Ok(if path.exists() { Sqlite::count_backlog(&path)? } else { 0 })
     }
 
-    fn own_secret(&self) -> Result<Secret> {
+    fn read_or_create_secret(&self) -> Result<Secret> {
         let path = self.file("secret");
         let text = match fs::read_to_string(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound && self.file(STORE).exists() => {
+            Err(error) if error.kind() == ErrorKind::NotFound && self.file(QUEUE_FILE).exists() => {
                 bail!(
                     "the queue {} was sealed with a PACELINE_SECRET, or with a file `secret` that is not beside it; \
                      set the variable or put the file back",
-                    self.file(STORE).display()
+                    self.file(QUEUE_FILE).display()
                 )
             }
             Err(error) if error.kind() == ErrorKind::NotFound => {

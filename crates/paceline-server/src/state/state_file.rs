@@ -13,10 +13,10 @@ use paceline_core::time::{Now, Wall};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::journal::{Reader, Writer};
+use super::journal::{JournalReader, JournalWriter};
 use super::rename_durably;
 
-const ENTRIES_IN_A_FRAME: usize = 4_096;
+const ENTRIES_PER_FRAME: usize = 4_096;
 
 /// State that a [`StateFile`] can keep. It is read in batches, so that no lock is held for long.
 pub(super) trait Persistent {
@@ -28,13 +28,13 @@ pub(super) trait Persistent {
 
     /// What has changed in one batch since the last call, and with `snapshot` all that the batch holds at that same moment.
     /// `None` past the last batch.
-    fn save(&self, batch: usize, snapshot: bool) -> Option<Batch<Self::Entry>>;
+    fn save(&self, batch: usize, snapshot: bool) -> Option<SaveBatch<Self::Entry>>;
 
     /// Replays a journal's frames, oldest first. Each has the time at which it was written.
     fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<Self::Entry>)>>, committed_at: Wall) -> Result<()>;
 }
 
-pub(super) struct Batch<E> {
+pub(super) struct SaveBatch<E> {
     pub changes: Vec<E>,
     pub snapshot: Vec<E>,
 }
@@ -44,7 +44,7 @@ pub(super) struct StateFile<S> {
     path: PathBuf,
     state: S,
     /// `None` after a failed write. The file may then lack changes, so only a new journal can follow.
-    journal: Option<Writer>,
+    journal: Option<JournalWriter>,
     /// The journal's length at which a compaction begins.
     compact_at: u64,
     compaction: Option<Compaction>,
@@ -52,7 +52,7 @@ pub(super) struct StateFile<S> {
 
 /// A new journal that is being built.
 struct Compaction {
-    journal: Writer,
+    journal: JournalWriter,
     /// How many batches it has the snapshot of.
     copied: usize,
 }
@@ -85,7 +85,7 @@ impl<S: Persistent> StateFile<S> {
         let mut compaction = self.compaction.take();
         let new_path = self.path.with_extension("new");
         if compaction.is_none() && journal.as_ref().is_none_or(|journal| journal.length() > self.compact_at) {
-            compaction = Some(Compaction { journal: Writer::create(&new_path, S::VERSION)?, copied: 0 });
+            compaction = Some(Compaction { journal: JournalWriter::create(&new_path, S::VERSION)?, copied: 0 });
         }
         if journal.is_none() {
             // Nothing is on disk until the new journal is complete.
@@ -96,7 +96,7 @@ impl<S: Persistent> StateFile<S> {
         let mut batch = 0;
         loop {
             let copies = budget > 0 && compaction.as_ref().is_some_and(|compaction| compaction.copied == batch);
-            let Some(Batch { changes, snapshot }) = self.state.save(batch, copies) else { break };
+            let Some(SaveBatch { changes, snapshot }) = self.state.save(batch, copies) else { break };
             has_changes |= !changes.is_empty();
             if let Some(journal) = &mut journal {
                 self.append(journal, &changes)?;
@@ -127,8 +127,8 @@ impl<S: Persistent> StateFile<S> {
         Ok(())
     }
 
-    fn append(&self, journal: &mut Writer, entries: &[S::Entry]) -> io::Result<()> {
-        for entries in entries.chunks(ENTRIES_IN_A_FRAME) {
+    fn append(&self, journal: &mut JournalWriter, entries: &[S::Entry]) -> io::Result<()> {
+        for entries in entries.chunks(ENTRIES_PER_FRAME) {
             let frame = postcard::to_extend(&(self.state.now(), entries), Vec::with_capacity(64 * entries.len()));
             journal.append(&frame.map_err(io::Error::other)?)?;
         }
@@ -138,7 +138,7 @@ impl<S: Persistent> StateFile<S> {
 
 /// The error completes "the file …".
 fn load<S: Persistent>(file: File, state: &S) -> Result<()> {
-    let mut journal = Reader::open(file, S::VERSION)?;
+    let mut journal = JournalReader::open(file, S::VERSION)?;
     let committed_at = journal.committed_at;
     let frames = std::iter::from_fn(|| journal.next().transpose());
     let decode = |frame: Vec<u8>| postcard::from_bytes(&frame).map_err(|error| anyhow!("is damaged: {error}"));

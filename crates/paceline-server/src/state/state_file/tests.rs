@@ -12,20 +12,20 @@ use paceline_engine::store::{Counters, OpenCharge};
 
 use super::*;
 
-type Store = StateFile<Counters>;
+type CounterFile = StateFile<Counters>;
 
 const HOUR: Duration = Duration::from_secs(3_600);
 const NOON: u64 = 20_000 * 86_400 + 12 * 3_600;
 
-fn open_at(path: &Path, seconds: u64) -> Result<Store> {
-    Store::open(path.into(), Counters::new(1_000_000, Clock::manual(UNIX_EPOCH + Duration::from_secs(seconds))))
+fn open_at(path: &Path, seconds: u64) -> Result<CounterFile> {
+    CounterFile::open(path.into(), Counters::new(1_000_000, Clock::manual(UNIX_EPOCH + Duration::from_secs(seconds))))
 }
 
 /// Whether one unit was admitted, what is left, and the wait.
-fn take(store: &Store, limit: Limit, key: &str) -> (bool, u32, Span) {
+fn take(file: &CounterFile, limit: Limit, key: &str) -> (bool, u32, Span) {
     let limit_set = &Arc::new(LimitSet::new("api", &["key"], vec![limit]).unwrap());
     let decision =
-        store.state.take(&Claim::single(Owner::named(key, true), Part::new(limit_set, key.into(), 1))).decision;
+        file.state.take(&Claim::single(Owner::named(key, true), Part::new(limit_set, key.into(), 1))).decision;
     (!decision.refused, decision.limit_status.unwrap().remaining, decision.wait)
 }
 
@@ -40,7 +40,7 @@ fn a_restart_changes_no_decision() {
         assert_eq!(take(&restarted, limit, &key), take(&steady, limit, &key));
         let step = random.u64(..40);
         seconds += step;
-        [&restarted, &steady].iter().for_each(|store| store.state.clock().advance(Duration::from_secs(step)));
+        [&restarted, &steady].iter().for_each(|file| file.state.clock().advance(Duration::from_secs(step)));
         match random.u8(..100) {
             0 => restarted.compact_at = 0,
             // A budget of one key spreads a rebuild over several rounds.
@@ -63,25 +63,25 @@ fn charges_that_are_amended_between_saves_are_restored_as_amended() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("counters");
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut store = open_at(&path, NOON).unwrap();
+        let mut file = open_at(&path, NOON).unwrap();
         let mut open = Vec::new();
         for _ in 0..60 {
-            store.state.clock().advance(Duration::from_secs(100));
-            open.push(OpenCharge::new(&store.state, &claim, store.state.take(&claim).receipt));
+            file.state.clock().advance(Duration::from_secs(100));
+            open.push(OpenCharge::new(&file.state, &claim, file.state.take(&claim).receipt));
             if random.bool() {
                 open.remove(random.usize(..open.len())).amend(0, random.u32(..12));
             }
             if random.u8(..5) == 0 {
-                store.save(1).unwrap();
+                file.save(1).unwrap();
             }
         }
-        store.save(1).unwrap();
+        file.save(1).unwrap();
         let restarted = open_at(&path, NOON + 6_000).unwrap();
         for _ in 0..40 {
             for limit in &limits {
-                assert_eq!(take(&restarted, *limit, "key"), take(&store, *limit, "key"), "seed {seed}, {limit}");
+                assert_eq!(take(&restarted, *limit, "key"), take(&file, *limit, "key"), "seed {seed}, {limit}");
             }
-            store.state.clock().advance(Duration::from_secs(100));
+            file.state.clock().advance(Duration::from_secs(100));
             restarted.state.clock().advance(Duration::from_secs(100));
         }
     }
@@ -91,29 +91,29 @@ fn charges_that_are_amended_between_saves_are_restored_as_amended() {
 fn setting_the_clock_back_while_stopped_grants_nothing() {
     let (folder, hourly) = (tempfile::tempdir().unwrap(), Limit::fixed_window(1, HOUR));
     let path = folder.path().join("counters");
-    let mut store = open_at(&path, NOON + 3_000).unwrap();
-    assert!(take(&store, hourly, "k").0);
-    store.save(1).unwrap();
+    let mut file = open_at(&path, NOON + 3_000).unwrap();
+    assert!(take(&file, hourly, "k").0);
+    file.save(1).unwrap();
 
-    let store = open_at(&path, NOON - 365 * 86_400 + 1_800).unwrap();
-    store.state.clock().advance(Duration::from_secs(1_000));
-    store.state.sweep();
-    assert_eq!(take(&store, hourly, "k"), (false, 0, Span::secs(800)));
+    let file = open_at(&path, NOON - 365 * 86_400 + 1_800).unwrap();
+    file.state.clock().advance(Duration::from_secs(1_000));
+    file.state.sweep();
+    assert_eq!(take(&file, hourly, "k"), (false, 0, Span::secs(800)));
 }
 
 #[test]
 fn any_damage_is_refused_and_left_as_it_is_but_a_torn_tail_is_no_damage() {
     let (folder, hourly) = (tempfile::tempdir().unwrap(), Limit::fixed_window(5, HOUR));
     let path = folder.path().join("counters");
-    let mut store = open_at(&path, NOON).unwrap();
-    take(&store, hourly, "k");
-    store.save(1).unwrap();
+    let mut file = open_at(&path, NOON).unwrap();
+    take(&file, hourly, "k");
+    file.save(1).unwrap();
     let good = fs::read(&path).unwrap();
 
-    for place in 0..good.len() {
+    for offset in 0..good.len() {
         let mut flipped = good.clone();
-        flipped[place] ^= 0x10;
-        for bad in [&flipped[..], &good[..place]] {
+        flipped[offset] ^= 0x10;
+        for bad in [&flipped[..], &good[..offset]] {
             fs::write(&path, bad).unwrap();
             let error = open_at(&path, NOON).err().expect("it is refused").to_string();
             assert!(error.contains("is damaged") || error.contains("newer paceline"), "{error}");
