@@ -1,42 +1,48 @@
-//! Settling an unknown message by the provider's word, and never by a guess.
+//! Reconciles `unknown` messages with the provider's webhooks, so that an operator need not settle each by hand.
+//!
+//! An event does not carry paceline's id for a message, so it is matched by `externalId`, endpoint, sender and
+//! recipient. An event settles a message only if exactly one message matches. An ambiguous event settles nothing,
+//! because a wrong guess would mark a lost message as sent.
 
+use compact_str::CompactString;
 use paceline_core::request::{Fields, phone};
 use serde::{Deserialize, Serialize};
 
 use crate::message::{Message, Seq, State};
 
-/// The provider's word that it has a message. Whatever status it reports, it proves that the message arrived.
+/// The provider's report about a message. Whatever status an event reports, it proves that the message arrived.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Event {
     /// A part of the path that such messages are sent to.
     pub endpoint: String,
-    /// The provider's id for it.
+    /// The provider's id for the message.
     pub provider_id: String,
-    /// The caller's name for it.
+    /// The caller's `externalId` for the message.
     pub external_id: String,
-    /// Its sender, if that kind of message has one.
+    /// The message's sender, if that kind of message has one.
     pub sender: Option<String>,
-    /// The names of its recipient.
+    /// The addresses by which the event names the message's recipient.
     pub recipients: Vec<String>,
 }
 
 /// What an event proves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proof {
-    /// That this message was sent.
+    /// The event proves that this message was sent.
     Settles(Seq),
-    /// Nothing yet: it may be about a message whose answer is still awaited.
+    /// The event may be about a message that is still `sending`, and must be checked again when that attempt ends.
     NotYet,
-    /// Nothing.
+    /// The event settles no message.
     Nothing,
 }
 
-/// More messages than this with one `externalId` are not told apart.
+/// An event settles nothing if this many messages, or more, share its `externalId`.
 pub const MAX_WITH_EXTERNAL_ID: usize = 1_000;
 
 impl Event {
-    /// `by_external_id` are the messages that have its `externalId`.
+    /// Works out what this event proves, given the messages that have the event's `externalId`.
     pub fn proof(&self, by_external_id: &[Message]) -> Proof {
+        // If a message already has the provider's id, the event is about that message, which needs no settling.
         let is_claimed =
             by_external_id.iter().any(|message| message.receipt.provider_id.as_ref() == Some(&self.provider_id));
         if is_claimed || by_external_id.len() >= MAX_WITH_EXTERNAL_ID {
@@ -48,9 +54,11 @@ impl Event {
             _ => false,
         };
         let candidates: Vec<&Message> =
-            by_external_id.iter().filter(may_have_arrived).filter(|m| could_be_about(self, m)).collect();
+            by_external_id.iter().filter(may_have_arrived).filter(|message| could_be_about(self, message)).collect();
+        if candidates.iter().any(|message| message.state == State::Sending) {
+            return Proof::NotYet;
+        }
         match candidates[..] {
-            _ if candidates.iter().any(|message| message.state == State::Sending) => Proof::NotYet,
             [only] if only.state == State::Unknown => Proof::Settles(only.seq),
             _ => Proof::Nothing,
         }
@@ -60,15 +68,21 @@ impl Event {
 /// Whether `message` has the event's endpoint, sender and recipient.
 fn could_be_about(event: &Event, message: &Message) -> bool {
     let Some(fields) = Fields::of(&message.body) else { return false };
-    let address = |text: &str| {
-        let bare = text.rsplit('<').next().unwrap_or(text).trim().trim_end_matches('>');
-        phone(bare).unwrap_or_else(|| bare.to_lowercase().into())
-    };
-    let to = fields.text("to").or_else(|| fields.text("recipient")).unwrap_or_default();
-    message.routing.path.to_ascii_lowercase().contains(&event.endpoint)
-        && event
-            .sender
-            .as_deref()
-            .is_none_or(|sender| fields.text("from").is_some_and(|from| address(&from) == address(sender)))
-        && to.split(',').any(|to| event.recipients.iter().any(|recipient| address(recipient) == address(to)))
+    if !message.routing.path.to_ascii_lowercase().contains(&event.endpoint) {
+        return false;
+    }
+    if let Some(sender) = &event.sender
+        && fields.text("from").is_none_or(|from| normalize_address(&from) != normalize_address(sender))
+    {
+        return false;
+    }
+    let recipients = fields.text("to").or_else(|| fields.text("recipient")).unwrap_or_default();
+    let is_in_event = |to: &str| event.recipients.iter().any(|other| normalize_address(other) == normalize_address(to));
+    recipients.split(',').any(is_in_event)
+}
+
+/// Returns the canonical form of a phone number or an email address, without any display name as in `Name <address>`.
+fn normalize_address(text: &str) -> CompactString {
+    let bare = text.rsplit('<').next().unwrap_or(text).trim().trim_end_matches('>');
+    phone(bare).unwrap_or_else(|| bare.to_lowercase().into())
 }

@@ -1,4 +1,4 @@
-//! What the command line decides.
+//! The settings that come from the command line and the environment. Unlike the policy, they are fixed for a process.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -14,7 +14,7 @@ pub use paceline_queue::store::postgres::Url as QueueUrl;
 pub struct Options {
     /// Where the policy is reloaded from.
     pub source: PolicySource,
-    /// Whether to reload when its file changes.
+    /// Whether to reload the policy when its file changes.
     pub watch: bool,
     /// How requests are treated.
     pub mode: Mode,
@@ -24,11 +24,11 @@ pub struct Options {
     pub listen: SocketAddr,
     /// The admin listener's address.
     pub admin: Option<SocketAddr>,
-    /// What the admin listener asks for.
+    /// The token that requests to the admin listener must carry.
     pub admin_token: Option<String>,
-    /// What seals the queue, in place of a secret in the state folder.
+    /// The secret that seals the queue, in place of the secret in the state folder.
     pub secret: Option<Secret>,
-    /// What the provider signs its webhooks with.
+    /// The secret that the provider signs its webhooks with.
     pub webhook_secret: Option<String>,
     /// The state folder.
     pub state: PathBuf,
@@ -47,23 +47,24 @@ pub struct Options {
 /// How requests are treated.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Mode {
-    /// Count and report, but forward everything at once.
+    /// Whether to count and report, but forward every request at once.
     pub shadow: bool,
-    /// Forward nothing, and answer another proxy's questions.
+    /// Whether to forward nothing, and only tell another proxy which requests to admit.
     pub decide: bool,
-    /// Log a line for each request.
+    /// Whether to log a line for each request.
     pub access_log: bool,
 }
 
 impl Mode {
-    /// Whether the policy can be kept in this mode. The error is ready to print.
+    /// Checks that the policy can be enforced in this mode. The error is ready to print.
     pub fn allows(&self, policy: &Policy) -> Result<(), String> {
-        let obstacles = if self.decide { policy.obstacles_to_deciding() } else { Vec::new() };
-        obstacles
-            .iter()
-            .map(|obstacle| format!("error: with --decide, {obstacle}"))
-            .reduce(|all, next| all + "\n" + &next)
-            .map_or(Ok(()), Err)
+        if !self.decide {
+            return Ok(());
+        }
+        let obstacles = policy.obstacles_to_deciding();
+        let errors: Vec<String> =
+            obstacles.iter().map(|obstacle| format!("error: with --decide, {obstacle}")).collect();
+        if errors.is_empty() { Ok(()) } else { Err(errors.join("\n")) }
     }
 }
 
@@ -72,7 +73,7 @@ impl Mode {
 pub enum Destination {
     /// A real server.
     Url(Uri),
-    /// The built-in stand-in.
+    /// The built-in mock of the upstream.
     Sandbox,
     /// Nowhere, as with `--decide`.
     Nowhere,
@@ -82,7 +83,7 @@ impl Destination {
     /// What [`Destination::name`] calls the sandbox.
     pub const SANDBOX: &str = "the sandbox";
 
-    /// The upstream's host, or what stands in for one.
+    /// Returns the upstream's host, or a description if there is no real upstream.
     pub fn name(&self) -> &str {
         match self {
             Self::Url(url) => url.host().unwrap_or_default(),
@@ -99,7 +100,7 @@ pub enum PolicySource {
     File(PathBuf),
     /// A preset, unchanged.
     Preset(String),
-    /// None: the limits are learned from the responses.
+    /// No policy: the limits are learned from the upstream's responses.
     Learned,
 }
 
@@ -107,8 +108,12 @@ impl PolicySource {
     /// Reads the policy as it is now.
     pub fn load(&self) -> Result<Policy, LoadError> {
         match self {
-            // Parsing takes many times a file's size, which the allocator would keep until this thread needs more.
-            Self::File(path) => (paceline_engine::load_policy(path), mimalloc::collect(true)).0,
+            Self::File(path) => {
+                let policy = paceline_engine::load_policy(path);
+                // Parsing takes many times the file's size in memory, which the allocator would otherwise keep.
+                mimalloc::collect(true);
+                policy
+            }
             Self::Learned => Ok(Policy::learning()),
             Self::Preset(name) => Ok(paceline_engine::parse_policy(&format!("preset = {name:?}"))?),
         }

@@ -1,7 +1,11 @@
-//! Putting a new policy in force. Usage, waiters and the queue are kept by name elsewhere, so only a pointer moves.
+//! Reloads the policy while the gateway runs.
+//!
+//! Usage, waiting requests and stored messages are kept by name outside the policy, so a reload loses none of them. The
+//! new policy is checked first, and then replaces the old one in one atomic swap. After any error in the new policy,
+//! the old policy stays in force.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -13,11 +17,12 @@ use crate::node::Node;
 const WATCH_EVERY: Duration = Duration::from_millis(400);
 
 impl Node {
-    /// Returns the warnings; or the errors, and then the old policy stays.
+    /// Reloads the policy, and logs the result. Returns the warnings, or the errors for which the old policy stays.
     pub async fn reload(self: &Arc<Self>) -> Result<Vec<String>, String> {
-        let (_one_at_a_time, node) = (self.reloading.lock().await, self.clone());
-        // A large policy takes a while to read, and the probes share this thread.
+        let _one_at_a_time = self.reloading.lock().await;
+        let node = self.clone();
         let old = self.policy.load_full();
+        // A large policy takes a while to parse, and this thread must keep serving the admin listener.
         let mut reloaded = tokio::task::spawn_blocking(move || node.swap_policy())
             .await
             .unwrap_or_else(|error| Err(error.to_string()));
@@ -25,7 +30,10 @@ impl Node {
             self.queue.lane_status.policy_changed();
             let has_shorter_pauses = self.policy.load().upstream.max_pause < old.upstream.max_pause;
             let shortened = if has_shorter_pauses { self.clamp_stored_pauses().await } else { Ok(()) };
-            match shortened.and(self.follow_renamed_accounts().await).and(self.check_lost_routes().await) {
+            // Each step runs even if an earlier step has failed.
+            let renamed = self.follow_renamed_accounts().await;
+            let lost_routes = self.check_lost_routes().await;
+            match shortened.and(renamed).and(lost_routes) {
                 Ok(lost) => warnings.extend(lost),
                 Err(error) => warnings.push(format!("the stored messages could not be checked against it: {error}")),
             }
@@ -34,7 +42,9 @@ impl Node {
         match &reloaded {
             Ok(warnings) => {
                 tracing::info!("the policy is reloaded");
-                warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                for warning in warnings {
+                    tracing::warn!("{warning}");
+                }
             }
             Err(errors) => tracing::error!("the policy is not reloaded, and the old one stays:\n{errors}"),
         }
@@ -47,10 +57,13 @@ impl Node {
         self.queue.shorten_pauses(latest, |_, _| true, |_| true).await
     }
 
+    /// Lets each account that the policy in force has renamed keep its idempotency keys and see its messages.
     pub async fn follow_renamed_accounts(&self) -> Result<(), StoreError> {
         self.queue.follow_renamed_accounts(&self.policy.load_full(), self.engine.now().wall).await
     }
 
+    /// Returns a warning for each route that has stored messages which the policy no longer queues or paces, and
+    /// updates `has_lost_routes`.
     pub async fn check_lost_routes(&self) -> Result<Vec<String>, StoreError> {
         let lost = self.queue.routes_lost_under(&self.policy.load_full()).await?;
         self.queue.lane_status.has_lost_routes.store(!lost.is_empty(), Relaxed);
@@ -63,10 +76,11 @@ impl Node {
         Ok(lost.into_iter().map(warning).collect())
     }
 
+    /// Loads and checks the new policy, and puts it in force. This blocks on the file system.
     fn swap_policy(&self) -> Result<Vec<String>, String> {
         let old = self.policy.load_full();
         let new = self.source.load().map_err(|errors| errors.to_string())?.read_by(old.side);
-        // A file that is being written is empty for a moment, and an empty policy is a valid one.
+        // A file that is being written is empty for a moment, and an empty policy is valid.
         if new.declared_routes().is_empty() && !old.declared_routes().is_empty() {
             return Err("error: the new policy has no routes; restart if you mean to drop every limit".into());
         }
@@ -85,11 +99,11 @@ impl Node {
     }
 }
 
-/// Reloads when the file has changed and then stood still. It looks through links, which is how Kubernetes swaps a
-/// ConfigMap, and which no file notification follows.
+/// Polls the policy's file, and reloads when the file has changed and then stayed the same for one interval.
+///
+/// Polling follows symbolic links, which file notifications do not. Kubernetes updates a ConfigMap by swapping a link.
 pub(crate) fn watch(node: Arc<Node>, path: PathBuf) -> impl Future<Output = ()> {
-    let file_version =
-        move || path.metadata().ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+    let file_version = move || FileVersion::of(&path);
     let mut loaded = file_version();
     async move {
         let mut seen = loaded;
@@ -98,8 +112,25 @@ pub(crate) fn watch(node: Arc<Node>, path: PathBuf) -> impl Future<Output = ()> 
             let before = std::mem::replace(&mut seen, file_version());
             if seen == before && seen != loaded {
                 loaded = seen;
+                // `reload` logs its own result.
                 _ = node.reload().await;
             }
         }
+    }
+}
+
+/// The metadata that changes when a file is written or replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct FileVersion {
+    inode: u64,
+    length: u64,
+    ctime: i64,
+    ctime_nsec: i64,
+}
+
+impl FileVersion {
+    fn of(path: &Path) -> Option<Self> {
+        let file = path.metadata().ok()?;
+        Some(Self { inode: file.ino(), length: file.len(), ctime: file.ctime(), ctime_nsec: file.ctime_nsec() })
     }
 }

@@ -1,6 +1,9 @@
-//! Starting and stopping.
+//! Starts a gateway, and shuts it down gracefully.
 //!
-//! The thread that calls this runs the admin listener and the sandbox. Requests and the drain have threads of their own.
+//! All saved state is restored before the first request is served. At shutdown the order is reversed: the threads stop
+//! first, so that the last save includes every request.
+//!
+//! The calling thread runs the admin listener and the sandbox. Requests and the drain have threads of their own.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -23,14 +26,14 @@ use crate::{admin, listener, reload, sandbox, shared, tls, transport};
 
 /// A running gateway.
 pub struct Gateway {
-    /// Where it can be reached.
+    /// The addresses at which the gateway can be reached.
     pub started: Started,
     node: Arc<Node>,
     target: Arc<Target>,
     threads: Threads,
     saver: Saver,
     drain_delay: Duration,
-    /// Held, and so locked, to the end.
+    /// The state folder, which stays locked until the gateway is dropped.
     _folder: StateFolder,
 }
 
@@ -46,7 +49,8 @@ pub struct Started {
 }
 
 impl Gateway {
-    /// Opens the state folder and the ports, and begins to serve. The queue accepts, but does not drain yet.
+    /// Opens the state folder and the ports, and begins to serve. The queue accepts messages, but delivers none until
+    /// [`Gateway::start_draining`] is called.
     pub async fn start(policy: Policy, options: Options) -> Result<Self> {
         // Each proxied request holds two descriptors, and the usual soft limit is 1,024.
         _ = rlimit::increase_nofile_limit(u64::MAX);
@@ -55,7 +59,8 @@ impl Gateway {
         let main = bind(options.listen, "--listen")?;
         let admin = options.admin.map(|address| bind(address, "--admin")).transpose()?;
 
-        let url = format!("{}://{}", if acceptor.is_some() { "https" } else { "http" }, main.local_addr()?);
+        let scheme = if acceptor.is_some() { "https" } else { "http" };
+        let url = format!("{scheme}://{}", main.local_addr()?);
 
         let counters = match &options.counters {
             Some(url) => Some(shared::connect_counters(url, &policy).await?),
@@ -63,7 +68,8 @@ impl Gateway {
         };
         let queue = match options.queue {
             Some(url) => {
-                shared::open_queue(url, options.secret.context("--queue needs a secret")?, &policy, &folder).await?
+                let secret = options.secret.context("--queue needs a secret")?;
+                shared::open_queue(url, secret, &policy, &folder).await?
             }
             None => folder.open_queue(options.secret).await?,
         };
@@ -73,13 +79,12 @@ impl Gateway {
         let (saves, save_receiver) = SaveRequests::new();
         let engine = Engine::new(&policy, Clock::default());
         let lookup_settings = Upstream { http2: false, ..policy.upstream.clone() };
+        let lookup_target = match &policy.auth.lookup {
+            Some(url) => Some(Arc::new(Target::new(url, &lookup_settings)?)),
+            None => None,
+        };
         let node = Arc::new(Node {
-            lookup_target: policy
-                .auth
-                .lookup
-                .as_ref()
-                .map(|url| Target::new(url, &lookup_settings).map(Arc::new))
-                .transpose()?,
+            lookup_target,
             policy: ArcSwap::from_pointee(policy),
             source: options.source,
             mode: options.mode,
@@ -110,7 +115,9 @@ impl Gateway {
         if let Err(error) = node.follow_renamed_accounts().await {
             tracing::warn!(%error, "the names of the policy's accounts could not be stored");
         }
-        node.check_lost_routes().await?.iter().for_each(|warning| tracing::warn!("{warning}"));
+        for warning in node.check_lost_routes().await? {
+            tracing::warn!("{warning}");
+        }
         paceline_queue::drain::restore(&node.queue, &node.policy.load(), &node.engine).await?;
         let upstream = match options.destination {
             Destination::Url(url) => url,
@@ -121,13 +128,17 @@ impl Gateway {
         let target = Arc::new(Target::new(&upstream, &node.policy.load().upstream)?);
         _ = node.target.set(target.clone());
         let started = Started { url, admin: admin.as_ref().map(TcpListener::local_addr).transpose()?, upstream };
-        if let (true, PolicySource::File(path)) = (options.watch, &node.source) {
+        if options.watch
+            && let PolicySource::File(path) = &node.source
+        {
             tokio::spawn(reload::watch(node.clone(), path.clone()));
         }
 
         let mut threads = Threads::default();
         listener::start(&mut threads, &node, &target, main.into_std()?, acceptor, options.threads)?;
-        admin.map(|listener| tokio::spawn(admin::serve(listener, node.clone(), options.admin_token)));
+        if let Some(listener) = admin {
+            tokio::spawn(admin::serve(listener, node.clone(), options.admin_token));
+        }
         node.ready.store(true, Relaxed);
         Ok(Self { started, node, target, threads, saver, drain_delay: options.drain_delay, _folder: folder })
     }
@@ -137,26 +148,28 @@ impl Gateway {
         self.node.engine.prove(account);
     }
 
-    /// Gives the stored messages of `account` to the account of `key`.
+    /// Moves the stored messages of `account` to the account of `key`.
     pub async fn rekey(&self, account: &str, key: &str) -> Result<()> {
-        let (queue, policy) = (&self.node.queue, self.node.policy.load_full());
+        let queue = &self.node.queue;
+        let policy = self.node.policy.load_full();
         let replacement = queue.replacement(&policy, account, key).await?;
         queue.rekey(&policy, replacement, self.node.engine.now().wall).await?;
         Ok(())
     }
 
-    /// Reloads the policy, and logs how that went.
+    /// Reloads the policy, and logs the result.
     pub async fn reload(&self) {
         _ = self.node.reload().await;
     }
 
     /// Begins to deliver the queue's messages.
     pub fn start_draining(&mut self) -> Result<()> {
-        let (node, target) = (self.node.clone(), self.target.clone());
+        let node = self.node.clone();
+        let target = self.target.clone();
         self.threads.spawn("paceline-drain", |finishing| transport::drain(node, target, finishing))
     }
 
-    /// Finishes what is in flight, unless `hurry` comes first, and saves.
+    /// Lets the requests in flight finish, unless `hurry` completes first. Then stops the threads, and saves the state.
     pub async fn shut_down(self, hurry: impl Future) -> Result<()> {
         self.node.ready.store(false, Relaxed);
         let finish = async {
@@ -173,18 +186,19 @@ impl Gateway {
         self.threads.stop();
         self.node.queue.store.close().await;
         if let Some(store) = self.node.engine.store.get() {
-            // So that the last pauses, plans and places in flight reach the other nodes.
+            // The other nodes should learn of this node's last pauses, plans and finished requests.
             _ = store.publish().await;
         }
         self.saver.finish()
     }
 }
 
+/// Listens on `address`. The error names `flag`, the option that sets the address.
 fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
     let listen = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        // Accepted connections inherit it.
+        // Accepted connections inherit `TCP_NODELAY` from the listener.
         socket.set_nodelay(true)?;
         socket.bind(address)?;
         socket.listen(4_096)

@@ -1,4 +1,8 @@
-//! Threads that each run one task on a runtime of their own, and that stop together.
+//! Runs the workers and the drain, each on a thread with a single-threaded runtime of its own.
+//!
+//! In this thread-per-core design a task never moves between threads, so it can share its connections and buffers
+//! without locks. The threads shut down together in two steps: `finish` lets them end their work, and `stop` cuts off
+//! the rest.
 
 use std::thread::JoinHandle;
 
@@ -6,25 +10,31 @@ use anyhow::{Context, Result};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-/// How many tasks run between two looks for new events. Each look is a system call, and splits a batch of the outbox.
+/// How many tasks run between two polls for I/O events. Each poll is a system call, and splits a write batch.
 const EVENT_INTERVAL: u32 = 512;
 
+/// A group of threads that shut down together.
 #[derive(Default)]
 pub(crate) struct Threads {
     handles: Vec<JoinHandle<()>>,
+    /// Asks each thread's task to finish its work.
     finishing: CancellationToken,
+    /// Drops each thread's task, finished or not.
     stopping: CancellationToken,
     running: TaskTracker,
 }
 
 impl Threads {
-    /// The task is given a token that tells it to finish what it has begun, and take on nothing new.
+    /// Runs `task` on a new thread. The task's token is cancelled when the task should finish its work and take no
+    /// more.
     pub fn spawn<F: Future>(
         &mut self,
         name: &str,
         task: impl FnOnce(CancellationToken) -> F + Send + 'static,
     ) -> Result<()> {
-        let (finishing, stopping, running) = (self.finishing.clone(), self.stopping.clone(), self.running.token());
+        let finishing = self.finishing.clone();
+        let stopping = self.stopping.clone();
+        let running = self.running.token();
         let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread()
                 .enable_all()
@@ -34,22 +44,26 @@ impl Threads {
             runtime.spawn_local(crate::write_batch::run());
             runtime.block_on(stopping.run_until_cancelled(async { task(finishing).await }));
             drop(running);
-            // A name look-up that hangs must not hold up the exit.
+            // A DNS look-up that hangs must not hold up the exit.
             runtime.shutdown_background();
         });
         self.handles.push(thread.context("cannot start a thread")?);
         Ok(())
     }
 
+    /// Asks all tasks to finish, and waits until they have.
     pub async fn finish(&self) {
         self.finishing.cancel();
         self.running.close();
         self.running.wait().await;
     }
 
-    /// Cuts off whatever is left.
+    /// Cancels the tasks that are still running, and joins the threads.
     pub fn stop(self) {
         self.stopping.cancel();
-        self.handles.into_iter().for_each(|thread| _ = thread.join());
+        for thread in self.handles {
+            // A thread that panicked has already reported its panic.
+            _ = thread.join();
+        }
     }
 }

@@ -1,5 +1,8 @@
-//! Whose fault a failed attempt is: the upstream's, the account's, the credential's or the message's own. Only for the
-//! last does a refused message fail. The others open a breaker, and the message keeps waiting.
+//! Decides whose fault a failed attempt is: the upstream's, the account's, the credential's or the message's own.
+//!
+//! Without this attribution, an outage or a revoked key would fail a whole backlog, one message at a time. A refused
+//! message fails only if the fault is its own. Any other fault counts towards a circuit breaker, and the refused
+//! message keeps waiting.
 
 use std::rc::Rc;
 
@@ -16,25 +19,27 @@ use super::outage::WindowSlot;
 use super::{Drain, Transport};
 use crate::message::Ready;
 
-/// Attempts in a row without an answer that stop a lane.
+/// How many consecutive attempts without an answer open a lane's breaker.
 const FAILURE_THRESHOLD: u32 = 3;
 
-/// An attempt that has ended.
+/// What was sent in an attempt that has ended.
 pub(super) struct EndedAttempt<'s> {
     pub lane: &'s LaneState,
     pub message: &'s Ready,
     pub is_probe: bool,
     pub slot: &'s WindowSlot<'s>,
     pub sent_at: Instant,
-    /// `None` if all of the account's messages have the same credential.
+    /// The id of the message's own credential, or `None` if all of the account's messages have the same credential.
     pub credential_id: Option<CredentialId>,
+    /// The credential that was stored with the message.
     pub own_credential: Option<HeaderValue>,
-    /// The credential that it went with, in place of its own.
+    /// The credential that was sent in place of the message's own.
     pub spare: Option<HeaderValue>,
 }
 
 impl<C: Transport> Drain<C> {
-    /// Opens and closes the breakers. If the message was refused through no fault of its own, returns how long it waits.
+    /// Opens and closes breakers according to an attempt's result. If the message was refused through no fault of its
+    /// own, returns how long the message must wait before its next attempt.
     pub(super) fn attribute_fault(
         self: &Rc<Self>,
         attempt: EndedAttempt,
@@ -62,16 +67,18 @@ impl<C: Transport> Drain<C> {
 
         let account = &attempt.lane.account;
         let is_probe = attempt.is_probe || account.is_probe(attempt.message.seq);
-        // A breaker spaces its probes out. Any other message backs off, in case it is the only one that is refused.
+        // A breaker already spaces its probes out. Any other message backs off, in case only that message is refused.
         let wait = || if is_probe { Span::ZERO } else { backoff() };
         let is_unauthorized = judgement.status == Some(StatusCode::UNAUTHORIZED);
-        if let Some((spare, status)) = attempt.spare.clone().zip(judgement.status).filter(|_| !halts)
-            && account.judge_spare(spare, status)
+        if !halts
+            && let Some(spare) = &attempt.spare
+            && let Some(status) = judgement.status
+            && account.judge_spare(spare.clone(), status)
         {
             attempt.lane.invalidate_prefetch();
             return Some(wait());
         }
-        // Anonymous messages have nothing in common but their credential.
+        // Anonymous messages share no real account, so a halt concerns only the messages with the same credential.
         let concerns_the_credential = is_unauthorized || halts && account.name == ANONYMOUS;
         match attempt.credential_id {
             Some(credential_id) if concerns_the_credential => {
@@ -92,8 +99,10 @@ impl<C: Transport> Drain<C> {
         }
     }
 
+    /// Counts an attempt that the API did not answer towards the upstream's breaker and the lane's breaker.
     fn note_failure(&self, attempt: &EndedAttempt, may_have_arrived: bool, cause: &dyn Fn() -> String) {
-        let (lane_status, lane) = (&self.transport.queue().lane_status, attempt.lane);
+        let lane_status = &self.transport.queue().lane_status;
+        let lane = attempt.lane;
         if self.health.note_failure(attempt.slot, lane.id, may_have_arrived) {
             tracing::warn!(reason = cause(), "the upstream is failing; the drain has stopped, and will probe");
             lane_status.set_outage(Some(cause()));
@@ -101,16 +110,19 @@ impl<C: Transport> Drain<C> {
         }
         lane.losses.update(|losses| losses + u64::from(may_have_arrived));
         lane.account.is_failing.set(true);
-        lane.consecutive_failures.update(|consecutive_failures| consecutive_failures + 1);
+        lane.consecutive_failures.update(|count| count + 1);
         if lane.consecutive_failures.get() >= FAILURE_THRESHOLD && lane.breaker.trip() {
-            let (account, sender) = (&lane.names.account, mask_phone(&lane.names.sender));
+            let account = &lane.names.account;
+            let sender = mask_phone(&lane.names.sender);
             tracing::warn!(?account, ?sender, reason = cause(), "a sender's drain has stopped, and will probe");
             lane_status.set_stopped(lane.id, Some(cause()));
         }
     }
 
+    /// Records that the API itself has answered, which may close the upstream's breaker and the lane's breaker.
     fn note_answer(&self, attempt: &EndedAttempt) {
-        let (lane_status, lane) = (&self.transport.queue().lane_status, attempt.lane);
+        let lane_status = &self.transport.queue().lane_status;
+        let lane = attempt.lane;
         if self.health.note_answer(attempt.slot, attempt.sent_at) {
             tracing::info!("the upstream answers again, and the drain goes on");
             lane_status.set_outage(None);
@@ -119,15 +131,21 @@ impl<C: Transport> Drain<C> {
         lane.consecutive_failures.set(0);
         lane.earn_credit();
         if lane.breaker.close(attempt.sent_at) {
-            tracing::info!(account = ?lane.names.account, sender = ?mask_phone(&lane.names.sender), "a sender's drain goes on");
+            tracing::info!(
+                account = ?lane.names.account,
+                sender = ?mask_phone(&lane.names.sender),
+                "a sender's drain goes on"
+            );
             lane_status.set_stopped(lane.id, None);
         }
     }
 
+    /// Opens the breaker of the lane's account. After a 401, also revokes the account's credential.
     fn halt(&self, lane: &LaneState, is_unauthorized: bool, cause: &dyn Fn() -> String) {
         let account = &lane.names.account;
         if is_unauthorized {
-            // It was good when its message was accepted, perhaps by a node that must now hear of this.
+            // `revoke` tells the other nodes only about a credential that this node has as proven. The credential was
+            // good when the message was accepted, but perhaps on another node, so it is marked as proven first.
             self.transport.engine().prove(account);
             self.transport.engine().revoke(account);
         }
@@ -137,7 +155,7 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    /// The upstream has nothing against the account, or against the credential that the message went with.
+    /// Records that the upstream accepts the account, and the credential that the message was sent with.
     fn note_account_accepted(&self, attempt: &EndedAttempt, judgement: &Judgement) {
         let account = &attempt.lane.account;
         if account.halt.close(attempt.sent_at) {

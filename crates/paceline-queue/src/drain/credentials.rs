@@ -1,8 +1,9 @@
-//! Credentials that the upstream has stopped accepting.
+//! Isolates a credential that the upstream has stopped accepting, so that the account's other messages are still sent.
 //!
-//! Where an account is known by its one key, that key's 401 halts the account. But the messages of a named account, or
-//! of the anonymous one, may each have another credential. There a refused credential's messages go with a spare one,
-//! or else are parked, so that they hold up no others; one of them is tried now and then.
+//! Where an account is identified by its one key, a 401 halts the whole account, and this module is not involved. But
+//! the messages of a named account, or of the anonymous account, may each have a different credential. There each
+//! refused credential gets a circuit breaker of its own. Its messages are sent with a spare credential of the same
+//! account, or else are parked, and one parked message at a time is released as a probe.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -12,8 +13,7 @@ use ahash::HashMap;
 use compact_str::CompactString;
 use http::header::COOKIE;
 use http::{HeaderMap, HeaderValue, StatusCode};
-use paceline_core::policy::ANONYMOUS;
-use paceline_core::policy::Policy;
+use paceline_core::policy::{ANONYMOUS, Policy};
 use paceline_core::time::Wall;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
@@ -22,17 +22,18 @@ use super::breaker::{Breaker, LONGEST_GAP};
 use super::{Drain, Transport};
 use crate::message::{Ready, Seq, State, fingerprint};
 
-/// How many parked messages are remembered for probing, and how many of the newest are searched for a spare.
+/// How many parked messages are remembered for probing, and how many of the newest messages are searched for a spare.
 const SAMPLE_SIZE: usize = 16;
 const LOOK_FOR_SPARES_EVERY: Duration = Duration::from_millis(500);
-/// A spare that is forbidden this often, and has never sent a message, is taken to lack the right to.
+/// A spare that gets this many 403s, and has never sent a message, is taken to lack the permission to send.
 const MAX_FORBIDDEN: u32 = 16;
-/// How long a spare that does not work is left alone.
+/// How long a spare that does not work stays unused.
 const SPARE_COOLDOWN: Duration = Duration::from_secs(600);
 
 /// A fingerprint of everything in a request that may be a credential.
 pub(super) type CredentialId = i64;
 
+/// Computes the [`CredentialId`] of a request.
 pub(super) fn credential_id(policy: &Policy, query: Option<&[u8]>, headers: &HeaderMap) -> CredentialId {
     let query = query.and_then(|query| str::from_utf8(query).ok()).unwrap_or_default();
     let named = policy.identifying_headers(headers).into_iter();
@@ -45,13 +46,13 @@ pub(super) fn credential_id(policy: &Policy, query: Option<&[u8]>, headers: &Hea
     fingerprint(&fields)
 }
 
-/// What an account's lanes share.
+/// The state that an account's lanes share.
 #[derive(Default)]
 pub(super) struct AccountState {
     pub name: CompactString,
-    /// Open while the upstream refuses the whole account.
+    /// The breaker that is open while the upstream refuses the whole account.
     pub halt: Breaker,
-    /// Whether its latest attempt went unanswered.
+    /// Whether the account's latest attempt went unanswered.
     pub is_failing: Cell<bool>,
     refused: RefCell<HashMap<CredentialId, Rc<RefusedCredential>>>,
     spares: RefCell<HashMap<HeaderValue, SpareRecord>>,
@@ -59,20 +60,30 @@ pub(super) struct AccountState {
 
 /// A credential that the upstream refuses.
 struct RefusedCredential {
+    /// The value of the credential's header, which must not be chosen as a spare.
     credential: Option<HeaderValue>,
     reason: String,
     breaker: Breaker,
-    /// Some of its parked messages, each with its attempts so far.
-    parked: RefCell<Vec<(u32, Seq)>>,
-    /// The one that is let through as a probe.
+    /// A sample of the credential's parked messages, those with the fewest attempts first.
+    parked: RefCell<Vec<ParkedMessage>>,
+    /// The message that is let through as a probe.
     probe: Cell<Option<Seq>>,
-    /// Whether any of its messages has been seen since the last probe.
+    /// Whether a message with this credential has been seen since the last probe.
     is_in_use: Cell<bool>,
 }
 
+/// A candidate for probing a refused credential. Candidates sort by their attempts, and then by age.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ParkedMessage {
+    attempts: u32,
+    seq: Seq,
+}
+
+/// How the upstream has answered the messages that were sent with one spare.
 #[derive(Clone, Copy, Default)]
 struct SpareRecord {
     has_sent: bool,
+    /// How many 403s the spare got before its first success.
     forbidden: u32,
     cooldown_until: Option<Instant>,
 }
@@ -91,20 +102,24 @@ impl AccountState {
         self.refused.borrow().values().any(|refused| refused.probe.get() == Some(seq))
     }
 
+    /// Makes all of the account's probes due at once, and gives every spare a fresh start.
     pub fn probe_now(&self) {
         self.halt.probe_now();
         self.spares.borrow_mut().clear();
-        self.refused.borrow().values().for_each(|refused| refused.breaker.probe_now());
+        for refused in self.refused.borrow().values() {
+            refused.breaker.probe_now();
+        }
     }
 
-    /// Notes the answer to a message that went with a spare. Returns whether the spare may be why it was refused.
+    /// Records the answer to a message that was sent with a spare. Returns true if the message was refused, and the
+    /// spare may be to blame.
     pub fn judge_spare(&self, spare: HeaderValue, status: StatusCode) -> bool {
         let mut spares = self.spares.borrow_mut();
         let record = spares.entry(spare).or_default();
         record.has_sent |= status.is_success();
         let is_forbidden = status == StatusCode::FORBIDDEN && !record.has_sent;
         record.forbidden += u32::from(is_forbidden);
-        if status == StatusCode::UNAUTHORIZED || is_forbidden && record.forbidden >= MAX_FORBIDDEN {
+        if status == StatusCode::UNAUTHORIZED || (is_forbidden && record.forbidden >= MAX_FORBIDDEN) {
             *record = SpareRecord { cooldown_until: Some(Instant::now() + SPARE_COOLDOWN), ..SpareRecord::default() };
         }
         is_forbidden || status == StatusCode::UNAUTHORIZED
@@ -112,7 +127,8 @@ impl AccountState {
 }
 
 impl<C: Transport> Drain<C> {
-    /// The credential that stands in for the account's refused ones: one that has sent, or else the newest.
+    /// Chooses the credential that stands in for the account's refused credentials: the newest that has sent a message,
+    /// or else the newest. Anonymous callers never borrow each other's credentials.
     fn spare(&self, account: &AccountState) -> Option<HeaderValue> {
         let mut spares = self.transport.queue().spares.of(&self.transport.policy(), &account.name);
         let refused = account.refused.borrow();
@@ -124,7 +140,8 @@ impl<C: Transport> Drain<C> {
         spares.into_iter().filter(|_| account.name != ANONYMOUS).max_by_key(|spare| record(spare).has_sent)
     }
 
-    /// The spare that a message must go with, if its own credential is refused.
+    /// Returns the spare to send a message with, if the message's own credential is refused and the message is no
+    /// probe.
     pub(super) fn substitute(
         &self,
         account: &AccountState,
@@ -136,7 +153,8 @@ impl<C: Transport> Drain<C> {
         self.spare(account).filter(|_| refused.probe.get() != Some(seq))
     }
 
-    /// Why a message must be parked, if its credential is refused and nothing can stand in for it.
+    /// Returns why a message must be parked, if its credential is refused and there is no spare. The message then
+    /// becomes a candidate for probing.
     pub(super) fn reason_to_park(
         &self,
         account: &AccountState,
@@ -148,15 +166,17 @@ impl<C: Transport> Drain<C> {
         if refused.probe.get() == Some(message.seq) || self.spare(account).is_some() {
             return None;
         }
-        // Those with the fewest attempts are kept, because a message may be refused for a cause of its own.
+        // The messages with the fewest attempts are kept, because a message may be refused for a cause of its own.
         let mut parked = refused.parked.borrow_mut();
-        parked.retain(|(_, seq)| *seq != message.seq);
-        parked.push((message.attempts, message.seq));
+        parked.retain(|candidate| candidate.seq != message.seq);
+        parked.push(ParkedMessage { attempts: message.attempts, seq: message.seq });
         parked.sort_unstable();
         parked.truncate(SAMPLE_SIZE);
         Some(refused.reason.clone())
     }
 
+    /// Records that the upstream has refused a credential. The first refusal opens the credential's breaker, and spawns
+    /// a task that probes the credential and finally unparks the account's messages.
     pub(super) fn note_credential_refused(
         self: &Rc<Self>,
         account: &Rc<AccountState>,
@@ -165,27 +185,39 @@ impl<C: Transport> Drain<C> {
         reason: String,
     ) {
         let known = account.refused.borrow().get(&credential_id).cloned();
-        match known {
-            Some(refused) => refused.probe.set(None),
-            None => {
-                tracing::warn!(account = ?account.name, reason, "the upstream refuses a credential; its messages keep waiting");
-                let (breaker, parked, probe) = Default::default();
-                let refused =
-                    Rc::new(RefusedCredential { credential, reason, breaker, parked, probe, is_in_use: true.into() });
-                refused.breaker.trip();
-                account.refused.borrow_mut().insert(credential_id, refused.clone());
-                self.invalidate_lanes(|lane| lane.account == account.name);
-                let (drain, account) = (self.clone(), account.clone());
-                spawn_local(async move {
-                    drain.stopping.run_until_cancelled(drain.probe_credential(&account, &refused)).await;
-                    account.refused.borrow_mut().remove(&credential_id);
-                    drain.unpark_lanes(|lane| lane.account == account.name);
-                    drain.release_account(&account);
-                });
-            }
+        if let Some(refused) = known {
+            refused.probe.set(None);
+            return;
         }
+
+        tracing::warn!(
+            account = ?account.name,
+            reason,
+            "the upstream refuses a credential; its messages keep waiting"
+        );
+        let refused = Rc::new(RefusedCredential {
+            credential,
+            reason,
+            breaker: Breaker::default(),
+            parked: RefCell::default(),
+            probe: Cell::new(None),
+            is_in_use: Cell::new(true),
+        });
+        refused.breaker.trip();
+        account.refused.borrow_mut().insert(credential_id, refused.clone());
+        self.invalidate_lanes(|lane| lane.account == account.name);
+
+        let drain = self.clone();
+        let account = account.clone();
+        spawn_local(async move {
+            drain.stopping.run_until_cancelled(drain.probe_credential(&account, &refused)).await;
+            account.refused.borrow_mut().remove(&credential_id);
+            drain.unpark_lanes(|lane| lane.account == account.name);
+            drain.release_account(&account);
+        });
     }
 
+    /// Closes a credential's breaker, if the credential was refused before the accepted request was sent.
     pub(super) fn note_credential_accepted(
         &self,
         account: &AccountState,
@@ -197,7 +229,8 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    /// Probes a refused credential until it works again, or has no messages left.
+    /// Probes a refused credential until the upstream accepts it again, or no message uses it any more. Meanwhile,
+    /// unparks the account's messages as soon as there is a spare.
     async fn probe_credential(&self, account: &AccountState, refused: &RefusedCredential) {
         while refused.breaker.is_open() {
             let is_due = timeout(LOOK_FOR_SPARES_EVERY, refused.breaker.probe_is_due()).await.is_ok();
@@ -207,7 +240,8 @@ impl<C: Transport> Drain<C> {
                 if self.spare(account).is_none() {
                     self.look_for_spares(account).await;
                 }
-                if !(self.spare(account).is_none() && self.release_a_probe(refused).await || is_in_use) {
+                let is_probing = self.spare(account).is_none() && self.release_a_probe(refused).await;
+                if !is_probing && !is_in_use {
                     return;
                 }
             }
@@ -218,9 +252,11 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    /// A message with a good credential may have come before a restart or to another node, and be behind a parked one.
+    /// Takes spares from the account's newest stored messages. A message with a good credential may have been accepted
+    /// before a restart or by another node, and may be held behind a parked message.
     async fn look_for_spares(&self, account: &AccountState) {
-        let (queue, policy) = (self.transport.queue(), self.transport.policy());
+        let queue = self.transport.queue();
+        let policy = self.transport.policy();
         let Some(header) = policy.auth.header.as_ref().filter(|_| policy.auth.names_accounts()) else { return };
         let newest = queue.newest_headers(&account.name, State::Waiting, SAMPLE_SIZE).await.unwrap_or_default();
         for credential in newest.iter().filter_map(|headers| headers.get(header)) {
@@ -228,15 +264,16 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    /// Unparks one message. Returns false if none of those that are remembered is still waiting.
+    /// Unparks one message as a probe. Returns false if none of the remembered messages is still parked.
     async fn release_a_probe(&self, refused: &RefusedCredential) -> bool {
         let store = &self.transport.queue().store;
-        let seqs = refused.parked.borrow().iter().map(|&(_, seq)| seq).collect();
+        let seqs = refused.parked.borrow().iter().map(|candidate| candidate.seq).collect();
         let Ok(messages) = store.get(seqs).await else { return true };
         let is_parked = |seq: Seq| messages.iter().any(|message| message.seq == seq && message.is_parked);
-        refused.parked.borrow_mut().retain(|&(_, seq)| is_parked(seq));
-        let Some((_, seq)) = refused.parked.borrow().first().copied() else { return false };
+        refused.parked.borrow_mut().retain(|candidate| is_parked(candidate.seq));
+        let Some(seq) = refused.parked.borrow().first().map(|candidate| candidate.seq) else { return false };
         refused.probe.set(Some(seq));
+        // Deferring to a time in the past unparks the message. If the store fails, the next probe tries again.
         _ = store.defer(seq, Wall(0)).await;
         true
     }

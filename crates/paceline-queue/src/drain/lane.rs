@@ -1,4 +1,9 @@
-//! One lane's task: a small window of its messages, handed to the pacer one after another.
+//! The task that drains one lane. It prefetches messages from the store, and launches their deliveries in order.
+//!
+//! The task launches a message only after the previous message has its turn, so a lane takes up one place in the
+//! pacer's line however long its backlog is. Credit-based flow control bounds how many of the lane's messages are in
+//! flight without an answer. The prefetched messages are only a cache, because the store checks each message again when
+//! its attempt begins.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -16,35 +21,43 @@ use super::delivery::LaneSignal;
 use super::{Drain, STORE_RETRY_DELAY, Transport};
 use crate::message::{Lane, Ready};
 
-/// The window grows to this for a lane that empties it quickly.
+/// The most messages to read from the store at once. The number doubles while a lane uses them up within a second.
 pub(super) const MAX_PREFETCH: usize = 64;
-/// How many messages may leave with no answer coming back, at first and at most. An upstream that hangs takes a whole
-/// time-out to show it, and without this a minute's messages would all become unknown.
+/// How many messages a new lane may send before an answer comes back. An upstream that hangs takes a whole timeout to
+/// show the fault, and without a limit every message sent in that time would become `unknown`.
 const FIRST_CREDIT: u32 = 8;
+/// The most messages that a lane may send with no answer coming back.
 const MAX_CREDIT: u32 = 16;
 
+/// How long the task of an idle lane stays alive to remember failures, and how often it checks on parked messages.
 const LINGER: Duration = Duration::from_secs(600);
 
+/// The state that a lane's task shares with its deliveries and with the dispatcher.
 pub(super) struct LaneState {
     pub id: i64,
+    /// The lane's account, route and sender.
     pub names: Lane,
-    /// Open while the upstream fails this lane.
+    /// The breaker that is open while the upstream fails this lane's messages.
     pub breaker: Breaker,
     pub account: Rc<AccountState>,
-    /// Attempts in a row that were not answered.
+    /// How many attempts in a row the API has not answered.
     pub consecutive_failures: Cell<u32>,
-    /// How many of its messages have become `unknown`.
+    /// How many of the lane's unanswered attempts may have reached the upstream.
     pub losses: Cell<u64>,
-    /// Whether it is shown as held by its quotas.
+    /// Whether the lane is shown as held by its quotas.
     pub is_throttled: Cell<bool>,
-    /// Whether the cause for which its messages were parked may have ended.
+    /// Whether the cause for which the lane's messages were parked may have ended.
     pub must_unpark: Cell<bool>,
+    /// How many more messages the lane may send before an answer comes back. A lane with nothing in flight may always
+    /// send one.
     credit: Cell<u32>,
     in_flight: Cell<u32>,
-    /// The best urgency among the messages that became ready since the window was loaded.
+    /// The highest urgency (the lowest number) among the messages that became ready since the front was read.
     new_urgency: Cell<Option<u8>>,
-    /// Whether the window may hold messages that are gone, or must be parked. Each would cost a turn.
+    /// Whether prefetched messages may have left the backlog, or may need parking. Each such message would waste a
+    /// turn.
     is_stale: Cell<bool>,
+    /// Wakes the lane's task.
     changed: Notify,
 }
 
@@ -58,7 +71,7 @@ impl LaneState {
             consecutive_failures: Cell::new(0),
             losses: Cell::new(0),
             is_throttled: Cell::new(false),
-            // Whatever parked its messages before is not known here.
+            // An earlier task or process may have parked messages, for a cause that this task does not know.
             must_unpark: Cell::new(true),
             credit: Cell::new(FIRST_CREDIT),
             in_flight: Cell::new(0),
@@ -68,37 +81,39 @@ impl LaneState {
         }
     }
 
-    /// Drops the window, and reads the lane's front again.
+    /// Makes the lane's task drop its prefetched messages, and read the front again.
     pub fn invalidate_prefetch(&self) {
         self.is_stale.set(true);
+        // Any urgency ends the wait of an idle lane, and this one outranks no message.
         self.notify(Some(u8::MAX));
     }
 
+    /// Wakes the lane's task. `urgency` is that of a message that has become ready, if there is one.
     pub fn notify(&self, urgency: Option<u8>) {
         self.new_urgency.update(|new_urgency| new_urgency.into_iter().chain(urgency).min());
         self.changed.notify_one();
     }
 
-    /// The front is about to be read, and will show all that has happened so far.
+    /// Clears the notifications. Call this just before reading the front, which will show all changes so far.
     pub fn mark_fresh(&self) {
         self.new_urgency.set(None);
         self.is_stale.set(false);
     }
 
-    /// After an operator's pause or resume.
+    /// Makes the lane's and the account's probes due at once, after an operator's pause or resume.
     pub fn probe_now(&self) {
         self.breaker.probe_now();
         self.account.probe_now();
         self.notify(None);
     }
 
-    /// Two for each answer, so that a slow upstream is soon kept busy.
+    /// Adds two credits for an answer, so that the lane soon keeps a slow upstream busy.
     pub fn earn_credit(&self) {
         self.credit.update(|credit| MAX_CREDIT.min(credit + 2));
         self.notify(None);
     }
 
-    /// A message had left the line by the time of its turn.
+    /// Records that a prefetched message could not be sent when its turn came, and gives the lane credit for it.
     pub fn note_stale_message(&self) {
         self.is_stale.set(true);
         self.earn_credit();
@@ -120,26 +135,34 @@ impl LaneState {
         }
     }
 
-    pub async fn notified_or_deadline(&self, at: Option<Instant>) {
-        match at {
-            // Boxed, so that ten thousand lanes do not each carry a timer that few need.
-            Some(at) => _ = Box::pin(tokio::time::timeout_at(at, self.changed.notified())).await,
+    /// Waits until the lane is notified, or until the deadline if there is one.
+    pub async fn notified_or_deadline(&self, deadline: Option<Instant>) {
+        match deadline {
+            Some(deadline) => {
+                // The future is boxed, so that ten thousand lanes do not each carry a timer that few need.
+                _ = Box::pin(tokio::time::timeout_at(deadline, self.changed.notified())).await;
+            }
             None => self.changed.notified().await,
         }
     }
 }
 
+/// What a lane learns from launching a delivery.
 pub(super) enum LaunchOutcome {
+    /// The message is being sent or was set aside, and the lane may go on to its next message.
     Continue,
-    /// Its quotas have no room for about this long.
+    /// The lane's quotas have no room for about this long.
     Blocked(Duration),
-    /// It left the pacer's line, and is still waiting in the store.
+    /// The lane took the message out of the pacer's line. The message is still waiting in the store.
     Withdrawn,
 }
 
 impl<C: Transport> Drain<C> {
+    /// Runs a lane until it has no messages left, or the drain stops.
     pub(super) async fn drain_lane(self: Rc<Self>, lane: Rc<LaneState>) {
-        let (mut prefetched, mut prefetch_size, mut loaded_at) = (VecDeque::<Ready>::new(), 1, Instant::now());
+        let mut prefetched = VecDeque::<Ready>::new();
+        let mut prefetch_size = 1;
+        let mut loaded_at = Instant::now();
         while !self.stopping.is_cancelled() {
             if prefetched.front().is_some_and(|head| self.should_withdraw(&lane, head.urgency)) {
                 prefetched.clear();
@@ -177,13 +200,14 @@ impl<C: Transport> Drain<C> {
         self.retire(&lane);
     }
 
-    /// Whether a message of `urgency` is no longer the one to send.
+    /// Whether a prefetched message of this `urgency` should no longer be the next to be sent.
     fn should_withdraw(&self, lane: &LaneState, urgency: u8) -> bool {
         let is_held = self.stopping.is_cancelled() || self.transport.queue().lane_status.is_paused(&lane.names);
         is_held || lane.is_stale.get() || lane.new_urgency.get().is_some_and(|best| best < urgency)
     }
 
-    /// The front of the lane, or nothing after waiting for news. `None` when the lane has no messages left.
+    /// Returns the sendable messages at the lane's front. If the front is empty, waits for a change and then returns an
+    /// empty list. Returns `None` if the lane has no messages left.
     pub(super) async fn load(&self, lane: &LaneState, prefetch_size: usize) -> Option<Vec<Ready>> {
         let Ok(front) = self.front(lane, prefetch_size).await else {
             sleep(STORE_RETRY_DELAY).await;
@@ -198,7 +222,7 @@ impl<C: Transport> Drain<C> {
         let due = front.next_due.map(|due| {
             Instant::now() + Duration::from(due - self.transport.engine().now().wall).min(Duration::from_secs(3_600))
         });
-        // With light traffic a lane is often empty, and must not forget that its last attempts failed.
+        // With light traffic a lane is often empty. Its task stays alive, so that recent failures are not forgotten.
         let lingers_until =
             (lane.consecutive_failures.get() > 0 || lane.account.halt.is_open()).then(|| Instant::now() + LINGER);
         while lane.new_urgency.get().is_none() && !self.stopping.is_cancelled() {
@@ -208,7 +232,7 @@ impl<C: Transport> Drain<C> {
                     break;
                 }
                 None if front.has_parked => {
-                    // Parked messages may expire or be cancelled meanwhile, which is no news to the lane.
+                    // Parked messages may expire or be cancelled meanwhile, and the lane is not notified of that.
                     lane.notified_or_deadline(Some(Instant::now() + LINGER)).await;
                     break;
                 }
@@ -220,7 +244,7 @@ impl<C: Transport> Drain<C> {
         Some(Vec::new())
     }
 
-    /// Starts a delivery, and waits until it has its turn.
+    /// Spawns the delivery of `head`, and waits until that delivery signals the lane or has to be withdrawn.
     pub(super) async fn launch(self: &Rc<Self>, lane: &Rc<LaneState>, head: Ready, is_probe: bool) -> LaunchOutcome {
         let urgency = head.urgency;
         let is_withdrawn = || self.should_withdraw(lane, urgency) || !is_probe && self.open_breaker(lane).is_some();

@@ -1,4 +1,8 @@
-//! What is holding lanes back, for the drain to obey and for anyone to see.
+//! Records what is holding each lane back, so that callers and operators can see why a message is still waiting.
+//!
+//! This is the drain's state that other threads use. Operators' pauses and reloads of the policy come in through it,
+//! and the drain publishes its holds in it. Nodes that share a store exchange their holds, so that any node can answer
+//! for any lane.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,61 +21,79 @@ use crate::settings::Settings;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(tag = "state", content = "reason", rename_all = "snake_case")]
 pub enum Hold {
-    /// An operator paused it, or else paceline did for this reason.
+    /// An operator paused the lane or, if there is a reason, paceline did.
     Paused(Option<String>),
-    /// The upstream refuses its account or its credential.
+    /// The upstream refuses the lane's account, or the credential of some of its messages.
     Halted(String),
     /// The upstream is failing.
     Stopped(String),
-    /// The policy no longer queues or paces its requests.
+    /// The policy no longer queues or paces the lane's requests.
     Unrouted(String),
     /// A quota is spent or paused for a minute or more.
     Throttled(String),
 }
 
-/// The holds on lanes.
+/// The holds on all lanes, and the signals that other threads send to the drain.
 #[derive(Default)]
 pub struct LaneStatus {
-    /// What operators have paused, among other things.
+    /// This node's copy of the stored settings, which include the operators' pauses.
     pub settings: RwLock<Settings>,
     /// Whether the policy, when it was loaded, left stored messages without their route.
     pub has_lost_routes: AtomicBool,
+    /// The lock that lets one task at a time refresh `settings`.
     pub(crate) changing: Mutex<()>,
+    /// Fires when an operator pauses or resumes.
     pub(crate) changed: Notify,
+    /// Fires when a new policy is in force.
     pub(super) reloaded: Notify,
-    /// When the latest request left that the upstream has accepted.
+    /// The latest time at which a request was sent that the upstream then accepted.
     accepted_at: AtomicU64,
-    /// Whether the drain has a use for that. While it has not, live requests spare themselves the write.
+    /// Whether the drain needs `accepted_at`. While it does not, live requests skip the write to that shared field.
     pub(super) wants_acceptances: AtomicBool,
+    /// This node's holds.
     own: RwLock<NodeHolds>,
-    /// Those of the other nodes.
+    /// The other nodes' holds.
     elsewhere: RwLock<Vec<NodeHolds>>,
 }
 
-/// The reasons, for the upstream, by account and by lane. Nodes tell each other these as JSON.
+/// One node's reasons for holding lanes back. Nodes exchange these as JSON.
 #[derive(Default, Serialize, Deserialize)]
 struct NodeHolds {
+    /// Why the upstream's breaker is open.
     outage: Option<String>,
+    /// Why an account's breaker is open, by the account's name.
     halted: BTreeMap<CompactString, String>,
+    /// Why a lane's breaker is open, by the lane's id.
     stopped: BTreeMap<i64, String>,
+    /// How long a lane's quotas have no room, by the lane's id.
     throttled: BTreeMap<i64, String>,
-    /// Why some of a lane's messages are parked.
+    /// Why some of a lane's messages are parked, by the lane's id.
     parked: BTreeMap<i64, Hold>,
 }
 
 impl NodeHolds {
+    /// Returns the first hold that applies, in this order: halted, parked, stopped, throttled.
     fn hold(&self, lane: &Lane, is_parked: bool) -> Option<Hold> {
-        // Working out a lane's id takes a digest, and usually there is nothing to look it up in.
-        let id = (self.stopped.len() + self.parked.len() + self.throttled.len() > 0).then(|| lane.id());
-        let parked = || self.parked.get(&id.filter(|_| is_parked)?).cloned();
-        let stopped = || id.and_then(|id| self.stopped.get(&id)).or(self.outage.as_ref()).cloned().map(Hold::Stopped);
-        let throttled = || self.throttled.get(&id?).cloned().map(Hold::Throttled);
-        self.halted.get(&lane.account).cloned().map(Hold::Halted).or_else(parked).or_else(stopped).or_else(throttled)
+        if let Some(reason) = self.halted.get(&lane.account) {
+            return Some(Hold::Halted(reason.clone()));
+        }
+        // Computing a lane's id takes a digest, which is wasted in the usual case that no single lane is held.
+        if self.parked.is_empty() && self.stopped.is_empty() && self.throttled.is_empty() {
+            return self.outage.clone().map(Hold::Stopped);
+        }
+        let id = lane.id();
+        if is_parked && let Some(hold) = self.parked.get(&id) {
+            return Some(hold.clone());
+        }
+        if let Some(reason) = self.stopped.get(&id).or(self.outage.as_ref()) {
+            return Some(Hold::Stopped(reason.clone()));
+        }
+        self.throttled.get(&id).cloned().map(Hold::Throttled)
     }
 }
 
 impl LaneStatus {
-    /// What is holding a lane's messages back: all of them or, with `is_parked`, also those that are set aside.
+    /// Returns what is holding the whole lane back. With `is_parked`, a hold on the lane's parked messages counts too.
     pub fn hold(&self, lane: &Lane, is_parked: bool) -> Option<Hold> {
         if self.is_paused(lane) {
             return Some(Hold::Paused(self.settings.read().restored.clone()));
@@ -85,7 +107,7 @@ impl LaneStatus {
         self.reloaded.notify_one();
     }
 
-    /// Notes that the upstream has accepted a request that left after `sent_at`.
+    /// Records that the upstream has accepted a request that was sent at or after `sent_at`.
     pub fn note_acceptance(&self, sent_at: Mono) {
         if self.wants_acceptances.load(Relaxed) {
             self.accepted_at.fetch_max(sent_at.0, Relaxed);
@@ -96,10 +118,12 @@ impl LaneStatus {
         Mono(self.accepted_at.load(Relaxed))
     }
 
+    /// Returns this node's holds as JSON, for the other nodes.
     pub(crate) fn own_holds(&self) -> String {
         serde_json::json!(*self.own.read()).to_string()
     }
 
+    /// Replaces the other nodes' holds with those that they have published. Unreadable entries are skipped.
     pub(crate) fn set_elsewhere(&self, published: &[String]) {
         *self.elsewhere.write() = published.iter().filter_map(|text| serde_json::from_str(text).ok()).collect();
     }
@@ -112,7 +136,7 @@ impl LaneStatus {
         self.own.write().outage = reason;
     }
 
-    /// Returns whether the lane had no such hold before.
+    /// Sets or clears the reason for which a lane's messages are parked. Returns true if the lane had no such reason.
     pub(super) fn set_parked(&self, lane: i64, hold: Option<Hold>) -> bool {
         let parked = &mut self.own.write().parked;
         match hold {

@@ -1,9 +1,24 @@
-//! Delivering what is stored: a task for each lane that has messages, each asking the pacer for one turn at a time.
+//! Delivers the stored messages to the upstream, at the pace that the policy allows.
+//!
+//! Each lane that has messages gets a task (`lane`), which asks the pacer for one turn at a time. Each attempt is a
+//! task of its own (`delivery`, `exchange`), so a lane can have several messages in flight. All tasks run on one
+//! thread, and share their state through `Rc` and `Cell`.
+//!
+//! A message is committed as `sending` before a byte of it is written, so a crash can never cause a repeat. The price
+//! is that a message which gets no answer becomes `unknown`. The remaining modules keep that price low, and keep a
+//! fault from holding up messages that the fault does not concern:
+//!
+//! - `attribution` decides whose fault a failed attempt is.
+//! - `breaker` and `probe` stop the affected lanes, and find out when those lanes can go on.
+//! - `outage`, `window` and `probe_budget` bound how many messages one outage can make `unknown`.
+//! - `credentials`, `spares` and `parking` deal with messages that cannot be sent although their lane is healthy.
+//! - `lane_status` shows operators what is holding each lane back.
 
 mod attribution;
 mod breaker;
 mod credentials;
 mod delivery;
+mod exchange;
 mod lane;
 mod lane_status;
 mod outage;
@@ -41,23 +56,27 @@ use crate::Queue;
 use crate::message::Lane;
 use crate::store::Result;
 
-/// How many messages may wait for room at the upstream with a turn that they got at once. When the drain cannot keep up,
-/// the other lanes wait before they ask, and so hold no turn and no task meanwhile.
+/// How many deliveries may wait for room in the congestion window with a turn that they got at once. When the drain
+/// cannot keep up, the other lanes wait before they ask the pacer, and so hold no turn and no delivery task meanwhile.
 const MAX_PENDING_DELIVERIES: usize = 256;
-/// How long to wait before asking a store again that has failed.
+/// How long to wait before calling the store again after a failure.
 const STORE_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// The pause between two sweeps of the store, when the first has left no work or has failed.
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
+/// The pause between two sweeps of the store, when the first has left more work.
+const SWEEP_AGAIN_AFTER: Duration = Duration::from_millis(10);
 
-/// How late an operator's pause may reach the other nodes.
+/// How often to read what other nodes have changed. This bounds how late an operator's pause reaches this node.
 const CATCH_UP_EVERY: Duration = Duration::from_millis(500);
 
-/// What came of the policy's harmless call, `auth.verify`.
+/// The result of `auth.verify`, the policy's harmless call for checking a credential.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verification {
     /// The upstream accepts the credential.
     Accepted,
-    /// It does not know the credential.
+    /// The upstream answered 401.
     Unauthorized,
-    /// The API itself turned the call down for another reason.
+    /// The API itself refused the call with another status.
     Refused(StatusCode),
     /// The call's quota is spent, for about this long.
     Throttled(Span),
@@ -65,33 +84,34 @@ pub enum Verification {
     Failed,
 }
 
-/// What the provider calls the things in its reply to a send.
+/// The provider's ids, from its reply to a message that it has accepted.
 #[derive(Default)]
 pub struct ProviderIds {
     /// The message's id.
     pub message: Option<String>,
-    /// The id of its sender's business.
+    /// The id of the business that the message's sender belongs to.
     pub business: Option<String>,
 }
 
-/// The drain's way to the upstream, and to the rest of the gateway.
+/// What the drain needs of the gateway: a way to call the upstream, and the state that the two share.
 pub trait Transport: 'static {
     /// The body of the upstream's answers.
     type Body: http_body::Body<Data = Bytes> + Unpin;
 
-    /// The queue.
+    /// Returns the queue to drain.
     fn queue(&self) -> &Queue;
-    /// The policy in force.
+    /// Returns the policy in force.
     fn policy(&self) -> Arc<Policy>;
-    /// The pacer, the plans, and the proven credentials.
+    /// Returns the engine, which has the pacer, the plans and the proven credentials.
     fn engine(&self) -> &Engine;
-    /// Reads the provider's reply to a message that it has accepted.
+    /// Reads the provider's ids from its reply to an accepted message.
     fn ids_in(&self, reply: &[u8]) -> ProviderIds;
-    /// Hears of each attempt, and how long it took.
+    /// Reports an attempt and its duration, for the metrics.
     fn attempted(&self, policy: &Arc<Policy>, retry_state: &RetryState, took: Duration);
-    /// Makes the call `auth.verify` with the credential in `headers`. `None` if the policy has no such call.
+    /// Makes the call `auth.verify` with the credential in `headers`. Returns `None` if the policy has no such call.
     fn verify(&self, account: &str, headers: &HeaderMap) -> impl Future<Output = Option<Verification>>;
-    /// Sends a request once, if `departing` agrees just before it is written. The error is the outcome and its cause.
+    /// Sends a request once. `departing` is called just before the request is written, and stops the write by returning
+    /// false. The error has the outcome, and a description of its cause.
     fn send(
         &self,
         request: Request<Bytes>,
@@ -99,36 +119,48 @@ pub trait Transport: 'static {
     ) -> impl Future<Output = std::result::Result<Response<Body<Self::Body>>, (Outcome, String)>>;
 }
 
+/// The state that all of the drain's tasks share.
 struct Drain<C> {
     transport: C,
+    /// The lanes that have a task, by id.
     lanes: RefCell<HashMap<i64, Rc<LaneState>>>,
+    /// The accounts that have such a lane or a refused credential, by name.
     accounts: RefCell<HashMap<CompactString, Weak<AccountState>>>,
-    /// The routes whose loss has been logged under this policy.
+    /// The routes whose loss has been logged under the current policy.
     lost_routes: RefCell<HashSet<CompactString>>,
+    /// The permits that enforce [`MAX_PENDING_DELIVERIES`].
     pending_permits: Arc<Semaphore>,
     health: UpstreamHealth,
     stopping: CancellationToken,
 }
 
-/// Drains until `stopping`, and then until the messages on their way are settled. It needs a local runtime.
+/// Drains the queue until `stopping` is cancelled, and then waits until the messages in flight are settled.
+///
+/// This function must run on a local runtime, because it calls [`spawn_local`].
 pub async fn run(transport: impl Transport, stopping: CancellationToken) {
-    let (lanes, accounts, lost_routes, health) = Default::default();
-    let pending_permits = Semaphore::new(MAX_PENDING_DELIVERIES).into();
-    let drain = Rc::new(Drain { transport, lanes, accounts, lost_routes, pending_permits, health, stopping });
-    drain
-        .stopping
-        .run_until_cancelled(async { tokio::join!(drain.dispatch(), drain.sweep_store(), drain.catch_up()) })
-        .await;
-    drain.lanes.borrow().values().for_each(|lane| lane.notify(None));
-    // Each task holds a reference.
+    let drain = Rc::new(Drain {
+        transport,
+        lanes: RefCell::default(),
+        accounts: RefCell::default(),
+        lost_routes: RefCell::default(),
+        pending_permits: Arc::new(Semaphore::new(MAX_PENDING_DELIVERIES)),
+        health: UpstreamHealth::default(),
+        stopping,
+    });
+    let background_loops = async { tokio::join!(drain.dispatch(), drain.sweep_store(), drain.catch_up()) };
+    drain.stopping.run_until_cancelled(background_loops).await;
+    for lane in drain.lanes.borrow().values() {
+        lane.notify(None);
+    }
+    // Each task holds a reference to the drain, so a count of one means that all tasks have ended.
     while Rc::strong_count(&drain) > 1 {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
     drain.transport.queue().store.hand_over_lanes().await;
 }
 
-/// Gives the pacer back the pauses that the upstream asked for before a restart, and the engine the credentials
-/// that have been good for a message.
+/// Loads what the store remembers from before a restart: the senders' businesses, the pauses that the upstream asked
+/// for, and the accounts whose credentials are proven.
 pub async fn restore(queue: &Queue, policy: &Policy, engine: &Engine) -> Result<()> {
     let now = engine.now().wall;
     queue.read_businesses(now).await?;
@@ -137,19 +169,28 @@ pub async fn restore(queue: &Queue, policy: &Policy, engine: &Engine) -> Result<
         let claim = Claim::single(Owner::named("", true), Part::new(&quota.base, throttle.key, 0));
         engine.turns.with(|scheduler, now| scheduler.pause(&claim, now.mono + (throttle.until - now.wall), now));
     }
-    queue.store.proven_accounts().await?.iter().for_each(|account| engine.prove(account));
+    for account in queue.store.proven_accounts().await? {
+        engine.prove(&account);
+    }
     Ok(())
 }
 
 impl<C: Transport> Drain<C> {
+    /// Passes events on to the lanes: new messages, an operator's pause or resume, and a reload of the policy.
     async fn dispatch(self: &Rc<Self>) {
         let queue = self.transport.queue();
         loop {
             tokio::select! {
-                wakeups = queue.store.notifier().notified() => wakeups.into_iter().for_each(|(id, (lane, urgency))| self.wake(id, lane, urgency)),
+                wakeups = queue.store.notifier().notified() => {
+                    for (id, (lane, urgency)) in wakeups {
+                        self.wake(id, lane, urgency);
+                    }
+                }
                 () = queue.lane_status.changed.notified() => {
                     self.health.probe_now();
-                    self.lanes.borrow().values().for_each(|lane| lane.probe_now());
+                    for lane in self.lanes.borrow().values() {
+                        lane.probe_now();
+                    }
                 }
                 () = queue.lane_status.reloaded.notified() => {
                     self.lost_routes.take();
@@ -159,6 +200,7 @@ impl<C: Transport> Drain<C> {
         }
     }
 
+    /// Tells a lane that it has a new message, and starts the lane's task if none is running.
     fn wake(self: &Rc<Self>, id: i64, lane: Lane, urgency: u8) {
         let start = || {
             let mut accounts = self.accounts.borrow_mut();
@@ -172,6 +214,7 @@ impl<C: Transport> Drain<C> {
         self.lanes.borrow_mut().entry(id).or_insert_with(start).notify(Some(urgency));
     }
 
+    /// Forgets a lane whose task is ending, and clears the lane's holds.
     fn retire(&self, lane: &LaneState) {
         self.lanes.borrow_mut().remove(&lane.id);
         let lane_status = &self.transport.queue().lane_status;
@@ -181,7 +224,7 @@ impl<C: Transport> Drain<C> {
         self.release_account(&lane.account);
     }
 
-    /// Forgets an account, if the caller holds the last reference to it.
+    /// Forgets an account, if the caller holds the last reference to the account's state.
     fn release_account(&self, account: &Rc<AccountState>) {
         if Rc::strong_count(account) == 1 {
             self.accounts.borrow_mut().remove(&account.name);
@@ -189,33 +232,31 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    /// Wakes the lanes that `is_meant` picks, so that they see a breaker that has opened or a credential that is refused.
+    /// Makes the selected lanes read their fronts again, so that they notice an open breaker or a refused credential.
     fn invalidate_lanes(&self, is_selected: impl Fn(&Lane) -> bool) {
-        self.lanes
-            .borrow()
-            .values()
-            .filter(|lane| is_selected(&lane.names))
-            .for_each(|lane| lane.invalidate_prefetch());
+        for lane in self.lanes.borrow().values().filter(|lane| is_selected(&lane.names)) {
+            lane.invalidate_prefetch();
+        }
     }
 
+    /// Periodically forgets old refusals, and reads what other nodes have changed.
     async fn catch_up(&self) {
         loop {
             tokio::time::sleep(CATCH_UP_EVERY).await;
-            let (queue, now) = (self.transport.queue(), self.transport.engine().now());
+            let queue = self.transport.queue();
+            let now = self.transport.engine().now();
             self.health.forget_old_refusals(&queue.lane_status, now.mono);
+            // After a failure, the next iteration tries again.
             _ = queue.catch_up(now.wall).await;
         }
     }
 
+    /// Periodically expires overdue messages, and deletes those that have outlived the retention period.
     async fn sweep_store(&self) {
         loop {
             let has_more = self.transport.queue().store.sweep(self.transport.policy().queue.retention).await;
-            tokio::time::sleep(if matches!(has_more, Ok(true)) {
-                Duration::from_millis(10)
-            } else {
-                STORE_RETRY_DELAY
-            })
-            .await;
+            let pause = if matches!(has_more, Ok(true)) { SWEEP_AGAIN_AFTER } else { SWEEP_EVERY };
+            tokio::time::sleep(pause).await;
         }
     }
 }

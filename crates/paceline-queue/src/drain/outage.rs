@@ -1,4 +1,11 @@
-//! Telling an outage of the upstream from a fault of one message, and keeping it from using up the backlog.
+//! Tracks the health of the upstream as a whole, so that an outage stops the drain before it uses up the backlog.
+//!
+//! Every attempt takes a slot in one congestion window. When enough attempts of several lanes go unanswered, the
+//! upstream's circuit breakers open, and only probes are sent until the API answers again.
+//!
+//! An ingress in front of the API complicates this. While the ingress has lost its routes, it answers with 403, 404 or
+//! 408, which look like refusals of single messages. Such a refusal counts as a failure of the upstream until there is
+//! evidence that the upstream accepts other requests.
 
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,30 +21,32 @@ use super::probe_budget::ProbeBudget;
 use super::window::{CongestionWindow, WindowEntry};
 use crate::message::Seq;
 
-/// How recent an acceptance must be to show that a refusal is a message's own. It outlasts the longest backoff.
+/// How long an acceptance, or a sign of a flapping ingress, counts as evidence. This outlasts the longest backoff.
 const EVIDENCE_WINDOW: Span = Span::secs(35);
+/// How long a message's refusal is remembered.
 const REFUSAL_RETENTION: Span = Span::secs(600);
 
 /// What the drain knows of the upstream as a whole.
 #[derive(Default)]
 pub(super) struct UpstreamHealth {
     window: RefCell<CongestionWindow>,
-    /// Deliveries wait here, in order, for room in the window.
+    /// A fair lock, on which deliveries wait in order for room in the window.
     wait_queue: Mutex<()>,
     waiter_count: Cell<usize>,
     slot_freed: Notify,
-    /// Open during an outage, for the lanes that have not been failing by themselves.
+    /// The breaker that is open during an outage, for the lanes whose own breaker is closed.
     pub outage: Breaker,
-    /// The same for the lanes that have. They probe apart, so that a few broken senders do not keep the others waiting.
+    /// The breaker that is open during an outage, for the lanes whose own breaker is open too. These lanes probe
+    /// separately, so that a few broken senders do not keep the others waiting.
     pub outage_for_failing_lanes: Breaker,
     pub budget: RefCell<ProbeBudget>,
     /// When each message last got a refusal that may have come from an ingress.
     refusals: RefCell<HashMap<Seq, Mono>>,
-    /// When the upstream last accepted a message that it had so refused.
+    /// When the upstream last accepted a message in `refusals`, which shows that an ingress comes and goes.
     flapped_at: Cell<Option<Mono>>,
 }
 
-/// A message's place in the window, which it leaves when this is dropped.
+/// A message's slot in the congestion window. Dropping the slot frees it.
 pub(super) struct WindowSlot<'h> {
     health: &'h UpstreamHealth,
     entry: WindowEntry,
@@ -52,7 +61,8 @@ impl Drop for WindowSlot<'_> {
 }
 
 impl UpstreamHealth {
-    /// Waits for room in the window. A probe needs none, since breakers let only one go at a time.
+    /// Waits until the window has room and there is no outage. A probe does not wait, because each breaker lets only
+    /// one probe through at a time.
     pub async fn slot(&self, is_probe: bool) -> WindowSlot<'_> {
         if self.waiter_count.get() == 0 {
             self.window.borrow_mut().shrink_to_use();
@@ -67,7 +77,7 @@ impl UpstreamHealth {
         WindowSlot { health: self, entry: self.window.borrow_mut().enter(), is_probe }
     }
 
-    /// The API itself has answered. Returns whether that ends an outage.
+    /// Records that the API itself has answered. Returns true if the answer ends an outage.
     pub fn note_answer(&self, slot: &WindowSlot, sent_at: Instant) -> bool {
         self.window.borrow_mut().note_answer(slot.entry);
         self.outage_for_failing_lanes.close(sent_at);
@@ -78,17 +88,22 @@ impl UpstreamHealth {
         has_ended
     }
 
-    /// The API has not answered. Returns whether that begins an outage.
+    /// Records that the API has not answered. Returns true if the failure begins an outage.
     pub fn note_failure(&self, slot: &WindowSlot, lane: i64, may_have_arrived: bool) -> bool {
         if may_have_arrived {
             self.budget.borrow_mut().note_loss(slot.is_probe, Instant::now());
         }
         let mut window = self.window.borrow_mut();
         window.note_failure(slot.entry, lane);
-        window.shows_an_outage() && self.outage_for_failing_lanes.trip() & self.outage.trip()
+        if !window.shows_an_outage() {
+            return false;
+        }
+        let tripped_for_failing_lanes = self.outage_for_failing_lanes.trip();
+        let tripped = self.outage.trip();
+        tripped_for_failing_lanes && tripped
     }
 
-    /// An operator wants a probe now, whatever it may cost.
+    /// Allows a probe at once, even past the budget, because an operator has asked for one.
     pub fn probe_now(&self) {
         self.budget.borrow_mut().override_once();
         self.outage.probe_now();
@@ -100,27 +115,29 @@ impl UpstreamHealth {
         self.refusals.borrow().contains_key(&seq)
     }
 
-    /// A message's last refusal proves nothing, because the upstream refuses a harmless call too.
+    /// Forgets a message's last refusal, which proves nothing if the upstream fails a harmless call too.
     pub fn forget_refusal(&self, seq: Seq) {
         self.refusals.borrow_mut().remove(&seq);
     }
 
-    /// If the message had been refused, that was an ingress's doing, and so may the next refusals be.
+    /// Records that the upstream has accepted a message. If the message had been refused, that refusal came from an
+    /// ingress, and the next refusals may too.
     pub fn note_message_accepted(&self, seq: Seq, now: Mono) {
         if self.refusals.borrow_mut().remove(&seq).is_some() {
             self.flapped_at.set(Some(now));
         }
     }
 
+    /// Whether the upstream has recently accepted a request that was sent after this message's last refusal.
     fn has_acceptance_since_refusal(&self, seq: Seq, lane_status: &LaneStatus, now: Mono) -> bool {
         let accepted_at = lane_status.accepted_at();
         now - accepted_at < EVIDENCE_WINDOW && self.refusals.borrow().get(&seq).is_some_and(|&at| at < accepted_at)
     }
 
-    /// Notes a refusal that may have come from an ingress, and returns whether it is the message's own after all.
+    /// Records a refusal that may have come from an ingress, and returns true if the message itself is to blame.
     ///
-    /// One refusal beside an acceptance proves nothing, since an outage may begin or end between the two. So it takes
-    /// two refusals, with an acceptance between them, and no sign of an ingress that comes and goes.
+    /// One refusal next to an acceptance proves nothing, since an outage may begin or end between the two. Blame takes
+    /// two refusals with an acceptance between them, and no recent sign of a flapping ingress.
     pub fn is_own_refusal(&self, seq: Seq, lane_status: &LaneStatus, now: Mono) -> bool {
         let is_flapping = self.flapped_at.get().is_some_and(|at| now - at < EVIDENCE_WINDOW);
         let is_own = !is_flapping && self.has_acceptance_since_refusal(seq, lane_status, now);

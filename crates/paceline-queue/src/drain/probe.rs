@@ -1,4 +1,8 @@
-//! Finding out whether an open breaker can close.
+//! Probes the upstream while a circuit breaker is open, to find out whether the breaker can close.
+//!
+//! Only a real message can prove that sends work again, and a message that gets no answer becomes `unknown`. So a probe
+//! begins with harmless calls (`auth.verify`, and `HEAD` when the budget is low), and risks a message only if their
+//! results and the probe budget allow it.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -13,19 +17,20 @@ use super::probe_budget::{BUDGET, ProbeRank, ProbeSource};
 use super::{Drain, Transport, Verification};
 use crate::message::Ready;
 
-/// The longest gap between probes while none of them can make a message unknown.
+/// The cap on the gap between probes while the outage has made no message `unknown`, or the budget rations probes.
 const LONGEST_HARMLESS_GAP: Duration = Duration::from_secs(5);
 
 impl<C: Transport> Drain<C> {
-    /// The breaker that holds a lane, from the widest.
+    /// Returns the widest open breaker that holds a lane: the upstream's, then the account's, then the lane's own.
     pub(super) fn open_breaker<'b>(&'b self, lane: &'b LaneState) -> Option<&'b Breaker> {
         let upstream = if lane.breaker.is_open() { &self.health.outage_for_failing_lanes } else { &self.health.outage };
         [upstream, &lane.account.halt, &lane.breaker].into_iter().find(|breaker| breaker.is_open())
     }
 
-    /// One round of an open breaker: wait, make a harmless call, then send one message. False when the lane is empty.
+    /// Waits until this lane may probe `breaker`, makes the harmless calls, and sends one message if they allow it.
+    /// Returns false if the lane has no messages left.
     pub(super) async fn probe(self: &Rc<Self>, lane: &Rc<LaneState>, breaker: &Breaker) -> bool {
-        // First, because a lane with nothing ready must not keep the other lanes from probing.
+        // The front is read first, because a lane with nothing to send must not keep other lanes from probing.
         let Some(ready) = self.load(lane, 1).await else { return false };
         if ready.is_empty() {
             return true;
@@ -46,7 +51,7 @@ impl<C: Transport> Drain<C> {
                 self.health.budget.borrow_mut().refund(source);
             }
             if let LaunchOutcome::Blocked(wait) = launched {
-                // Another lane's quotas may have room.
+                // Another lane's quotas may have room, so this lane gives up its right to probe while it waits.
                 drop(prober);
                 lane.notified_or_deadline(Some(Instant::now() + wait)).await;
                 return true;
@@ -56,13 +61,15 @@ impl<C: Transport> Drain<C> {
             }
         }
         let is_harmless = !is_halt && self.health.budget.borrow().has_lost_nothing();
-        // Once the budget spaces the probes out, the breaker only says how often to ask it.
+        // Once the budget spaces the probes out, the breaker's gap only sets how often the budget is asked.
         let is_rationed = self.health.budget.borrow().is_scarce();
         breaker.back_off(if is_harmless || is_rationed { LONGEST_HARMLESS_GAP } else { LONGEST_GAP });
         true
     }
 
-    /// The lane's first message, unless that has been tried: it and its neighbours may be the ones that are at fault.
+    /// Chooses the message with the fewest attempts at the lane's front. If the first message has been tried, the
+    /// search starts from the back, because that message and its neighbours may themselves be the cause of the
+    /// failures.
     async fn choose_probe(&self, lane: &LaneState) -> Option<Ready> {
         let front = self.front(lane, MAX_PREFETCH).await.ok()?;
         let mut ready = self.park_unsendable(lane, front.ready).await;
@@ -72,7 +79,7 @@ impl<C: Transport> Drain<C> {
         ready.into_iter().min_by_key(|message| message.attempts)
     }
 
-    /// Makes the harmless calls, and pays for a probe unless they or the budget give a reason to hold it back.
+    /// Makes the harmless calls, and takes a probe from the budget. Returns `None` if no message may be risked now.
     async fn permit_probe(&self, lane: &LaneState, message: &Ready, is_halt: bool) -> Option<ProbeSource> {
         let mut head_fails = false;
         if let Some(headers) = self.stored_headers(lane, message).await {
@@ -91,6 +98,7 @@ impl<C: Transport> Drain<C> {
         self.health.budget.borrow_mut().take(rank(lane), head_fails, Instant::now())
     }
 
+    /// Logs that the probe budget is spent, and shows that as the reason for the holds.
     fn report_exhausted_budget(&self, lane: &LaneState) {
         let reason = format!(
             "sends keep failing, and an outage may make only {BUDGET} messages unknown; `paceline queue resume` tries again"
@@ -105,7 +113,8 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    /// `HEAD` is safe on any path. A server that is up answers it, if only to say that the path takes no such method.
+    /// Whether the message's path answers a `HEAD`, which is safe on any path. A server that is up answers, if only to
+    /// say that the path takes no such method.
     async fn answers_a_head(&self, message: &Ready, mut headers: HeaderMap) -> bool {
         headers.remove(http::header::CONTENT_LENGTH);
         let Ok(mut request) = Request::head(&message.routing.path).body(Bytes::new()) else { return false };
@@ -114,6 +123,7 @@ impl<C: Transport> Drain<C> {
         status.is_ok_and(|status| !status.is_server_error() || status == StatusCode::NOT_IMPLEMENTED)
     }
 
+    /// Reads a message's headers from the store, and unseals them.
     pub(super) async fn stored_headers(&self, lane: &LaneState, message: &Ready) -> Option<HeaderMap> {
         let queue = self.transport.queue();
         let (_, sealed) = queue.store.sealed_headers(vec![message.seq]).await.ok()?.pop()?;
@@ -121,6 +131,7 @@ impl<C: Transport> Drain<C> {
     }
 }
 
+/// Ranks a lane as a candidate for probing.
 fn rank(lane: &LaneState) -> ProbeRank {
     if lane.consecutive_failures.get() > 0 {
         ProbeRank::FailingSender

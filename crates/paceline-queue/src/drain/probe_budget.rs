@@ -1,8 +1,9 @@
-//! Rationing the messages that one outage may make `unknown`.
+//! Rations probes, to bound how many messages one outage may make `unknown`.
 //!
-//! When the upstream answers harmless calls but fails every send, only a message can show that it has recovered, and
-//! each such probe may become `unknown`. The window spends up to [`STEP`] of the budget before the outage is recognised.
-//! The rest pays for probes, at gaps that grow quickly so that the last of them outlasts a long outage.
+//! When the upstream answers harmless calls but fails every send, only a message can show that the upstream has
+//! recovered, and each such probe may become `unknown`. The congestion window spends up to [`STEP`] of the [`BUDGET`]
+//! before the outage is recognised. The rest pays for probes, at gaps that grow quickly so that the budget outlasts a
+//! long outage.
 
 use std::time::Duration;
 
@@ -10,9 +11,9 @@ use tokio::time::Instant;
 
 use super::window::STEP;
 
-/// How many messages an outage may make `unknown`, besides those that were on their way when it began.
+/// How many messages an outage may make `unknown`, besides those that were in flight when the outage began.
 pub(super) const BUDGET: usize = 25;
-/// The least gap before each of the last probes that any lane may make.
+/// The least time since the last loss before each of the last probes from the shared part of the budget.
 const LAST_GAPS: [Duration; 5] = [
     Duration::from_secs(10),
     Duration::from_secs(30),
@@ -20,45 +21,52 @@ const LAST_GAPS: [Duration; 5] = [
     Duration::from_secs(600),
     Duration::from_secs(7_200),
 ];
-/// One probe is kept for an account that has not failed, and one for such a sender, because the fault may be the
-/// others' alone.
+/// How many probes are reserved: one for an account that has not failed, and one for a sender that has not failed. The
+/// fault may concern only the lanes that spent the rest of the budget.
 const RESERVES: usize = 2;
 /// The least gap before a probe from the reserves.
 const RESERVE_GAP: Duration = Duration::from_secs(3);
-/// The least gap while the path fails a `HEAD`. It is finite because some servers fail every `HEAD`.
+/// The least gap while the path fails a `HEAD`. The gap is finite because some servers fail every `HEAD`.
 const GAP_WHILE_HEAD_FAILS: Duration = Duration::from_secs(60);
 
-/// How like the failed lanes a lane is. The least alike makes the best probe.
+/// How much a lane has in common with the lanes that have failed. The lowest rank makes the best probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ProbeRank {
+    /// The last attempts of both the lane and its account were answered.
     HealthyAccount = 0,
+    /// The lane's last attempt was answered, but its account's last attempt was not.
     HealthySender = 1,
+    /// The lane's last attempt was not answered.
     FailingSender = 2,
 }
 
 /// The part of the budget that pays for a probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ProbeSource {
+    /// The part that any lane may use.
     Shared,
+    /// The reserve with this index, which only lanes of that rank or a lower one may use.
     Reserve(usize),
     /// An operator has asked for the probe, whatever it costs.
     Operator,
 }
 
-/// What has been spent since the upstream last answered a message.
+/// What has been spent of the budget since the upstream last answered a message.
 #[derive(Default)]
 pub(super) struct ProbeBudget {
-    /// The ordinary sends that have become `unknown`.
+    /// How many sends, other than probes, have become `unknown`.
     lost_sends: usize,
     shared_probes: usize,
     is_reserve_spent: [bool; RESERVES],
     last_loss: Option<Instant>,
+    /// Whether an operator has asked for a probe that has not been made yet.
     is_overridden: bool,
 }
 
 impl ProbeBudget {
+    /// Records an attempt that got no answer, and that may have reached the upstream.
     pub fn note_loss(&mut self, is_probe: bool, now: Instant) {
-        // A probe was paid for when it left.
+        // A probe was already paid for in `take`.
         if !is_probe {
             self.lost_sends += 1;
         }
@@ -85,7 +93,7 @@ impl ProbeBudget {
     }
 
     fn shared_left(&self) -> usize {
-        // Losses beyond one step of the window were on their way when the outage began.
+        // Losses beyond one step of the window were already in flight when the outage began.
         (BUDGET - RESERVES).saturating_sub(self.lost_sends.min(STEP) + self.shared_probes)
     }
 
@@ -100,7 +108,8 @@ impl ProbeBudget {
         if head_fails && since_loss < GAP_WHILE_HEAD_FAILS {
             return None;
         }
-        if !is_scarce || left > 0 && since_loss >= LAST_GAPS[LAST_GAPS.len() - left] {
+        let is_shared_probe_due = !is_scarce || (left > 0 && since_loss >= LAST_GAPS[LAST_GAPS.len() - left]);
+        if is_shared_probe_due {
             self.shared_probes += 1;
             return Some(ProbeSource::Shared);
         }
@@ -112,7 +121,7 @@ impl ProbeBudget {
         Some(ProbeSource::Reserve(reserve))
     }
 
-    /// Takes back the price of a probe that did not become `unknown`.
+    /// Returns a probe to the budget, because the probe did not become `unknown`.
     pub fn refund(&mut self, source: ProbeSource) {
         match source {
             ProbeSource::Shared => self.shared_probes = self.shared_probes.saturating_sub(1),
@@ -126,7 +135,7 @@ impl ProbeBudget {
 mod tests {
     use super::*;
 
-    /// The seconds at which a lane of `rank` probes during a day's outage that began by losing `lost_sends`.
+    /// Returns the seconds at which a lane of `rank` probes during a day's outage that began by losing `lost_sends`.
     fn probes(budget: &mut ProbeBudget, began: Instant, lost_sends: usize, rank: ProbeRank) -> Vec<u64> {
         for _ in 0..lost_sends {
             budget.note_loss(false, began);
@@ -146,7 +155,7 @@ mod tests {
     fn an_outage_of_any_length_keeps_to_the_budget() {
         for lost_sends in 1..=STEP {
             let probes = probes(&mut ProbeBudget::default(), Instant::now(), lost_sends, ProbeRank::HealthyAccount);
-            assert_eq!(lost_sends + probes.len(), BUDGET);
+            assert_eq!(lost_sends + probes.len(), BUDGET, "after {lost_sends} lost sends");
         }
     }
 
@@ -158,7 +167,8 @@ mod tests {
 
     #[test]
     fn failing_senders_leave_a_probe_for_a_healthy_one() {
-        let (mut budget, began) = (ProbeBudget::default(), Instant::now());
+        let mut budget = ProbeBudget::default();
+        let began = Instant::now();
         probes(&mut budget, began, STEP, ProbeRank::FailingSender);
         let later = began + Duration::from_secs(86_400);
         assert_eq!(budget.take(ProbeRank::HealthySender, false, later), Some(ProbeSource::Reserve(1)));
@@ -168,7 +178,8 @@ mod tests {
 
     #[test]
     fn an_operator_gets_one_probe_past_the_budget() {
-        let (mut budget, began) = (ProbeBudget::default(), Instant::now());
+        let mut budget = ProbeBudget::default();
+        let began = Instant::now();
         probes(&mut budget, began, STEP, ProbeRank::FailingSender);
         budget.override_once();
         let later = began + Duration::from_secs(86_400);

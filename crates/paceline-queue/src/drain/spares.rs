@@ -1,5 +1,7 @@
-//! The credentials that named accounts have lately used, any of which can stand in for one that has stopped working.
-//! They are kept in memory alone.
+//! Remembers the credentials that named accounts have recently used, so that a backlog survives a key rotation.
+//!
+//! When the upstream refuses the credential that a message was stored with, the drain sends the message with another
+//! credential of the same account, a *spare*. The cache is bounded, and is never written to disk.
 
 use ahash::HashMap;
 use compact_str::CompactString;
@@ -7,6 +9,7 @@ use http::HeaderValue;
 use paceline_core::policy::Policy;
 use parking_lot::RwLock;
 
+/// The cache is emptied when it reaches this many accounts.
 const MAX_ACCOUNTS: usize = 100_000;
 const MAX_PER_ACCOUNT: usize = 8;
 
@@ -15,7 +18,7 @@ const MAX_PER_ACCOUNT: usize = 8;
 pub struct Spares(RwLock<HashMap<CompactString, Vec<HeaderValue>>>);
 
 impl Spares {
-    /// Notes the credential of a request that has been queued or has succeeded.
+    /// Remembers the credential of a request that has been queued or has succeeded.
     pub fn offer(&self, account: &str, credential: &HeaderValue) {
         if self.0.read().get(account).is_some_and(|known| known.contains(credential)) {
             return;
@@ -28,11 +31,14 @@ impl Spares {
         if known.len() >= MAX_PER_ACCOUNT {
             known.remove(0);
         }
-        // A copy, because the value itself would keep its connection's whole buffer alive.
-        known.extend(HeaderValue::from_bytes(credential.as_bytes()));
+        // The bytes are copied, because a clone would keep the connection's whole buffer alive.
+        if let Ok(copy) = HeaderValue::from_bytes(credential.as_bytes()) {
+            known.push(copy);
+        }
     }
 
-    /// Those that are still the account's. A reload may have taken one away, or given it to another.
+    /// Returns the remembered credentials that still belong to the account. A reload may have removed a credential, or
+    /// given it to another account.
     pub(super) fn of(&self, policy: &Policy, account: &str) -> Vec<HeaderValue> {
         let auth = &policy.auth;
         let mut known = self.0.read().get(account).cloned().unwrap_or_default();

@@ -1,31 +1,36 @@
-//! How many messages may be at risk at the upstream, over all senders: a congestion window with additive increase.
+//! A congestion window with additive increase, which bounds the messages that are at risk at the upstream over all
+//! lanes.
 //!
-//! A message that gets no proper answer becomes `unknown`, and an upstream that hangs takes a whole time-out to show
-//! it. So the drain never has more than [`STEP`] messages out beyond the number that it had out when the latest
-//! answered message left. If an outage begins just after that one, it costs those and at most `STEP` more.
+//! A message that gets no proper answer becomes `unknown`, and an upstream that hangs takes a whole timeout to show the
+//! fault. So the limit is [`STEP`] more than the number of messages that were in flight when the latest answered
+//! message was sent. An outage that begins just after that message costs the messages in flight, and at most `STEP`
+//! more.
 
 use std::collections::BTreeMap;
 
-/// Under the 25 that an outage may cost, to leave some for probes.
+/// The additive increase. It is less than [`BUDGET`](super::probe_budget::BUDGET), to leave some of that for probes.
 pub(super) const STEP: usize = 18;
-/// The most that the failures of a lone lane count for. Its own breaker stops it, and the other lanes need some room.
+/// The most room that failures take up while they all belong to one lane. That lane's own breaker stops the lane, and
+/// the other lanes still need some room.
 const MAX_SINGLE_LANE_FAILURES: usize = STEP - 2;
 
-/// One message's place in the window.
+/// What the window knew when a message entered it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct WindowEntry {
+    /// The message's position in the order of sending.
     serial: u64,
-    /// The messages in flight when it left, with itself.
+    /// How many messages were then in flight, including this message.
     in_flight_at_entry: usize,
 }
 
 pub(super) struct CongestionWindow {
+    /// The most messages that may be in flight or in `failures`.
     limit: usize,
     in_flight: usize,
     last_serial: u64,
-    /// The serial number of the latest message that has been answered.
+    /// The highest serial number that has been answered.
     last_answered_serial: u64,
-    /// The lanes of the messages that left after that one and have failed, by serial number.
+    /// The lane of each failed message that was sent after `last_answered_serial`, by serial number.
     failures: BTreeMap<u64, i64>,
 }
 
@@ -42,12 +47,12 @@ impl CongestionWindow {
         self.in_flight + failures < self.limit
     }
 
-    /// Whether it is the upstream that fails, and not one lane.
+    /// Whether the failures are numerous and widespread enough to blame the upstream rather than one lane.
     pub fn shows_an_outage(&self) -> bool {
         self.failures.len() >= STEP && self.spans_lanes()
     }
 
-    /// Gives up the room that is not in use. It says nothing about an upstream that has not been tried for a while.
+    /// Gives up the room that is not in use, because an old limit says nothing about the upstream's present state.
     pub fn shrink_to_use(&mut self) {
         self.limit = self.limit.min(self.in_flight + STEP);
     }
@@ -58,11 +63,12 @@ impl CongestionWindow {
         WindowEntry { serial: self.last_serial, in_flight_at_entry: self.in_flight }
     }
 
-    /// The message is no longer in flight, whether it was sent or not.
+    /// Records that a message is no longer in flight, whether it was sent or not.
     pub fn leave(&mut self) {
         self.in_flight -= 1;
     }
 
+    /// Records an answer, which sets a new limit and clears earlier failures. An overtaken answer changes nothing.
     pub fn note_answer(&mut self, entry: WindowEntry) {
         if entry.serial > self.last_answered_serial {
             self.last_answered_serial = entry.serial;
@@ -71,8 +77,9 @@ impl CongestionWindow {
         }
     }
 
+    /// Records that a message of `lane` got no answer. A failure that is older than the latest answer is ignored.
     pub fn note_failure(&mut self, entry: WindowEntry, lane: i64) {
-        // Beyond a full window, further failures tell nothing new.
+        // Once failures of several lanes fill the window, further failures add no information.
         if entry.serial > self.last_answered_serial && (self.failures.len() < self.limit || !self.spans_lanes()) {
             if self.failures.len() >= self.limit {
                 self.failures.pop_first();
@@ -81,6 +88,7 @@ impl CongestionWindow {
         }
     }
 
+    /// Whether the failures belong to more than one lane.
     fn spans_lanes(&self) -> bool {
         let mut lanes = self.failures.values();
         lanes.next().is_some_and(|first| lanes.any(|lane| lane != first))
@@ -91,42 +99,60 @@ impl CongestionWindow {
 mod tests {
     use super::*;
 
-    /// Many lanes with endless messages, and an upstream whose latency is from 1 to 2 times `latency`. From `outage` on,
-    /// it answers nothing that it is sent. Returns what was in flight then, and what was sent from then on.
-    fn simulate(seed: u64, latency: u64, outage: u64, hangs: bool) -> (usize, usize) {
+    struct InFlight {
+        ends_at: u64,
+        entry: WindowEntry,
+        is_answered: bool,
+    }
+
+    struct Simulation {
+        /// The most messages that were in flight before the outage.
+        peak_in_flight: usize,
+        /// How many messages were sent during the outage.
+        lost: usize,
+    }
+
+    /// Simulates many lanes with endless messages, and an upstream whose latency is from 1 to 2 times `latency`. From
+    /// the time `outage` on, the upstream fails every new message or, with `hangs`, never responds.
+    fn simulate(seed: u64, latency: u64, outage: u64, hangs: bool) -> Simulation {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut window = CongestionWindow::default();
-        let mut flights: Vec<(u64, WindowEntry, bool)> = Vec::new();
-        let (mut most_before, mut lost) = (0, 0);
+        let mut in_flight: Vec<InFlight> = Vec::new();
+        let mut peak_in_flight = 0;
+        let mut lost = 0;
         for now in 0..outage + 10 * latency {
-            for (_, entry, is_answered) in flights.extract_if(.., |(ends, ..)| *ends <= now) {
+            for ended in in_flight.extract_if(.., |message| message.ends_at <= now) {
                 window.leave();
-                if is_answered { window.note_answer(entry) } else { window.note_failure(entry, random.i64(..)) }
+                if ended.is_answered {
+                    window.note_answer(ended.entry);
+                } else {
+                    window.note_failure(ended.entry, random.i64(..));
+                }
             }
             while window.has_room() && !window.shows_an_outage() {
                 let is_answered = now < outage;
                 let takes = if hangs && !is_answered { u64::MAX / 2 } else { random.u64(latency..=2 * latency) };
-                flights.push((now + takes, window.enter(), is_answered));
+                in_flight.push(InFlight { ends_at: now + takes, entry: window.enter(), is_answered });
                 lost += usize::from(!is_answered);
             }
             if now < outage {
-                most_before = most_before.max(flights.len());
+                peak_in_flight = peak_in_flight.max(in_flight.len());
             }
         }
-        (most_before, lost)
+        Simulation { peak_in_flight, lost }
     }
 
     #[test]
     fn an_outage_costs_what_was_in_flight_and_one_step_more() {
         for seed in 0..200 {
-            let (in_flight, lost) = simulate(seed, 1 + seed % 20, seed * 3, seed % 2 == 0);
-            assert!(lost <= in_flight + STEP, "seed {seed}: {lost} lost, with {in_flight} in flight");
+            let Simulation { peak_in_flight, lost } = simulate(seed, 1 + seed % 20, seed * 3, seed % 2 == 0);
+            assert!(lost <= peak_in_flight + STEP, "seed {seed}: {lost} lost, with {peak_in_flight} in flight");
         }
     }
 
     #[test]
     fn it_grows_by_about_a_step_in_each_round_trip_though_answers_overtake_each_other() {
-        let (in_flight, _) = simulate(1, 100, 50 * 200, true);
-        assert!(in_flight >= 50 * STEP, "{in_flight}");
+        let peak_in_flight = simulate(1, 100, 50 * 200, true).peak_in_flight;
+        assert!(peak_in_flight >= 50 * STEP, "{peak_in_flight}");
     }
 }

@@ -1,11 +1,12 @@
-//! The last minutes of traffic, so that the dashboard's chart is full when it opens.
+//! Keeps the last three minutes of traffic in a ring buffer, so that the dashboard's chart is full when it opens.
 
 use std::collections::VecDeque;
 
 use serde::Serialize;
 
-use super::{Fate, Totals};
+use super::{Fate, RequestCounts, Totals};
 
+/// How many samples are kept.
 const SECONDS: usize = 180;
 
 /// Requests in one second.
@@ -19,17 +20,19 @@ pub(crate) struct Sample {
     would_refuse: u64,
 }
 
+/// The recent traffic, with one sample for each second.
 #[derive(Default)]
 pub(crate) struct History {
+    /// The samples, oldest first.
     pub samples: VecDeque<Sample>,
-    /// Since the start.
+    /// The requests since the process started.
     pub total: Sample,
 }
 
 impl History {
-    /// To be called each second.
+    /// Appends a sample of the requests since the last call. Call this once a second.
     pub fn sample(&mut self, totals: &Totals) {
-        let sum = |count: fn(&super::RequestCounts) -> u64| totals.routes.values().map(count).sum();
+        let sum = |count: fn(&RequestCounts) -> u64| totals.routes.values().map(count).sum();
         let total = Sample {
             admitted: sum(|counts| counts.fates[Fate::Admitted as usize] + counts.fates[Fate::Queued as usize]),
             refused: sum(|counts| counts.fates[Fate::Refused as usize]),
@@ -38,7 +41,9 @@ impl History {
             would_refuse: sum(|counts| counts.would_refuse),
         };
         let before = std::mem::replace(&mut self.total, total);
-        self.samples.drain(..(self.samples.len() + 1).saturating_sub(SECONDS));
+        if self.samples.len() >= SECONDS {
+            self.samples.pop_front();
+        }
         self.samples.push_back(Sample {
             admitted: total.admitted - before.admitted,
             refused: total.refused - before.refused,

@@ -1,4 +1,8 @@
-//! What the gateway has done. Each thread counts on a sheet of its own, and a reader adds the sheets up.
+//! Counts what the gateway does, for Prometheus and the dashboard.
+//!
+//! The counters are sharded by thread, so that recording a request does not contend with other workers. Each thread
+//! locks its own shard, and a reader adds the shards up. The number of series is bounded, because routes come from the
+//! policy and only [`MAX_SENDERS`] senders get a label.
 
 mod history;
 mod text;
@@ -11,8 +15,7 @@ use ahash::HashMap;
 use compact_str::CompactString;
 pub(crate) use history::{History, Sample};
 use paceline_core::classify::Classified;
-use paceline_core::policy::Policy;
-use paceline_core::policy::Route;
+use paceline_core::policy::{Policy, Route};
 use paceline_core::request::mask_phone;
 use paceline_core::time::{Mono, Span};
 use paceline_engine::Evaluation;
@@ -22,32 +25,35 @@ pub(crate) use text::exposition;
 pub(crate) use tightest::Tight;
 use tightest::TightestKeys;
 
-/// The first senders seen get series of their own, and the rest share one.
+/// How many senders get series of their own. The rest share the label `other`.
 const MAX_SENDERS: usize = 100;
+/// The upper bounds of the latency histogram's buckets.
 const LATENCY_BOUNDS_MS: [u64; 10] = [1, 5, 10, 25, 100, 250, 1_000, 2_500, 10_000, 30_000];
 
 /// What became of a request.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Fate {
-    /// Turned away for any reason but a limit.
+    /// The request was turned away for any reason but a limit.
     #[default]
     Rejected,
-    /// Forwarded, or answered from the store.
+    /// The request was forwarded, or answered from the store.
     Admitted,
+    /// The request was stored, to be delivered later.
     Queued,
-    /// Given a 429.
+    /// The request got a 429.
     Refused,
-    /// An attempt by the drain.
+    /// The request was an attempt by the drain.
     Drained,
 }
 
+/// The values of the label `outcome`, in the order of [`Fate`]'s variants.
 const FATE_LABELS: [&str; 5] = ["rejected", "admitted", "queued", "refused", "drained"];
 
-/// One request, as metrics see it.
+/// What the metrics need to know about one request. The pipeline fills this in as the request travels.
 #[derive(Default)]
 pub(crate) struct Record {
     pub fate: Fate,
-    /// Whether shadow mode let it through.
+    /// Whether only shadow mode let the request through.
     pub would_refuse: bool,
     sender: Option<CompactString>,
     paced: bool,
@@ -57,19 +63,25 @@ pub(crate) struct Record {
 }
 
 impl Record {
+    /// Takes the sender's label from the classified request.
     pub fn classified(&mut self, request: &Classified) {
         self.sender = request.policy.sender_label.and_then(|key| request.value(key)).map(CompactString::from);
     }
 
+    /// Takes the attempts, throttles and waiting time from a request that the pacer has handled.
     pub fn paced(&mut self, retry_state: &RetryState) {
         let attempts = &retry_state.attempts;
-        (self.paced, self.throttles, self.retries, self.waited) =
-            (attempts.made > 0, attempts.throttles, attempts.retries, attempts.waited);
+        self.paced = attempts.made > 0;
+        self.throttles = attempts.throttles;
+        self.retries = attempts.retries;
+        self.waited = attempts.waited;
     }
 }
 
+/// The counters of one route or one sender.
 #[derive(Clone, Default)]
 pub(crate) struct RequestCounts {
+    /// The number of requests, indexed by [`Fate`].
     pub fates: [u64; FATE_LABELS.len()],
     pub would_refuse: u64,
     pub paced: u64,
@@ -77,11 +89,15 @@ pub(crate) struct RequestCounts {
     retries: u64,
     waited_micros: u64,
     latency_micros: u64,
-    /// By the first bound that they are within; the last is for the rest.
+    /// The number of requests in each bucket, not cumulative. The last bucket has the requests above every bound.
     latency_buckets: [u64; LATENCY_BOUNDS_MS.len() + 1],
 }
 
 impl RequestCounts {
+    fn has_requests(&self) -> bool {
+        self.fates.iter().any(|&count| count > 0)
+    }
+
     fn count(&mut self, record: &Record, latency: Span) {
         self.fates[record.fate as usize] += 1;
         self.would_refuse += u64::from(record.would_refuse);
@@ -90,13 +106,17 @@ impl RequestCounts {
         self.retries += u64::from(record.retries);
         self.waited_micros += record.waited.0;
         self.latency_micros += latency.0;
-        self.latency_buckets[LATENCY_BOUNDS_MS.iter().take_while(|&&bound| latency > Span::millis(bound)).count()] += 1;
+        let bucket = LATENCY_BOUNDS_MS.iter().take_while(|&&bound| latency > Span::millis(bound)).count();
+        self.latency_buckets[bucket] += 1;
     }
 
     fn add(&mut self, other: &Self) {
-        let lists =
-            self.fates.iter_mut().zip(other.fates).chain(self.latency_buckets.iter_mut().zip(other.latency_buckets));
-        lists.for_each(|(own, other)| *own += other);
+        for (total, count) in self.fates.iter_mut().zip(other.fates) {
+            *total += count;
+        }
+        for (total, count) in self.latency_buckets.iter_mut().zip(other.latency_buckets) {
+            *total += count;
+        }
         self.would_refuse += other.would_refuse;
         self.paced += other.paced;
         self.throttles += other.throttles;
@@ -106,38 +126,44 @@ impl RequestCounts {
     }
 }
 
+/// The registry of all threads' shards.
 #[derive(Default)]
 pub(crate) struct Metrics {
     shards: Mutex<Vec<Arc<Mutex<MetricsShard>>>>,
+    /// The senders that have series of their own, which are the first that any thread saw.
     senders: Arc<Mutex<Vec<CompactString>>>,
 }
 
+/// One thread's counters.
 #[derive(Default)]
 struct MetricsShard {
-    /// By the route's place in `policy`. After a reload they move to `earlier`.
+    /// The counters of the routes of `policy`, by the route's index.
     routes: Vec<RequestCounts>,
     policy: Option<Arc<Policy>>,
+    /// The counters from before the last reload, by the route's pattern.
     earlier_routes: BTreeMap<String, RequestCounts>,
     senders: HashMap<CompactString, RequestCounts>,
     other_senders: RequestCounts,
     tightest: TightestKeys,
 }
 
-/// One thread's way to its sheet.
+/// A thread's handle for writing to its own shard.
 pub(crate) struct Recorder {
     shard: Arc<Mutex<MetricsShard>>,
     senders: Arc<Mutex<Vec<CompactString>>>,
 }
 
-/// All threads' counts.
+/// The sum of all shards.
 #[derive(Default)]
 pub(crate) struct Totals {
+    /// The counters by the route's pattern.
     pub routes: BTreeMap<String, RequestCounts>,
-    /// By masked number.
+    /// The counters by the sender's masked number.
     senders: BTreeMap<String, RequestCounts>,
 }
 
 impl Metrics {
+    /// Adds a shard for the calling thread, and returns the handle to that shard.
     pub fn recorder(&self) -> Recorder {
         let shard = Arc::<Mutex<MetricsShard>>::default();
         self.shards.lock().push(shard.clone());
@@ -148,42 +174,50 @@ impl Metrics {
         let mut totals = Totals::default();
         for shard in self.shards.lock().iter() {
             let shard = shard.lock();
-            shard
-                .by_pattern()
-                .for_each(|(pattern, counts)| totals.routes.entry(pattern.into()).or_default().add(counts));
-            let senders = shard.senders.iter().map(|(sender, counts)| (mask_phone(sender).into(), counts));
-            for (label, counts) in
-                senders.chain([("other".into(), &shard.other_senders)]).filter(|(_, counts)| counts.fates != [0; 5])
-            {
-                totals.senders.entry(label).or_default().add(counts);
+            for (pattern, counts) in shard.by_pattern() {
+                totals.routes.entry(pattern.into()).or_default().add(counts);
+            }
+            for (sender, counts) in &shard.senders {
+                if counts.has_requests() {
+                    totals.senders.entry(mask_phone(sender).into()).or_default().add(counts);
+                }
+            }
+            if shard.other_senders.has_requests() {
+                totals.senders.entry("other".into()).or_default().add(&shard.other_senders);
             }
         }
         totals
     }
 
-    /// The keys that were lately closest to a limit, the closest first.
+    /// Returns the keys that were recently closest to a limit, the closest first.
     pub fn tightest(&self, now: Mono) -> Vec<Tight> {
         tightest::merge(self.shards.lock().iter().flat_map(|shard| shard.lock().tightest.recent(now)).collect())
     }
 }
 
 impl MetricsShard {
+    /// Returns the counters of current and earlier routes. A pattern may occur more than once.
     fn by_pattern(&self) -> impl Iterator<Item = (&str, &RequestCounts)> {
         let patterns = self.policy.iter().flat_map(|policy| &policy.routes).map(|route| route.pattern.as_str());
-        let current = patterns.zip(&self.routes).filter(|(_, counts)| counts.fates != [0; 5]);
+        let current = patterns.zip(&self.routes).filter(|(_, counts)| counts.has_requests());
         current.chain(self.earlier_routes.iter().map(|(pattern, counts)| (pattern.as_str(), counts)))
     }
 
+    /// Moves the routes' counters to `earlier_routes`, because the routes of a new policy have different indices.
     #[cold]
     fn switch_policy(&mut self, policy: &Arc<Policy>) {
         let mut earlier_routes = BTreeMap::<String, RequestCounts>::new();
-        self.by_pattern().for_each(|(pattern, counts)| earlier_routes.entry(pattern.into()).or_default().add(counts));
-        (self.earlier_routes, self.routes, self.policy) =
-            (earlier_routes, vec![RequestCounts::default(); policy.routes.len()], Some(policy.clone()));
+        for (pattern, counts) in self.by_pattern() {
+            earlier_routes.entry(pattern.into()).or_default().add(counts);
+        }
+        self.earlier_routes = earlier_routes;
+        self.routes = vec![RequestCounts::default(); policy.routes.len()];
+        self.policy = Some(policy.clone());
     }
 }
 
 impl Recorder {
+    /// Counts a finished request under its route and its sender.
     pub fn record(&self, policy: &Arc<Policy>, route: &Route, record: &Record, latency: Span) {
         let shard = &mut *self.shard.lock();
         if shard.policy.as_ref().is_none_or(|own| !Arc::ptr_eq(own, policy)) {
@@ -192,17 +226,19 @@ impl Recorder {
         shard.routes[route.index].count(record, latency);
         let Some(sender) = &record.sender else { return };
         if shard.senders.len() < MAX_SENDERS && !shard.senders.contains_key(sender) {
-            // All threads must agree on who has a series, or a sender's counts would be split.
+            // All threads must agree on which senders have series, or a sender's counts would be split.
             let mut chosen = self.senders.lock();
             if chosen.len() < MAX_SENDERS && !chosen.contains(sender) {
                 chosen.push(sender.clone());
             }
-            chosen.iter().for_each(|sender| _ = shard.senders.entry(sender.clone()).or_default());
+            for sender in chosen.iter() {
+                shard.senders.entry(sender.clone()).or_default();
+            }
         }
         shard.senders.get_mut(sender).unwrap_or(&mut shard.other_senders).count(record, latency);
     }
 
-    /// Notes a decision, if it was a close one.
+    /// Remembers the key of a decision that came close to a limit, or exceeded it.
     pub fn watch(&self, evaluation: &Evaluation, now: Mono) {
         if let Some(close_decision) = tightest::close_decision(evaluation) {
             self.shard.lock().tightest.note(close_decision, now);

@@ -1,4 +1,7 @@
-//! The state folder, and what is kept in it.
+//! The state folder, which holds everything that must outlast a restart: usage, pauses, plans and the embedded queue.
+//!
+//! A file lock keeps the folder to one process at a time. Usage, pauses and plans each live in a journal
+//! (`state_file`), which one thread writes (`saver`). The queue has a database of its own (`queue`).
 
 mod counters;
 mod journal;
@@ -16,13 +19,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 pub(crate) use saver::{SaveRequests, Saver};
 
-/// A state folder that this process alone uses. The system drops the lock when the process ends, however it ends.
+/// A state folder that this process has locked. The system releases the lock when the process ends, even in a crash.
 pub(crate) struct StateFolder {
     path: PathBuf,
     _lock: File,
 }
 
 impl StateFolder {
+    /// Creates the folder if necessary, and locks it. Fails at once if another process has the lock.
     pub fn lock(path: &Path) -> Result<Self> {
         let unwritable =
             || format!("cannot write to the state folder {} (choose another with --state)", path.display());
@@ -43,12 +47,13 @@ impl StateFolder {
     }
 }
 
+/// Renames a file, and syncs its directory so that the new name survives a power failure.
 fn rename_durably(from: &Path, to: &Path) -> std::io::Result<()> {
     std::fs::rename(from, to)?;
     File::open(to.with_file_name("."))?.sync_all()
 }
 
-/// Replaces a file whole or not at all, for its owner's eyes only.
+/// Replaces a file atomically and durably. Only the file's owner may read the new file.
 fn write_durably(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     let new = path.with_extension("new");
     let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&new)?;

@@ -1,4 +1,6 @@
-//! What the file `paced` holds: the scheduler's pauses, and its usage of limits over a minute or more.
+//! Persists the scheduler's pauses, and its usage of limits over a minute or more, in the file `paced`.
+//!
+//! Without this file, a restart would spend a long quota of the upstream a second time, or ignore a pause.
 
 use std::sync::Arc;
 
@@ -10,10 +12,11 @@ use paceline_core::time::{Now, Wall};
 use super::state_file::{Persistent, SaveBatch};
 use crate::node::Node;
 
+/// The scheduler of a node, seen as [`Persistent`] state.
 pub(super) struct PacedUsage(pub Arc<Node>);
 
 impl Persistent for PacedUsage {
-    /// Version 1 had all of a sliding window in each entry, which reads the same.
+    /// Version 1 had a whole sliding window in each entry. Such entries need no conversion.
     const VERSION: u32 = 2;
     type Entry = SavedScope;
 

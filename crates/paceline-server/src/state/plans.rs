@@ -1,4 +1,4 @@
-//! What the file `plans` holds: the plans that were given out while running.
+//! Persists the plans that were assigned at run time in the file `plans`, because the policy does not record them.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -14,13 +14,15 @@ use super::StateFolder;
 use super::state_file::{Persistent, SaveBatch, StateFile};
 use crate::node::Node;
 
-/// Whose plan it is, and its name. With no name it has been taken back.
+/// A plan's holder, and the plan's name. An entry without a name takes the holder's plan back.
 type Entry = (Holder, Option<CompactString>);
 
+/// The plans of a node, seen as [`Persistent`] state.
 pub(super) struct GivenPlans(Arc<Node>);
 
 impl GivenPlans {
-    /// Opens the file. Format version 1 was the JSON file `plans.json`, which goes once its plans are in the journal.
+    /// Opens the journal. If there is none, migrates the file `plans.json` of format version 1, and deletes that file
+    /// once its plans are in the journal.
     pub fn open(folder: &StateFolder, node: Arc<Node>) -> Result<StateFile<Self>> {
         let path = folder.file("plans");
         let json_path = folder.file("plans.json");
@@ -30,14 +32,16 @@ impl GivenPlans {
                 read.with_context(|| format!("cannot read {}, and left it as it is", json_path.display()))?;
         }
         let file = StateFile::open(path.clone(), Self(node))?;
+        // On a full disk, `StateFile::open` succeeds without having written the journal.
         if path.exists() {
-            // If it stays, it is ignored.
+            // A file that cannot be deleted does no harm, because it is ignored from now on.
             _ = fs::remove_file(json_path);
         }
         Ok(file)
     }
 }
 
+/// Parses the result of reading `plans.json`. A missing file means that there are no plans.
 fn read_version_1(bytes: std::io::Result<Vec<u8>>) -> Result<Plans> {
     #[derive(Deserialize)]
     struct Stored {
@@ -65,7 +69,7 @@ impl Persistent for GivenPlans {
             return None;
         }
         let changed = self.0.engine.plans.write().take_unsaved();
-        // A change between the two locks is in the next batch too, which does no harm.
+        // A change between the two locks is saved again next time, which does no harm.
         let plans = self.0.engine.plans.read();
         let entry = |holder: Holder| {
             let plan = plans.get(holder.0, &holder.1, &holder.2).map(CompactString::from);
@@ -78,7 +82,8 @@ impl Persistent for GivenPlans {
     fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<Entry>)>>, _: Wall) -> Result<()> {
         let mut plans = self.0.engine.plans.write();
         for frame in frames {
-            for ((source, key, value), plan) in frame?.1 {
+            let (_, entries) = frame?;
+            for ((source, key, value), plan) in entries {
                 plans.set(source, &key, &value, plan.as_deref());
             }
         }

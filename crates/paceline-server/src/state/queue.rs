@@ -1,4 +1,7 @@
-//! The embedded queue's two files: the store, and the secret that seals it when the environment gives none.
+//! Opens the embedded queue in the state folder: its SQLite database, and the secret that seals its messages' headers.
+//!
+//! If the environment gives no secret, one is generated beside a new database. A secret is never generated for an
+//! existing database, because a new secret could not unseal the stored messages.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -13,14 +16,19 @@ use super::{StateFolder, write_durably};
 const QUEUE_FILE: &str = "queue.db";
 
 impl StateFolder {
+    /// Opens or creates the embedded queue. Without `secret`, uses the secret in the state folder.
     pub async fn open_queue(&self, secret: Option<Secret>) -> Result<Queue> {
-        let (secret, path) = (secret.map_or_else(|| self.read_or_create_secret(), Ok)?, self.file(QUEUE_FILE));
+        let secret = match secret {
+            Some(secret) => secret,
+            None => self.read_or_create_secret()?,
+        };
+        let path = self.file(QUEUE_FILE);
         let store = Sqlite::open(&path, &secret.check(), Clock::default())
             .with_context(|| format!("cannot open the queue {}, and left it as it is", path.display()))?;
         Ok(Queue::new(Box::new(store), secret).await?)
     }
 
-    /// How many messages the embedded queue has yet to send, if there is one.
+    /// Returns how many messages the embedded queue has yet to send, or zero if there is no embedded queue.
     pub fn queue_backlog(&self) -> Result<u64> {
         let path = self.file(QUEUE_FILE);
         Ok(if path.exists() { Sqlite::count_backlog(&path)? } else { 0 })

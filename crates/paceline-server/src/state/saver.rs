@@ -1,4 +1,7 @@
-//! The thread that saves the enforced usage, the paced usage and the plans: each second, and whenever it is asked to.
+//! The thread that saves the enforced usage, the paced usage and the plans, each second and on request.
+//!
+//! This is write-behind persistence: proxied requests never wait for the disk, and a crash loses only the changes since
+//! the last save. A failed save is logged and retried, and the limits are still enforced from memory.
 
 use std::io;
 use std::sync::Arc;
@@ -17,19 +20,20 @@ use super::state_file::StateFile;
 use crate::node::Node;
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// How many keys are copied to a new journal in one round.
+/// About how many entries a compaction copies to a new journal in one save.
 const COPY_BUDGET: usize = 500_000;
 
 enum SaverCommand {
-    /// Save now, and say how that went.
+    /// Saves now, and replies with the result.
     Save(oneshot::Sender<io::Result<()>>),
+    /// Saves one last time, and ends the thread.
     Stop,
 }
 
-/// The way to the thread that saves.
+/// A handle for asking the saver thread to save at once.
 pub(crate) struct SaveRequests(mpsc::Sender<SaverCommand>);
 
-/// The other end of [`SaveRequests`].
+/// The saver thread's end of [`SaveRequests`].
 pub(crate) struct SaveReceiver(mpsc::Receiver<SaverCommand>);
 
 impl SaveRequests {
@@ -41,21 +45,22 @@ impl SaveRequests {
     /// Returns when all that has changed so far is on disk.
     pub async fn save_now(&self) -> io::Result<()> {
         let (reply, saved) = oneshot::channel();
+        // If the thread has ended, `reply` is dropped, and the next line reports that.
         _ = self.0.send(SaverCommand::Save(reply));
         saved.await.map_err(|_| io::Error::other("paceline is stopping"))?
     }
 }
 
-/// The thread that saves.
+/// The owner of the saver thread.
 pub(crate) struct Saver {
     requests: mpsc::Sender<SaverCommand>,
     thread: JoinHandle<io::Result<()>>,
 }
 
 impl Saver {
-    /// Loads the saved usage, and begins to save it and the plans.
+    /// Restores the saved plans and usage into `node`, and starts the thread.
     pub fn start(folder: &StateFolder, node: Arc<Node>, SaveReceiver(receiver): SaveReceiver) -> Result<Self> {
-        // The plans come first, because they say under which limits the paced usage is restored.
+        // The plans are restored first, because they decide under which limits the paced usage is restored.
         let mut plans = GivenPlans::open(folder, node.clone())?;
         let mut paced = StateFile::open(folder.file("paced"), PacedUsage(node.clone()))?;
         let mut counters = StateFile::open(folder.file("counters"), node.engine.counters.clone())?;
@@ -64,17 +69,26 @@ impl Saver {
             loop {
                 let request = receiver.recv_timeout(INTERVAL).ok();
                 let budget = if matches!(request, Some(SaverCommand::Stop)) { usize::MAX } else { COPY_BUDGET };
-                let saved = counters.save(budget).and(paced.save(budget)).and(plans.save(budget));
-                match (&saved, node.saving_fails.swap(saved.is_err(), Relaxed)) {
-                    (Err(error), false) => {
+                // Each file is saved even if another has failed.
+                let counters_saved = counters.save(budget);
+                let paced_saved = paced.save(budget);
+                let plans_saved = plans.save(budget);
+                let saved = counters_saved.and(paced_saved).and(plans_saved);
+
+                let was_failing = node.saving_fails.swap(saved.is_err(), Relaxed);
+                match &saved {
+                    Err(error) if !was_failing => {
                         tracing::error!(%error, "cannot save the counters; limits are still enforced")
                     }
-                    (Ok(()), true) => tracing::info!("the counters are being saved again"),
+                    Ok(()) if was_failing => tracing::info!("the counters are being saved again"),
                     _ => {}
                 }
                 match request {
                     Some(SaverCommand::Stop) => return saved,
-                    Some(SaverCommand::Save(reply)) => _ = reply.send(saved),
+                    Some(SaverCommand::Save(reply)) => {
+                        // The caller may have stopped waiting.
+                        _ = reply.send(saved);
+                    }
                     None => {}
                 }
             }
@@ -82,7 +96,7 @@ impl Saver {
         Ok(Self { requests, thread })
     }
 
-    /// Saves one last time.
+    /// Saves one last time, and waits for the thread to end.
     pub fn finish(self) -> Result<()> {
         _ = self.requests.send(SaverCommand::Stop);
         self.thread.join().map_err(|_| anyhow!("the saving thread failed"))?.context("cannot save the counters")

@@ -17,33 +17,54 @@ type CounterFile = StateFile<Counters>;
 const HOUR: Duration = Duration::from_secs(3_600);
 const NOON: u64 = 20_000 * 86_400 + 12 * 3_600;
 
+/// Opens the file with a manual clock that shows `seconds` since the epoch.
 fn open_at(path: &Path, seconds: u64) -> Result<CounterFile> {
     CounterFile::open(path.into(), Counters::new(1_000_000, Clock::manual(UNIX_EPOCH + Duration::from_secs(seconds))))
 }
 
-/// Whether one unit was admitted, what is left, and the wait.
-fn take(file: &CounterFile, limit: Limit, key: &str) -> (bool, u32, Span) {
+#[derive(Debug, PartialEq)]
+struct Taken {
+    is_admitted: bool,
+    remaining: u32,
+    wait: Span,
+}
+
+/// Asks for one unit of `limit` for `key`.
+fn take(file: &CounterFile, limit: Limit, key: &str) -> Taken {
     let limit_set = &Arc::new(LimitSet::new("api", &["key"], vec![limit]).unwrap());
-    let decision =
-        file.state.take(&Claim::single(Owner::named(key, true), Part::new(limit_set, key.into(), 1))).decision;
-    (!decision.refused, decision.limit_status.unwrap().remaining, decision.wait)
+    let claim = Claim::single(Owner::named(key, true), Part::new(limit_set, key.into(), 1));
+    let decision = file.state.take(&claim).decision;
+    Taken { is_admitted: !decision.refused, remaining: decision.limit_status.unwrap().remaining, wait: decision.wait }
+}
+
+/// Saves one use of `limit` by the key `k`, and returns the bytes of the file.
+fn save_one_use(path: &Path, limit: Limit) -> Vec<u8> {
+    let mut file = open_at(path, NOON).unwrap();
+    take(&file, limit, "k");
+    file.save(1).unwrap();
+    fs::read(path).unwrap()
 }
 
 #[test]
 fn a_restart_changes_no_decision() {
     let limits = [Limit::token_bucket(9, HOUR), Limit::fixed_window(9, HOUR), Limit::sliding_window(9, HOUR)];
     let folder = tempfile::tempdir().unwrap();
-    let (path, mut random, mut seconds) = (folder.path().join("counters"), fastrand::Rng::with_seed(1), NOON);
-    let (mut restarted, steady) = (open_at(&path, NOON).unwrap(), open_at(&folder.path().join("other"), NOON).unwrap());
+    let path = folder.path().join("counters");
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut seconds = NOON;
+    let mut restarted = open_at(&path, NOON).unwrap();
+    let steady = open_at(&folder.path().join("other"), NOON).unwrap();
     for _ in 0..3_000 {
-        let (limit, key) = (limits[random.usize(..3)], format!("k{}", random.u8(..4)));
-        assert_eq!(take(&restarted, limit, &key), take(&steady, limit, &key));
+        let limit = limits[random.usize(..3)];
+        let key = format!("k{}", random.u8(..4));
+        assert_eq!(take(&restarted, limit, &key), take(&steady, limit, &key), "at {seconds} s, {key}, {limit}");
         let step = random.u64(..40);
         seconds += step;
-        [&restarted, &steady].iter().for_each(|file| file.state.clock().advance(Duration::from_secs(step)));
+        restarted.state.clock().advance(Duration::from_secs(step));
+        steady.state.clock().advance(Duration::from_secs(step));
         match random.u8(..100) {
             0 => restarted.compact_at = 0,
-            // A budget of one key spreads a rebuild over several rounds.
+            // A budget of one entry spreads a compaction over several saves.
             1..10 => restarted.save(1).unwrap(),
             10..12 => {
                 restarted.save(1).unwrap();
@@ -89,37 +110,45 @@ fn charges_that_are_amended_between_saves_are_restored_as_amended() {
 
 #[test]
 fn setting_the_clock_back_while_stopped_grants_nothing() {
-    let (folder, hourly) = (tempfile::tempdir().unwrap(), Limit::fixed_window(1, HOUR));
+    let folder = tempfile::tempdir().unwrap();
+    let hourly = Limit::fixed_window(1, HOUR);
     let path = folder.path().join("counters");
     let mut file = open_at(&path, NOON + 3_000).unwrap();
-    assert!(take(&file, hourly, "k").0);
+    assert!(take(&file, hourly, "k").is_admitted);
     file.save(1).unwrap();
 
     let file = open_at(&path, NOON - 365 * 86_400 + 1_800).unwrap();
     file.state.clock().advance(Duration::from_secs(1_000));
     file.state.sweep();
-    assert_eq!(take(&file, hourly, "k"), (false, 0, Span::secs(800)));
+    assert_eq!(take(&file, hourly, "k"), Taken { is_admitted: false, remaining: 0, wait: Span::secs(800) });
 }
 
 #[test]
-fn any_damage_is_refused_and_left_as_it_is_but_a_torn_tail_is_no_damage() {
-    let (folder, hourly) = (tempfile::tempdir().unwrap(), Limit::fixed_window(5, HOUR));
+fn any_damage_is_refused_and_left_as_it_is() {
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("counters");
-    let mut file = open_at(&path, NOON).unwrap();
-    take(&file, hourly, "k");
-    file.save(1).unwrap();
-    let good = fs::read(&path).unwrap();
+    let good = save_one_use(&path, Limit::fixed_window(5, HOUR));
 
     for offset in 0..good.len() {
         let mut flipped = good.clone();
         flipped[offset] ^= 0x10;
-        for bad in [&flipped[..], &good[..offset]] {
+        for (damage, bad) in [("flipped", &flipped[..]), ("cut", &good[..offset])] {
             fs::write(&path, bad).unwrap();
             let error = open_at(&path, NOON).err().expect("it is refused").to_string();
-            assert!(error.contains("is damaged") || error.contains("newer paceline"), "{error}");
-            assert_eq!(fs::read(&path).unwrap(), bad);
+            let names_the_fault = error.contains("is damaged") || error.contains("newer paceline");
+            assert!(names_the_fault, "{damage} at {offset}: {error}");
+            assert_eq!(fs::read(&path).unwrap(), bad, "{damage} at {offset}");
         }
     }
+}
+
+#[test]
+fn a_torn_tail_is_no_damage() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("counters");
+    let hourly = Limit::fixed_window(5, HOUR);
+    let good = save_one_use(&path, hourly);
+
     fs::write(&path, [&good[..], b"half a frame"].concat()).unwrap();
-    assert_eq!(take(&open_at(&path, NOON).unwrap(), hourly, "k").1, 3);
+    assert_eq!(take(&open_at(&path, NOON).unwrap(), hourly, "k").remaining, 3);
 }
