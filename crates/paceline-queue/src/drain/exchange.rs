@@ -22,6 +22,7 @@ use super::attribution::EndedAttempt;
 use super::credentials::credential_id;
 use super::delivery::ClearedMessage;
 use super::lane::LaneState;
+use super::redact::redact;
 use super::{Drain, ProviderIds, Transport};
 use crate::message::{Payload, Ready, Receipt, Settlement, State, StoredThrottle};
 use crate::store::StartedAttempt;
@@ -184,19 +185,6 @@ fn pauses_to_keep(judgement: &Judgement, retry_state: &RetryState, turn: &mut Tu
         until: now + pause,
     });
     stored.collect()
-}
-
-/// Blanks a credential in a reply. Some upstreams echo a key that they refuse, and replies are stored unsealed.
-fn redact(body: &mut Bytes, credential: &HeaderValue) {
-    // The key is the last word, after any scheme such as `Bearer`. A short key could match ordinary text.
-    let key = credential.to_str().ok().and_then(|text| text.rsplit(' ').next());
-    if let Some(key) = key
-        && key.len() >= 8
-        && let Ok(text) = str::from_utf8(body)
-        && text.contains(key)
-    {
-        *body = text.replace(key, "[credential]").into();
-    }
 }
 
 /// Describes a failed attempt by the API's error code, or else by the status or the transport's error.

@@ -25,6 +25,7 @@ mod outage;
 mod parking;
 mod probe;
 mod probe_budget;
+mod redact;
 mod spares;
 mod window;
 
