@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::Counters;
 #[cfg(feature = "redis")]
-use super::redis::StoreReceipt;
+use super::redis::RedisReceipt;
 use crate::meter::Amend;
 
 /// What a store must be told to find a claim's charges again.
@@ -17,7 +17,7 @@ use crate::meter::Amend;
 pub struct Receipt {
     pub(super) charges: Charges,
     #[cfg(feature = "redis")]
-    pub(super) in_store: Option<StoreReceipt>,
+    pub(super) in_redis: Option<RedisReceipt>,
 }
 
 /// A part of a claim that borrows nothing from its policy.
@@ -80,8 +80,8 @@ impl Amend for OpenCharge {
         let part = self.parts[index].borrowed();
         self.counters.amend(&part, self.owner, &charges, change);
         #[cfg(feature = "redis")]
-        if let Some(in_store) = &self.receipt.in_store {
-            in_store.amend(&part, &charges, change);
+        if let Some(in_redis) = &self.receipt.in_redis {
+            in_redis.amend(&part, &charges, change);
         }
     }
 }

@@ -65,7 +65,7 @@ impl Counters {
 
     /// Whether two handles are on the same counters.
     #[cfg(feature = "redis")]
-    pub(super) fn is(&self, other: &Self) -> bool {
+    pub(super) fn ptr_eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
@@ -100,7 +100,7 @@ impl Permit {
     }
 
     #[cfg(feature = "redis")]
-    pub(super) fn along_with(mut self, lease: impl Send + Sync + 'static) -> Self {
+    pub(super) fn with_lease(mut self, lease: impl Send + Sync + 'static) -> Self {
         self.0.lease = Some(Box::new(lease));
         self
     }

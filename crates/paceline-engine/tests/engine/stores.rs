@@ -14,7 +14,7 @@ use paceline_test_support::{Cluster, Redis};
 
 use crate::{HOUR, SECOND, clock};
 
-struct Subject {
+struct Fixture {
     engine: Engine,
     clock: Clock,
 }
@@ -26,7 +26,7 @@ struct Call<'p> {
     _permit: Option<Permit>,
 }
 
-impl Subject {
+impl Fixture {
     async fn new(url: Option<&str>, clock: &Clock) -> Self {
         let engine = Engine::new(&policy("limits = []", "limits = []"), clock.clone());
         if let Some(url) = url {
@@ -63,7 +63,7 @@ impl Subject {
             .count()
     }
 
-    fn says(&self, call: &Call) -> String {
+    fn describe(&self, call: &Call) -> String {
         let (mut headers, decision) = (HeaderMap::new(), call.evaluation.decision);
         call.evaluation.write_headers(&self.engine, &mut headers);
         let shadowed = if decision.refused { 0 } else { decision.shadowed };
@@ -92,10 +92,10 @@ fn hourly(quantity: u32, algorithm: &str) -> String {
 
 const ALGORITHMS: [&str; 3] = ["token_bucket", "fixed_window", "sliding_window"];
 
-async fn parallel_calls_get_exactly_the_limit_and_each_its_own_remainder(subject: &Subject) {
+async fn parallel_calls_get_exactly_the_limit_and_each_its_own_remainder(fixture: &Fixture) {
     for algorithm in ALGORITHMS {
         let policy = policy(&hourly(40, algorithm), "limits = []");
-        let calls = join_all((0..500).map(|_| subject.call(&policy, "/?a=parallel"))).await;
+        let calls = join_all((0..500).map(|_| fixture.call(&policy, "/?a=parallel"))).await;
         let admitted = calls.iter().map(|call| call.evaluation.decision).filter(|decision| !decision.refused);
         let mut remainders: Vec<u32> = admitted.map(|decision| decision.limit_status.unwrap().remaining).collect();
         remainders.sort_unstable();
@@ -103,52 +103,52 @@ async fn parallel_calls_get_exactly_the_limit_and_each_its_own_remainder(subject
     }
 }
 
-async fn linked_quotas_are_charged_all_or_not_at_all_whatever_their_keys(subject: &Subject) {
+async fn linked_quotas_are_charged_all_or_not_at_all_whatever_their_keys(fixture: &Fixture) {
     let policy = policy(&hourly(10, "fixed_window"), &hourly(4, "sliding_window"));
     for a in ["a", "%7Bx%7D", "%7D", "%7B", "*:%00"] {
         let mut admitted = Vec::new();
         for b in ["a", "%7Bx%7D", "%7D"] {
-            admitted.push(subject.admitted(&policy, &format!("/?a={a}&b={b}"), 9).await);
+            admitted.push(fixture.admitted(&policy, &format!("/?a={a}&b={b}"), 9).await);
         }
         assert_eq!(admitted, [4, 4, 2], "{a}");
     }
 }
 
-async fn usage_outlives_an_edit_of_the_limits(subject: &Subject) {
+async fn usage_outlives_an_edit_of_the_limits(fixture: &Fixture) {
     for algorithm in ALGORITHMS {
         let [five, ten, three] = [5, 10, 3].map(|quantity| policy(&hourly(quantity, algorithm), "limits = []"));
         let (other, path) = (policy("limits = [{ rate = '3/min' }]", "limits = []"), format!("/?a=edit-{algorithm}"));
-        assert_eq!([subject.admitted(&five, &path, 9).await, subject.admitted(&other, &path, 9).await], [5, 3]);
-        assert_eq!(subject.admitted(&ten, &path, 9).await, 5);
-        subject.clock.advance(Duration::from(subject.call(&three, &path).await.evaluation.decision.wait) - SECOND);
-        assert_eq!(subject.admitted(&three, &path, 1).await, 0);
-        subject.clock.advance(SECOND);
-        assert_eq!(subject.admitted(&three, &path, 1).await, 1, "{algorithm}");
+        assert_eq!([fixture.admitted(&five, &path, 9).await, fixture.admitted(&other, &path, 9).await], [5, 3]);
+        assert_eq!(fixture.admitted(&ten, &path, 9).await, 5);
+        fixture.clock.advance(Duration::from(fixture.call(&three, &path).await.evaluation.decision.wait) - SECOND);
+        assert_eq!(fixture.admitted(&three, &path, 1).await, 0);
+        fixture.clock.advance(SECOND);
+        assert_eq!(fixture.admitted(&three, &path, 1).await, 1, "{algorithm}");
     }
 }
 
-async fn a_place_in_flight_is_held_until_its_permit_is_dropped(subject: &Subject) {
+async fn a_place_in_flight_is_held_until_its_permit_is_dropped(fixture: &Fixture) {
     let policy = policy("limits = [{ in_flight = 4 }]", "limits = []");
-    let (three, one) = (subject.call(&policy, "/dear?a=busy").await, subject.call(&policy, "/?a=busy").await);
-    assert_eq!((one.evaluation.decision.refused, subject.admitted(&policy, "/?a=busy", 9).await), (false, 0));
+    let (three, one) = (fixture.call(&policy, "/dear?a=busy").await, fixture.call(&policy, "/?a=busy").await);
+    assert_eq!((one.evaluation.decision.refused, fixture.admitted(&policy, "/?a=busy", 9).await), (false, 0));
     drop(three);
-    assert_eq!(subject.admitted(&policy, "/?a=busy", 9).await, 3);
+    assert_eq!(fixture.admitted(&policy, "/?a=busy", 9).await, 3);
 }
 
-async fn a_huge_bucket_is_exact(subject: &Subject) {
+async fn a_huge_bucket_is_exact(fixture: &Fixture) {
     let policy = policy("limits = [{ rate = '4,000,000,000/day', burst = 100_000_000 }]", "limits = []");
-    subject.call(&policy, "/dear?a=huge").await;
-    subject.clock.advance(87_600 * HOUR);
-    assert_eq!(subject.call(&policy, "/?a=huge").await.evaluation.decision.limit_status.unwrap().remaining, 99_999_999);
+    fixture.call(&policy, "/dear?a=huge").await;
+    fixture.clock.advance(87_600 * HOUR);
+    assert_eq!(fixture.call(&policy, "/?a=huge").await.evaluation.decision.limit_status.unwrap().remaining, 99_999_999);
 }
 
 async fn suite(url: Option<&str>) {
-    let subject = &Subject::new(url, &clock()).await;
-    parallel_calls_get_exactly_the_limit_and_each_its_own_remainder(subject).await;
-    linked_quotas_are_charged_all_or_not_at_all_whatever_their_keys(subject).await;
-    usage_outlives_an_edit_of_the_limits(subject).await;
-    a_place_in_flight_is_held_until_its_permit_is_dropped(subject).await;
-    a_huge_bucket_is_exact(subject).await;
+    let fixture = &Fixture::new(url, &clock()).await;
+    parallel_calls_get_exactly_the_limit_and_each_its_own_remainder(fixture).await;
+    linked_quotas_are_charged_all_or_not_at_all_whatever_their_keys(fixture).await;
+    usage_outlives_an_edit_of_the_limits(fixture).await;
+    a_place_in_flight_is_held_until_its_permit_is_dropped(fixture).await;
+    a_huge_bucket_is_exact(fixture).await;
 }
 
 fn random_quota(random: &mut fastrand::Rng) -> String {
@@ -182,7 +182,7 @@ async fn agrees_with_memory(url: &str, seeds: std::ops::Range<u64>) {
     for seed in seeds {
         let (mut random, clock) = (fastrand::Rng::with_seed(seed), clock());
         let policy = policy(&random_quota(&mut random), &random_quota(&mut random));
-        let subjects = [Subject::new(None, &clock).await, Subject::new(Some(url), &clock).await];
+        let fixtures = [Fixture::new(None, &clock).await, Fixture::new(Some(url), &clock).await];
         // The calls whose charges are still open, on each subject.
         let mut open: [Vec<Call>; 2] = Default::default();
         for step in 0..80 {
@@ -191,16 +191,16 @@ async fn agrees_with_memory(url: &str, seeds: std::ops::Range<u64>) {
             clock.advance(SECOND);
             for _ in 0..random.u8(1..4) {
                 clock.advance(Duration::from_micros([0, random.u64(..300_000), 500_000][random.usize(..3)]));
-                let (count, mut said) = (random.usize(1..5), Vec::new());
-                for (subject, open) in subjects.iter().zip(&mut open) {
-                    let calls = join_all((0..count).map(|_| subject.call(&policy, &path))).await;
-                    said.push(calls.iter().map(|call| subject.says(call)).collect::<Vec<_>>());
+                let (count, mut described) = (random.usize(1..5), Vec::new());
+                for (fixture, open) in fixtures.iter().zip(&mut open) {
+                    let calls = join_all((0..count).map(|_| fixture.call(&policy, &path))).await;
+                    described.push(calls.iter().map(|call| fixture.describe(call)).collect::<Vec<_>>());
                     open.extend(calls);
                 }
-                assert_eq!(said[0], said[1], "seed {seed}, step {step}");
+                assert_eq!(described[0], described[1], "seed {seed}, step {step}");
                 settle_some(&mut open, &mut random);
                 // The store amends by its clock when the amendment arrives, so the clock must wait for that.
-                subjects[1].engine.store.get().unwrap().publish().await.unwrap();
+                fixtures[1].engine.store.get().unwrap().publish().await.unwrap();
             }
             if step % 7 == 0 {
                 open = Default::default();

@@ -12,28 +12,28 @@ const SLOTS: usize = 1 << 14;
 pub(super) struct KeyBudget {
     max: AtomicUsize,
     total: AtomicUsize,
-    held: Box<[AtomicU32]>,
+    per_owner: Box<[AtomicU32]>,
 }
 
 impl KeyBudget {
     pub fn new(max: usize) -> Self {
-        Self { max: max.into(), total: 0.into(), held: (0..SLOTS).map(|_| 0.into()).collect() }
+        Self { max: max.into(), total: 0.into(), per_owner: (0..SLOTS).map(|_| 0.into()).collect() }
     }
 
     pub fn set_max(&self, max: usize) {
         self.max.store(max, Relaxed);
     }
 
-    fn held_by(&self, owner: Owner) -> &AtomicU32 {
-        &self.held[usize::from(owner.slot) % SLOTS]
+    fn count_of(&self, owner: Owner) -> &AtomicU32 {
+        &self.per_owner[usize::from(owner.slot) % SLOTS]
     }
 
-    pub fn has(&self, owner: Owner, keys: usize) -> bool {
-        has_room(self.max.load(Relaxed), self.total.load(Relaxed), self.held_by(owner).load(Relaxed) as usize, keys)
+    pub fn has_room(&self, owner: Owner, keys: usize) -> bool {
+        has_room(self.max.load(Relaxed), self.total.load(Relaxed), self.count_of(owner).load(Relaxed) as usize, keys)
     }
 
-    pub fn take(&self, owner: Owner, keys: usize) -> bool {
-        let fits = self.has(owner, keys);
+    pub fn try_add(&self, owner: Owner, keys: usize) -> bool {
+        let fits = self.has_room(owner, keys);
         if fits {
             self.add(owner, keys);
         }
@@ -43,14 +43,14 @@ impl KeyBudget {
     pub fn add(&self, owner: Owner, keys: usize) {
         if owner.proven {
             self.total.fetch_add(keys, Relaxed);
-            self.held_by(owner).fetch_add(keys as u32, Relaxed);
+            self.count_of(owner).fetch_add(keys as u32, Relaxed);
         }
     }
 
-    pub fn give_back(&self, owner: Owner) {
+    pub fn remove(&self, owner: Owner) {
         if owner.proven {
             self.total.fetch_sub(1, Relaxed);
-            self.held_by(owner).fetch_sub(1, Relaxed);
+            self.count_of(owner).fetch_sub(1, Relaxed);
         }
     }
 }

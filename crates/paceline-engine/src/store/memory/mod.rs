@@ -1,19 +1,17 @@
 //! Counters in memory: a sharded table with one entry for all of a key's limits.
 
-#[cfg(feature = "redis")]
-mod following;
-mod janitor;
 mod key_budget;
-mod saving;
+mod persistence;
+#[cfg(feature = "redis")]
+mod replica;
 mod shard;
+mod sweeper;
 
 use std::hash::{BuildHasher, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use compact_str::CompactString;
-#[cfg(feature = "redis")]
-pub(crate) use following::{Copied, Fit};
 use key_budget::KeyBudget;
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::decision::{Decision, LimitStatus};
@@ -21,7 +19,9 @@ use paceline_core::limit::{Charge, Charges, Usage};
 use paceline_core::policy::{Policy, Refills};
 use paceline_core::time::Now;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-pub use saving::Saved;
+pub use persistence::Saved;
+#[cfg(feature = "redis")]
+pub(crate) use replica::{KeyCapacity, KeyUsage};
 use shard::{Entry, Shard};
 use smallvec::SmallVec;
 
@@ -35,7 +35,7 @@ const SWEEP_BUDGET: usize = 400_000;
 
 /// The table.
 pub struct Memory {
-    shards: Box<[Padded; SHARDS]>,
+    shards: Box<[PaddedShard; SHARDS]>,
     hasher: KeyHasher,
     key_budget: KeyBudget,
     refills: RwLock<Refills>,
@@ -46,7 +46,7 @@ pub struct Memory {
 /// Keeps two shards' locks off one cache line.
 #[derive(Default)]
 #[repr(align(128))]
-struct Padded(Mutex<Shard>);
+struct PaddedShard(Mutex<Shard>);
 
 /// Seeded at random, because callers choose the keys.
 #[derive(Default)]
@@ -70,10 +70,10 @@ fn shard_of(hash: u64) -> usize {
 
 impl Memory {
     pub(super) fn new(max_keys: usize, clock: Clock) -> Arc<Self> {
-        let shards = Box::new(std::array::from_fn(|_| Padded::default()));
+        let shards = Box::new(std::array::from_fn(|_| PaddedShard::default()));
         let (hasher, key_budget, refills) = (KeyHasher::default(), KeyBudget::new(max_keys), RwLock::default());
         let memory = Arc::new(Self { shards, hasher, key_budget, refills, clock, next_to_sweep: 0.into() });
-        janitor::watch(&memory);
+        sweeper::register(&memory);
         memory
     }
 
@@ -111,17 +111,17 @@ impl Memory {
         if let [part @ Part { limit_set, key, .. }] = parts {
             let hash = self.hasher.hash(limit_set.id, key.as_ref());
             let shard = &mut *self.lock(hash);
-            if let Some(place) = shard.find(hash, limit_set.id, key.as_ref()) {
+            if let Some(position) = shard.find(hash, limit_set.id, key.as_ref()) {
                 let now = self.clock.now().not_before(shard.latest);
-                let mut taking = Taking { decision: Decision::default(), owner, charges, now };
+                let mut checked = CheckedClaim { decision: Decision::default(), owner, charges, now };
                 shard.latest = now.mono;
-                taking.decision.check(0, part, &mut shard.entries[place].usage, now);
-                taking.apply(0, part, shard, place, &self.key_budget);
-                return taking.decision;
+                checked.decision.check(0, part, &mut shard.entries[position].usage, now);
+                checked.apply(0, part, shard, position, &self.key_budget);
+                return checked.decision;
             }
         }
         // Field by field: returned whole, it would put the decision above in memory too, at a fifth of its time.
-        let Decision { refused, limit_status, wait, shadowed } = self.take_any(owner, parts, charges);
+        let Decision { refused, limit_status, wait, shadowed } = self.take_general(owner, parts, charges);
         let limit_status = limit_status.map(|LimitStatus { limit_set, index, remaining, reset }| LimitStatus {
             limit_set,
             index,
@@ -132,7 +132,7 @@ impl Memory {
     }
 
     #[inline(never)]
-    fn take_any<'p, K: AsRef<str>>(
+    fn take_general<'p, K: AsRef<str>>(
         &self,
         owner: Owner,
         parts: &[Part<'p, K>],
@@ -153,9 +153,9 @@ impl Memory {
         for (index, part @ Part { limit_set, key, .. }) in parts.iter().enumerate() {
             let shard = &mut *locks[lock_of(index)];
             shard.latest = now.mono;
-            if let Some(place) = shard.find(hashes[index], limit_set.id, key.as_ref()) {
-                decision.check(index, part, &mut shard.entries[place].usage, now);
-                known.push((index, place));
+            if let Some(position) = shard.find(hashes[index], limit_set.id, key.as_ref()) {
+                decision.check(index, part, &mut shard.entries[position].usage, now);
+                known.push((index, position));
             } else if !limit_set.limits.is_empty() {
                 let mut entry = Entry::new(limit_set.id, key.as_ref().into(), owner);
                 decision.check(index, part, &mut entry.usage, now);
@@ -164,25 +164,25 @@ impl Memory {
         }
         if decision.refused {
             new.clear();
-        } else if !new.is_empty() && !self.key_budget.take(owner, new.len()) {
+        } else if !new.is_empty() && !self.key_budget.try_add(owner, new.len()) {
             if new.iter().any(|(index, _)| !parts[*index].limit_set.shadow) {
                 return Decision::no_room();
             }
             new.clear();
         }
 
-        let mut taking = Taking { decision, owner, charges, now };
-        for (index, place) in known {
-            taking.apply(index, &parts[index], &mut locks[lock_of(index)], place, &self.key_budget);
+        let mut checked = CheckedClaim { decision, owner, charges, now };
+        for (index, position) in known {
+            checked.apply(index, &parts[index], &mut locks[lock_of(index)], position, &self.key_budget);
         }
         // Last, because adding an entry may evict another and move a third.
         for (index, entry) in new {
             let shard = &mut *locks[lock_of(index)];
-            let place = shard.insert(hashes[index], entry, &self.hasher);
-            shard.changed(place, now.mono);
-            taking.apply(index, &parts[index], shard, place, &self.key_budget);
+            let position = shard.insert(hashes[index], entry, &self.hasher);
+            shard.mark_changed(position, now.mono);
+            checked.apply(index, &parts[index], shard, position, &self.key_budget);
         }
-        taking.decision
+        checked.decision
     }
 
     /// Adds `change` units to the `charges` that were made for one part of a claim.
@@ -190,8 +190,8 @@ impl Memory {
         let quota = part.limit_set.id;
         let hash = self.hasher.hash(quota, &part.key);
         let shard = &mut *self.lock(hash);
-        let place = match shard.find(hash, quota, &part.key) {
-            Some(place) => place,
+        let position = match shard.find(hash, quota, &part.key) {
+            Some(position) => position,
             None if change < 0 => return,
             // The reservation was so small that its key has been swept, but the true cost still counts.
             None => {
@@ -202,8 +202,8 @@ impl Memory {
         let now = self.clock.now().not_before(shard.latest);
         shard.latest = now.mono;
         for charge in charges {
-            let full_at = shard.entries[place].usage.amend(charge, change, now);
-            shard.changed(place, full_at);
+            let full_at = shard.entries[position].usage.amend(charge, change, now);
+            shard.mark_changed(position, full_at);
             if let Some(logged_at) = charge.logged_at() {
                 // The journal has the log from there on as it was before.
                 shard.saved_at = shard.saved_at.min(logged_at);
@@ -227,7 +227,7 @@ impl Memory {
     pub fn vouch(&self, claim: &Claim) {
         let owner = Owner { proven: true, ..claim.owner };
         for part in &claim.parts {
-            self.with_entry(part.limit_set.id, &part.key, |shard, entry| shard.adopt(entry, owner, &self.key_budget));
+            self.with_entry(part.limit_set.id, &part.key, |shard, entry| shard.promote(entry, owner, &self.key_budget));
         }
     }
 
@@ -247,12 +247,12 @@ impl Memory {
     pub fn reset(&self, wanted: impl Fn(QuotaId, &str) -> bool) {
         for shard in self.shards.iter() {
             let shard = &mut *shard.0.lock();
-            for place in 0..shard.entries.len() {
-                let entry = &mut shard.entries[place];
+            for position in 0..shard.entries.len() {
+                let entry = &mut shard.entries[position];
                 if wanted(entry.quota, &entry.key) {
                     entry.usage.clear();
-                    entry.starts_afresh = shard.unsaved.is_some();
-                    shard.changed(place, shard.latest);
+                    entry.replaces_saved = shard.unsaved.is_some();
+                    shard.mark_changed(position, shard.latest);
                 }
             }
         }
@@ -273,27 +273,34 @@ impl Memory {
 }
 
 /// A claim whose parts have all been checked, and whose decision is being applied to their entries.
-struct Taking<'p, 'c> {
+struct CheckedClaim<'p, 'c> {
     decision: Decision<'p>,
     owner: Owner,
     charges: Option<&'c mut Charges>,
     now: Now,
 }
 
-impl<'p> Taking<'p, '_> {
+impl<'p> CheckedClaim<'p, '_> {
     /// Applies the decision to the entry at `place`, which is that of the claim's part number `index`.
     #[inline(always)]
-    fn apply<K>(&mut self, index: usize, part: &Part<'p, K>, shard: &mut Shard, place: usize, key_budget: &KeyBudget) {
-        let entry = &mut shard.entries[place];
+    fn apply<K>(
+        &mut self,
+        index: usize,
+        part: &Part<'p, K>,
+        shard: &mut Shard,
+        position: usize,
+        key_budget: &KeyBudget,
+    ) {
+        let entry = &mut shard.entries[position];
         if self.decision.charges(index) {
             let full_at = self.decision.charge(part, &mut entry.usage, self.now.mono);
             if let Some(charges) = &mut self.charges {
                 entry.usage.note_charges(index, &part.limit_set.limits, self.now.mono, charges);
             }
             let is_unproven = !entry.owner.proven;
-            shard.changed(place, full_at);
+            shard.mark_changed(position, full_at);
             if is_unproven {
-                shard.adopt(place, self.owner, key_budget);
+                shard.promote(position, self.owner, key_budget);
             }
         } else if !self.decision.can_never_fit() {
             // After a limit is lowered, the wait outlasts the time at which the key was to be whole.

@@ -23,14 +23,14 @@ pub(super) struct Entry {
     pub owner: Owner,
     pub unsaved: bool,
     /// Whether what was saved before no longer counts.
-    pub starts_afresh: bool,
+    pub replaces_saved: bool,
 }
 
 const _: () = assert!(size_of::<Entry>() <= 88);
 
 impl Entry {
     pub fn new(quota: QuotaId, key: CompactString, owner: Owner) -> Self {
-        Self { key, usage: Usage::default(), quota, full_at: 0, owner, unsaved: false, starts_afresh: false }
+        Self { key, usage: Usage::default(), quota, full_at: 0, owner, unsaved: false, replaces_saved: false }
     }
 
     pub fn full_at(&self) -> Mono {
@@ -59,71 +59,71 @@ pub(super) struct Shard {
 impl Shard {
     #[inline(always)]
     pub fn find(&self, hash: u64, quota: QuotaId, key: &str) -> Option<usize> {
-        let is_it = |entry: &Entry| entry.quota == quota && same_key(entry.key.as_bytes(), key.as_bytes());
-        self.index.find(hash, |&place| is_it(&self.entries[place as usize])).map(|&place| place as usize)
+        let matches = |entry: &Entry| entry.quota == quota && same_key(entry.key.as_bytes(), key.as_bytes());
+        self.index.find(hash, |&position| matches(&self.entries[position as usize])).map(|&position| position as usize)
     }
 
     #[inline(always)]
-    pub fn changed(&mut self, place: usize, full_at: Mono) {
-        let entry = &mut self.entries[place];
+    pub fn mark_changed(&mut self, position: usize, full_at: Mono) {
+        let entry = &mut self.entries[position];
         entry.keep_until(full_at);
         if let Some(unsaved) = &mut self.unsaved
             && !std::mem::replace(&mut entry.unsaved, true)
         {
-            unsaved.push(place as u32);
+            unsaved.push(position as u32);
         }
     }
 
     /// Hands an unproven entry to a proven owner, if there is room.
-    pub fn adopt(&mut self, place: usize, owner: Owner, key_budget: &KeyBudget) {
-        if owner.proven && !self.entries[place].owner.proven && key_budget.take(owner, 1) {
-            self.entries[place].owner = owner;
+    pub fn promote(&mut self, position: usize, owner: Owner, key_budget: &KeyBudget) {
+        if owner.proven && !self.entries[position].owner.proven && key_budget.try_add(owner, 1) {
+            self.entries[position].owner = owner;
             self.unproven -= 1;
-            self.changed(place, Mono(0));
+            self.mark_changed(position, Mono(0));
         }
     }
 
     /// Whether another unproven key would evict one.
-    pub fn is_crowded(&self) -> bool {
+    pub fn is_at_unproven_cap(&self) -> bool {
         self.unproven >= MAX_UNPROVEN
     }
 
     pub fn insert(&mut self, hash: u64, mut entry: Entry, hasher: &KeyHasher) -> usize {
-        entry.starts_afresh = self.unsaved.is_some();
+        entry.replaces_saved = self.unsaved.is_some();
         if !entry.owner.proven {
-            if self.is_crowded() {
+            if self.is_at_unproven_cap() {
                 self.evict_unproven(hasher);
             }
             self.unproven += 1;
         }
-        let place = self.entries.len();
+        let position = self.entries.len();
         self.entries.push(entry);
-        self.index.insert_unique(hash, place as u32, |&place| hash_at(&self.entries, place, hasher));
-        place
+        self.index.insert_unique(hash, position as u32, |&position| hash_at(&self.entries, position, hasher));
+        position
     }
 
     fn evict_unproven(&mut self, hasher: &KeyHasher) {
         let count = self.entries.len();
-        let mut places = (0..count).map(|step| (self.next_victim + step) % count);
-        let can_go = |entry: &Entry| !entry.owner.proven && !entry.usage.is_busy();
-        if let Some(victim) = places.find(|&place| can_go(&self.entries[place])) {
+        let mut positions = (0..count).map(|step| (self.next_victim + step) % count);
+        let is_evictable = |entry: &Entry| !entry.owner.proven && !entry.usage.is_busy();
+        if let Some(victim) = positions.find(|&position| is_evictable(&self.entries[position])) {
             self.next_victim = victim + 1;
             self.remove(victim, hasher);
         }
     }
 
-    fn remove(&mut self, place: usize, hasher: &KeyHasher) -> Entry {
-        let (place, last) = (place as u32, self.entries.len() as u32 - 1);
-        if let Ok(found) = self.index.find_entry(hash_at(&self.entries, place, hasher), |&other| other == place) {
+    fn remove(&mut self, position: usize, hasher: &KeyHasher) -> Entry {
+        let (position, last) = (position as u32, self.entries.len() as u32 - 1);
+        if let Ok(found) = self.index.find_entry(hash_at(&self.entries, position, hasher), |&other| other == position) {
             found.remove();
         }
         if let Some(moved) = self.index.find_mut(hash_at(&self.entries, last, hasher), |&other| other == last) {
-            *moved = place;
+            *moved = position;
             if let Some(unsaved) = self.unsaved.as_mut().filter(|_| self.entries[last as usize].unsaved) {
-                unsaved.push(place);
+                unsaved.push(position);
             }
         }
-        let entry = self.entries.swap_remove(place as usize);
+        let entry = self.entries.swap_remove(position as usize);
         self.unproven -= usize::from(!entry.owner.proven);
         entry
     }
@@ -131,22 +131,22 @@ impl Shard {
     pub fn sweep(&mut self, now: Mono, Memory { hasher, key_budget, refills, .. }: &Memory) {
         self.latest = self.latest.max(now);
         let refills = refills.read();
-        for place in (0..self.entries.len()).rev() {
-            let entry = &self.entries[place];
+        for position in (0..self.entries.len()).rev() {
+            let entry = &self.entries[position];
             let has_refilled = || refills.full_at(entry.quota, entry.usage.counters(), entry.full_at()) <= now;
-            if entry.full_at() <= now && !entry.starts_afresh && !entry.usage.is_busy() && has_refilled() {
-                key_budget.give_back(self.remove(place, hasher).owner);
+            if entry.full_at() <= now && !entry.replaces_saved && !entry.usage.is_busy() && has_refilled() {
+                key_budget.remove(self.remove(position, hasher).owner);
             }
         }
         if self.entries.capacity() > 4 * self.entries.len() + 16 {
             self.entries.shrink_to(2 * self.entries.len());
-            self.index.shrink_to(self.entries.capacity(), |&place| hash_at(&self.entries, place, hasher));
+            self.index.shrink_to(self.entries.capacity(), |&position| hash_at(&self.entries, position, hasher));
         }
     }
 }
 
-fn hash_at(entries: &[Entry], place: u32, hasher: &KeyHasher) -> u64 {
-    let entry = &entries[place as usize];
+fn hash_at(entries: &[Entry], position: u32, hasher: &KeyHasher) -> u64 {
+    let entry = &entries[position as usize];
     hasher.hash(entry.quota, &entry.key)
 }
 

@@ -10,7 +10,7 @@ use redis::{ErrorKind, RedisResult};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::connection::{Connection, Script, within};
+use super::connection::{Connection, Script, with_timeout};
 use super::inbox::Job;
 use super::names::FORMAT;
 use super::{Store, StoreState, Unreachable};
@@ -35,18 +35,18 @@ impl Store {
     /// Keeps `plans` the same as the other nodes'.
     pub fn share_plans(&self, plans: &Arc<RwLock<Plans>>) {
         plans.write().unshared();
-        let mut subscribers = self.shared().subscribers.lock();
+        let mut subscribers = self.state().subscribers.lock();
         (subscribers.plans, subscribers.is_new) = (Some(plans.clone()), true);
-        self.shared().inbox.submit(Job::Publish(oneshot::channel().0));
+        self.state().inbox.submit(Job::Publish(oneshot::channel().0));
     }
 
     /// `forget` is given a key's name and a value when another node has reset that.
     pub fn on_reset(&self, forget: impl Fn(&str, &str) + Send + Sync + 'static) {
-        self.shared().subscribers.lock().on_reset = Some(Arc::new(forget));
+        self.state().subscribers.lock().on_reset = Some(Arc::new(forget));
     }
 
     pub(super) fn announce_reset(&self, key: &str, value: &str) {
-        self.shared().subscribers.lock().resets.push(subject("reset", key, value));
+        self.state().subscribers.lock().resets.push(subject("reset", key, value));
     }
 
     /// Has the other nodes stop taking an account's credential for good. They hear of it as a reset of [`Self::PROOF`].
@@ -62,7 +62,7 @@ impl Store {
     /// Returns when this node's plans are in the store, and the store's are here.
     pub async fn publish(&self) -> Result<(), Unreachable> {
         let (reply, done) = oneshot::channel();
-        self.shared().inbox.submit(Job::Publish(reply));
+        self.state().inbox.submit(Job::Publish(reply));
         done.await.map_err(|_| Unreachable)
     }
 }
@@ -82,75 +82,80 @@ fn plan_entry(plans: &Plans, (source, key, value): &Holder, overrules: bool) -> 
 /// How far this node has read.
 #[derive(Default)]
 pub(super) struct ChangeFeed {
-    born: u64,
+    created_at: u64,
     since: u64,
     /// When it first read, by the store's clock. Earlier resets are none of its business.
-    joined: Option<u64>,
+    joined_at: Option<u64>,
     /// Plans that it had before it met this store. They yield to the store's own.
-    offers: Vec<Holder>,
+    initial_plans: Vec<Holder>,
 }
 
 impl ChangeFeed {
     /// Posts and reads until nothing is left. Returns the store's time, and whether it has lost its data.
     pub async fn exchange(
         &mut self,
-        shared: &StoreState,
+        state: &StoreState,
         connection: &Connection,
         node: &str,
     ) -> RedisResult<(Wall, bool)> {
         let mut has_lost_data = false;
         loop {
             let (plans, is_new, resets) = {
-                let subscribers = &mut *shared.subscribers.lock();
+                let subscribers = &mut *state.subscribers.lock();
                 let is_new = std::mem::take(&mut subscribers.is_new);
                 (subscribers.plans.clone().unwrap_or_default(), is_new, std::mem::take(&mut subscribers.resets))
             };
             if is_new {
-                (self.since, self.offers) = (0, plans.read().holders().collect());
+                (self.since, self.initial_plans) = (0, plans.read().holders().collect());
             }
             let changed: Vec<Holder> = plans.write().unshared().extract_if(|_| true).take(PAGE).collect();
-            let offered = self.offers.len().saturating_sub(PAGE);
+            let offered = self.initial_plans.len().saturating_sub(PAGE);
             let entries: Vec<Value> = {
                 let plans = plans.read();
                 let resets =
                     resets.iter().map(|subject| json!({ "subject": subject, "text": node, "overrules": true }));
-                let offers = self.offers[offered..].iter().map(|holder| plan_entry(&plans, holder, false));
-                changed.iter().map(|holder| plan_entry(&plans, holder, true)).chain(offers).chain(resets).collect()
+                let initial_plans =
+                    self.initial_plans[offered..].iter().map(|holder| plan_entry(&plans, holder, false));
+                changed
+                    .iter()
+                    .map(|holder| plan_entry(&plans, holder, true))
+                    .chain(initial_plans)
+                    .chain(resets)
+                    .collect()
             };
 
-            let call =
-                json!({ "format": FORMAT, "born": self.born, "since": self.since, "page": PAGE, "entries": entries });
-            let (keys, call) = (shared.names.change_feed(), call.to_string());
-            let reply = within(shared.settings.timeout, connection.run(&SCRIPT, &keys, &call)).await;
-            let (format, born, now, since, news): (u32, u64, u64, u64, Vec<Vec<String>>) =
+            let call = json!({ "format": FORMAT, "born": self.created_at, "since": self.since, "page": PAGE, "entries": entries });
+            let (keys, call) = (state.names.change_feed(), call.to_string());
+            let reply = with_timeout(state.settings.timeout, connection.run(&SCRIPT, &keys, &call)).await;
+            let (format, created_at, now, since, updates): (u32, u64, u64, u64, Vec<Vec<String>>) =
                 reply.inspect_err(|_| plans.write().unshared().extend(changed.iter().cloned()))?;
             if format > FORMAT {
                 let detail =
                     format!("it has format version {format}, from a newer paceline; this one reads version {FORMAT}");
                 return Err((ErrorKind::Client, "the store is untouched", detail).into());
             }
-            self.offers.truncate(offered);
-            if ![0, born].contains(&std::mem::replace(&mut self.born, born)) {
-                (has_lost_data, self.offers) = (true, plans.read().holders().collect());
+            self.initial_plans.truncate(offered);
+            if ![0, created_at].contains(&std::mem::replace(&mut self.created_at, created_at)) {
+                (has_lost_data, self.initial_plans) = (true, plans.read().holders().collect());
             }
-            (self.since, self.joined) = (since, self.joined.or(Some(now)));
-            news.iter().for_each(|entry| _ = self.follow(shared, &plans, entry, node));
-            if news.len() < PAGE && changed.len() < PAGE && self.offers.is_empty() {
+            (self.since, self.joined_at) = (since, self.joined_at.or(Some(now)));
+            updates.iter().for_each(|entry| _ = self.apply(state, &plans, entry, node));
+            if updates.len() < PAGE && changed.len() < PAGE && self.initial_plans.is_empty() {
                 return Ok((Wall(now), has_lost_data));
             }
         }
     }
 
-    fn follow(&self, shared: &StoreState, plans: &RwLock<Plans>, entry: &[String], node: &str) -> Option<()> {
+    fn apply(&self, state: &StoreState, plans: &RwLock<Plans>, entry: &[String], node: &str) -> Option<()> {
         let [subject, text, revision] = entry else { return None };
         let [kind, key, value] = subject.splitn(3, KEY_SEPARATOR).collect::<Vec<_>>().try_into().ok()?;
         if let Some(&(_, source)) = SOURCES.iter().find(|(name, _)| *name == kind) {
             plans
                 .write()
                 .follow(&(source, key.into(), value.into()), Some(text.as_str()).filter(|plan| !plan.is_empty()));
-        } else if text != node && revision.parse().ok() > self.joined {
-            shared.refusals.forget_all();
-            let (forget, key, value) = (shared.subscribers.lock().on_reset.clone()?, key.to_owned(), value.to_owned());
+        } else if text != node && revision.parse().ok() > self.joined_at {
+            state.refusal_cache.clear();
+            let (forget, key, value) = (state.subscribers.lock().on_reset.clone()?, key.to_owned(), value.to_owned());
             // It goes through every key, and no round must wait for that.
             tokio::task::spawn_blocking(move || forget(&key, &value));
         }

@@ -45,7 +45,7 @@ impl Connection {
             let builder = certificates.into_iter().fold(builder, ClusterClientBuilder::certs);
             builder.build()?.get_async_connection().await.map(Self::Cluster)
         };
-        within(CONNECT_TIMEOUT, connect).await
+        with_timeout(CONNECT_TIMEOUT, connect).await
     }
 
     pub fn is_cluster(&self) -> bool {
@@ -110,7 +110,7 @@ impl Connection {
     }
 }
 
-pub(super) async fn within<T>(timeout: Duration, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
+pub(super) async fn with_timeout<T>(timeout: Duration, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
     let silent = || std::io::Error::new(std::io::ErrorKind::TimedOut, format!("no answer within {timeout:?}"));
     tokio::time::timeout(timeout, work).await.map_err(|_| silent())?
 }

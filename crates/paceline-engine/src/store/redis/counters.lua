@@ -10,7 +10,7 @@
 --   KEPT     a = a node, b = until when no other gets a turn
 --   KEPT_FOR a = since when its request has waited, b = the time of a unit under that request's limits
 -- A sliding window is a list of (time, units before, units after), and units in flight are a hash by node.
-local BUCKET, WINDOW, SPACING, SLIDING, IN_FLIGHT, PAUSE, KEPT, KEPT_FOR = 1, 2, 3, 4, 5, 6, 7, 8 + 7
+local BUCKET, WINDOW, SPACING, SLIDING, IN_FLIGHT, PAUSE, HOLD, HOLD_REQUEST = 1, 2, 3, 4, 5, 6, 7, 8 + 7
 local RECORD, RECORD_SIZE = 'I4dd', 20
 local command, pack, unpack_from, floor, ceil = redis.call, struct.pack, struct.unpack, math.floor, math.ceil
 
@@ -25,23 +25,23 @@ if now > call.deadline then return {} end
 
 local function millis_until(time) return string.format('%d', ceil((time - now) / 1e3) + call.spare_millis) end
 
-local function keep_until(key, time)
+local function extend_expiry(key, time)
   local millis = millis_until(time)
   if command('PTTL', key) < tonumber(millis) then command('PEXPIRE', key, millis) end
 end
 
 -- Puts the records of `shapes` first. Those of other limits stay behind them, in case their plan comes back.
-local function line_up(text, shapes)
-  local records, lined_up = {}, { text and text:sub(1, 4) or pack('<I4', 0) }
+local function align_records(text, shapes)
+  local records, aligned = {}, { text and text:sub(1, 4) or pack('<I4', 0) }
   for at = 5, text and #text or 0, RECORD_SIZE do
     records[unpack_from('<I4', text, at)] = text:sub(at, at + RECORD_SIZE - 1)
   end
   for _, shape in ipairs(shapes) do
-    lined_up[#lined_up + 1] = records[shape] or pack('<' .. RECORD, shape, 0, 0)
+    aligned[#aligned + 1] = records[shape] or pack('<' .. RECORD, shape, 0, 0)
     records[shape] = nil
   end
-  for _, record in pairs(records) do lined_up[#lined_up + 1] = record end
-  return table.concat(lined_up)
+  for _, record in pairs(records) do aligned[#aligned + 1] = record end
+  return table.concat(aligned)
 end
 
 local function charge_at(key, index) return unpack_from('<ddd', command('LINDEX', key, index)) end
@@ -60,9 +60,9 @@ end
 
 local function read_log(log, key, period, time)
   local length = command('LLEN', key)
-  local gone = count_until(key, length, function(at) return at + period > time end)
-  if gone > 0 then command('LTRIM', key, gone, -1) end
-  log.key, log.length, log.newest, log.base, log.used = key, length - gone, 0, 0, 0
+  local expired = count_until(key, length, function(at) return at + period > time end)
+  if expired > 0 then command('LTRIM', key, expired, -1) end
+  log.key, log.length, log.newest, log.base, log.used = key, length - expired, 0, 0, 0
   if log.length > 0 then
     local newest, _, total = charge_at(key, -1)
     log.base = select(2, charge_at(key, 0))
@@ -81,10 +81,10 @@ local function add_to_log(log, period, time, units)
   append(log.key, at + period, pack('<ddd', at, total, total + units))
 end
 
-local function hold(key, units)
+local function set_lease(key, units)
   if units == 0 then return command('HDEL', key, call.node) end
   command('HSET', key, call.node, pack('<dd', units, now + call.lease))
-  keep_until(key, now + call.lease)
+  extend_expiry(key, now + call.lease)
 end
 
 -- The units in flight on all nodes whose lease runs, and on this one.
@@ -102,7 +102,7 @@ local function read_leases(key)
 end
 
 -- Replaces the first records of a text that has been lined up, and keeps it until `full_at` at least.
-local function put(key, text, full_at, records)
+local function write_records(key, text, full_at, records)
   local kept = math.max(unpack_from('<I4', text), ceil(full_at / 1e6))
   command('SET', key, pack('<I4', kept) .. records .. text:sub(5 + #records), 'PX', millis_until(kept * 1e6))
 end
@@ -111,7 +111,7 @@ end
 local function raise(key, shape, a, b, full_at, quantity)
   local kind, period = shape % 8, floor(shape / 8) * 1e6
   if full_at <= now then return end
-  local text = line_up(command('GET', key), { shape })
+  local text = align_records(command('GET', key), { shape })
   local _, own_a, own_b = unpack_from('<' .. RECORD, text, 5)
   if kind == BUCKET then
     local later = math.max(b, own_b)
@@ -123,7 +123,7 @@ local function raise(key, shape, a, b, full_at, quantity)
   elseif b < own_b then
     return
   end
-  put(key, text, full_at, pack('<' .. RECORD, shape, a, b))
+  write_records(key, text, full_at, pack('<' .. RECORD, shape, a, b))
 end
 
 -- The same for a sliding window. Each step is a time, and the units in the window up to it.
@@ -144,7 +144,7 @@ local function amend(key, charge)
   local kind, period, change, expires = charge.kind, charge.period, charge.change, charge.expires
   local stored, shape = command('GET', key), 8 * period / 1e6 + kind
   if expires <= now and not (kind == BUCKET and change > 0) or change < 0 and not stored then return end
-  local text, full_at = line_up(stored, { shape }), now + 1e6
+  local text, full_at = align_records(stored, { shape }), now + 1e6
   local _, a, b = unpack_from('<' .. RECORD, text, 5)
   if kind == BUCKET then
     if now > b then a, b = math.max(0, a - (now - b) * charge.quantity), now end
@@ -161,7 +161,7 @@ local function amend(key, charge)
   else
     a = math.max(0, a - math.min(-change * charge.interval / 1e3, expires - now))
   end
-  put(key, text, full_at, pack('<' .. RECORD, shape, a, b))
+  write_records(key, text, full_at, pack('<' .. RECORD, shape, a, b))
 end
 
 -- The same for a sliding window, whose later charges must all have their totals moved. `Log::amend` does the same.
@@ -197,22 +197,22 @@ local function amend_log(key, charge)
 end
 
 -- Keeps a scope for this node, unless it is kept for an older request of another. If `ends` has passed, it lets go.
-local function keep(key, ends, since, unit_turn)
-  local text, node = line_up(command('GET', key), { KEPT, KEPT_FOR }), tonumber(call.node, 16)
+local function set_hold(key, ends, since, unit_turn)
+  local text, node = align_records(command('GET', key), { HOLD, HOLD_REQUEST }), tonumber(call.node, 16)
   local layout = '<' .. RECORD .. RECORD
-  local _, keeper, kept_until, _, kept_since = unpack_from(layout, text, 5)
-  if ends <= now and not (kept_until > now and keeper == node and kept_since == since) then return end
-  if kept_until > now and keeper ~= node and kept_since <= since then return end
-  put(key, text, ends, pack(layout, KEPT, node, ends, KEPT_FOR, since, unit_turn))
+  local _, holder, held_until, _, held_since = unpack_from(layout, text, 5)
+  if ends <= now and not (held_until > now and holder == node and held_since == since) then return end
+  if held_until > now and holder ~= node and held_since <= since then return end
+  write_records(key, text, ends, pack(layout, HOLD, node, ends, HOLD_REQUEST, since, unit_turn))
 end
 
-for _, lease in ipairs(call.leases) do hold(KEYS[lease[1]], lease[2]) end
+for _, lease in ipairs(call.leases) do set_lease(KEYS[lease[1]], lease[2]) end
 for _, charge in ipairs(call.amendments) do
   if charge.kind == SLIDING then amend_log(KEYS[charge.key], charge) else amend(KEYS[charge.key], charge) end
 end
 for _, least in ipairs(call.raises) do raise(KEYS[least[1]], unpack(least, 2)) end
 for _, least in ipairs(call.logs) do raise_log(KEYS[least[1]], unpack(least, 2)) end
-for _, kept in ipairs(call.keeps) do keep(KEYS[kept[1]], unpack(kept, 2)) end
+for _, kept in ipairs(call.keeps) do set_hold(KEYS[kept[1]], unpack(kept, 2)) end
 for _, learned in ipairs(call.learned) do
   command('SET', KEYS[learned[1]], pack('<d', now) .. learned[2], 'PX', millis_until(now + learned[3]))
 end
@@ -223,8 +223,8 @@ local stored, read, last = command('MGET', unpack(KEYS)), 0, #claims
 
 while read < last do
   -- `count` equal claims are decided together.
-  local form, count = call.forms[claims[read + 1]], claims[read + 2]
-  local parts, time, first = form.parts, now, replied + 1
+  local claim_shape, count = call.forms[claims[read + 1]], claims[read + 2]
+  local parts, time, first = claim_shape.parts, now, replied + 1
   read, replied = read + 2, first
 
   for p = 1, #parts do
@@ -236,23 +236,23 @@ while read < last do
       if state[3 * index - 1] ~= shapes[index] then state = false break end
     end
     if not state then
-      part.blank = part.blank or line_up(false, shapes)
-      text = text and line_up(text, shapes) or part.blank
+      part.blank = part.blank or align_records(false, shapes)
+      text = text and align_records(text, shapes) or part.blank
       state = { unpack_from(part.layout, text) }
     end
     part.place, part.text, part.state, part.keys_from = place, text, state, read + 1
     read, replied = read + part.keys, replied + 1
     reply[replied] = text
-    if form.horizon then
+    if claim_shape.horizon then
       local gap, interval = state[3] - now, part.limits[1].extra
-      if gap > form.horizon and interval < state[4] / 2 then
+      if gap > claim_shape.horizon and interval < state[4] / 2 then
         -- The limit has been raised since the last turn.
         state[3], state[4] = now + gap * interval / state[4], interval
         reply[replied] = pack(part.layout, unpack(state))
       end
-      if state[7] > now + form.max_pause + 1e6 then
+      if state[7] > now + claim_shape.max_pause + 1e6 then
         -- It was paused under a longer `max_pause`. The second is room for the error of a node's clock.
-        state[7] = now + form.max_pause
+        state[7] = now + claim_shape.max_pause
         reply[replied] = pack(part.layout, unpack(state))
         stored[place] = reply[replied] .. text:sub(part.size + 1)
         command('SET', KEYS[place], stored[place], 'KEEPTTL')
@@ -268,8 +268,8 @@ while read < last do
       reply[replied] = stored[claims[read]] or ''
     end
   end
-  if form.horizon then
-    if time > now + form.horizon or count == 0 then time, count = now, 0 end
+  if claim_shape.horizon then
+    if time > now + claim_shape.horizon or count == 0 then time, count = now, 0 end
     replied = replied + 1
     reply[replied] = ceil(time)
   end
@@ -279,7 +279,7 @@ while read < last do
     local state, limits, cost = part.state, part.limits, part.cost
     for index = 1, #limits do
       local limit = limits[index]
-      local kind, a, room, step = limit.kind, limit.field, math.huge, cost
+      local kind, a, available, step = limit.kind, limit.field, math.huge, cost
       if kind == BUCKET then
         local used, at = state[a], state[a + 1]
         if time > at then
@@ -287,23 +287,23 @@ while read < last do
           if used < 0 then used = 0 end
           state[a], state[a + 1] = used, time
         end
-        room, step = limit.capacity * limit.period - used, cost * limit.period
+        available, step = limit.capacity * limit.period - used, cost * limit.period
       elseif kind == WINDOW then
         if state[a + 1] <= time then
-          local ends = form.horizon and now + limit.extra or time + limit.period - math.fmod(time, limit.period)
+          local ends = claim_shape.horizon and now + limit.extra or time + limit.period - math.fmod(time, limit.period)
           -- Pacing nodes differ a little on where the upstream's window ends, and that must not open a second one.
           if ends < state[a + 1] + limit.period / 2 or ends <= time then ends = ends + limit.period end
           state[a], state[a + 1] = 0, ends
         end
-        room = limit.capacity - state[a]
+        available = limit.capacity - state[a]
       elseif kind == SLIDING then
-        room = limit.capacity - read_log(limit, KEYS[claims[part.keys_from + a]], limit.period, time).used
+        available = limit.capacity - read_log(limit, KEYS[claims[part.keys_from + a]], limit.period, time).used
       elseif kind == IN_FLIGHT then
         limit.key = KEYS[claims[part.keys_from + a]]
         limit.used, limit.own = read_leases(limit.key)
-        room = limit.capacity - limit.used
+        available = limit.capacity - limit.used
       end
-      if fit * step > room then fit = room > 0 and floor(room / step) or 0 end
+      if fit * step > available then fit = available > 0 and floor(available / step) or 0 end
     end
     part.fit = fit
     if not part.shadow then count = fit end
@@ -315,18 +315,18 @@ while read < last do
     local state, limits, units, full_at = part.state, part.limits, cost * (part.fit < count and part.fit or count), 0
     for index = 1, #limits do
       local limit = limits[index]
-      local kind, a, whole = limit.kind, limit.field, 0
+      local kind, a, limit_full_at = limit.kind, limit.field, 0
       if kind == BUCKET then
         state[a] = state[a] + units * limit.period
-        whole = state[a] > 0 and state[a + 1] + state[a] / limit.quantity or 0
+        limit_full_at = state[a] > 0 and state[a + 1] + state[a] / limit.quantity or 0
       elseif kind == WINDOW then
         state[a] = state[a] + units
-        whole = state[a] > 0 and state[a + 1] + (form.horizon and limit.period or 0) or 0
+        limit_full_at = state[a] > 0 and state[a + 1] + (claim_shape.horizon and limit.period or 0) or 0
       elseif kind == SPACING then
         if units * limit.extra > 0 then state[a], state[a + 1] = time + units * limit.extra / 1e3, limit.extra end
-        whole = state[a]
+        limit_full_at = state[a]
         -- What was kept for this node has served, and that must be written even if nothing else is.
-        if units > 0 and state[10] > now then state[10], whole = 0, math.max(whole, now) end
+        if units > 0 and state[10] > now then state[10], limit_full_at = 0, math.max(limit_full_at, now) end
       elseif kind == SLIDING then
         -- Of the log, the caller needs only the charge that the next claim would wait for.
         local excess, at, total = limit.used + units + cost - limit.capacity, 0, limit.base
@@ -338,16 +338,16 @@ while read < last do
         reply[replied + 1], reply[replied + 2] = ceil(at), total - limit.base
         reply[replied + 3], reply[replied + 4], replied = ceil(limit.newest), limit.used, replied + 4
         if units > 0 then add_to_log(limit, limit.period, time + limit.extra, units) end
-        if form.brief then command('PEXPIRE', limit.key, millis_until(now + math.min(form.brief, limit.period))) end
-        if units == 0 and limit.used > 0 and not form.brief then keep_until(limit.key, limit.newest + limit.period) end
+        if claim_shape.brief then command('PEXPIRE', limit.key, millis_until(now + math.min(claim_shape.brief, limit.period))) end
+        if units == 0 and limit.used > 0 and not claim_shape.brief then extend_expiry(limit.key, limit.newest + limit.period) end
       else
         reply[replied + 1], replied = limit.used, replied + 1
-        if units > 0 then hold(limit.key, limit.own + units) end
+        if units > 0 then set_lease(limit.key, limit.own + units) end
       end
-      if whole > full_at then full_at = whole end
+      if limit_full_at > full_at then full_at = limit_full_at end
     end
 
-    if form.brief and full_at > now + form.brief then full_at = now + form.brief end
+    if claim_shape.brief and full_at > now + claim_shape.brief then full_at = now + claim_shape.brief end
     local is_extended = full_at > now and full_at > state[1] * 1e6
     if is_extended or full_at > 0 and stored[part.place] then
       if is_extended then state[1] = ceil(full_at / 1e6) end

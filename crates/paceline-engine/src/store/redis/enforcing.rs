@@ -12,22 +12,22 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use super::amending::StoreReceipt;
-use super::call::{ClaimShape, Clocks, Found, PartShape};
+use super::amendments::RedisReceipt;
+use super::call::{ClaimResult, ClaimShape, ClockPair, PartShape};
 use super::inbox::Job;
 use super::leases::Lease;
 use super::names::Scope;
 use super::{Store, StoreState, Unreachable};
 use crate::store::amend::OwnedPart;
-use crate::store::memory::Fit;
+use crate::store::memory::KeyCapacity;
 use crate::store::{Counters, OpenCharge, Permit, Receipt, Taken};
 
 /// A refusal holds until its wait is over, unless another node gives a charge back or an operator resets the key.
-const REMEMBER_REFUSALS: Span = Span::SECOND;
+const REFUSAL_TTL: Span = Span::SECOND;
 /// A caller may have its answer from one node, and be at the next, before the store hears that its place is free.
 const RELEASE_LAG: Span = Span::millis(25);
 /// Under a flood of junk credentials, how long the store keeps a key that the upstream has not accepted.
-const JUNK_KEPT_FOR: Span = Span::secs(60);
+const UNPROVEN_TTL: Span = Span::secs(60);
 
 /// A claim that can cross threads. Equal ones are decided together.
 #[derive(Clone)]
@@ -35,14 +35,14 @@ pub(super) struct OwnedClaim {
     /// This node's copy of the usage.
     pub counters: Counters,
     owner: Owner,
-    is_junk: bool,
+    has_short_ttl: bool,
     parts: SmallVec<[OwnedPart; 2]>,
 }
 
 impl OwnedClaim {
     pub fn of(counters: &Counters, claim: &Claim) -> Self {
         let parts = claim.parts.iter().map(OwnedPart::of).collect();
-        Self { counters: counters.clone(), owner: claim.owner, is_junk: false, parts }
+        Self { counters: counters.clone(), owner: claim.owner, has_short_ttl: false, parts }
     }
 
     fn identity(&self) -> impl Iterator<Item = (*const LimitSet, &str, u32)> {
@@ -65,8 +65,8 @@ impl OwnedClaim {
             unit_turn: Span::ZERO,
             limits: limit_set.limits.iter().map(|&limit| (limit, Span::ZERO)).collect(),
         };
-        let (brief, parts) = (self.is_junk.then_some(JUNK_KEPT_FOR), self.parts.iter().map(part).collect());
-        ClaimShape { horizon: None, max_pause: Span::ZERO, brief, parts }
+        let (max_ttl, parts) = (self.has_short_ttl.then_some(UNPROVEN_TTL), self.parts.iter().map(part).collect());
+        ClaimShape { horizon: None, max_pause: Span::ZERO, max_ttl, parts }
     }
 }
 
@@ -85,7 +85,7 @@ impl Hash for OwnedClaim {
 }
 
 /// The store's answer to one claim, on its way to the caller. If the caller has hung up, it gives the charge back.
-pub(super) struct Decided {
+pub(super) struct ClaimOutcome {
     claim: Arc<OwnedClaim>,
     owned_decision: OwnedDecision,
     permit: Option<Permit>,
@@ -93,14 +93,14 @@ pub(super) struct Decided {
     receipt: Option<Receipt>,
 }
 
-impl Decided {
+impl ClaimOutcome {
     fn receive<'p>(mut self, claim: &Claim<'p>) -> Taken<'p> {
         let decision = self.owned_decision.attach(|part| claim.parts[part].limit_set);
         Taken { decision, permit: self.permit.take(), receipt: self.receipt.take().unwrap_or_default() }
     }
 }
 
-impl Drop for Decided {
+impl Drop for ClaimOutcome {
     fn drop(&mut self) {
         if let Some(receipt) = self.receipt.take() {
             OpenCharge::new(&self.claim.counters, &self.claim.borrowed(), receipt).refund();
@@ -110,19 +110,19 @@ impl Drop for Decided {
 
 /// Recent refusals, and when each was made.
 #[derive(Default)]
-pub(super) struct Refusals(Mutex<HashMap<OwnedClaim, (OwnedDecision, Mono)>>);
+pub(super) struct RefusalCache(Mutex<HashMap<OwnedClaim, (OwnedDecision, Mono)>>);
 
-impl Refusals {
-    fn recall(&self, claim: &OwnedClaim, now: Mono) -> Option<OwnedDecision> {
+impl RefusalCache {
+    fn get(&self, claim: &OwnedClaim, now: Mono) -> Option<OwnedDecision> {
         let (owned_decision, at) = *self.0.lock().get(claim)?;
-        owned_decision.after(now - at).filter(|_| now - at < REMEMBER_REFUSALS)
+        owned_decision.after(now - at).filter(|_| now - at < REFUSAL_TTL)
     }
 
-    pub fn forget_old(&self, now: Mono) {
-        self.0.lock().retain(|_, (_, at)| now - *at < REMEMBER_REFUSALS);
+    pub fn evict_expired(&self, now: Mono) {
+        self.0.lock().retain(|_, (_, at)| now - *at < REFUSAL_TTL);
     }
 
-    pub fn forget_all(&self) {
+    pub fn clear(&self) {
         self.0.lock().clear();
     }
 }
@@ -137,40 +137,40 @@ impl Store {
         if claim.parts.iter().any(|part| part.can_never_fit() && !part.limit_set.shadow) {
             return Ok(counters.take(claim));
         }
-        let (shared, mut owned) = (self.shared(), OwnedClaim::of(counters, claim));
+        let (state, mut owned) = (self.state(), OwnedClaim::of(counters, claim));
         let quota = |part: usize| &**claim.parts[part].limit_set;
-        if let Some(owned_decision) = shared.refusals.recall(&owned, counters.clock().now().mono) {
+        if let Some(owned_decision) = state.refusal_cache.get(&owned, counters.clock().now().mono) {
             return Ok(Taken { decision: owned_decision.attach(quota), ..Taken::default() });
         }
-        match counters.fit(claim) {
-            Fit::No => return Ok(Taken { decision: Decision::no_room(), ..Taken::default() }),
-            fit => owned.is_junk = fit == Fit::ByEvicting,
+        match counters.capacity_for(claim) {
+            KeyCapacity::Exhausted => return Ok(Taken { decision: Decision::no_room(), ..Taken::default() }),
+            fit => owned.has_short_ttl = fit == KeyCapacity::ByEvicting,
         }
         let ask = |owned| {
             let (reply, answer) = oneshot::channel();
-            shared.inbox.submit(Job::Take(owned, reply));
+            state.inbox.submit(Job::Take(owned, reply));
             answer
         };
         let counts_in_flight = claim.parts.iter().any(|part| part.limit_set.limits_concurrency);
         let (again, mut answer) = (counts_in_flight.then(|| owned.clone()), ask(owned).await);
-        let lacks_a_place = |decided: &Decided| {
-            let Decision { refused, limit_status, .. } = decided.owned_decision.attach(quota);
+        let is_refused_for_concurrency = |outcome: &ClaimOutcome| {
+            let Decision { refused, limit_status, .. } = outcome.owned_decision.attach(quota);
             refused && limit_status.is_some_and(|limit_status| limit_status.limit().algorithm() == Algorithm::InFlight)
         };
-        if let Some(owned) = again.filter(|_| answer.as_ref().is_ok_and(lacks_a_place)) {
-            shared.sleep(RELEASE_LAG).await;
+        if let Some(owned) = again.filter(|_| answer.as_ref().is_ok_and(is_refused_for_concurrency)) {
+            state.sleep(RELEASE_LAG).await;
             answer = ask(owned).await;
         }
         match answer {
-            Ok(decided) => Ok(decided.receive(claim)),
-            Err(_) if shared.settings.deny_on_failure && !claim.parts.iter().all(|part| part.limit_set.shadow) => {
+            Ok(outcome) => Ok(outcome.receive(claim)),
+            Err(_) if state.settings.deny_on_failure && !claim.parts.iter().all(|part| part.limit_set.shadow) => {
                 Err(Unreachable)
             }
             Err(_) => {
                 let mut taken = counters.take(claim);
-                shared.resync.lock().note_taken_alone(counters, claim);
-                taken.permit = taken.permit.map(|permit| leased(permit, shared, claim, &taken.decision));
-                taken.receipt.in_store = Some(StoreReceipt { shared: shared.clone(), clocks: None });
+                state.resync.lock().note_taken_locally(counters, claim);
+                taken.permit = taken.permit.map(|permit| add_lease(permit, state, claim, &taken.decision));
+                taken.receipt.in_redis = Some(RedisReceipt { state: state.clone(), clocks: None });
                 Ok(taken)
             }
         }
@@ -179,19 +179,24 @@ impl Store {
     /// Has the store keep a claim's counters until they are whole, now that its credential has proved good.
     pub(crate) fn vouch(&self, counters: &Counters, claim: &Claim) {
         if !claim.parts.is_empty() {
-            self.shared().inbox.submit(Job::Look(OwnedClaim::of(counters, claim), oneshot::channel().0));
+            self.state().inbox.submit(Job::Refresh(OwnedClaim::of(counters, claim), oneshot::channel().0));
         }
     }
 }
 
-fn leased(permit: Permit, shared: &Arc<StoreState>, claim: &Claim, decision: &Decision) -> Permit {
+fn add_lease(permit: Permit, state: &Arc<StoreState>, claim: &Claim, decision: &Decision) -> Permit {
     let held =
         claim.parts.iter().enumerate().filter(|(i, part)| part.limit_set.limits_concurrency && decision.charges(*i));
-    permit.along_with(Lease::of(shared, held.map(|(_, part)| (Scope::of(part, false), part.cost))))
+    permit.with_lease(Lease::of(state, held.map(|(_, part)| (Scope::of(part, false), part.cost))))
 }
 
 /// Answers each of `count` equal claims in turn, from what the script found before the first.
-pub(super) fn decide(shared: &Arc<StoreState>, owned: OwnedClaim, count: usize, mut found: Found) -> Vec<Decided> {
+pub(super) fn decide(
+    state: &Arc<StoreState>,
+    owned: OwnedClaim,
+    count: usize,
+    mut found: ClaimResult,
+) -> Vec<ClaimOutcome> {
     let owned = Arc::new(owned);
     let (claim, now) = (owned.borrowed(), found.at);
     let mut held = SmallVec::<[u64; 2]>::from_elem(0, claim.parts.len());
@@ -219,29 +224,29 @@ pub(super) fn decide(shared: &Arc<StoreState>, owned: OwnedClaim, count: usize, 
 
     for ((part, found), held) in claim.parts.iter().zip(&mut found.parts).zip(held) {
         found.usage.advance(&part.limit_set.limits, now);
-        owned.counters.follow(part, claim.owner, &found.usage, held, now.mono);
+        owned.counters.replicate(part, claim.owner, &found.usage, held, now.mono);
     }
-    let place = |quota: &LimitSet| claim.parts.iter().position(|part| part.limit_set.id == quota.id);
+    let part_index = |quota: &LimitSet| claim.parts.iter().position(|part| part.limit_set.id == quota.id);
     // Places in flight and estimates may come back at any moment, and what is left of a dearer claim's limit grows while
     // that claim waits.
-    let is_timed = |limit_status: LimitStatus| {
+    let is_cacheable = |limit_status: LimitStatus| {
         let is_steady =
             claim.parts.iter().all(|part| part.cost == 1) || limit_status.limit().algorithm() == Algorithm::FixedWindow;
         is_steady && !claim.parts.iter().any(|part| part.limit_set.limits_concurrency || part.is_estimate)
     };
     if let Some((last, _)) =
-        decisions.last().filter(|(last, _)| last.refused && last.limit_status.is_some_and(is_timed))
+        decisions.last().filter(|(last, _)| last.refused && last.limit_status.is_some_and(is_cacheable))
     {
-        shared.refusals.0.lock().insert(OwnedClaim::clone(&owned), (last.detach(place), now.mono));
+        state.refusal_cache.0.lock().insert(OwnedClaim::clone(&owned), (last.detach(part_index), now.mono));
     }
     let answer = |(decision, charges): (Decision, Charges)| {
         let permit = owned.counters.permit(&claim.parts, &decision);
-        let in_store = || Some(StoreReceipt { shared: shared.clone(), clocks: Some(Clocks(now)) });
-        Decided {
+        let in_redis = || Some(RedisReceipt { state: state.clone(), clocks: Some(ClockPair(now)) });
+        ClaimOutcome {
             claim: owned.clone(),
-            owned_decision: decision.detach(place),
-            permit: permit.map(|permit| leased(permit, shared, &claim, &decision)),
-            receipt: (!charges.is_empty()).then(|| Receipt { charges, in_store: in_store() }),
+            owned_decision: decision.detach(part_index),
+            permit: permit.map(|permit| add_lease(permit, state, &claim, &decision)),
+            receipt: (!charges.is_empty()).then(|| Receipt { charges, in_redis: in_redis() }),
         }
     };
     decisions.into_iter().map(answer).collect()

@@ -14,15 +14,15 @@ use super::inbox::Job;
 use super::names::Scope;
 
 /// Nobody knows when a place on another node will free, or when a node will come for what is kept for it.
-pub(super) const ASK_EVERY: Span = Span::millis(20);
+pub(super) const RETRY_EVERY: Span = Span::millis(20);
 /// How long a request puts up with being kept waiting by the store.
-const PATIENCE: Span = Span::millis(250);
+const STARVATION_THRESHOLD: Span = Span::millis(250);
 /// How late it may be for what is kept, and how soon the others notice if its caller hangs up.
 const GRACE: Span = Span::millis(250);
 
 /// Has other nodes refused until then, or until this one has had a turn.
 #[derive(Clone, Copy)]
-pub(super) struct Keep {
+pub(super) struct HoldRequest {
     /// `None` lets the scope go.
     pub until: Option<Mono>,
     /// When the store first refused the request, by its own clock. The oldest request has the scope kept.
@@ -33,30 +33,30 @@ pub(super) struct Keep {
 
 /// A [`Keep`] as the store has it.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Kept {
-    pub keeper: u64,
+pub(super) struct StoredHold {
+    pub holder: u64,
     pub until: Mono,
     pub since: Wall,
 }
 
-impl Kept {
+impl StoredHold {
     /// Itself, if it keeps `node` out.
-    pub fn against(self, node: u64, now: Mono) -> Option<Self> {
-        (self.keeper != node && self.until > now).then_some(self)
+    pub fn blocking(self, node: u64, now: Mono) -> Option<Self> {
+        (self.holder != node && self.until > now).then_some(self)
     }
 
     fn ask_at(self, now: Mono) -> Mono {
-        (self.until - GRACE).clamp(now + ASK_EVERY, now + GRACE)
+        (self.until - GRACE).clamp(now + RETRY_EVERY, now + GRACE)
     }
 }
 
 /// Lets a scope go when its request ends, whether served or not.
-struct Hold(Arc<StoreState>, Scope, Wall);
+struct HoldGuard(Arc<StoreState>, Scope, Wall);
 
-impl Drop for Hold {
+impl Drop for HoldGuard {
     fn drop(&mut self) {
-        let Self(shared, scope, since) = self;
-        shared.inbox.submit(Job::Keep(scope.clone(), Keep { until: None, since: *since, unit_turn: Span::ZERO }));
+        let Self(state, scope, since) = self;
+        state.inbox.submit(Job::Hold(scope.clone(), HoldRequest { until: None, since: *since, unit_turn: Span::ZERO }));
     }
 }
 
@@ -66,7 +66,7 @@ pub(crate) struct Denials {
     first_at: Option<Now>,
     /// For each part, the longest that it has had no room for, if it has ever had none.
     longest_waits: Vec<Option<Span>>,
-    holds: Vec<Hold>,
+    holds: Vec<HoldGuard>,
 }
 
 impl Denials {
@@ -75,11 +75,11 @@ impl Denials {
     }
 
     /// Keeps a scope that [`Self::note`] has named.
-    pub(super) fn keep(&mut self, shared: &Arc<StoreState>, scope: &Scope, until: Mono, unit_turn: Span) {
+    pub(super) fn hold(&mut self, state: &Arc<StoreState>, scope: &Scope, until: Mono, unit_turn: Span) {
         let since = self.first_at.unwrap_or_default().wall;
-        shared.inbox.submit(Job::Keep(scope.clone(), Keep { until: Some(until), since, unit_turn }));
-        if self.holds.iter().all(|Hold(_, held, _)| held != scope) {
-            self.holds.push(Hold(shared.clone(), scope.clone(), since));
+        state.inbox.submit(Job::Hold(scope.clone(), HoldRequest { until: Some(until), since, unit_turn }));
+        if self.holds.iter().all(|HoldGuard(_, held, _)| held != scope) {
+            self.holds.push(HoldGuard(state.clone(), scope.clone(), since));
         }
     }
 
@@ -87,33 +87,33 @@ impl Denials {
     /// The wall time of `at` is the store's.
     pub(super) fn note(
         &mut self,
-        words: &mut [StoreSays],
-        kept: impl Iterator<Item = Option<Kept>>,
+        verdicts: &mut [StoreSays],
+        hold: impl Iterator<Item = Option<StoredHold>>,
         one_turn: impl Fn(usize) -> Span,
         at: Now,
     ) -> Vec<(usize, Mono)> {
-        let (first_at, now, mut insists) = (*self.first_at.get_or_insert(at), at.mono, true);
-        self.longest_waits.resize(words.len(), None);
-        for ((word, kept), longest) in words.iter_mut().zip(kept).zip(&mut self.longest_waits) {
-            word.is_taken |= kept.is_some();
-            *longest = word.is_taken.then(|| word.ask_at - now).max(*longest);
-            if let Some(kept) = kept {
+        let (first_at, now, mut should_hold) = (*self.first_at.get_or_insert(at), at.mono, true);
+        self.longest_waits.resize(verdicts.len(), None);
+        for ((verdict, hold), longest) in verdicts.iter_mut().zip(hold).zip(&mut self.longest_waits) {
+            verdict.is_taken |= hold.is_some();
+            *longest = verdict.is_taken.then(|| verdict.ask_at - now).max(*longest);
+            if let Some(hold) = hold {
                 // The younger gives way, or two nodes that each kept what the other needs would wait for ever.
-                let is_older = first_at.wall < kept.since;
-                word.ask_at = word.ask_at.max(if is_older { now + ASK_EVERY } else { kept.ask_at(now) });
-                insists &= is_older;
+                let is_older = first_at.wall < hold.since;
+                verdict.ask_at = verdict.ask_at.max(if is_older { now + RETRY_EVERY } else { hold.ask_at(now) });
+                should_hold &= is_older;
             }
         }
-        let opens_at = |word: &StoreSays| word.ask_at.max(word.paused_until).max(now);
-        let back_at = words.iter().map(opens_at).fold(now, Mono::max);
-        insists &= back_at - first_at.mono >= PATIENCE && back_at <= self.deadline;
+        let opens_at = |verdict: &StoreSays| verdict.ask_at.max(verdict.paused_until).max(now);
+        let retry_at = verdicts.iter().map(opens_at).fold(now, Mono::max);
+        should_hold &= retry_at - first_at.mono >= STARVATION_THRESHOLD && retry_at <= self.deadline;
         // A scope that has room stands idle for about one turn at most, and no longer than it has held this request up.
         let is_worth_it = |&part: &usize| {
-            let idle = back_at - opens_at(&words[part]);
+            let idle = retry_at - opens_at(&verdicts[part]);
             self.longest_waits[part].is_some_and(|longest| idle <= longest.min(one_turn(part)) + GRACE)
         };
-        let parts = (0..words.len()).filter(|_| insists).filter(is_worth_it);
-        parts.map(|part| (part, back_at + GRACE)).collect()
+        let parts = (0..verdicts.len()).filter(|_| should_hold).filter(is_worth_it);
+        parts.map(|part| (part, retry_at + GRACE)).collect()
     }
 }
 
@@ -124,12 +124,12 @@ mod tests {
     const START: Mono = Mono(1_000_000_000);
 
     /// The parts that are kept after a refusal `at` so many milliseconds, with each part's wait. Turns are 17 s apart.
-    fn kept(denials: &mut Denials, at: u64, waits: [u64; 2]) -> Vec<usize> {
+    fn hold(denials: &mut Denials, at: u64, waits: [u64; 2]) -> Vec<usize> {
         let now = START + Span::millis(at);
-        let mut words =
+        let mut verdicts =
             waits.map(|wait| StoreSays { is_taken: wait > 0, ask_at: now + Span::millis(wait), paused_until: Mono(0) });
         let at = Now { mono: now, wall: Wall(now.0) };
-        denials.note(&mut words, [None; 2].into_iter(), |_| Span::secs(17), at).iter().map(|kept| kept.0).collect()
+        denials.note(&mut verdicts, [None; 2].into_iter(), |_| Span::secs(17), at).iter().map(|hold| hold.0).collect()
     }
 
     fn denials() -> Denials {
@@ -138,21 +138,21 @@ mod tests {
 
     #[test]
     fn a_long_wait_is_kept_at_once_if_the_request_outlasts_it() {
-        assert_eq!(kept(&mut denials(), 0, [0, 20_000]), [1]);
-        assert!(kept(&mut denials(), 0, [0, 40_000]).is_empty() && kept(&mut denials(), 0, [0, 100]).is_empty());
+        assert_eq!(hold(&mut denials(), 0, [0, 20_000]), [1]);
+        assert!(hold(&mut denials(), 0, [0, 40_000]).is_empty() && hold(&mut denials(), 0, [0, 100]).is_empty());
     }
 
     #[test]
     fn a_quick_scope_is_not_kept_through_the_wait_for_a_slow_one() {
         let mut denials = denials();
-        assert_eq!(kept(&mut denials, 0, [200, 6_000]), [1]);
-        assert_eq!(kept(&mut denials, 6_000, [200, 0]), [0, 1]);
+        assert_eq!(hold(&mut denials, 0, [200, 6_000]), [1]);
+        assert_eq!(hold(&mut denials, 6_000, [200, 0]), [0, 1]);
     }
 
     #[test]
     fn two_scopes_that_are_free_in_turns_are_both_kept() {
         let mut denials = denials();
-        assert_eq!(kept(&mut denials, 0, [500, 1_500]), [1]);
-        assert_eq!(kept(&mut denials, 1_500, [1_000, 0]), [0, 1]);
+        assert_eq!(hold(&mut denials, 0, [500, 1_500]), [1]);
+        assert_eq!(hold(&mut denials, 1_500, [1_000, 0]), [0, 1]);
     }
 }

@@ -10,25 +10,25 @@ use paceline_core::time::Mono;
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, oneshot};
 
-use super::enforcing::{Decided, OwnedClaim};
-use super::fairness::Keep;
+use super::enforcing::{ClaimOutcome, OwnedClaim};
+use super::fairness::HoldRequest;
 use super::names::Scope;
-use super::pacing::TurnWanted;
+use super::pacing::TurnRequest;
 
 /// So that a round ends well within its time-out.
-const MAX_ROUND: usize = 2_048;
-const CROWD: usize = 8;
+const MAX_BATCH: usize = 2_048;
+const MIN_BATCH_TO_LINGER: usize = 8;
 const LINGER: Duration = Duration::from_micros(100);
 
 /// A job that is dropped unanswered tells its caller that the store is away.
 pub(super) enum Job {
-    Take(OwnedClaim, oneshot::Sender<Decided>),
+    Take(OwnedClaim, oneshot::Sender<ClaimOutcome>),
     /// Brings this node's copy up to date, and charges nothing.
-    Look(OwnedClaim, oneshot::Sender<Decided>),
-    Turn(TurnWanted),
+    Refresh(OwnedClaim, oneshot::Sender<ClaimOutcome>),
+    Turn(TurnRequest),
     Pause(Scope, Mono),
-    Keep(Scope, Keep),
-    Teach(Scope, LearnedLimits),
+    Hold(Scope, HoldRequest),
+    ShareLearned(Scope, LearnedLimits),
     /// Has the bulletin exchanged now.
     Publish(oneshot::Sender<()>),
 }
@@ -37,36 +37,36 @@ pub(super) enum Job {
 pub(super) struct Inbox {
     /// `None` during an outage. Each job has a caller who waits, or follows an answer, and that bounds them.
     jobs: Mutex<Option<VecDeque<Job>>>,
-    last_taken: AtomicUsize,
-    has_gathered: Condvar,
+    last_batch_size: AtomicUsize,
+    batch_is_ready: Condvar,
     is_closed: AtomicBool,
-    pub bell: Notify,
+    pub notify: Notify,
 }
 
 impl Inbox {
     pub fn submit(&self, job: Job) {
         if let Some(jobs) = &mut *self.jobs.lock() {
             jobs.push_back(job);
-            if jobs.len() == self.last_taken.load(Relaxed) {
-                self.has_gathered.notify_one();
+            if jobs.len() == self.last_batch_size.load(Relaxed) {
+                self.batch_is_ready.notify_one();
             }
         }
-        self.bell.notify_one();
+        self.notify.notify_one();
     }
 
     /// Those who were answered together come back together, and a call costs the store as much as ten claims. So
     /// after a crowd it waits a moment for as many. A lone claim waits for nothing.
     pub fn take(&self) -> Vec<Job> {
-        let (mut jobs, expected) = (self.jobs.lock(), self.last_taken.load(Relaxed));
-        if expected >= CROWD && jobs.as_ref().is_some_and(|jobs| jobs.len() < expected) {
-            self.has_gathered.wait_for(&mut jobs, LINGER);
+        let (mut jobs, expected) = (self.jobs.lock(), self.last_batch_size.load(Relaxed));
+        if expected >= MIN_BATCH_TO_LINGER && jobs.as_ref().is_some_and(|jobs| jobs.len() < expected) {
+            self.batch_is_ready.wait_for(&mut jobs, LINGER);
         }
         let Some(jobs) = &mut *jobs else { return Vec::new() };
-        if jobs.len() > MAX_ROUND {
-            self.bell.notify_one();
+        if jobs.len() > MAX_BATCH {
+            self.notify.notify_one();
         }
-        self.last_taken.store(jobs.len().min(MAX_ROUND), Relaxed);
-        jobs.drain(..jobs.len().min(MAX_ROUND)).collect()
+        self.last_batch_size.store(jobs.len().min(MAX_BATCH), Relaxed);
+        jobs.drain(..jobs.len().min(MAX_BATCH)).collect()
     }
 
     pub fn is_open(&self) -> bool {
@@ -80,7 +80,7 @@ impl Inbox {
     /// For good.
     pub fn close(&self) {
         self.is_closed.store(true, Relaxed);
-        self.bell.notify_one();
+        self.notify.notify_one();
     }
 
     pub fn is_closed(&self) -> bool {

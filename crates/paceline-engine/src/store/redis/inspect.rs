@@ -6,7 +6,7 @@ use compact_str::CompactString;
 use paceline_core::claim::{Claim, QuotaId};
 use tokio::sync::oneshot;
 
-use super::connection::within;
+use super::connection::with_timeout;
 use super::enforcing::OwnedClaim;
 use super::inbox::Job;
 use super::names::{self, Scope};
@@ -14,7 +14,7 @@ use super::{Store, Unreachable};
 use crate::store::Counters;
 
 /// A scan goes through all of the store's keys.
-const PATIENCE: Duration = Duration::from_secs(60);
+const ADMIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Store {
     async fn keys_with(
@@ -22,9 +22,9 @@ impl Store {
         value: &str,
         wanted: impl Fn(QuotaId, &str) -> bool,
     ) -> Result<Vec<(String, Scope)>, Unreachable> {
-        let (connection, pattern) = (self.shared().connection.lock().clone(), self.shared().names.pattern(value));
+        let (connection, pattern) = (self.state().connection.lock().clone(), self.state().names.pattern(value));
         self.is_reachable().then_some(()).ok_or(Unreachable)?;
-        let keys = within(PATIENCE, connection.scan(&pattern)).await.map_err(|_| Unreachable)?;
+        let keys = with_timeout(ADMIN_TIMEOUT, connection.scan(&pattern)).await.map_err(|_| Unreachable)?;
         // What is in flight stays so.
         let scope =
             |key: String| names::parse(&key).filter(|(_, holds_leases)| !holds_leases).map(|(scope, _)| (key, scope));
@@ -47,7 +47,7 @@ impl Store {
     /// Brings `counters` up to date with the store's for a claim, and charges nothing.
     pub fn look(&self, counters: &Counters, claim: &Claim) -> impl Future<Output = ()> + use<> {
         let (reply, done) = oneshot::channel();
-        self.shared().inbox.submit(Job::Look(OwnedClaim::of(counters, claim), reply));
+        self.state().inbox.submit(Job::Refresh(OwnedClaim::of(counters, claim), reply));
         async { _ = done.await }
     }
 
@@ -58,12 +58,12 @@ impl Store {
         value: &str,
         wanted: impl Fn(QuotaId, &str) -> bool,
     ) -> Result<(), Unreachable> {
-        let connection = self.shared().connection.lock().clone();
+        let connection = self.state().connection.lock().clone();
         for some in self.keys_with(value, wanted).await?.chunks(500) {
             let delete = redis::cmd("DEL").arg(Vec::from_iter(some.iter().map(|(key, _)| key))).clone();
-            within(PATIENCE, connection.query::<()>(&delete)).await.map_err(|_| Unreachable)?;
+            with_timeout(ADMIN_TIMEOUT, connection.query::<()>(&delete)).await.map_err(|_| Unreachable)?;
         }
-        self.shared().refusals.forget_all();
+        self.state().refusal_cache.clear();
         self.announce_reset(key, value);
         self.publish().await
     }

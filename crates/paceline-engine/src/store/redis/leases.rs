@@ -19,51 +19,51 @@ pub(super) struct Leases(Mutex<Totals>);
 #[derive(Default)]
 struct Totals {
     units: HashMap<Scope, u64>,
-    untold: HashSet<Scope>,
+    dirty: HashSet<Scope>,
 }
 
 impl Leases {
     /// The totals that have changed, or with `renew` all of them.
-    pub fn to_tell(&self, renew: bool) -> Vec<(Scope, u64)> {
-        let Totals { units, untold } = &mut *self.0.lock();
-        untold.extend(units.keys().take_while(|_| renew).cloned());
-        untold.drain().map(|scope| (scope.clone(), units.get(&scope).copied().unwrap_or(0))).collect()
+    pub fn take_updates(&self, renew: bool) -> Vec<(Scope, u64)> {
+        let Totals { units, dirty } = &mut *self.0.lock();
+        dirty.extend(units.keys().take_while(|_| renew).cloned());
+        dirty.drain().map(|scope| (scope.clone(), units.get(&scope).copied().unwrap_or(0))).collect()
     }
 }
 
 /// Units in flight on some scopes, until it is dropped.
 pub(super) struct Lease {
-    shared: Arc<StoreState>,
+    state: Arc<StoreState>,
     /// Each scope, with its units.
     scopes: Vec<(Scope, u64)>,
 }
 
 impl Lease {
     /// The store knows already, or will with the renewal that ends an outage.
-    pub fn of(shared: &Arc<StoreState>, scopes: impl Iterator<Item = (Scope, u32)>) -> Option<Self> {
+    pub fn of(state: &Arc<StoreState>, scopes: impl Iterator<Item = (Scope, u32)>) -> Option<Self> {
         let scopes = Vec::from_iter(scopes.filter(|(_, cost)| *cost > 0).map(|(scope, cost)| (scope, u64::from(cost))));
         if scopes.is_empty() {
             return None;
         }
-        let units = &mut shared.leases.0.lock().units;
+        let units = &mut state.leases.0.lock().units;
         for (scope, cost) in &scopes {
             *units.entry(scope.clone()).or_default() += cost;
         }
-        Some(Self { shared: shared.clone(), scopes })
+        Some(Self { state: state.clone(), scopes })
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let is_reachable = self.shared.inbox.is_open();
-        let Totals { units, untold } = &mut *self.shared.leases.0.lock();
+        let is_reachable = self.state.inbox.is_open();
+        let Totals { units, dirty } = &mut *self.state.leases.0.lock();
         for (scope, cost) in self.scopes.drain(..) {
             match units.get_mut(&scope) {
                 Some(total) if *total > cost => *total -= cost,
                 _ => _ = units.remove(&scope),
             }
-            untold.extend(is_reachable.then_some(scope));
+            dirty.extend(is_reachable.then_some(scope));
         }
-        self.shared.inbox.bell.notify_one();
+        self.state.inbox.notify.notify_one();
     }
 }

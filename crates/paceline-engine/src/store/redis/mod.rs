@@ -3,10 +3,10 @@
 //! One thread talks to the store, and the claims that arrive during a round trip share the next script call. While the
 //! store is away, each node decides from the usage that it last saw, and hands that back afterwards.
 
-mod amending;
+mod amendments;
+mod batch;
 mod batch_worker;
 mod call;
-mod calls;
 mod change_feed;
 mod connection;
 mod enforcing;
@@ -23,11 +23,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(super) use amending::StoreReceipt;
+pub(super) use amendments::RedisReceipt;
 use connection::Connection;
 pub(crate) use fairness::Denials;
 use inbox::Inbox;
-use names::Names;
+use names::KeyNames;
 use paceline_core::claim::is_name;
 use paceline_core::policy::CounterSettings;
 use paceline_core::time::Span;
@@ -41,11 +41,11 @@ use crate::pacing::WeakTurns;
 
 /// A connection to the store. Clones share it, and it closes with the last of them.
 #[derive(Clone)]
-pub struct Store(Arc<Open>);
+pub struct Store(Arc<CloseOnDrop>);
 
-struct Open(Arc<StoreState>);
+struct CloseOnDrop(Arc<StoreState>);
 
-impl Drop for Open {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         self.0.inbox.close();
     }
@@ -56,15 +56,15 @@ struct StoreState {
     settings: StoreBuilder,
     /// Tells this node from the others. It is small enough for Lua's numbers.
     node: u64,
-    names: Names,
+    names: KeyNames,
     runtime: Handle,
     connection: Mutex<Connection>,
     inbox: Inbox,
     /// The amendments that the store has not been sent. They wait through an outage.
-    amendments: Mutex<Vec<amending::Amendment>>,
+    amendments: Mutex<Vec<amendments::Amendment>>,
     resync: Mutex<resync::ResyncState>,
     leases: leases::Leases,
-    refusals: enforcing::Refusals,
+    refusal_cache: enforcing::RefusalCache,
     subscribers: Mutex<change_feed::Subscribers>,
 }
 
@@ -90,20 +90,20 @@ impl Store {
 
     /// False during an outage.
     pub fn is_reachable(&self) -> bool {
-        self.shared().inbox.is_open()
+        self.state().inbox.is_open()
     }
 
     /// Whether it is a Cluster.
     pub fn is_cluster(&self) -> bool {
-        self.shared().names.is_cluster
+        self.state().names.is_cluster
     }
 
     /// Has a pacer's usage and pauses handed back after each outage.
     pub(crate) fn follow(&self, turns: WeakTurns) {
-        self.shared().resync.lock().note_paced(turns);
+        self.state().resync.lock().note_paced(turns);
     }
 
-    fn shared(&self) -> &Arc<StoreState> {
+    fn state(&self) -> &Arc<StoreState> {
         &self.0.0
     }
 }
@@ -153,7 +153,7 @@ impl StoreBuilder {
             runtime.block_on(async {
                 match batch_worker::BatchWorker::start(self).await {
                     Ok(batch_worker) => {
-                        _ = opened.send(Ok(Store(Arc::new(Open(batch_worker.shared.clone())))));
+                        _ = opened.send(Ok(Store(Arc::new(CloseOnDrop(batch_worker.state.clone())))));
                         batch_worker.run().await;
                     }
                     Err(error) => _ = opened.send(Err(ConnectError::from(error))),

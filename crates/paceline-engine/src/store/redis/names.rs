@@ -37,12 +37,12 @@ pub(super) enum KeyKind {
 }
 
 #[derive(Clone)]
-pub(super) struct Names {
+pub(super) struct KeyNames {
     pub name: String,
     pub is_cluster: bool,
 }
 
-impl Names {
+impl KeyNames {
     /// Scopes with the same tag can be in one call.
     pub fn tag(&self, scope: &Scope) -> Option<u16> {
         let value = || scope.key.split(KEY_SEPARATOR).nth(scope.shard_key?);

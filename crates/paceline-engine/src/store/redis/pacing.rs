@@ -10,9 +10,9 @@ use paceline_core::schedule::{SharedGates, StoreSays};
 use paceline_core::time::{Mono, Now, Span};
 use tokio::sync::oneshot;
 
-use super::amending::{Amendment, Target};
-use super::call::{ClaimShape, Clocks, Found, PartFound, PartShape};
-use super::fairness::{ASK_EVERY, Denials};
+use super::amendments::{Amendment, AmendmentTarget};
+use super::call::{ClaimResult, ClaimShape, ClockPair, PartResult, PartShape};
+use super::fairness::{Denials, RETRY_EVERY};
 use super::inbox::Job;
 use super::leases::Lease;
 use super::names::Scope;
@@ -24,12 +24,12 @@ const HORIZON: Span = Span::millis(100);
 /// A node asks a round trip and this long before the next turn is due, so that none is wasted.
 const LEAD: Span = Span::millis(20);
 /// No node is told when another gives back part of an estimate, so one that waits for such room asks this often.
-const ASK_FOR_ESTIMATES: Span = Span::millis(250);
+const ESTIMATE_RETRY_EVERY: Span = Span::millis(250);
 
-pub(super) struct TurnWanted {
+pub(super) struct TurnRequest {
     pub shape: ClaimShape,
     pub scopes: Vec<Scope>,
-    pub reply: oneshot::Sender<(Found, Option<SharedTurn>)>,
+    pub reply: oneshot::Sender<(ClaimResult, Option<SharedTurn>)>,
 }
 
 pub(crate) enum Confirmed {
@@ -41,7 +41,7 @@ pub(crate) enum Confirmed {
 
 /// A turn's side in the store. Dropping it gives its charges back, unless it has been told to [`keep`](Self::keep) them.
 pub(crate) struct SharedTurn {
-    shared: Arc<StoreState>,
+    state: Arc<StoreState>,
     scopes: Vec<Scope>,
     /// For each part, the units that the store counts now, and the amendments that would change that.
     charges: Vec<(u32, Vec<Amendment>)>,
@@ -51,21 +51,21 @@ pub(crate) struct SharedTurn {
 impl Store {
     /// Waits until a turn that this node has granted may go.
     pub(crate) async fn confirm(&self, turn: &mut Turn, claim: &Claim<'_>, denials: &mut Denials) -> Confirmed {
-        let (shared, scopes) = (self.shared().clone(), Vec::from_iter(claim.parts.iter().map(|p| Scope::of(p, true))));
+        let (state, scopes) = (self.state().clone(), Vec::from_iter(claim.parts.iter().map(|p| Scope::of(p, true))));
         let (gates, max_pause, asked_at) =
             turn.with(|scheduler, grant, now| (scheduler.shared_gates(grant, now), scheduler.max_pause(), now.mono));
         let (shape, (reply, answer)) = (shape(claim, gates, max_pause), oneshot::channel());
-        shared.inbox.submit(Job::Turn(TurnWanted { shape: shape.clone(), scopes: scopes.clone(), reply }));
-        let Ok((mut found, with_others)) = answer.await else {
+        state.inbox.submit(Job::Turn(TurnRequest { shape: shape.clone(), scopes: scopes.clone(), reply }));
+        let Ok((mut found, shared_turn)) = answer.await else {
             turn.with(|scheduler, grant, now| scheduler.hear(grant, repeat(StoreSays::default()), now));
-            return match shared.settings.deny_on_failure {
+            return match state.settings.deny_on_failure {
                 true => Confirmed::Unreachable,
-                false => Confirmed::Yes(SharedTurn::uncharged(&shared, &shape, scopes)),
+                false => Confirmed::Yes(SharedTurn::uncharged(&state, &shape, scopes)),
             };
         };
 
-        let (wait, to_keep) = turn.with(|scheduler, grant, now| {
-            for (index, PartFound { usage, learned, .. }) in found.parts.iter().enumerate() {
+        let (wait, to_hold) = turn.with(|scheduler, grant, now| {
+            for (index, PartResult { usage, learned, .. }) in found.parts.iter().enumerate() {
                 if found.admitted > 0 {
                     scheduler.note_usage(grant, index, usage, now);
                 }
@@ -76,35 +76,36 @@ impl Store {
             let (at, round_trip) = (found.at, now.mono - asked_at);
             let parts = found.parts.iter_mut().zip(&shape.parts);
             if found.admitted > 0 {
-                let words = parts.map(|(found, part)| after_a_turn(found, part, at.mono - round_trip));
+                let verdicts = parts.map(|(found, part)| verdict_after_turn(found, part, at.mono - round_trip));
                 scheduler.hear(
                     grant,
-                    words.zip(&claim.parts).map(|(word, part)| soon_if_estimated(word, part, now)),
+                    verdicts.zip(&claim.parts).map(|(verdict, part)| retry_soon_if_estimated(verdict, part, now)),
                     now,
                 );
                 return (at.mono - now.mono, Vec::new());
             }
-            let words = parts.map(|(found, part)| refusal(found, part, at, round_trip));
-            let mut words =
-                Vec::from_iter(words.zip(&claim.parts).map(|(word, part)| soon_if_estimated(word, part, now)));
-            let kept = found.parts.iter().map(|part| part.kept.against(shared.node, at.mono));
+            let verdicts = parts.map(|(found, part)| verdict_after_denial(found, part, at, round_trip));
+            let mut verdicts = Vec::from_iter(
+                verdicts.zip(&claim.parts).map(|(verdict, part)| retry_soon_if_estimated(verdict, part, now)),
+            );
+            let hold = found.parts.iter().map(|part| part.hold.blocking(state.node, at.mono));
             let one_turn =
                 |part: usize| Span(shape.parts[part].unit_turn.0.saturating_mul(shape.parts[part].cost.into()));
-            let to_keep = denials.note(&mut words, kept, one_turn, Now { mono: now.mono, wall: at.wall });
-            scheduler.hear(grant, words, now);
-            (Span::ZERO, to_keep)
+            let to_hold = denials.note(&mut verdicts, hold, one_turn, Now { mono: now.mono, wall: at.wall });
+            scheduler.hear(grant, verdicts, now);
+            (Span::ZERO, to_hold)
         });
-        for (part, until) in to_keep {
-            denials.keep(&shared, &scopes[part], until, shape.parts[part].unit_turn);
+        for (part, until) in to_hold {
+            denials.hold(&state, &scopes[part], until, shape.parts[part].unit_turn);
         }
-        let Some(with_others) = with_others else { return Confirmed::NotYet };
+        let Some(shared_turn) = shared_turn else { return Confirmed::NotYet };
         if wait > Span::ZERO {
-            shared.sleep(wait).await;
+            state.sleep(wait).await;
             if turn.with(|scheduler, grant, now| scheduler.is_paused(grant, now)) {
                 return Confirmed::NotYet;
             }
         }
-        Confirmed::Yes(with_others)
+        Confirmed::Yes(shared_turn)
     }
 }
 
@@ -117,13 +118,17 @@ fn shape(claim: &Claim, gates: Vec<SharedGates>, max_pause: Span) -> ClaimShape 
     ClaimShape {
         horizon: Some(HORIZON),
         max_pause,
-        brief: None,
+        max_ttl: None,
         parts: gates.into_iter().zip(&claim.parts).map(part).collect(),
     }
 }
 
-fn soon_if_estimated(word: StoreSays, part: &Part, now: Now) -> StoreSays {
-    if part.is_estimate { StoreSays { ask_at: word.ask_at.min(now.mono + ASK_FOR_ESTIMATES), ..word } } else { word }
+fn retry_soon_if_estimated(verdict: StoreSays, part: &Part, now: Now) -> StoreSays {
+    if part.is_estimate {
+        StoreSays { ask_at: verdict.ask_at.min(now.mono + ESTIMATE_RETRY_EVERY), ..verdict }
+    } else {
+        verdict
+    }
 }
 
 /// The time from a turn to the next, under a part's spacing.
@@ -132,19 +137,19 @@ fn gap(part: &PartShape) -> Span {
 }
 
 /// `asking_at` is when this node would have asked, for the answer to come just in time for the turn.
-fn after_a_turn(found: &PartFound, part: &PartShape, asking_at: Mono) -> StoreSays {
+fn verdict_after_turn(found: &PartResult, part: &PartShape, asking_at: Mono) -> StoreSays {
     let gap = gap(part);
     let ask_at = if gap > Span::ZERO { asking_at + gap - LEAD } else { Mono(0) };
     StoreSays { is_taken: false, ask_at, paused_until: found.paused_until }
 }
 
 /// Chance decides which node asks again first, so that none is always second.
-fn refusal(found: &mut PartFound, part: &PartShape, at: Now, round_trip: Span) -> StoreSays {
+fn verdict_after_denial(found: &mut PartResult, part: &PartShape, at: Now, round_trip: Span) -> StoreSays {
     let limits: Vec<_> = part.limits.iter().map(|&(limit, _)| limit).collect();
     found.usage.advance(&limits, at);
     let has_room_at = |(limit, counter): (&Limit, &Counter)| match counter.wait(limit, part.cost, at.mono) {
         Span::ZERO => None,
-        _ if limit.algorithm() == Algorithm::InFlight => Some(at.mono + ASK_EVERY),
+        _ if limit.algorithm() == Algorithm::InFlight => Some(at.mono + RETRY_EVERY),
         wait => Some(at.mono + wait + Span(fastrand::u64(..2_000))),
     };
     let has_room_at = limits.iter().zip(found.usage.counters()).filter_map(has_room_at).max();
@@ -157,11 +162,13 @@ fn refusal(found: &mut PartFound, part: &PartShape, at: Now, round_trip: Span) -
 }
 
 /// How to amend what the script has just charged one part. `at` is the time of the turn.
-fn amendments(shape: &PartShape, scope: &Scope, found: &PartFound, at: Now) -> Vec<Amendment> {
+fn amendments(shape: &PartShape, scope: &Scope, found: &PartResult, at: Now) -> Vec<Amendment> {
     let amendment =
-        |target, expires| Amendment { scope: scope.clone(), target, expires, clocks: Some(Clocks(at)), change: 0 };
-    let spacing =
-        shape.interval.filter(|&nanos| nanos > 0).map(|nanos| amendment(Target::Spacing(nanos), at.mono + gap(shape)));
+        |target, expires| Amendment { scope: scope.clone(), target, expires, clocks: Some(ClockPair(at)), change: 0 };
+    let spacing = shape
+        .interval
+        .filter(|&nanos| nanos > 0)
+        .map(|nanos| amendment(AmendmentTarget::Spacing(nanos), at.mono + gap(shape)));
     let on_limit = |(&(limit, extra), counter): (&(Limit, Span), &Counter)| {
         let expires = match *counter {
             Counter::Bucket { .. } => {
@@ -180,22 +187,27 @@ fn amendments(shape: &PartShape, scope: &Scope, found: &PartFound, at: Now) -> V
             }
             _ => counter.last_charge(0, &limit, at.mono + extra)?.expires,
         };
-        Some(amendment(Target::Limit(limit), expires))
+        Some(amendment(AmendmentTarget::Limit(limit), expires))
     };
     shape.limits.iter().zip(found.usage.counters()).filter_map(on_limit).chain(spacing).collect()
 }
 
 impl SharedTurn {
     /// For a turn that this node has given alone, in an outage. The store is handed its usage afterwards.
-    fn uncharged(shared: &Arc<StoreState>, shape: &ClaimShape, scopes: Vec<Scope>) -> Self {
+    fn uncharged(state: &Arc<StoreState>, shape: &ClaimShape, scopes: Vec<Scope>) -> Self {
         let limited = shape.parts.iter().zip(&scopes).filter(|(part, _)| part.counts_in_flight());
-        let lease = Lease::of(shared, limited.map(|(part, scope)| (scope.clone(), part.cost)));
-        Self { shared: shared.clone(), scopes, charges: Vec::new(), _lease: lease }
+        let lease = Lease::of(state, limited.map(|(part, scope)| (scope.clone(), part.cost)));
+        Self { state: state.clone(), scopes, charges: Vec::new(), _lease: lease }
     }
 
     /// For a turn that the script has admitted.
-    pub(super) fn charged(shared: &Arc<StoreState>, shape: &ClaimShape, scopes: Vec<Scope>, found: &Found) -> Self {
-        let mut turn = Self::uncharged(shared, shape, scopes);
+    pub(super) fn charged(
+        state: &Arc<StoreState>,
+        shape: &ClaimShape,
+        scopes: Vec<Scope>,
+        found: &ClaimResult,
+    ) -> Self {
+        let mut turn = Self::uncharged(state, shape, scopes);
         for ((part, scope), found_part) in shape.parts.iter().zip(&turn.scopes).zip(&found.parts) {
             turn.charges.push((part.cost, amendments(part, scope, found_part, found.at)));
         }
@@ -207,9 +219,9 @@ impl SharedTurn {
         let Some((charged, amendments)) = self.charges.get_mut(part) else { return };
         let change = i64::from(units) - i64::from(std::mem::replace(charged, units));
         // As on one node, a debt does not lengthen the gap to the next turn.
-        let applies = |amendment: &&Amendment| change < 0 || matches!(amendment.target, Target::Limit(_));
+        let applies = |amendment: &&Amendment| change < 0 || matches!(amendment.target, AmendmentTarget::Limit(_));
         if change != 0 {
-            self.shared
+            self.state
                 .amend(amendments.iter().filter(applies).map(|amendment| Amendment { change, ..amendment.clone() }));
         }
     }
@@ -228,11 +240,11 @@ impl SharedTurn {
             for (part, (scope, (known, closed_until))) in self.scopes.iter().zip(before).enumerate() {
                 let (learned, until) = scheduler.learned(grant, part);
                 news.extend((until > closed_until.max(now.mono)).then(|| Job::Pause(scope.clone(), until)));
-                news.extend(learned.is_news_after(&known).then(|| Job::Teach(scope.clone(), learned)));
+                news.extend(learned.is_news_after(&known).then(|| Job::ShareLearned(scope.clone(), learned)));
             }
             news
         });
-        news.into_iter().for_each(|job| self.shared.inbox.submit(job));
+        news.into_iter().for_each(|job| self.state.inbox.submit(job));
     }
 }
 

@@ -10,7 +10,7 @@ use super::Memory;
 /// The thread runs for as long as this is not empty.
 static TABLES: Mutex<Vec<Weak<Memory>>> = Mutex::new(Vec::new());
 
-pub(super) fn watch(table: &Arc<Memory>) {
+pub(super) fn register(table: &Arc<Memory>) {
     let mut tables = TABLES.lock();
     tables.push(Arc::downgrade(table));
     if tables.len() == 1 {

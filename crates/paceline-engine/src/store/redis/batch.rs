@@ -3,24 +3,24 @@
 use ahash::HashMap;
 use tokio::sync::oneshot;
 
-use super::call::{Call, ClaimShape};
-use super::enforcing::{Decided, OwnedClaim};
-use super::names::{Names, Scope};
-use super::pacing::TurnWanted;
+use super::call::{ClaimShape, ScriptCall};
+use super::enforcing::{ClaimOutcome, OwnedClaim};
+use super::names::{KeyNames, Scope};
+use super::pacing::TurnRequest;
 
 /// Who waits for one claim of a call.
-pub(super) enum Waiting {
+pub(super) enum Waiter {
     /// The claim, its form, how many of it are taken, and their callers.
-    Takes(OwnedClaim, ClaimShape, usize, Vec<oneshot::Sender<Decided>>),
-    Turn(TurnWanted),
+    Enforced(OwnedClaim, ClaimShape, usize, Vec<oneshot::Sender<ClaimOutcome>>),
+    Turn(TurnRequest),
 }
 
 /// A round's calls: for each tag, the last one is still being filled.
 #[derive(Default)]
-pub(super) struct Calls(pub HashMap<Option<u16>, Vec<(Call, Vec<Waiting>)>>);
+pub(super) struct Batch(pub HashMap<Option<u16>, Vec<(ScriptCall, Vec<Waiter>)>>);
 
-impl Calls {
-    pub fn with(&mut self, names: &Names, scope: &Scope) -> &mut (Call, Vec<Waiting>) {
+impl Batch {
+    pub fn call_for(&mut self, names: &KeyNames, scope: &Scope) -> &mut (ScriptCall, Vec<Waiter>) {
         let calls = self.0.entry(names.tag(scope)).or_default();
         if calls.last().is_none_or(|(call, _)| call.is_full()) {
             calls.push(Default::default());

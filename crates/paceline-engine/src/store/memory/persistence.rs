@@ -26,7 +26,7 @@ impl Saved {
             key: entry.key.clone(),
             owner: (entry.owner.slot, entry.owner.proven),
             full_at: entry.full_at(),
-            replaces: entry.starts_afresh,
+            replaces: entry.replaces_saved,
             counters: entry.usage.changes_since(since).collect(),
         }
     }
@@ -37,10 +37,10 @@ impl Memory {
     pub fn save(&self, shard: usize, everything: bool) -> (Vec<Saved>, Vec<Saved>) {
         let shard = &mut *self.shards[shard].0.lock();
         let mut changes = Vec::new();
-        for place in shard.unsaved.replace(Vec::new()).unwrap_or_default() {
-            if let Some(entry) = shard.entries.get_mut(place as usize).filter(|entry| entry.unsaved) {
+        for position in shard.unsaved.replace(Vec::new()).unwrap_or_default() {
+            if let Some(entry) = shard.entries.get_mut(position as usize).filter(|entry| entry.unsaved) {
                 changes.push(Saved::of(entry, shard.saved_at));
-                (entry.unsaved, entry.starts_afresh) = (false, false);
+                (entry.unsaved, entry.replaces_saved) = (false, false);
             }
         }
         shard.saved_at = shard.latest;
@@ -58,16 +58,16 @@ impl Memory {
         let owner = Owner { slot: saved.owner.0, proven: saved.owner.1 };
         let full_at = self.refills.read().full_at(saved.quota, &saved.counters, saved.full_at);
         let mut shard = self.lock(hash);
-        let place = match shard.find(hash, saved.quota, &saved.key) {
-            Some(place) => place,
+        let position = match shard.find(hash, saved.quota, &saved.key) {
+            Some(position) => position,
             None if shift(full_at) <= now.mono => return,
             None => {
                 self.key_budget.add(owner, 1);
                 shard.insert(hash, Entry::new(saved.quota, saved.key, owner), &self.hasher)
             }
         };
-        shard.adopt(place, owner, &self.key_budget);
-        let entry = &mut shard.entries[place];
+        shard.promote(position, owner, &self.key_budget);
+        let entry = &mut shard.entries[position];
         if saved.replaces {
             entry.usage.clear();
         }
