@@ -1,4 +1,7 @@
-//! Changing a charge after it was taken, in whichever store took it.
+//! Amends a charge after a store has taken it.
+//!
+//! The true cost of a request is often known only from its response, so the engine reserves an estimate and settles
+//! later. An amendment changes the counters in memory first, and then those in Redis if Redis is in use.
 
 use std::sync::Arc;
 
@@ -12,7 +15,7 @@ use super::Counters;
 use super::redis::RedisReceipt;
 use crate::meter::Amend;
 
-/// What a store must be told to find a claim's charges again.
+/// The record of a claim's charges, which a store needs in order to amend them.
 #[derive(Default)]
 pub struct Receipt {
     pub(super) charges: Charges,
@@ -20,7 +23,7 @@ pub struct Receipt {
     pub(super) in_redis: Option<RedisReceipt>,
 }
 
-/// A part of a claim that borrows nothing from its policy.
+/// A part of a claim that owns its limit set, and so can outlive the policy.
 #[derive(Clone)]
 pub(super) struct OwnedPart {
     pub limit_set: Arc<LimitSet>,
@@ -44,24 +47,24 @@ impl OwnedPart {
     }
 }
 
-/// A charge that can still be amended. It borrows nothing, so it can wait for the end of a long answer. Dropping it leaves
-/// the charge as it is.
+/// A charge that can still be amended. The value borrows nothing, so it can be kept until a long response ends.
+/// Dropping the value leaves the charge unchanged.
 pub struct OpenCharge {
     counters: Counters,
     owner: Owner,
-    /// Each part's cost is what it is charged now.
+    /// The claim's parts. Each `cost` is the amount that is charged now, after any amendments.
     parts: SmallVec<[OwnedPart; 2]>,
     receipt: Receipt,
 }
 
 impl OpenCharge {
-    /// The charge for `claim`, for which `counters` or their shared store gave `receipt`.
+    /// Opens the charge for `claim`. The `receipt` comes from `counters`, or from the Redis store that they replicate.
     pub fn new(counters: &Counters, claim: &Claim, receipt: Receipt) -> Self {
         let parts = claim.parts.iter().map(OwnedPart::of).collect();
         Self { counters: counters.clone(), owner: claim.owner, parts, receipt }
     }
 
-    /// Gives all of it back.
+    /// Refunds every part in full.
     pub fn refund(&mut self) {
         for part in 0..self.parts.len() {
             self.amend(part, 0);
@@ -71,7 +74,8 @@ impl OpenCharge {
 
 impl Amend for OpenCharge {
     fn amend(&mut self, index: usize, units: u32) {
-        let change = i64::from(units) - i64::from(std::mem::replace(&mut self.parts[index].cost, units));
+        let charged = std::mem::replace(&mut self.parts[index].cost, units);
+        let change = i64::from(units) - i64::from(charged);
         // A part that a shadow quota would have refused has no charges.
         let charges: Charges = self.receipt.charges.iter().filter(|charge| charge.part == index).copied().collect();
         if change == 0 || charges.is_empty() {

@@ -1,4 +1,7 @@
-//! A handle on the counters in memory, and the permit that holds a claim's units in flight.
+//! The public handle on the counters in memory, and the permit for concurrency limits.
+//!
+//! A concurrency limit works like a semaphore. An admitted claim's units stay in flight until its [`Permit`] is
+//! dropped, so a request releases its units however it ends.
 
 use std::sync::Arc;
 
@@ -12,28 +15,28 @@ use super::Receipt;
 use super::memory::Memory;
 use crate::{BodyObserver, Clock};
 
-/// A handle on a set of counters. Clones share them.
+/// A handle on a set of counters. Clones share the same counters.
 #[derive(Clone)]
 pub struct Counters(Arc<Memory>);
 
-/// A store's answer to a claim.
+/// The result of taking a claim from a store.
 #[derive(Default)]
 pub struct Taken<'p> {
-    /// Whether it was admitted, and where its keys stand.
+    /// Whether the claim was admitted, and the status of its tightest limit.
     pub decision: Decision<'p>,
-    /// Its units in flight, if any limit counts those.
+    /// The claim's units in flight, if it was admitted under a concurrency limit.
     pub permit: Option<Permit>,
-    /// The way to amend what it was charged.
+    /// The record with which the claim's charges can be amended.
     pub receipt: Receipt,
 }
 
 impl Counters {
-    /// Counters in memory, for about `max_keys` keys at most.
+    /// Creates counters for about `max_keys` keys at most.
     pub fn new(max_keys: usize, clock: Clock) -> Self {
         Self(Memory::new(max_keys, clock))
     }
 
-    /// Counters in memory for a policy's quotas.
+    /// Creates counters with a policy's bound on keys and its refill rates.
     pub fn under(policy: &Policy, clock: Clock) -> Self {
         let counters = Self::new(policy.server.max_keys, clock);
         counters.set_policy(policy);
@@ -47,7 +50,8 @@ impl Counters {
         Taken { decision, permit: self.permit(&claim.parts, &decision), receipt }
     }
 
-    /// Takes a claim of one part for good. With no receipt to write and no key to copy, this is the quickest way.
+    /// Takes a claim of one part that will never be amended. This is the fastest path, because it writes no receipt and
+    /// borrows the key.
     #[inline(always)]
     pub fn take_for_good<'p>(&self, owner: Owner, part: Part<'p, &str>) -> (Decision<'p>, Option<Permit>) {
         let parts = [part];
@@ -55,7 +59,7 @@ impl Counters {
         (decision, self.permit(&parts, &decision))
     }
 
-    /// The permit for the units that `decision` has put in flight.
+    /// Returns a permit for the units that `decision` has put in flight, if there are any.
     #[inline(always)]
     pub(super) fn permit(&self, parts: &[Part<impl AsRef<str>>], decision: &Decision) -> Option<Permit> {
         let counts_in_flight = !decision.refused && parts.iter().any(|part| part.limit_set.limits_concurrency);
@@ -63,7 +67,7 @@ impl Counters {
         counts_in_flight.then(|| Permit::new(self, parts, shadowed))
     }
 
-    /// Whether two handles are on the same counters.
+    /// Returns whether two handles refer to the same counters.
     #[cfg(feature = "redis")]
     pub(super) fn ptr_eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
@@ -78,27 +82,38 @@ impl std::ops::Deref for Counters {
     }
 }
 
-/// Units in flight. Dropping it releases them.
+/// A claim's units in flight. Dropping the permit releases the units.
 pub struct Permit(Box<UnitsInFlight>);
 
+/// The contents of a [`Permit`]. They are boxed, so that an `Option<Permit>` is the size of a pointer.
 struct UnitsInFlight {
     counters: Counters,
-    /// Each quota, its key, and the units.
-    parts: SmallVec<[(QuotaId, CompactString, u32); 1]>,
-    /// The same units in a shared store.
+    parts: SmallVec<[PartInFlight; 1]>,
+    /// The guard that releases the same units in Redis when it is dropped.
     lease: Option<Box<dyn Send + Sync>>,
 }
 
+/// The units that one part of a claim has in flight.
+struct PartInFlight {
+    quota: QuotaId,
+    key: CompactString,
+    units: u32,
+}
+
 impl Permit {
+    /// `shadowed` has a bit for each part that a shadow quota would have refused. Those parts were not charged.
     #[inline(never)]
     fn new(counters: &Counters, parts: &[Part<impl AsRef<str>>], shadowed: u32) -> Self {
         let is_charged = |index: usize| shadowed & 1 << index == 0;
         let in_flight =
             parts.iter().enumerate().filter(|(index, part)| part.limit_set.limits_concurrency && is_charged(*index));
-        let parts = in_flight.map(|(_, part)| (part.limit_set.id, part.key.as_ref().into(), part.cost)).collect();
+        let parts = in_flight
+            .map(|(_, part)| PartInFlight { quota: part.limit_set.id, key: part.key.as_ref().into(), units: part.cost })
+            .collect();
         Self(Box::new(UnitsInFlight { counters: counters.clone(), parts, lease: None }))
     }
 
+    /// Attaches a Redis lease, which is then released together with the permit.
     #[cfg(feature = "redis")]
     pub(super) fn with_lease(mut self, lease: impl Send + Sync + 'static) -> Self {
         self.0.lease = Some(Box::new(lease));
@@ -110,7 +125,7 @@ impl BodyObserver for Permit {}
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        for (quota, key, units) in &self.0.parts {
+        for PartInFlight { quota, key, units } in &self.0.parts {
             self.0.counters.release(*quota, key, *units);
         }
         drop(self.0.lease.take());

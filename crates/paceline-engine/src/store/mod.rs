@@ -1,6 +1,7 @@
-//! Where usage is counted: in this process's memory, or in Redis with a copy in memory.
+//! The stores that count usage: a table in this process's memory, and Redis for limits that several nodes share.
 //!
-//! Either store takes a claim all or nothing, and gives a [`Receipt`] with which the charge can be amended later.
+//! A node that uses Redis keeps the table too, as a replica to decide from during an outage. Either store takes a claim
+//! all or nothing, and returns a [`Receipt`] with which the charge can be amended later.
 
 mod amend;
 mod counters;

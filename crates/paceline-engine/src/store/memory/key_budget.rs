@@ -1,14 +1,17 @@
-//! Who may add a key when the table is full.
+//! Admission control for new keys, which bounds the table's memory.
+//!
+//! Evicting a live key would reset its limits, so a full table refuses new keys instead. The budget counts the keys of
+//! each owner, so that the owners with the most keys are refused first. [`has_room`] has the rule.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use paceline_core::claim::{Owner, has_room};
 
-/// Owners that share a slot share its fate, which at this size is rare.
+/// The number of per-owner counts. Owners that hash to the same slot share one count, which is rare at this size.
 const SLOTS: usize = 1 << 14;
 
-/// Counts the keys of proven owners. The others are bounded by eviction, in each shard.
+/// Counts the keys of proven owners. Each shard bounds the keys of unproven owners itself, by eviction.
 pub(super) struct KeyBudget {
     max: AtomicUsize,
     total: AtomicUsize,
@@ -32,6 +35,8 @@ impl KeyBudget {
         has_room(self.max.load(Relaxed), self.total.load(Relaxed), self.count_of(owner).load(Relaxed) as usize, keys)
     }
 
+    /// Counts `keys` new keys if there is room, and returns whether they may be inserted. An unproven owner's always
+    /// may.
     pub fn try_add(&self, owner: Owner, keys: usize) -> bool {
         let fits = self.has_room(owner, keys);
         if fits {
@@ -40,6 +45,7 @@ impl KeyBudget {
         fits || !owner.proven
     }
 
+    /// Counts `keys` new keys, even past the bound.
     pub fn add(&self, owner: Owner, keys: usize) {
         if owner.proven {
             self.total.fetch_add(keys, Relaxed);
@@ -47,6 +53,7 @@ impl KeyBudget {
         }
     }
 
+    /// Stops counting one key.
     pub fn remove(&self, owner: Owner) {
         if owner.proven {
             self.total.fetch_sub(1, Relaxed);

@@ -1,4 +1,8 @@
-//! Counters in memory: a sharded table with one entry for all of a key's limits.
+//! The counters in memory, kept in a hash table with lock striping.
+//!
+//! Every enforced request passes through this table, so it is split into shards that each have their own lock, and one
+//! entry holds all of a key's limits. A claim holds the locks of all its keys while it is checked and charged, which
+//! makes the claim atomic. Locks are taken in ascending order, so claims cannot deadlock.
 
 mod key_budget;
 mod persistence;
@@ -27,28 +31,31 @@ use smallvec::SmallVec;
 
 use crate::Clock;
 
-/// Enough that growing, sweeping or saving one shard of five million keys holds its lock for about a millisecond.
+/// The number of shards. With five million keys in the table, growing, sweeping or saving one shard holds its lock for
+/// about a millisecond.
 pub const SHARDS: usize = 256;
 
-/// How many keys one [`Memory::sweep`] looks at.
+/// The number of keys after which one [`Memory::sweep`] starts no further shard.
 const SWEEP_BUDGET: usize = 400_000;
 
-/// The table.
+/// The sharded table of counters.
 pub struct Memory {
     shards: Box<[PaddedShard; SHARDS]>,
     hasher: KeyHasher,
     key_budget: KeyBudget,
+    /// The policy's refill rates, which keep a bucket from being swept early after its rate is lowered.
     refills: RwLock<Refills>,
     clock: Clock,
+    /// The shard at which the next sweep resumes, modulo [`SHARDS`].
     next_to_sweep: AtomicUsize,
 }
 
-/// Keeps two shards' locks off one cache line.
+/// A shard that is aligned so that no two locks share a cache line, which prevents false sharing.
 #[derive(Default)]
 #[repr(align(128))]
 struct PaddedShard(Mutex<Shard>);
 
-/// Seeded at random, because callers choose the keys.
+/// The hasher for keys. Callers choose the keys, so it is seeded at random against hash flooding.
 #[derive(Default)]
 struct KeyHasher(ahash::RandomState);
 
@@ -62,7 +69,7 @@ impl KeyHasher {
     }
 }
 
-/// From the middle of the hash: the table inside the shard uses both of its ends.
+/// Picks a shard by the middle bits of the hash, because the shard's own hash table uses the high and the low bits.
 #[inline]
 fn shard_of(hash: u64) -> usize {
     (hash >> 40) as usize % SHARDS
@@ -71,23 +78,29 @@ fn shard_of(hash: u64) -> usize {
 impl Memory {
     pub(super) fn new(max_keys: usize, clock: Clock) -> Arc<Self> {
         let shards = Box::new(std::array::from_fn(|_| PaddedShard::default()));
-        let (hasher, key_budget, refills) = (KeyHasher::default(), KeyBudget::new(max_keys), RwLock::default());
-        let memory = Arc::new(Self { shards, hasher, key_budget, refills, clock, next_to_sweep: 0.into() });
+        let memory = Arc::new(Self {
+            shards,
+            hasher: KeyHasher::default(),
+            key_budget: KeyBudget::new(max_keys),
+            refills: RwLock::default(),
+            clock,
+            next_to_sweep: 0.into(),
+        });
         sweeper::register(&memory);
         memory
     }
 
-    /// The clock that it counts by.
+    /// Returns the clock that the counters use.
     pub fn clock(&self) -> &Clock {
         &self.clock
     }
 
-    /// How many keys it holds.
+    /// Returns the number of keys in the table.
     pub fn keys(&self) -> usize {
         self.shards.iter().map(|shard| shard.0.lock().entries.len()).sum()
     }
 
-    /// Takes a policy's bound on keys, and its rates of refill. The keys that it already holds stay.
+    /// Applies a policy's bound on keys and its refill rates. Existing keys stay, even if they exceed the new bound.
     pub fn set_policy(&self, policy: &Policy) {
         self.key_budget.set_max(policy.server.max_keys);
         *self.refills.write() = Refills::of(policy);
@@ -98,9 +111,10 @@ impl Memory {
         self.shards[shard_of(hash)].0.lock()
     }
 
-    /// Takes a claim's `parts`, and describes what it has charged in `charges`, if they are wanted.
+    /// Takes a claim's `parts`, all or nothing, and records the charges in `charges` if that is given.
     ///
-    /// Nearly every claim has one part, on a key that is known. That case needs no lists, and runs in registers.
+    /// Nearly every claim has one part, on a key that is already in the table. That fast path is inlined, builds no
+    /// lists, and keeps its decision in registers.
     #[inline(always)]
     pub(super) fn take<'p, K: AsRef<str>>(
         &self,
@@ -120,7 +134,8 @@ impl Memory {
                 return checked.decision;
             }
         }
-        // Field by field: returned whole, it would put the decision above in memory too, at a fifth of its time.
+        // The result is copied field by field. Returning it whole would force the fast path's decision out of registers
+        // and into memory too, which costs a fifth of that path's time.
         let Decision { refused, limit_status, wait, shadowed } = self.take_general(owner, parts, charges);
         let limit_status = limit_status.map(|LimitStatus { limit_set, index, remaining, reset }| LimitStatus {
             limit_set,
@@ -131,6 +146,7 @@ impl Memory {
         Decision { refused, limit_status, wait, shadowed }
     }
 
+    /// Takes any claim, including one that has several parts or a new key. It checks every part before it charges any.
     #[inline(never)]
     fn take_general<'p, K: AsRef<str>>(
         &self,
@@ -141,15 +157,16 @@ impl Memory {
         let hash = |part: &Part<K>| self.hasher.hash(part.limit_set.id, part.key.as_ref());
         let hashes: SmallVec<[u64; 4]> = parts.iter().map(hash).collect();
         let mut shards: SmallVec<[usize; 4]> = hashes.iter().copied().map(shard_of).collect();
-        // Always in one order, so that two claims cannot deadlock.
+        // Shards are always locked in ascending order, so that two claims cannot deadlock.
         shards.sort_unstable();
         shards.dedup();
         let lock_of = |index: usize| shards.partition_point(|&shard| shard < shard_of(hashes[index]));
         let mut locks: SmallVec<[_; 4]> = shards.iter().map(|&shard| self.shards[shard].0.lock()).collect();
         let now = locks.iter().fold(self.clock.now(), |now, shard| now.not_before(shard.latest));
 
-        let (mut decision, mut known, mut new) =
-            (Decision::default(), SmallVec::<[_; 4]>::new(), SmallVec::<[_; 2]>::new());
+        let mut decision = Decision::default();
+        let mut known = SmallVec::<[_; 4]>::new();
+        let mut new = SmallVec::<[_; 2]>::new();
         for (index, part @ Part { limit_set, key, .. }) in parts.iter().enumerate() {
             let shard = &mut *locks[lock_of(index)];
             shard.latest = now.mono;
@@ -165,6 +182,7 @@ impl Memory {
         if decision.refused {
             new.clear();
         } else if !new.is_empty() && !self.key_budget.try_add(owner, new.len()) {
+            // A shadow quota never refuses a claim, so without room its new keys go uncounted.
             if new.iter().any(|(index, _)| !parts[*index].limit_set.shadow) {
                 return Decision::no_room();
             }
@@ -175,7 +193,7 @@ impl Memory {
         for (index, position) in known {
             checked.apply(index, &parts[index], &mut locks[lock_of(index)], position, &self.key_budget);
         }
-        // Last, because adding an entry may evict another and move a third.
+        // New entries come last, because an insertion may evict an entry and so invalidate the positions in `known`.
         for (index, entry) in new {
             let shard = &mut *locks[lock_of(index)];
             let position = shard.insert(hashes[index], entry, &self.hasher);
@@ -205,33 +223,37 @@ impl Memory {
             let full_at = shard.entries[position].usage.amend(charge, change, now);
             shard.mark_changed(position, full_at);
             if let Some(logged_at) = charge.logged_at() {
-                // The journal has the log from there on as it was before.
+                // The journal's copy of the sliding log is stale from this charge on, so that part is saved again.
                 shard.saved_at = shard.saved_at.min(logged_at);
             }
         }
     }
 
+    /// Calls `act` with the locked shard and the position of a key's entry, if the table has the key.
     fn with_entry(&self, quota: QuotaId, key: &str, act: impl FnOnce(&mut Shard, usize)) {
         let hash = self.hasher.hash(quota, key);
         let mut shard = self.lock(hash);
-        if let Some(entry) = shard.find(hash, quota, key) {
-            act(&mut shard, entry);
+        if let Some(position) = shard.find(hash, quota, key) {
+            act(&mut shard, position);
         }
     }
 
+    /// Releases `cost` units that a key had in flight.
     pub(super) fn release(&self, quota: QuotaId, key: &str, cost: u32) {
-        self.with_entry(quota, key, |shard, entry| shard.entries[entry].usage.release(cost));
+        self.with_entry(quota, key, |shard, position| shard.entries[position].usage.release(cost));
     }
 
-    /// Moves a claim's counters out of reach of eviction, now that its credential has proved good.
+    /// Protects a claim's counters from eviction, now that the upstream has accepted the claim's credential.
     pub fn vouch(&self, claim: &Claim) {
         let owner = Owner { proven: true, ..claim.owner };
         for part in &claim.parts {
-            self.with_entry(part.limit_set.id, &part.key, |shard, entry| shard.promote(entry, owner, &self.key_budget));
+            self.with_entry(part.limit_set.id, &part.key, |shard, position| {
+                shard.promote(position, owner, &self.key_budget)
+            });
         }
     }
 
-    /// Copies of up to `limit` of the keys that `wanted` picks.
+    /// Returns the quota, the key and a copy of the usage for up to `limit` of the keys that `wanted` selects.
     pub fn find(&self, wanted: impl Fn(QuotaId, &str) -> bool, limit: usize) -> Vec<(QuotaId, CompactString, Usage)> {
         let mut found = Vec::new();
         for shard in self.shards.iter() {
@@ -243,7 +265,7 @@ impl Memory {
         found
     }
 
-    /// Forgets the usage of the keys that `wanted` picks.
+    /// Clears the usage of the keys that `wanted` selects, apart from their units in flight.
     pub fn reset(&self, wanted: impl Fn(QuotaId, &str) -> bool) {
         for shard in self.shards.iter() {
             let shard = &mut *shard.0.lock();
@@ -258,9 +280,11 @@ impl Memory {
         }
     }
 
-    /// Drops the keys that are whole again, from as many shards as one short run allows.
+    /// Removes the keys whose counters are full again. One call does a bounded amount of work, and the next call
+    /// resumes at the following shard.
     pub fn sweep(&self) {
-        let (now, mut seen) = (self.clock.now().mono, 0);
+        let now = self.clock.now().mono;
+        let mut seen = 0;
         for _ in 0..SHARDS {
             let mut shard = self.shards[self.next_to_sweep.fetch_add(1, Relaxed) % SHARDS].0.lock();
             seen += shard.entries.len();
@@ -281,7 +305,7 @@ struct CheckedClaim<'p, 'c> {
 }
 
 impl<'p> CheckedClaim<'p, '_> {
-    /// Applies the decision to the entry at `place`, which is that of the claim's part number `index`.
+    /// Applies the decision to the entry at `position`, which belongs to the claim's part number `index`.
     #[inline(always)]
     fn apply<K>(
         &mut self,
@@ -303,7 +327,7 @@ impl<'p> CheckedClaim<'p, '_> {
                 shard.promote(position, self.owner, key_budget);
             }
         } else if !self.decision.can_never_fit() {
-            // After a limit is lowered, the wait outlasts the time at which the key was to be whole.
+            // After a limit is lowered, the wait can outlast the entry's `full_at`, and a sweep must not end it early.
             entry.keep_until(self.now.mono + self.decision.wait);
         }
     }

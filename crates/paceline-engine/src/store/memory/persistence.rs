@@ -1,4 +1,7 @@
-//! Handing the table to a journal, a shard at a time, and taking it back.
+//! Saves the table to a journal and restores it, so that usage survives a restart.
+//!
+//! Saving is incremental: each shard tracks its dirty entries, and only one shard is locked at a time. Replaying the
+//! saved changes in order rebuilds the usage, apart from units in flight, which end with the process.
 
 use compact_str::CompactString;
 use paceline_core::claim::{Owner, QuotaId};
@@ -13,13 +16,16 @@ use super::{Entry, Memory};
 pub struct Saved {
     quota: QuotaId,
     key: CompactString,
+    /// The owner's `slot` and `proven`.
     owner: (u16, bool),
     full_at: Mono,
+    /// Whether this change replaces all that was saved for the key before.
     replaces: bool,
     counters: smallvec::SmallVec<[Counter; 2]>,
 }
 
 impl Saved {
+    /// Describes `entry` for a journal that already has its sliding windows' charges before `since`.
     fn of(entry: &Entry, since: Mono) -> Self {
         Self {
             quota: entry.quota,
@@ -33,26 +39,33 @@ impl Saved {
 }
 
 impl Memory {
-    /// What changed in a shard since the last call and, if asked, all that it holds at that same moment.
-    pub fn save(&self, shard: usize, everything: bool) -> (Vec<Saved>, Vec<Saved>) {
+    /// Returns a shard's changes since the last call, and a snapshot of the shard that is empty unless `with_snapshot`
+    /// is set. Both are taken under one lock. The first call turns the shard's dirty tracking on.
+    pub fn save(&self, shard: usize, with_snapshot: bool) -> (Vec<Saved>, Vec<Saved>) {
         let shard = &mut *self.shards[shard].0.lock();
         let mut changes = Vec::new();
         for position in shard.unsaved.replace(Vec::new()).unwrap_or_default() {
             if let Some(entry) = shard.entries.get_mut(position as usize).filter(|entry| entry.unsaved) {
                 changes.push(Saved::of(entry, shard.saved_at));
-                (entry.unsaved, entry.replaces_saved) = (false, false);
+                entry.unsaved = false;
+                entry.replaces_saved = false;
             }
         }
         shard.saved_at = shard.latest;
-        let all = shard.entries.iter().take_while(|_| everything).map(|entry| Saved::of(entry, Mono(0))).collect();
-        (changes, all)
+        let snapshot = if with_snapshot {
+            shard.entries.iter().map(|entry| Saved::of(entry, Mono(0))).collect()
+        } else {
+            Vec::new()
+        };
+        (changes, snapshot)
     }
 
-    /// Replays a change that was saved at `then`. `setback` is how far the date has been set back since.
+    /// Replays a change that was saved at `then`. `setback` is how far the wall clock has been set back since.
     pub fn restore(&self, saved: Saved, then: Now, setback: Span, now: Now) {
+        // Monotonic time has a new origin in each process, so saved times are translated by way of the wall clock.
         let offset = |clocks: Now| i128::from(clocks.wall.0) - i128::from(clocks.mono.0);
-        let by = offset(then) - offset(now) - i128::from(setback.0);
-        let shift = |time: Mono| Mono((i128::from(time.0) + by).clamp(0, u64::MAX.into()) as u64);
+        let correction = offset(then) - offset(now) - i128::from(setback.0);
+        let shift = |time: Mono| Mono((i128::from(time.0) + correction).clamp(0, u64::MAX.into()) as u64);
 
         let hash = self.hasher.hash(saved.quota, &saved.key);
         let owner = Owner { slot: saved.owner.0, proven: saved.owner.1 };
@@ -71,7 +84,9 @@ impl Memory {
         if saved.replaces {
             entry.usage.clear();
         }
-        saved.counters.iter().for_each(|counter| entry.usage.restore(counter, shift, now));
+        for counter in &saved.counters {
+            entry.usage.restore(counter, shift, now);
+        }
         entry.keep_until(shift(saved.full_at).max(entry.usage.last_window_end()));
     }
 }

@@ -1,4 +1,7 @@
-//! The table as one node's copy of a shared store, from which it decides while that is away.
+//! Uses the table as one node's replica of the counters in Redis.
+//!
+//! Every reply from Redis is copied into the table, so that during an outage the node can go on deciding from the usage
+//! that it last saw. After the outage, the resync reads the table to restore that usage in Redis.
 
 use compact_str::CompactString;
 use paceline_core::claim::{Claim, Owner, Part, QuotaId};
@@ -7,19 +10,25 @@ use paceline_core::time::{Mono, Span};
 
 use super::{Entry, Memory};
 
-pub(crate) type KeyUsage = (QuotaId, CompactString, Usage);
+/// A snapshot of one key's usage.
+pub(crate) struct KeyUsage {
+    pub quota: QuotaId,
+    pub key: CompactString,
+    pub usage: Usage,
+}
 
-/// Whether there is room for a claim's new keys.
+/// Whether the table has room for a claim's new keys. The variants are ordered from best to worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum KeyCapacity {
     Available,
-    /// Its credential is unproven, and the room for those is full.
+    /// The claim's credential is unproven, and a new key would evict another unproven key.
     ByEvicting,
+    /// The key budget refuses the claim's owner.
     Exhausted,
 }
 
 impl Memory {
-    /// The bound on this copy is also what bounds the store.
+    /// Checks for room for a claim's new keys. The replica's bound on keys also bounds the keys in Redis.
     pub(crate) fn capacity_for(&self, claim: &Claim) -> KeyCapacity {
         let capacity = |Part { limit_set, key, .. }: &Part| {
             let hash = self.hasher.hash(limit_set.id, key);
@@ -41,7 +50,8 @@ impl Memory {
             .unwrap_or(KeyCapacity::Available)
     }
 
-    /// Copies what the store has for one part of a claim, of which this node has just put `held` units in flight.
+    /// Copies the usage that Redis has `stored` for one part of a claim. The replica counts only this node's units in
+    /// flight, which grow by `in_flight`.
     pub(crate) fn replicate(
         &self,
         Part { limit_set, key, .. }: &Part,
@@ -51,7 +61,8 @@ impl Memory {
         now: Mono,
     ) {
         let resets = limit_set.limits.iter().zip(stored.counters()).map(|(limit, counter)| counter.reset(limit, now));
-        let (full_in, hash) = (resets.max().unwrap_or_default(), self.hasher.hash(limit_set.id, key));
+        let full_in = resets.max().unwrap_or_default();
+        let hash = self.hasher.hash(limit_set.id, key);
         let mut shard = self.lock(hash);
         let position = match shard.find(hash, limit_set.id, key) {
             Some(position) => position,
@@ -67,21 +78,23 @@ impl Memory {
         shard.mark_changed(position, now + full_in);
     }
 
-    /// One shard's keys as they are now.
+    /// Returns the current usage of every key in one shard.
     pub(crate) fn snapshot_shard(&self, shard: usize) -> Vec<KeyUsage> {
         let now = self.clock.now().mono;
         self.shards[shard].0.lock().entries.iter().map(|entry| snapshot(entry, now)).collect()
     }
 
-    /// One key as it is now.
+    /// Returns the current usage of one key, if the table has the key.
     pub(crate) fn snapshot_key(&self, quota: QuotaId, key: &str) -> Option<KeyUsage> {
-        let (hash, now) = (self.hasher.hash(quota, key), self.clock.now().mono);
+        let hash = self.hasher.hash(quota, key);
+        let now = self.clock.now().mono;
         let shard = self.lock(hash);
-        Some(snapshot(&shard.entries[shard.find(hash, quota, key)?], now))
+        let position = shard.find(hash, quota, key)?;
+        Some(snapshot(&shard.entries[position], now))
     }
 }
 
 fn snapshot(entry: &Entry, now: Mono) -> KeyUsage {
     let usage = entry.usage.counters().iter().map(|counter: &Counter| counter.without_expired(now)).collect();
-    (entry.quota, entry.key.clone(), usage)
+    KeyUsage { quota: entry.quota, key: entry.key.clone(), usage }
 }

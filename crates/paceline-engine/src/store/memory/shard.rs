@@ -1,7 +1,8 @@
-//! One lock's worth of keys.
+//! One shard of the table: the keys that share a lock.
 //!
-//! Entries lie side by side, and the hash table holds only their places. Its empty buckets then cost four bytes each
-//! instead of a whole entry, and sweeping reads memory in order.
+//! The layout is that of an index map. Entries are stored contiguously in a vector, and the hash table holds only their
+//! positions. An empty bucket then costs four bytes instead of a whole entry, and a sweep reads memory sequentially. A
+//! removal moves the last entry into the gap, so a position is valid only until the next removal.
 
 use compact_str::CompactString;
 use hashbrown::HashTable;
@@ -11,21 +12,25 @@ use paceline_core::time::{Mono, Span};
 
 use super::{KeyBudget, KeyHasher, Memory};
 
-/// The keys of unproven credentials in one shard: about 130,000 in all, or 20 MB.
+/// The cap on the keys of unproven credentials in one shard. All shards together hold about 130,000, or 20 MB.
 const MAX_UNPROVEN: usize = 512;
 
+/// The counters of one key under one quota.
 pub(super) struct Entry {
     pub key: CompactString,
     pub usage: Usage,
     pub quota: QuotaId,
-    /// The second by which all its counters are whole again.
+    /// The monotonic second by which all of the counters are full again. The entry is not swept before then.
     full_at: u32,
     pub owner: Owner,
+    /// The dirty flag, which is set if the entry has changed since it was last saved.
     pub unsaved: bool,
-    /// Whether what was saved before no longer counts.
+    /// Whether the next save must replace the key's earlier records in the journal, because the key is new or was
+    /// reset.
     pub replaces_saved: bool,
 }
 
+// An entry's size decides the memory that each key costs.
 const _: () = assert!(size_of::<Entry>() <= 88);
 
 impl Entry {
@@ -37,6 +42,7 @@ impl Entry {
         Mono(0) + Span::secs(self.full_at.into())
     }
 
+    /// Keeps the entry from being swept before `time`.
     #[inline]
     pub fn keep_until(&mut self, time: Mono) {
         self.full_at = self.full_at.max((time - Mono(0)).ceil_secs().try_into().unwrap_or(u32::MAX));
@@ -45,24 +51,30 @@ impl Entry {
 
 #[derive(Default)]
 pub(super) struct Shard {
+    /// The position in `entries` of each key.
     index: HashTable<u32>,
     pub entries: Vec<Entry>,
-    /// No decision here is made at an earlier time.
+    /// The latest time that the shard has seen. No decision uses an earlier time, so counters never go back in time.
     pub latest: Mono,
-    /// The places of the entries that changed since `saved_at`, if anyone saves them. Some may be stale.
+    /// The positions of the dirty entries, or `None` if the table is not being saved. Removals leave stale positions.
     pub unsaved: Option<Vec<u32>>,
+    /// The time up to which the journal has the charges of this shard's sliding windows.
     pub saved_at: Mono,
+    /// The number of entries whose owner is unproven.
     unproven: usize,
+    /// The position at which round-robin eviction resumes.
     next_victim: usize,
 }
 
 impl Shard {
+    /// Returns the position of a key's entry.
     #[inline(always)]
     pub fn find(&self, hash: u64, quota: QuotaId, key: &str) -> Option<usize> {
         let matches = |entry: &Entry| entry.quota == quota && same_key(entry.key.as_bytes(), key.as_bytes());
         self.index.find(hash, |&position| matches(&self.entries[position as usize])).map(|&position| position as usize)
     }
 
+    /// Marks an entry dirty, and keeps it until `full_at` at least.
     #[inline(always)]
     pub fn mark_changed(&mut self, position: usize, full_at: Mono) {
         let entry = &mut self.entries[position];
@@ -74,7 +86,7 @@ impl Shard {
         }
     }
 
-    /// Hands an unproven entry to a proven owner, if there is room.
+    /// Transfers an unproven entry to a proven owner, which makes it safe from eviction, if the key budget allows.
     pub fn promote(&mut self, position: usize, owner: Owner, key_budget: &KeyBudget) {
         if owner.proven && !self.entries[position].owner.proven && key_budget.try_add(owner, 1) {
             self.entries[position].owner = owner;
@@ -83,11 +95,12 @@ impl Shard {
         }
     }
 
-    /// Whether another unproven key would evict one.
+    /// Returns whether inserting another unproven key would cause an eviction.
     pub fn is_at_unproven_cap(&self) -> bool {
         self.unproven >= MAX_UNPROVEN
     }
 
+    /// Inserts an entry and returns its position. This may evict an unproven entry, and so move another entry.
     pub fn insert(&mut self, hash: u64, mut entry: Entry, hasher: &KeyHasher) -> usize {
         entry.replaces_saved = self.unsaved.is_some();
         if !entry.owner.proven {
@@ -102,6 +115,7 @@ impl Shard {
         position
     }
 
+    /// Evicts the next unproven entry that has no units in flight, if there is such an entry.
     fn evict_unproven(&mut self, hasher: &KeyHasher) {
         let count = self.entries.len();
         let mut positions = (0..count).map(|step| (self.next_victim + step) % count);
@@ -112,8 +126,10 @@ impl Shard {
         }
     }
 
+    /// Removes an entry, and moves the last entry into its position.
     fn remove(&mut self, position: usize, hasher: &KeyHasher) -> Entry {
-        let (position, last) = (position as u32, self.entries.len() as u32 - 1);
+        let position = position as u32;
+        let last = self.entries.len() as u32 - 1;
         if let Ok(found) = self.index.find_entry(hash_at(&self.entries, position, hasher), |&other| other == position) {
             found.remove();
         }
@@ -128,9 +144,12 @@ impl Shard {
         entry
     }
 
+    /// Removes the entries whose counters are full again, and frees spare capacity. An entry stays while it has units
+    /// in flight, or while the journal has yet to learn that its earlier records are void.
     pub fn sweep(&mut self, now: Mono, Memory { hasher, key_budget, refills, .. }: &Memory) {
         self.latest = self.latest.max(now);
         let refills = refills.read();
+        // The loop runs backwards, so that a removal moves only an entry that has already been checked.
         for position in (0..self.entries.len()).rev() {
             let entry = &self.entries[position];
             let has_refilled = || refills.full_at(entry.quota, entry.usage.counters(), entry.full_at()) <= now;
@@ -145,12 +164,14 @@ impl Shard {
     }
 }
 
+/// Recomputes an entry's hash, which is not stored, to save memory.
 fn hash_at(entries: &[Entry], position: u32, hasher: &KeyHasher) -> u64 {
     let entry = &entries[position as usize];
     hasher.hash(entry.quota, &entry.key)
 }
 
-/// Most keys are 8 to 16 bytes long. Two overlapping words compare those sooner than a call to `memcmp` returns.
+/// Compares two keys. Most keys are 8 to 16 bytes long, and for those, comparing two overlapping words is faster than
+/// calling `memcmp`.
 #[inline(always)]
 fn same_key(a: &[u8], b: &[u8]) -> bool {
     let ends = |key: &[u8]| key.first_chunk::<8>().copied().zip(key.last_chunk::<8>().copied());

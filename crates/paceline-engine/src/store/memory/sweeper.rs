@@ -1,4 +1,7 @@
-//! One thread that sweeps every table in the process, so that memory falls back even when no request comes.
+//! The background thread that evicts idle keys.
+//!
+//! Evicting on access alone would never free the memory of keys that stop coming. One thread therefore sweeps every
+//! table in the process once a second. The registry holds weak references, so it keeps no table alive.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -7,9 +10,10 @@ use parking_lot::Mutex;
 
 use super::Memory;
 
-/// The thread runs for as long as this is not empty.
+/// The registry of tables to sweep. The thread runs for as long as the registry is not empty.
 static TABLES: Mutex<Vec<Weak<Memory>>> = Mutex::new(Vec::new());
 
+/// Adds a table to the registry, and starts the thread if it is not running.
 pub(super) fn register(table: &Arc<Memory>) {
     let mut tables = TABLES.lock();
     tables.push(Arc::downgrade(table));
@@ -29,6 +33,8 @@ fn run() {
             }
             tables.iter().filter_map(Weak::upgrade).collect()
         };
-        live.iter().for_each(|table| table.sweep());
+        for table in &live {
+            table.sweep();
+        }
     }
 }

@@ -1,4 +1,8 @@
-//! The store's thread: one round after another while it answers.
+//! The worker thread, which sends one batch after another to Redis.
+//!
+//! Only one batch is in flight at a time, and the jobs that arrive meanwhile form the next, so batches grow with the
+//! load. Equal claims in a batch are coalesced into one claim with a count. Any failure starts an outage, which lasts
+//! until `recovery.rs` has reconnected and resynced.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -10,68 +14,84 @@ use redis::{ErrorKind, RedisError, RedisResult};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::batch::{Batch, Waiter};
-use super::call::{CallHeader, ClockPair, ScriptCall, ScriptReply};
+use super::batch::{Batch, PendingCall, Waiter};
+use super::call::CallHeader;
 use super::change_feed::ChangeFeed;
+use super::clock_pair::ClockPair;
 use super::connection::{Connection, Script, with_timeout};
-use super::enforcing::{self, OwnedClaim};
+use super::enforcing;
 use super::inbox::Job;
 use super::leases::{LEASE, RENEW_EVERY};
 use super::names::KeyNames;
-use super::pacing::{SharedTurn, TurnRequest};
+use super::owned_claim::OwnedClaim;
+use super::pacing::TurnRequest;
+use super::reply::ScriptReply;
+use super::shared_turn::SharedTurn;
 use super::{ConnectError, StoreBuilder, StoreState};
 use crate::Clock;
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("counters.lua")));
 
-/// How often the bulletin is read, and how often a store that is away is tried.
+/// The interval between polls of the change feed, and between attempts to recover from an outage.
 const POLL_EVERY: Duration = Duration::from_millis(200);
+/// How long Redis keeps the limits that a node has learned.
 const LEARNED_LIMITS_TTL: Span = Span::secs(600);
 
 pub(super) struct BatchWorker {
     pub state: Arc<StoreState>,
+    /// This node's id in hexadecimal, as the scripts take it.
     node: String,
     pub clock: Clock,
+    /// The readings of this node's clock and the store's clock at the last poll.
     pub clocks: ClockPair,
     change_feed: ChangeFeed,
+    /// When the leases were last renewed.
     pub renewed_at: Mono,
 }
 
+/// Opens a connection. The file of certificate authorities is read again each time.
 pub(super) async fn connect(settings: &StoreBuilder) -> RedisResult<Connection> {
     let read = |path: &std::path::PathBuf| {
         std::fs::read(path).map_err(|error| std::io::Error::other(format!("cannot read {}: {error}", path.display())))
     };
-    Connection::open(&settings.url, settings.ca_file.as_ref().map(read).transpose()?.as_deref()).await
+    let authorities = settings.ca_file.as_ref().map(read).transpose()?;
+    Connection::open(&settings.url, authorities.as_deref()).await
 }
 
 impl BatchWorker {
+    /// Connects, and polls once, which checks the store's format and reads its clock.
     pub async fn start(settings: StoreBuilder) -> RedisResult<Self> {
         let connection = connect(&settings).await?;
         let names = KeyNames { name: settings.name.clone(), is_cluster: connection.is_cluster() };
-        let (clock, runtime) = (settings.clock.clone().unwrap_or_default(), tokio::runtime::Handle::current());
+        let clock = settings.clock.clone().unwrap_or_default();
         let node = fastrand::u64(1..1 << 48);
-        let (inbox, resync, leases, refusal_cache, subscribers) = Default::default();
         let state = StoreState {
             settings,
             node,
             names,
-            runtime,
+            runtime: tokio::runtime::Handle::current(),
             connection: connection.into(),
-            inbox,
+            inbox: Default::default(),
             amendments: Default::default(),
-            resync,
-            leases,
-            refusal_cache,
-            subscribers,
+            resync: Default::default(),
+            leases: Default::default(),
+            refusal_cache: Default::default(),
+            subscribers: Default::default(),
         };
-        let (clocks, change_feed, renewed_at) = Default::default();
-        let node = format!("{node:016x}");
-        let mut batch_worker = Self { state: state.into(), node, clock, clocks, change_feed, renewed_at };
+        let mut batch_worker = Self {
+            state: state.into(),
+            node: format!("{node:016x}"),
+            clock,
+            clocks: ClockPair::default(),
+            change_feed: ChangeFeed::default(),
+            renewed_at: Mono(0),
+        };
         batch_worker.poll().await?;
         batch_worker.state.inbox.set_open(true);
         Ok(batch_worker)
     }
 
+    /// Serves jobs, and recovers from each outage, until the store is dropped.
     pub async fn run(mut self) {
         while let Err(error) = self.serve().await {
             let meanwhile =
@@ -81,26 +101,30 @@ impl BatchWorker {
                 "the shared counters are away; {meanwhile}"
             );
             self.state.inbox.set_open(false);
-            while !self.state.inbox.is_closed() && self.recover().await.is_err() {
+            while !self.state.inbox.is_shut_down() && self.recover().await.is_err() {
                 sleep(POLL_EVERY).await;
             }
             tracing::info!("the shared counters are back");
         }
     }
 
-    /// Until the store is closed, or fails.
+    /// Sends batches and polls the change feed, until the store is dropped or a call fails.
     async fn serve(&mut self) -> RedisResult<()> {
-        let (state, mut poll_at) = (self.state.clone(), Instant::now() + POLL_EVERY);
-        while !state.inbox.is_closed() {
+        let state = self.state.clone();
+        let mut poll_at = Instant::now() + POLL_EVERY;
+        while !state.inbox.is_shut_down() {
             _ = timeout_at(poll_at, state.inbox.notify.notified()).await;
             let (batch, publishers) = self.build_batch(state.inbox.take());
             self.send(batch, state.settings.timeout).await?;
             if poll_at <= Instant::now() || !publishers.is_empty() {
                 poll_at = Instant::now() + POLL_EVERY;
-                if self.poll().await? {
+                let has_lost_data = self.poll().await?;
+                if has_lost_data {
                     return Err((ErrorKind::Client, "the store has lost its data").into());
                 }
-                publishers.into_iter().for_each(|publisher| _ = publisher.send(()));
+                for publisher in publishers {
+                    _ = publisher.send(());
+                }
             }
         }
         Ok(())
@@ -110,7 +134,7 @@ impl BatchWorker {
         self.state.connection.lock().clone()
     }
 
-    /// Returns whether the store has lost its data.
+    /// Exchanges the change feed and reads the store's clock. Returns whether the store has lost its data.
     pub async fn poll(&mut self) -> RedisResult<bool> {
         let (wall, has_lost_data) = self.change_feed.exchange(&self.state, &self.connection(), &self.node).await?;
         let now = self.clock.now();
@@ -119,16 +143,24 @@ impl BatchWorker {
         Ok(has_lost_data)
     }
 
+    /// Builds a batch from `jobs`, the lease updates and the amendments. Also returns the callers that wait for an
+    /// exchange of the change feed.
     fn build_batch(&mut self, jobs: Vec<Job>) -> (Batch, Vec<oneshot::Sender<()>>) {
-        let (names, now, mut batch, mut publishers) =
-            (&self.state.names, self.clock.now().mono, Batch::default(), Vec::new());
+        let names = &self.state.names;
+        let now = self.clock.now().mono;
+        let mut batch = Batch::default();
+        let mut publishers = Vec::new();
+
         let renew = now - self.renewed_at >= RENEW_EVERY;
-        self.renewed_at = if renew { now } else { self.renewed_at };
+        if renew {
+            self.renewed_at = now;
+        }
         for (scope, units) in self.state.leases.take_updates(renew) {
-            batch.call_for(names, &scope).0.lease(names, &scope, units);
+            batch.call_for(names, &scope).lease(names, &scope, units);
         }
         self.add_amendments(&mut batch);
 
+        // Callers are grouped by their claim, and by whether the claim is to be charged or only refreshed.
         #[expect(clippy::mutable_key_type, reason = "a claim is hashed by its keys and limits, which are fixed")]
         let mut claims = HashMap::<(OwnedClaim, bool), Vec<_>>::default();
         for job in jobs {
@@ -138,68 +170,82 @@ impl BatchWorker {
                 Job::Refresh(claim, reply) => claims.entry((claim, false)).or_default().push(reply),
                 Job::Turn(request) if request.reply.is_closed() => {}
                 Job::Turn(request) => {
-                    let (call, waiting) = batch.call_for(names, &request.scopes[0]);
+                    let PendingCall { call, waiters } = batch.pending_call_for(names, &request.scopes[0]);
                     call.claim(names, &request.shape, &request.scopes, 1);
-                    waiting.push(Waiter::Turn(request));
+                    waiters.push(Waiter::Turn(request));
                 }
                 Job::Pause(scope, until) => {
-                    batch.call_for(names, &scope).0.pause(names, &scope, self.clocks.to_store(until))
+                    batch.call_for(names, &scope).pause(names, &scope, self.clocks.to_store(until));
                 }
-                Job::Hold(scope, hold) => batch.call_for(names, &scope).0.hold(names, &scope, hold, self.clocks),
+                Job::Hold(scope, hold) => batch.call_for(names, &scope).hold(names, &scope, hold, self.clocks),
                 Job::ShareLearned(scope, learned) => {
-                    batch.call_for(names, &scope).0.learned(names, &scope, &learned, LEARNED_LIMITS_TTL)
+                    batch.call_for(names, &scope).learned(names, &scope, &learned, LEARNED_LIMITS_TTL);
                 }
                 Job::Publish(reply) => publishers.push(reply),
             }
         }
-        for ((claim, takes), replies) in claims {
-            let (shape, scopes, count) = (claim.shape(), claim.scopes(), if takes { replies.len() } else { 0 });
+        for ((claim, is_charged), callers) in claims {
+            let shape = claim.shape();
+            let scopes = claim.scopes();
+            let count = if is_charged { callers.len() } else { 0 };
             self.state.resync.lock().note_enforced(&claim.counters, &claim.borrowed());
-            let (call, waiting) = batch.call_for(names, &scopes[0]);
+            let PendingCall { call, waiters } = batch.pending_call_for(names, &scopes[0]);
             call.claim(names, &shape, &scopes, count);
-            waiting.push(Waiter::Enforced(claim, shape, count, replies));
+            waiters.push(Waiter::Enforced { claim, shape, count, callers });
         }
         (batch, publishers)
     }
 
-    /// The script makes a call's amendments before it takes that call's claims.
+    /// Moves the queued amendments into `batch`. The script applies a call's amendments before it takes the call's
+    /// claims.
     pub fn add_amendments(&self, batch: &mut Batch) {
         let names = &self.state.names;
         for amendment in std::mem::take(&mut *self.state.amendments.lock()) {
-            batch.call_for(names, &amendment.scope).0.amend(names, &amendment, self.clocks);
+            batch.call_for(names, &amendment.scope).amend(names, &amendment, self.clocks);
         }
     }
 
-    /// Makes the calls side by side, and answers those who wait for each as it returns.
+    /// Runs the batch's calls concurrently, and answers each call's waiters as soon as that call returns.
     pub async fn send(&self, batch: Batch, timeout: Duration) -> RedisResult<()> {
-        let (now, connection) = (self.clock.now(), self.connection());
+        let now = self.clock.now();
+        let connection = self.connection();
         let header = CallHeader {
             node: &self.node,
             lease: LEASE,
             deadline: self.clocks.to_store(now.mono + timeout.into()),
             now: self.state.settings.clock.as_ref().map(|_| now.wall),
         };
-        let make = async |(call, waiting): (ScriptCall, Vec<Waiter>)| {
+        let run_call = async |PendingCall { call, waiters }: PendingCall| -> RedisResult<()> {
+            let too_late = || RedisError::from((ErrorKind::Client, "a call reached the store too late"));
             let (keys, argument) = call.finish(&header);
             let values = with_timeout(timeout, connection.run(&SCRIPT, &keys, &argument)).await?;
-            let reply = ScriptReply::new(values, self.clock.now().mono);
-            let answered =
-                reply.and_then(|mut reply| waiting.into_iter().try_for_each(|waiter| self.answer(waiter, &mut reply)));
-            answered.ok_or_else(|| RedisError::from((ErrorKind::Client, "a call reached the store too late")))
+            let mut reply = ScriptReply::new(values, self.clock.now().mono).ok_or_else(too_late)?;
+            for waiter in waiters {
+                self.answer(waiter, &mut reply).ok_or_else(too_late)?;
+            }
+            Ok(())
         };
-        join_all(batch.0.into_values().flatten().map(make)).await.into_iter().collect()
+        join_all(batch.into_calls().map(run_call)).await.into_iter().collect()
     }
 
-    fn answer(&self, waiting: Waiter, reply: &mut ScriptReply) -> Option<()> {
-        match waiting {
-            Waiter::Enforced(claim, shape, count, callers) => {
-                let outcome = enforcing::decide(&self.state, claim, count, reply.next_result(&shape)?);
-                callers.into_iter().zip(outcome).for_each(|(caller, outcome)| _ = caller.send(outcome));
+    /// Answers a waiter from the next result in `reply`, or returns `None` if the reply is malformed. If a caller has
+    /// gone, its answer is dropped here, which refunds the charge.
+    fn answer(&self, waiter: Waiter, reply: &mut ScriptReply) -> Option<()> {
+        match waiter {
+            Waiter::Enforced { claim, shape, count, callers } => {
+                let outcomes = enforcing::decide(&self.state, claim, count, reply.next_result(&shape)?);
+                for (caller, outcome) in callers.into_iter().zip(outcomes) {
+                    _ = caller.send(outcome);
+                }
             }
             Waiter::Turn(TurnRequest { shape, scopes, reply: caller }) => {
-                let found = reply.next_result(&shape)?;
-                let turn = (found.admitted > 0).then(|| SharedTurn::charged(&self.state, &shape, scopes, &found));
-                _ = caller.send((found, turn));
+                let result = reply.next_result(&shape)?;
+                let turn = if result.admitted > 0 {
+                    Some(SharedTurn::charged(&self.state, &shape, scopes, &result))
+                } else {
+                    None
+                };
+                _ = caller.send((result, turn));
             }
         }
         Some(())

@@ -1,149 +1,88 @@
-//! One call of `counters.lua`: writing its argument, and reading its reply.
+//! Builds one call of `counters.lua`: its list of keys and its JSON argument.
+//!
+//! A call carries many operations, so keys and claim shapes are interned, and operations refer to them by index. The
+//! script reads most operations as positional arrays, so the order of their elements must match `counters.lua`.
+//! `reply.rs` parses the reply.
 
 use ahash::HashMap;
-use paceline_core::limit::{Algorithm, Counter, Limit, Log, MAX_DEBT, Usage};
+use paceline_core::limit::{Counter, Limit, MAX_DEBT};
 use paceline_core::schedule::LearnedLimits;
-use paceline_core::time::{Mono, Now, Span, Wall};
-use redis::Value;
-use serde_json::json;
-use smallvec::SmallVec;
+use paceline_core::time::{Span, Wall};
+use serde_json::{Value, json};
 
 use super::amendments::{Amendment, AmendmentTarget};
-use super::fairness::{HoldRequest, StoredHold};
+use super::claim_shape::{ClaimShape, PAUSE, SLIDING, SPACING, kind_of, or_false, record_shape};
+use super::clock_pair::ClockPair;
+use super::fairness::HoldRequest;
 use super::names::{KeyKind, KeyNames, Scope};
 
-/// Lua can spread about 8,000 values over a command, and other clients wait while a script runs.
+/// The number of keys at which a call is full. Lua can unpack only about 8,000 values into one command, and Redis
+/// blocks its other clients while a script runs.
 const MAX_KEYS: usize = 1_000;
 
-/// A sliding window is handed back in so many steps, each dated by its last charge.
-const STEPS: u64 = 32;
+/// A resync summarises a sliding window in about this many steps, each dated by its last charge.
+const RESYNC_STEPS: u64 = 32;
 
-const BUCKET: u32 = 1;
-const WINDOW: u32 = 2;
-const SPACING: u32 = 3;
-const SLIDING: u32 = 4;
-const IN_FLIGHT: u32 = 5;
-const PAUSE: u32 = 6;
-const HOLD: u32 = 7;
-const HOLD_REQUEST: u32 = 8 + HOLD;
-
-/// All of a claim but its keys. Claims of one form cost the script only their keys.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct ClaimShape {
-    /// For a paced claim, how far ahead its turn may be.
-    pub horizon: Option<Span>,
-    /// For a paced claim, the longest that a pause of its scopes may last from now.
-    pub max_pause: Span,
-    /// The longest that its counters are kept, if not until they are whole.
-    pub max_ttl: Option<Span>,
-    pub parts: SmallVec<[PartShape; 2]>,
-}
-
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub(super) struct PartShape {
-    pub cost: u32,
-    pub shadow: bool,
-    /// For a paced claim, the nanoseconds from one unit to the next.
-    pub interval: Option<u64>,
-    /// See `SharedGates` for these two.
-    pub unit_turn: Span,
-    pub limits: SmallVec<[(Limit, Span); 2]>,
-}
-
-impl PartShape {
-    pub fn counts_in_flight(&self) -> bool {
-        self.limits.iter().any(|(limit, _)| limit.algorithm() == Algorithm::InFlight)
-    }
-
-    fn keys(&self) -> impl Iterator<Item = KeyKind> {
-        let own = self.limits.iter().filter_map(|(limit, _)| match kind_of(limit) {
-            SLIDING => Some(KeyKind::Log { seconds: limit.seconds() }),
-            IN_FLIGHT => Some(KeyKind::Leases),
-            _ => None,
-        });
-        [KeyKind::Counters].into_iter().chain(own).chain(self.interval.map(|_| KeyKind::LearnedLimits))
-    }
-
-    /// A limit's `field` is its place in the unpacked string, or among the part's keys.
-    fn json(&self) -> serde_json::Value {
-        let mut shapes = if self.interval.is_some() { vec![SPACING, PAUSE, HOLD, HOLD_REQUEST] } else { Vec::new() };
-        let mut limits =
-            Vec::from_iter(self.interval.map(|nanos| json!({ "kind": SPACING, "field": 3, "extra": nanos })));
-        let mut own_keys = 0;
-        for (limit, extra) in &self.limits {
-            let (kind, period) = (kind_of(limit), Span::from(limit.period()));
-            let field = if kind < SLIDING {
-                shapes.push(8 * limit.seconds() + kind);
-                3 * shapes.len()
-            } else {
-                own_keys += 1;
-                own_keys
-            };
-            let (quantity, capacity) = (limit.quantity(), limit.burst());
-            limits.push(json!({
-                "kind": kind, "field": field, "period": period, "quantity": quantity, "capacity": capacity, "extra": extra,
-            }));
-        }
-        let (layout, size) = (format!("<I4{}", "I4dd".repeat(shapes.len())), 4 + 20 * shapes.len());
-        json!({
-            "cost": self.cost, "shadow": self.shadow, "limits": limits, "shapes": shapes, "layout": layout, "size": size,
-            "keys": self.keys().count(), "unit_turn": self.unit_turn,
-        })
-    }
-}
-
-fn kind_of(limit: &Limit) -> u32 {
-    match limit.algorithm() {
-        Algorithm::TokenBucket => BUCKET,
-        Algorithm::FixedWindow => WINDOW,
-        Algorithm::SlidingWindow => SLIDING,
-        _ => IN_FLIGHT,
-    }
-}
-
-/// cjson reads `null` as a value that is true.
-fn or_false(value: Option<u64>) -> serde_json::Value {
-    value.map_or(false.into(), Into::into)
-}
-
-/// One moment on this node's monotonic clock and, as its wall time, on the store's clock.
-#[derive(Clone, Copy, Default)]
-pub(super) struct ClockPair(pub Now);
-
-impl ClockPair {
-    pub fn to_store(self, time: Mono) -> Wall {
-        self.0.wall + (time - self.0.mono) - (self.0.mono - time)
-    }
-
-    pub fn to_local(self, time: u64) -> Mono {
-        if time == 0 { Mono(0) } else { self.0.mono + (Wall(time) - self.0.wall) - (self.0.wall - Wall(time)) }
-    }
-}
-
-/// What all calls of a round have in common.
+/// The fields that all calls of a batch have in common.
 pub(super) struct CallHeader<'h> {
     pub node: &'h str,
+    /// How long a lease lasts without renewal.
     pub lease: Span,
-    /// By the store's clock. After it, the script does nothing.
+    /// When the worker stops waiting, by the store's clock. A script that starts later does nothing.
     pub deadline: Wall,
-    /// The time of a manual clock.
+    /// The time of a manual clock, which replaces the store's clock in tests.
     pub now: Option<Wall>,
 }
 
-/// Times, each with a sliding window's units up to it.
-type Steps = Vec<(Wall, u64)>;
+/// Raises one record in a scope's string of counters. The head of `counters.lua` says what `a` and `b` hold.
+struct RaiseRecord {
+    key_index: usize,
+    record_shape: u32,
+    a: u64,
+    b: Wall,
+    full_at: Wall,
+    quantity: u32,
+}
 
+/// Raises a sliding window.
+struct RaiseLog {
+    key_index: usize,
+    period: Span,
+    /// Ascending times, each with the units in the window up to that time.
+    steps: Vec<(Wall, u64)>,
+}
+
+/// Places a hold, or releases the hold if `until` has passed.
+struct SetHold {
+    key_index: usize,
+    until: Wall,
+    since: Wall,
+    unit_turn: Span,
+}
+
+/// Stores a scope's learned limits.
+struct SetLearned {
+    key_index: usize,
+    json: String,
+    ttl: Span,
+}
+
+/// A call of the script that is being built.
 #[derive(Default)]
 pub(super) struct ScriptCall {
+    /// The index in `KEYS` of each key.
     keys: HashMap<String, usize>,
+    /// The index of each distinct claim shape.
     shapes: HashMap<ClaimShape, usize>,
+    /// A flat list that has, for each claim, the index of its shape, its count, and the indexes of its keys.
     claims: Vec<usize>,
-    amendments: Vec<serde_json::Value>,
+    amendments: Vec<Value>,
+    /// The index of each lease's key, with this node's units in flight.
     leases: Vec<(usize, u64)>,
-    raises: Vec<(usize, u32, u64, Wall, Wall, u32)>,
-    logs: Vec<(usize, Span, Steps)>,
-    holds: Vec<(usize, Wall, Wall, Span)>,
-    learned_limits: Vec<(usize, String, Span)>,
+    raises: Vec<RaiseRecord>,
+    logs: Vec<RaiseLog>,
+    holds: Vec<SetHold>,
+    learned_limits: Vec<SetLearned>,
 }
 
 impl ScriptCall {
@@ -151,15 +90,26 @@ impl ScriptCall {
         self.keys.len() >= MAX_KEYS
     }
 
-    /// Lua counts from 1.
+    /// Interns a key, and returns its index. Lua counts from 1.
     fn key_index(&mut self, key: String) -> usize {
         let next = self.keys.len() + 1;
         *self.keys.entry(key).or_insert(next)
     }
 
+    /// Interns a claim shape, and returns its index. Only a new shape is cloned.
+    fn shape_index(&mut self, shape: &ClaimShape) -> usize {
+        if let Some(&index) = self.shapes.get(shape) {
+            return index;
+        }
+        let index = self.shapes.len() + 1;
+        self.shapes.insert(shape.clone(), index);
+        index
+    }
+
+    /// Adds `count` equal claims. With a count of zero, the script reports the usage and charges nothing.
     pub fn claim(&mut self, names: &KeyNames, shape: &ClaimShape, scopes: &[Scope], count: usize) {
-        let (known, next) = (self.shapes.get(shape).copied(), self.shapes.len() + 1);
-        self.claims.extend([known.unwrap_or_else(|| *self.shapes.entry(shape.clone()).or_insert(next)), count]);
+        let shape_index = self.shape_index(shape);
+        self.claims.extend([shape_index, count]);
         for (part, scope) in shape.parts.iter().zip(scopes) {
             for kind in part.keys() {
                 let key_index = self.key_index(names.key(scope, kind));
@@ -168,198 +118,119 @@ impl ScriptCall {
         }
     }
 
-    /// `current` is how the clocks stand now, for a charge that the store did not make itself.
+    /// Adds an amendment. The `current` clock readings date a charge that was made locally during an outage.
     pub fn amend(&mut self, names: &KeyNames, amendment: &Amendment, current: ClockPair) {
         let Amendment { scope, target, expires, clocks, change } = amendment;
-        let (key, mut fields) = match target {
-            AmendmentTarget::Spacing(nanos) => {
-                (KeyKind::Counters, json!({ "kind": SPACING, "period": 0, "interval": nanos }))
-            }
-            AmendmentTarget::Limit(limit) => {
-                let kind = kind_of(limit);
-                let key = if kind == SLIDING { KeyKind::Log { seconds: limit.seconds() } } else { KeyKind::Counters };
-                let period = Span::from(limit.period());
-                (
-                    key,
-                    json!({ "kind": kind, "period": period, "quantity": limit.quantity(), "capacity": limit.burst() }),
-                )
-            }
+        let key_kind = match target {
+            AmendmentTarget::Limit(limit) if kind_of(limit) == SLIDING => KeyKind::Log { seconds: limit.seconds() },
+            _ => KeyKind::Counters,
         };
-        fields["key"] = self.key_index(names.key(scope, key)).into();
+        let mut fields = match target {
+            AmendmentTarget::Spacing(nanos) => json!({ "kind": SPACING, "period": 0, "interval": nanos }),
+            AmendmentTarget::Limit(limit) => json!({
+                "kind": kind_of(limit), "period": Span::from(limit.period()),
+                "quantity": limit.quantity(), "capacity": limit.burst(),
+            }),
+        };
+        fields["key"] = self.key_index(names.key(scope, key_kind)).into();
         fields["expires"] = clocks.unwrap_or(current).to_store(*expires).0.into();
         fields["change"] = (*change).into();
         self.amendments.push(fields);
     }
 
-    /// Says how many units this node has in flight.
+    /// Reports this node's total units in flight on a scope.
     pub fn lease(&mut self, names: &KeyNames, scope: &Scope, units: u64) {
         let key_index = self.key_index(names.key(scope, KeyKind::Leases));
         self.leases.push((key_index, units));
     }
 
+    /// Pauses a scope until `until` at least.
     pub fn pause(&mut self, names: &KeyNames, scope: &Scope, until: Wall) {
-        // `Retry-After` saturates, and the script has four bytes for a second.
+        // A huge `Retry-After` saturates, and the script stores the key's expiry in four bytes of seconds.
         let until = until.min(Wall(0) + Span::secs(u32::MAX.into()));
         let key_index = self.key_index(names.key(scope, KeyKind::Counters));
-        self.raises.push((key_index, PAUSE, 0, until, until, 0));
+        self.raises.push(RaiseRecord { key_index, record_shape: PAUSE, a: 0, b: until, full_at: until, quantity: 0 });
     }
 
+    /// Places or releases a hold on a scope.
     pub fn hold(&mut self, names: &KeyNames, scope: &Scope, hold: HoldRequest, clocks: ClockPair) {
         let key_index = self.key_index(names.key(scope, KeyKind::Counters));
         let until = hold.until.map_or(Wall(0), |until| clocks.to_store(until));
-        self.holds.push((key_index, until, hold.since, hold.unit_turn));
+        self.holds.push(SetHold { key_index, until, since: hold.since, unit_turn: hold.unit_turn });
     }
 
+    /// Stores the limits that this node has learned for a scope.
     pub fn learned(&mut self, names: &KeyNames, scope: &Scope, learned: &LearnedLimits, ttl: Span) {
         let key_index = self.key_index(names.key(scope, KeyKind::LearnedLimits));
-        self.learned_limits.push((key_index, json!(learned).to_string(), ttl));
+        self.learned_limits.push(SetLearned { key_index, json: json!(learned).to_string(), ttl });
     }
 
-    /// Makes the store hold at least what `counter` does.
-    pub fn raise(&mut self, names: &KeyNames, scope: &Scope, (limit, counter): (&Limit, &Counter), clocks: ClockPair) {
-        let (period, now) = (Span::from(limit.period()), clocks.0.mono);
-        let mut raise = |used, time, full_at| {
-            let (key_index, shape) =
-                (self.key_index(names.key(scope, KeyKind::Counters)), 8 * limit.seconds() + kind_of(limit));
-            self.raises.push((key_index, shape, used, time, clocks.to_store(full_at), limit.quantity()));
+    /// Raises a counter in Redis to at least the usage in `counter`.
+    pub fn raise(&mut self, names: &KeyNames, scope: &Scope, limit: &Limit, counter: &Counter, clocks: ClockPair) {
+        let period = Span::from(limit.period());
+        let now = clocks.0.mono;
+        let mut raise_record = |used, time, full_at| {
+            let key_index = self.key_index(names.key(scope, KeyKind::Counters));
+            self.raises.push(RaiseRecord {
+                key_index,
+                record_shape: record_shape(limit),
+                a: used,
+                b: time,
+                full_at: clocks.to_store(full_at),
+                quantity: limit.quantity(),
+            });
         };
         match *counter {
             Counter::Bucket { used: used @ 1.., at, .. } => {
-                raise(used, clocks.to_store(at), at + counter.reset(limit, now))
+                raise_record(used, clocks.to_store(at), at + counter.reset(limit, now));
             }
             Counter::Window { used: used @ 1.., ends, .. } if scope.is_paced => {
-                raise(used, clocks.to_store(ends), ends)
+                raise_record(used, clocks.to_store(ends), ends);
             }
-            // This node's clock aligned it during the outage, and the store's does from now on.
             Counter::Window { used: used @ 1.., ends, .. } => {
-                raise(used, Wall((clocks.to_store(ends).0 + period.0 / 2) / period.0 * period.0), ends)
+                // During the outage this node's clock aligned the window, so the end is rounded to the nearest boundary
+                // on the store's clock.
+                let aligned_end = Wall((clocks.to_store(ends).0 + period.0 / 2) / period.0 * period.0);
+                raise_record(used, aligned_end, ends);
             }
             Counter::Sliding { seconds, ref log } if log.used() > 0 => {
-                let steps = log.in_steps(Span(period.0 / STEPS).max(Span::SECOND));
+                let step_length = Span(period.0 / RESYNC_STEPS).max(Span::SECOND);
+                let steps = log.in_steps(step_length).map(|(at, used)| (clocks.to_store(at), used)).collect();
                 let key_index = self.key_index(names.key(scope, KeyKind::Log { seconds }));
-                self.logs.push((key_index, period, steps.map(|(at, used)| (clocks.to_store(at), used)).collect()));
+                self.logs.push(RaiseLog { key_index, period, steps });
             }
             _ => {}
         }
     }
 
-    /// The keys and the argument.
+    /// Returns the script's keys and its argument.
     pub fn finish(self, CallHeader { node, lease, deadline, now }: &CallHeader) -> (Vec<String>, String) {
-        let shape = |shape: ClaimShape| {
-            let (horizon, max_ttl) =
-                (or_false(shape.horizon.map(|span| span.0)), or_false(shape.max_ttl.map(|span| span.0)));
-            let parts: Vec<_> = shape.parts.iter().map(PartShape::json).collect();
-            json!({ "max_pause": shape.max_pause, "horizon": horizon, "brief": max_ttl, "parts": parts })
-        };
+        let shapes: Value = in_index_order(self.shapes).map(|shape| shape.json()).collect();
+        let raises: Value = self
+            .raises
+            .iter()
+            .map(|raise| json!([raise.key_index, raise.record_shape, raise.a, raise.b, raise.full_at, raise.quantity]))
+            .collect();
+        let logs: Value = self.logs.iter().map(|log| json!([log.key_index, log.period, log.steps])).collect();
+        let holds: Value =
+            self.holds.iter().map(|hold| json!([hold.key_index, hold.until, hold.since, hold.unit_turn])).collect();
+        let learned: Value =
+            self.learned_limits.iter().map(|learned| json!([learned.key_index, learned.json, learned.ttl])).collect();
+        // Keys expire by the real clock, which a manual clock does not follow, so tests keep keys for an hour longer.
+        let spare_millis = if now.is_some() { 3_600_000 } else { 0 };
         let argument = json!({
             "node": node, "lease": lease, "deadline": deadline, "now": or_false(now.map(|now| now.0)),
-            // Keys expire by the real clock, which a manual one does not keep up with.
-            "spare_millis": if now.is_some() { 3_600_000 } else { 0 },
-            "forms": in_order(self.shapes).map(shape).collect::<Vec<_>>(),
-            "claims": self.claims, "leases": self.leases, "raises": self.raises, "learned": self.learned_limits,
-            "amendments": self.amendments, "max_debt": MAX_DEBT, "logs": self.logs, "keeps": self.holds,
+            "spare_millis": spare_millis, "forms": shapes, "claims": self.claims, "leases": self.leases,
+            "raises": raises, "learned": learned, "amendments": self.amendments, "max_debt": MAX_DEBT,
+            "logs": logs, "keeps": holds,
         });
-        (in_order(self.keys).collect(), argument.to_string())
+        (in_index_order(self.keys).collect(), argument.to_string())
     }
 }
 
-fn in_order<T>(numbered: HashMap<T, usize>) -> impl Iterator<Item = T> {
-    let mut all = Vec::from_iter(numbered);
-    all.sort_unstable_by_key(|&(_, number)| number);
-    all.into_iter().map(|(item, _)| item)
-}
-
-/// What the script found for some equal claims, in this node's time.
-pub(super) struct ClaimResult {
-    /// How many of them it admitted.
-    pub admitted: usize,
-    /// When it decided them; for a paced claim, the time of its turn.
-    pub at: Now,
-    pub parts: SmallVec<[PartResult; 2]>,
-}
-
-#[derive(Default)]
-pub(super) struct PartResult {
-    /// Before they were charged.
-    pub usage: Usage,
-    pub next_turn: Mono,
-    pub paused_until: Mono,
-    pub hold: StoredHold,
-    /// With its stamp and its age.
-    pub learned: Option<(u64, Span, LearnedLimits)>,
-}
-
-pub(super) struct ScriptReply {
-    values: std::vec::IntoIter<Value>,
-    pub clocks: ClockPair,
-}
-
-impl ScriptReply {
-    /// `None` if the call came too late to be run.
-    pub fn new(values: Vec<Value>, received_at: Mono) -> Option<Self> {
-        let mut reply = Self { values: values.into_iter(), clocks: ClockPair::default() };
-        reply.clocks = ClockPair(Now { mono: received_at, wall: Wall(reply.number()?) });
-        Some(reply)
-    }
-
-    fn number(&mut self) -> Option<u64> {
-        if let Value::Int(number) = self.values.next()? { number.try_into().ok() } else { None }
-    }
-
-    fn bytes(&mut self) -> Option<Vec<u8>> {
-        if let Value::BulkString(bytes) = self.values.next()? { Some(bytes) } else { None }
-    }
-
-    /// Reads the answer to the call's next claim, which had this form.
-    pub fn next_result(&mut self, shape: &ClaimShape) -> Option<ClaimResult> {
-        let (admitted, clocks) = (self.number()? as usize, self.clocks);
-        let mut texts = SmallVec::<[_; 2]>::new();
-        for part in &shape.parts {
-            texts.push((self.bytes()?, if part.interval.is_some() { self.bytes()? } else { Vec::new() }));
-        }
-        let at = if shape.horizon.is_some() { clocks.0.not_before(clocks.to_local(self.number()?)) } else { clocks.0 };
-        let parts = shape.parts.iter().zip(texts).map(|(part, (text, learned))| self.part(part, &text, &learned));
-        Some(ClaimResult { admitted, at, parts: parts.collect::<Option<_>>()? })
-    }
-
-    fn part(&mut self, shape: &PartShape, text: &[u8], learned: &[u8]) -> Option<PartResult> {
-        let double = |bytes: &[u8]| Some(f64::from_le_bytes(*bytes.first_chunk()?).ceil() as u64);
-        let mut records =
-            text.get(4..)?.chunks_exact(20).filter_map(|record| double(&record[4..]).zip(double(&record[12..])));
-        let (clocks, mut paced) =
-            (self.clocks, || if shape.interval.is_some() { records.next() } else { Some((0, 0)) });
-        let ((next_turn, _), (_, paused_until), (holder, held_until), (held_since, _)) =
-            (paced()?, paced()?, paced()?, paced()?);
-        let counter = |(limit, _): &(Limit, Span)| {
-            let seconds = limit.seconds();
-            Some(match kind_of(limit) {
-                BUCKET => {
-                    records.next().map(|(used, at)| Counter::Bucket { seconds, used, at: clocks.to_local(at) })?
-                }
-                WINDOW => {
-                    records.next().map(|(used, ends)| Counter::Window { seconds, used, ends: clocks.to_local(ends) })?
-                }
-                SLIDING => {
-                    let (mut log, awaited, newest) =
-                        (Box::<Log>::default(), (self.number()?, self.number()?), (self.number()?, self.number()?));
-                    for (at, total) in [awaited, newest] {
-                        if total > log.used() {
-                            log.push(clocks.to_local(at), total - log.used());
-                        }
-                    }
-                    Counter::Sliding { seconds, log }
-                }
-                _ => Counter::InFlight { used: self.number()? },
-            })
-        };
-        Some(PartResult {
-            usage: shape.limits.iter().map(counter).collect::<Option<_>>()?,
-            next_turn: clocks.to_local(next_turn),
-            paused_until: clocks.to_local(paused_until),
-            hold: StoredHold { holder, until: clocks.to_local(held_until), since: Wall(held_since) },
-            learned: double(learned).and_then(|stamp| {
-                Some((stamp, clocks.0.wall - Wall(stamp), serde_json::from_slice(&learned[8..]).ok()?))
-            }),
-        })
-    }
+/// Returns interned items in the order of their indexes.
+fn in_index_order<T>(interned: HashMap<T, usize>) -> impl Iterator<Item = T> {
+    let mut items = Vec::from_iter(interned);
+    items.sort_unstable_by_key(|&(_, index)| index);
+    items.into_iter().map(|(item, _)| item)
 }

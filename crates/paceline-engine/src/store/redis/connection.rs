@@ -1,4 +1,7 @@
-//! The way to one server or to a Cluster.
+//! One connection type for both a single Redis server and a Cluster.
+//!
+//! Scripts charge counters, so they are not idempotent. The client's automatic retries are therefore off, and a script
+//! runs at most once.
 
 use std::time::Duration;
 
@@ -10,18 +13,23 @@ use redis::{
     AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisResult, ServerErrorKind, TlsCertificates, Value,
 };
 
-/// How long connecting may take. No request waits for it.
+/// The timeout for connecting. It can be generous, because no request waits for a connection.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// A script's text, and the digest that the server knows it by.
-pub(super) struct Script(&'static str, String);
+/// A Lua script.
+pub(super) struct Script {
+    text: &'static str,
+    /// The SHA-1 digest under which the server caches the script.
+    digest: String,
+}
 
 impl Script {
     pub fn new(text: &'static str) -> Self {
-        Self(text, redis::Script::new(text).get_hash().into())
+        Self { text, digest: redis::Script::new(text).get_hash().into() }
     }
 }
 
+/// A multiplexed connection. Clones share the same sockets.
 #[derive(Clone)]
 pub(super) enum Connection {
     Single(MultiplexedConnection),
@@ -29,20 +37,26 @@ pub(super) enum Connection {
 }
 
 impl Connection {
-    /// The server says whether it is part of a Cluster.
+    /// Connects to `url`, and asks the server whether it is part of a Cluster. `authorities` are PEM certificates to
+    /// trust.
     pub async fn open(url: &str, authorities: Option<&[u8]>) -> RedisResult<Self> {
         let certificates = authorities.map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem.into()) });
-        let client = certificates.clone().map_or_else(|| Client::open(url), |own| Client::build_with_tls(url, own))?;
+        let client = match certificates.clone() {
+            Some(certificates) => Client::build_with_tls(url, certificates)?,
+            None => Client::open(url)?,
+        };
         let config = AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
         let connect = async {
             let mut single = client.get_multiplexed_async_connection_with_config(&config).await?;
-            let about: String = redis::cmd("INFO").arg("cluster").query_async(&mut single).await?;
-            if !about.contains("cluster_enabled:1") {
+            let info: String = redis::cmd("INFO").arg("cluster").query_async(&mut single).await?;
+            if !info.contains("cluster_enabled:1") {
                 return Ok(Self::Single(single));
             }
-            // The client would send a script again after a lost connection, and so might charge twice.
-            let builder = ClusterClientBuilder::new([url]).retries(0).connection_timeout(CONNECT_TIMEOUT);
-            let builder = certificates.into_iter().fold(builder, ClusterClientBuilder::certs);
+            // With retries, the client would resend a script after a lost connection, and so might charge twice.
+            let mut builder = ClusterClientBuilder::new([url]).retries(0).connection_timeout(CONNECT_TIMEOUT);
+            if let Some(certificates) = certificates {
+                builder = builder.certs(certificates);
+            }
             builder.build()?.get_async_connection().await.map(Self::Cluster)
         };
         with_timeout(CONNECT_TIMEOUT, connect).await
@@ -59,25 +73,28 @@ impl Connection {
         }
     }
 
-    /// Runs a script once at most: it is sent again only when the server says that it has not run it.
+    /// Runs a script at most once. The call is resent only if the server replies that the script did not run.
     pub async fn run<T: FromRedisValue>(&self, script: &Script, keys: &[String], argument: &str) -> RedisResult<T> {
-        let mut how = ("EVALSHA", script.1.as_str());
+        let mut is_cached = true;
         loop {
-            let answer = self.query(redis::cmd(how.0).arg(how.1).arg(keys.len()).arg(keys).arg(argument)).await;
-            match answer.as_ref().map_err(redis::RedisError::kind) {
-                Err(ErrorKind::Server(ServerErrorKind::NoScript)) => how = ("EVAL", script.0),
+            let command = if is_cached { "EVALSHA" } else { "EVAL" };
+            let digest_or_text = if is_cached { script.digest.as_str() } else { script.text };
+            let reply =
+                self.query(redis::cmd(command).arg(digest_or_text).arg(keys.len()).arg(keys).arg(argument)).await;
+            match reply.as_ref().map_err(redis::RedisError::kind) {
+                Err(ErrorKind::Server(ServerErrorKind::NoScript)) => is_cached = false,
                 Err(ErrorKind::Server(ServerErrorKind::Moved | ServerErrorKind::Ask | ServerErrorKind::TryAgain)) => {
                     tokio::time::sleep(Duration::from_millis(5)).await;
                 }
-                _ => return answer,
+                _ => return reply,
             }
         }
     }
 
-    /// The keys that match `pattern`, on every shard.
+    /// Returns the keys that match `pattern`, from every shard, sorted and without duplicates.
     pub async fn scan(&self, pattern: &str) -> RedisResult<Vec<String>> {
         let mut found = Vec::new();
-        for slot in self.a_slot_of_each_shard().await? {
+        for slot in self.one_slot_per_master().await? {
             let mut cursor = Some(0_u64);
             while let Some(from) = cursor {
                 let command = redis::cmd("SCAN").arg(from).arg("MATCH").arg(pattern).arg("COUNT").arg(2_000).clone();
@@ -97,20 +114,26 @@ impl Connection {
         Ok(found)
     }
 
-    async fn a_slot_of_each_shard(&self) -> RedisResult<Vec<u16>> {
+    /// Returns one slot for each master, by which a command can be routed to that master.
+    async fn one_slot_per_master(&self) -> RedisResult<Vec<u16>> {
         if !self.is_cluster() {
             return Ok(vec![0]);
         }
-        // Each is the first slot, the last, the master and its replicas.
+        // Each range lists its first slot, its last slot, its master and then the master's replicas.
         let ranges: Vec<Vec<Value>> = self.query(redis::cmd("CLUSTER").arg("SLOTS")).await?;
-        let is_first =
-            |&(index, range): &(usize, &Vec<Value>)| ranges[..index].iter().all(|r| r.get(2) != range.get(2));
-        let firsts = ranges.iter().enumerate().filter(is_first).filter_map(|(_, range)| range.first());
-        firsts.map(|slot| Ok(redis::from_redis_value_ref(slot)?)).collect()
+        let mut slots = Vec::new();
+        for (index, range) in ranges.iter().enumerate() {
+            let is_new_master = ranges[..index].iter().all(|earlier| earlier.get(2) != range.get(2));
+            if is_new_master && let Some(first_slot) = range.first() {
+                slots.push(redis::from_redis_value_ref(first_slot)?);
+            }
+        }
+        Ok(slots)
     }
 }
 
+/// Awaits `work`, and reports a timeout as an I/O error.
 pub(super) async fn with_timeout<T>(timeout: Duration, work: impl Future<Output = RedisResult<T>>) -> RedisResult<T> {
-    let silent = || std::io::Error::new(std::io::ErrorKind::TimedOut, format!("no answer within {timeout:?}"));
-    tokio::time::timeout(timeout, work).await.map_err(|_| silent())?
+    let timed_out = || std::io::Error::new(std::io::ErrorKind::TimedOut, format!("no answer within {timeout:?}"));
+    tokio::time::timeout(timeout, work).await.map_err(|_| timed_out())?
 }

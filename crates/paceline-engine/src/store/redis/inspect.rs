@@ -1,4 +1,7 @@
-//! Showing and resetting one account's or sender's counters, wherever they were counted.
+//! Finds and resets the counters of one account or sender, for the admin API.
+//!
+//! Any node may have counted them, so this node's replica is not enough, and the keys are found with `SCAN`. Scans and
+//! deletions bypass the batch worker, so that they do not hold claims up.
 
 use std::time::Duration;
 
@@ -7,31 +10,41 @@ use paceline_core::claim::{Claim, QuotaId};
 use tokio::sync::oneshot;
 
 use super::connection::with_timeout;
-use super::enforcing::OwnedClaim;
 use super::inbox::Job;
-use super::names::{self, Scope};
+use super::names::{self, ParsedKey, Scope};
+use super::owned_claim::OwnedClaim;
 use super::{Store, Unreachable};
 use crate::store::Counters;
 
-/// A scan goes through all of the store's keys.
+/// The timeout for a scan or a deletion. It is long, because a scan visits every key in Redis.
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Store {
+    /// Returns the name and scope of each key that contains `value` and that `wanted` selects, apart from leases.
     async fn keys_with(
         &self,
         value: &str,
         wanted: impl Fn(QuotaId, &str) -> bool,
     ) -> Result<Vec<(String, Scope)>, Unreachable> {
-        let (connection, pattern) = (self.state().connection.lock().clone(), self.state().names.pattern(value));
-        self.is_reachable().then_some(()).ok_or(Unreachable)?;
+        let connection = self.state().connection.lock().clone();
+        let pattern = self.state().names.pattern(value);
+        if !self.is_reachable() {
+            return Err(Unreachable);
+        }
         let keys = with_timeout(ADMIN_TIMEOUT, connection.scan(&pattern)).await.map_err(|_| Unreachable)?;
-        // What is in flight stays so.
-        let scope =
-            |key: String| names::parse(&key).filter(|(_, holds_leases)| !holds_leases).map(|(scope, _)| (key, scope));
-        Ok(keys.into_iter().filter_map(scope).filter(|(_, scope)| wanted(scope.quota, &scope.key)).collect())
+        let mut found = Vec::new();
+        for key in keys {
+            // Leases are left out, because a reset does not end the requests that are in flight.
+            if let Some(ParsedKey { scope, holds_leases: false }) = names::parse(&key)
+                && wanted(scope.quota, &scope.key)
+            {
+                found.push((key, scope));
+            }
+        }
+        Ok(found)
     }
 
-    /// The enforced counters that have `value` among their keys' values, and that `wanted` picks.
+    /// Returns the enforced counters that have `value` among their keys' values, and that `wanted` selects.
     pub async fn find(
         &self,
         value: &str,
@@ -44,14 +57,14 @@ impl Store {
         Ok(found)
     }
 
-    /// Brings `counters` up to date with the store's for a claim, and charges nothing.
+    /// Brings `counters` up to date with Redis for a claim's keys, and charges nothing.
     pub fn look(&self, counters: &Counters, claim: &Claim) -> impl Future<Output = ()> + use<> {
         let (reply, done) = oneshot::channel();
         self.state().inbox.submit(Job::Refresh(OwnedClaim::of(counters, claim), reply));
         async { _ = done.await }
     }
 
-    /// Deletes the usage and the pauses that `wanted` picks, and has the other nodes forget `value` of `key`.
+    /// Deletes the usage and the pauses that `wanted` selects, and tells the other nodes to reset `value` of `key` too.
     pub async fn reset(
         &self,
         key: &str,
@@ -59,8 +72,8 @@ impl Store {
         wanted: impl Fn(QuotaId, &str) -> bool,
     ) -> Result<(), Unreachable> {
         let connection = self.state().connection.lock().clone();
-        for some in self.keys_with(value, wanted).await?.chunks(500) {
-            let delete = redis::cmd("DEL").arg(Vec::from_iter(some.iter().map(|(key, _)| key))).clone();
+        for chunk in self.keys_with(value, wanted).await?.chunks(500) {
+            let delete = redis::cmd("DEL").arg(Vec::from_iter(chunk.iter().map(|(key, _)| key))).clone();
             with_timeout(ADMIN_TIMEOUT, connection.query::<()>(&delete)).await.map_err(|_| Unreachable)?;
         }
         self.state().refusal_cache.clear();

@@ -1,5 +1,7 @@
-//! This node's units in flight. The store is told the total for a scope, never a difference, so that a call that is
-//! lost or late leaks nothing; and it forgets a total that is not renewed, so that a dead node holds nothing.
+//! Tracks this node's units in flight, which Redis holds as leases.
+//!
+//! The node always reports a scope's total and never a delta, so a call that is lost or late leaks no units. Redis
+//! expires a total that is not renewed, so a dead node's units are freed.
 
 use std::sync::Arc;
 
@@ -10,28 +12,33 @@ use parking_lot::Mutex;
 use super::StoreState;
 use super::names::Scope;
 
+/// The time after which Redis ignores a total that has not been renewed.
 pub(super) const LEASE: Span = Span::secs(6);
 pub(super) const RENEW_EVERY: Span = Span::secs(2);
 
+/// This node's total units in flight on each scope.
 #[derive(Default)]
 pub(super) struct Leases(Mutex<Totals>);
 
 #[derive(Default)]
 struct Totals {
     units: HashMap<Scope, u64>,
+    /// The scopes whose totals must be sent with the next batch.
     dirty: HashSet<Scope>,
 }
 
 impl Leases {
-    /// The totals that have changed, or with `renew` all of them.
+    /// Returns the totals that a release has lowered since the last call, and with `renew` all the other totals too.
     pub fn take_updates(&self, renew: bool) -> Vec<(Scope, u64)> {
         let Totals { units, dirty } = &mut *self.0.lock();
-        dirty.extend(units.keys().take_while(|_| renew).cloned());
+        if renew {
+            dirty.extend(units.keys().cloned());
+        }
         dirty.drain().map(|scope| (scope.clone(), units.get(&scope).copied().unwrap_or(0))).collect()
     }
 }
 
-/// Units in flight on some scopes, until it is dropped.
+/// One claim's units in flight. Dropping the lease releases the units.
 pub(super) struct Lease {
     state: Arc<StoreState>,
     /// Each scope, with its units.
@@ -39,7 +46,8 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    /// The store knows already, or will with the renewal that ends an outage.
+    /// Adds a claim's units to the totals, or returns `None` if it has no units. Nothing is sent: either the script has
+    /// counted the units already, or the renewal after the outage will report them.
     pub fn of(state: &Arc<StoreState>, scopes: impl Iterator<Item = (Scope, u32)>) -> Option<Self> {
         let scopes = Vec::from_iter(scopes.filter(|(_, cost)| *cost > 0).map(|(scope, cost)| (scope, u64::from(cost))));
         if scopes.is_empty() {
@@ -60,9 +68,13 @@ impl Drop for Lease {
         for (scope, cost) in self.scopes.drain(..) {
             match units.get_mut(&scope) {
                 Some(total) if *total > cost => *total -= cost,
-                _ => _ = units.remove(&scope),
+                _ => {
+                    units.remove(&scope);
+                }
             }
-            dirty.extend(is_reachable.then_some(scope));
+            if is_reachable {
+                dirty.insert(scope);
+            }
         }
         self.state.inbox.notify.notify_one();
     }

@@ -1,13 +1,18 @@
-//! Limits that hold across nodes, in Redis or Valkey: one server or a Cluster, with a password and TLS.
+//! Counters that several nodes share, in Redis or Valkey: one server or a Cluster, with a password and TLS.
 //!
-//! One thread talks to the store, and the claims that arrive during a round trip share the next script call. While the
-//! store is away, each node decides from the usage that it last saw, and hands that back afterwards.
+//! A round trip for each request would be too slow, so claims are batched. One worker thread talks to Redis, and the
+//! claims that arrive during a round trip share the next call of `counters.lua`, which takes each claim atomically.
+//!
+//! During an outage each node decides from its replica in memory, unless it was set up to deny. Afterwards the node
+//! resyncs: it raises the counters in Redis to its own before it sends another claim.
 
 mod amendments;
 mod batch;
 mod batch_worker;
 mod call;
 mod change_feed;
+mod claim_shape;
+mod clock_pair;
 mod connection;
 mod enforcing;
 mod fairness;
@@ -15,9 +20,13 @@ mod inbox;
 mod inspect;
 mod leases;
 mod names;
+mod owned_claim;
 mod pacing;
 mod recovery;
+mod refusal_cache;
+mod reply;
 mod resync;
+mod shared_turn;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -31,45 +40,49 @@ use names::KeyNames;
 use paceline_core::claim::is_name;
 use paceline_core::policy::CounterSettings;
 use paceline_core::time::Span;
-pub(crate) use pacing::{Confirmed, SharedTurn};
+pub(crate) use pacing::Confirmed;
 use parking_lot::Mutex;
+pub(crate) use shared_turn::SharedTurn;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use crate::Clock;
 use crate::pacing::WeakTurns;
 
-/// A connection to the store. Clones share it, and it closes with the last of them.
+/// A connection to the store. Clones share the connection, which closes when the last clone is dropped.
 #[derive(Clone)]
 pub struct Store(Arc<CloseOnDrop>);
 
+/// Stops the worker thread when the last [`Store`] is dropped. The worker and the leases hold the state too, so the
+/// state's own reference count cannot serve.
 struct CloseOnDrop(Arc<StoreState>);
 
 impl Drop for CloseOnDrop {
     fn drop(&mut self) {
-        self.0.inbox.close();
+        self.0.inbox.shut_down();
     }
 }
 
-/// What callers and the store's thread both use.
+/// The state that callers share with the worker thread.
 struct StoreState {
     settings: StoreBuilder,
-    /// Tells this node from the others. It is small enough for Lua's numbers.
+    /// This node's random id. It has 48 bits, so that Lua's doubles hold it exactly.
     node: u64,
     names: KeyNames,
+    /// The worker thread's runtime.
     runtime: Handle,
     connection: Mutex<Connection>,
     inbox: Inbox,
-    /// The amendments that the store has not been sent. They wait through an outage.
+    /// The amendments that have yet to be sent. Unlike the jobs in the inbox, they are kept through an outage.
     amendments: Mutex<Vec<amendments::Amendment>>,
     resync: Mutex<resync::ResyncState>,
     leases: leases::Leases,
-    refusal_cache: enforcing::RefusalCache,
+    refusal_cache: refusal_cache::RefusalCache,
     subscribers: Mutex<change_feed::Subscribers>,
 }
 
 impl StoreState {
-    /// On the store's runtime, because a caller need not have one.
+    /// Sleeps on the worker's runtime, because the caller may not be running on Tokio.
     async fn sleep(&self, time: Span) {
         _ = self.runtime.spawn(async move { tokio::time::sleep(time.into()).await }).await;
     }
@@ -77,28 +90,34 @@ impl StoreState {
 
 impl Store {
     /// Starts to set up a connection to `url`, which is `redis://[:PASSWORD@]HOST[:PORT][/DB]`, or `rediss://` for TLS.
-    /// For a Cluster it names any one node. Limiters share their counts if they use the same `name`.
+    /// For a Cluster, the URL names any one node. Limiters share their counts if they use the same `name`.
     pub fn builder(url: impl Into<String>, name: impl Into<String>) -> StoreBuilder {
-        let (timeout, clock) = (CounterSettings::default().timeout.into(), None);
-        StoreBuilder { url: url.into(), name: name.into(), timeout, deny_on_failure: false, ca_file: None, clock }
+        StoreBuilder {
+            url: url.into(),
+            name: name.into(),
+            timeout: CounterSettings::default().timeout.into(),
+            deny_on_failure: false,
+            ca_file: None,
+            clock: None,
+        }
     }
 
-    /// Whether `text` has the form that [`Store::builder`] takes.
+    /// Returns whether `text` has the form that [`Store::builder`] takes.
     pub fn is_url(text: &str) -> bool {
         redis::Client::open(text).is_ok()
     }
 
-    /// False during an outage.
+    /// Returns false during an outage.
     pub fn is_reachable(&self) -> bool {
         self.state().inbox.is_open()
     }
 
-    /// Whether it is a Cluster.
+    /// Returns whether the store is a Redis Cluster.
     pub fn is_cluster(&self) -> bool {
         self.state().names.is_cluster
     }
 
-    /// Has a pacer's usage and pauses handed back after each outage.
+    /// Registers a pacer, so that its usage and pauses are resynced after each outage.
     pub(crate) fn follow(&self, turns: WeakTurns) {
         self.state().resync.lock().note_paced(turns);
     }
@@ -121,34 +140,36 @@ pub struct StoreBuilder {
 }
 
 impl StoreBuilder {
-    /// How long to wait for an answer before the store counts as away; 250 ms by default.
+    /// Sets how long to wait for a reply before the store counts as unreachable. The default is 250 ms.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// Whether to fail while the store is away. By default each node then decides alone.
+    /// Sets whether to fail closed while the store is unreachable. By default each node then decides from its own
+    /// memory.
     pub fn deny_on_failure(self, deny_on_failure: bool) -> Self {
         Self { deny_on_failure, ..self }
     }
 
-    /// A PEM file of the certificate authorities to trust, in place of the system's.
+    /// Sets a PEM file of the certificate authorities to trust, in place of the system's.
     pub fn ca_file(self, path: impl Into<PathBuf>) -> Self {
         Self { ca_file: Some(path.into()), ..self }
     }
 
-    /// For tests: a [manual clock](Clock::manual) to count by, in place of the store's.
+    /// Sets a [manual clock](Clock::manual) to use in place of the Redis server's clock. This is meant for tests.
     pub fn clock(self, clock: Clock) -> Self {
         Self { clock: Some(clock), ..self }
     }
 
-    /// Connects, and starts the store's thread.
+    /// Connects, and starts the worker thread.
     pub async fn connect(self) -> Result<Store, ConnectError> {
         if !is_name(&self.name) {
             let message = "a store's name is a letter, then up to 63 letters, digits, `_` and `-`".into();
             return Err(ConnectError { kind: ConnectErrorKind::InvalidSettings, message, source: None });
         }
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        let (runtime, (opened, store)) = (runtime.expect("a thread can have a runtime"), oneshot::channel());
+        let runtime = runtime.expect("a thread can have a runtime");
+        let (opened, store) = oneshot::channel();
         let run = move || {
             runtime.block_on(async {
                 match batch_worker::BatchWorker::start(self).await {
@@ -156,7 +177,9 @@ impl StoreBuilder {
                         _ = opened.send(Ok(Store(Arc::new(CloseOnDrop(batch_worker.state.clone())))));
                         batch_worker.run().await;
                     }
-                    Err(error) => _ = opened.send(Err(ConnectError::from(error))),
+                    Err(error) => {
+                        _ = opened.send(Err(ConnectError::from(error)));
+                    }
                 }
             });
             runtime.shutdown_background();
@@ -166,7 +189,7 @@ impl StoreBuilder {
     }
 }
 
-/// Why a store cannot be used. It never shows a password.
+/// The reason why a store cannot be used. The message never shows a password.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ConnectError {
@@ -175,7 +198,7 @@ pub struct ConnectError {
     source: Option<redis::RedisError>,
 }
 
-/// What kind of fault a [`ConnectError`] is.
+/// The category of a [`ConnectError`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ConnectErrorKind {
@@ -188,12 +211,12 @@ pub enum ConnectErrorKind {
 }
 
 impl ConnectError {
-    /// What kind of fault it is.
+    /// Returns the category of the error.
     pub fn kind(&self) -> ConnectErrorKind {
         self.kind
     }
 
-    /// A description that shows its cause, for a log line.
+    /// Describes the underlying cause for a log line, or returns the message if there is no such cause.
     fn with_cause(&self) -> String {
         self.source.as_ref().map_or_else(|| self.message.clone(), ToString::to_string)
     }
@@ -218,7 +241,8 @@ impl From<redis::RedisError> for ConnectError {
     }
 }
 
-/// The store is away, and was set up to [deny](StoreBuilder::deny_on_failure) meanwhile.
+/// The store is unreachable. A claim fails with this error only if the store was set up to
+/// [deny](StoreBuilder::deny_on_failure) during an outage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the shared counters cannot be reached")]
 pub struct Unreachable;

@@ -1,4 +1,10 @@
-//! The way back after an outage.
+//! Reconnects and resyncs after an outage.
+//!
+//! Redis has missed the usage that this node counted locally, and may have lost all its data. The node therefore raises
+//! the counters in Redis to its own before it sends another claim. Raising takes a maximum, so it is safe to repeat.
+//!
+//! The resync works like a pre-copy migration. A full pass and a catch-up pass run while requests are still decided
+//! locally. Then the inbox opens, and requests wait only for a last, short catch-up pass.
 
 use std::time::Duration;
 
@@ -11,13 +17,13 @@ use super::batch_worker::{BatchWorker, connect};
 use super::resync::paced_batch;
 use crate::store::memory::{KeyUsage, SHARDS};
 
-/// For handing usage back, of which requests wait only for the last part.
+/// The timeout for each batch of the resync. It can be long, because requests wait only for the last pass.
 const RESYNC_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl BatchWorker {
-    /// Connects again, and raises the store's counters to this node's: it may have missed calls, or lost everything.
+    /// Reconnects, raises the counters in Redis to this node's, and opens the inbox. On failure the inbox stays shut.
     pub async fn recover(&mut self) -> RedisResult<()> {
-        // A Cluster's client finds its way by itself, also when the node in the URL is the one that died.
+        // A Cluster's client reconnects by itself, even if the node in the URL is the node that died.
         if !self.state.names.is_cluster || self.poll().await.is_err() {
             *self.state.connection.lock() = connect(&self.state.settings).await?;
             self.poll().await?;
@@ -25,41 +31,54 @@ impl BatchWorker {
         self.state.resync.lock().dirty_keys = Some(HashSet::default());
         let resynced = self.resync().await;
         self.state.resync.lock().dirty_keys = None;
+        // The next batch renews every lease.
         self.renewed_at = Mono(0);
-        resynced.inspect_err(|_| self.state.inbox.set_open(false))
+        if resynced.is_err() {
+            self.state.inbox.set_open(false);
+        }
+        resynced
     }
 
-    /// Requests are decided alone meanwhile, so each pass leaves a little for the next. They wait for the last.
+    /// Runs the three passes. Each catch-up pass sends the usage that was counted locally during the pass before.
     async fn resync(&self) -> RedisResult<()> {
-        // These go first. The usage that follows has them in it, and a store that has lost its data ignores a refund.
+        // Amendments go first, because the usage that follows already includes them. If Redis has lost its data, it
+        // ignores the refunds.
         let mut batch = Batch::default();
         self.add_amendments(&mut batch);
         self.send(batch, RESYNC_TIMEOUT).await?;
-        let (first_began, replicas) = (self.clock.now().mono, self.state.resync.lock().replicas.clone());
-        for (replica, shard) in replicas.iter().flat_map(|replica| (0..SHARDS).map(move |shard| (replica, shard))) {
-            self.raise_enforced(replica.snapshot_shard(shard)).await?;
+
+        let first_began = self.clock.now().mono;
+        let replicas = self.state.resync.lock().replicas.clone();
+        for replica in &replicas {
+            for shard in 0..SHARDS {
+                self.raise_enforced(replica.snapshot_shard(shard)).await?;
+            }
         }
         self.raise_paced(Mono(0)).await?;
+
         let second_began = self.clock.now().mono;
         self.catch_up(first_began).await?;
-        // The store may have been handed their effect already.
+
+        // Amendments that were queued meanwhile are dropped, because the passes may have sent their effect already.
         self.state.amendments.lock().clear();
         self.state.inbox.set_open(true);
         self.catch_up(second_began).await
     }
 
+    /// Sends the paced scopes that were used `since` the given time, and the enforced keys that are dirty.
     async fn catch_up(&self, since: Mono) -> RedisResult<()> {
-        // First, before turns that wait for the store are among them.
+        // Paced usage goes first, before it comes to include turns that are still waiting for Redis to confirm them.
         self.raise_paced(since).await?;
-        let (dirty_keys, replicas) = {
+        let dirty_keys;
+        let replicas;
+        {
             let mut resync = self.state.resync.lock();
-            (resync.dirty_keys.replace(HashSet::default()).unwrap_or_default(), resync.replicas.clone())
-        };
+            dirty_keys = resync.dirty_keys.replace(HashSet::default()).unwrap_or_default();
+            replicas = resync.replicas.clone();
+        }
         for replica in replicas {
-            self.raise_enforced(
-                dirty_keys.iter().filter_map(|(quota, key)| replica.snapshot_key(*quota, key)).collect(),
-            )
-            .await?;
+            let keys = dirty_keys.iter().filter_map(|(quota, key)| replica.snapshot_key(*quota, key)).collect();
+            self.raise_enforced(keys).await?;
         }
         Ok(())
     }
@@ -71,8 +90,10 @@ impl BatchWorker {
 
     async fn raise_paced(&self, since: Mono) -> RedisResult<()> {
         let pacers = self.state.resync.lock().pacers.clone();
-        for used in pacers.iter().flat_map(|pacer| (0..).map_while(|batch| pacer.used(batch, since))) {
-            self.send(paced_batch(used, &self.state.names, self.clocks), RESYNC_TIMEOUT).await?;
+        for pacer in &pacers {
+            for used in (0..).map_while(|page| pacer.used(page, since)) {
+                self.send(paced_batch(used, &self.state.names, self.clocks), RESYNC_TIMEOUT).await?;
+            }
         }
         Ok(())
     }
