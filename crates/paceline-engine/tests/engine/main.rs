@@ -1,4 +1,4 @@
-//! The engine and its stores, on a virtual clock.
+//! Tests of the engine and its counter stores. They run on a manual clock, so their results do not depend on timing.
 
 mod bounds;
 mod stores;
@@ -10,7 +10,7 @@ use paceline_engine::Clock;
 const SECOND: Duration = Duration::from_secs(1);
 const HOUR: Duration = Duration::from_secs(3_600);
 
-/// A clock at the top of an hour.
+/// Returns a manual clock at the top of an hour, where every fixed window of up to an hour begins.
 fn clock() -> Clock {
     Clock::manual(UNIX_EPOCH + 500_000 * HOUR)
 }

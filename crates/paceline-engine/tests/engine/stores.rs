@@ -1,4 +1,7 @@
-//! One suite for the counters in memory, on one server and on a Cluster; and the same random traces through all three.
+//! Tests that the counters behave the same in memory, on one Redis server and on a Cluster.
+//!
+//! The limit algorithms are written twice, in Rust and in Lua. One conformance suite therefore runs on all three
+//! stores, and a differential test replays the same random traces in memory and in Redis.
 
 use std::time::Duration;
 
@@ -14,6 +17,7 @@ use paceline_test_support::{Cluster, Redis};
 
 use crate::{HOUR, SECOND, clock};
 
+/// An engine on the store under test.
 struct Fixture {
     engine: Engine,
     clock: Clock,
@@ -27,6 +31,7 @@ struct Call<'p> {
 }
 
 impl Fixture {
+    /// Creates an engine that counts in Redis at `url`, under a name of its own, or else in memory.
     async fn new(url: Option<&str>, clock: &Clock) -> Self {
         let engine = Engine::new(&policy("limits = []", "limits = []"), clock.clone());
         if let Some(url) = url {
@@ -37,6 +42,7 @@ impl Fixture {
         Self { engine, clock: clock.clone() }
     }
 
+    /// Classifies a request for `path`, and takes its claim from the store.
     async fn call<'p>(&self, policy: &'p Policy, path: &str) -> Call<'p> {
         let (head, ()) = http::Request::get(path).body(()).unwrap().into_parts();
         let route = policy.route(&head.method, head.uri.path(), &head.headers).unwrap();
@@ -55,28 +61,29 @@ impl Fixture {
         }
     }
 
-    async fn admitted(&self, policy: &Policy, path: &str, calls: usize) -> usize {
-        join_all((0..calls).map(|_| self.call(policy, path)))
-            .await
-            .iter()
-            .filter(|call| !call.evaluation.decision.refused)
-            .count()
+    /// Makes `count` calls concurrently, and returns how many were admitted.
+    async fn admitted(&self, policy: &Policy, path: &str, count: usize) -> usize {
+        let calls = join_all((0..count).map(|_| self.call(policy, path))).await;
+        calls.iter().filter(|call| !call.evaluation.decision.refused).count()
     }
 
+    /// Describes a call's decision and its response headers, for comparison between stores.
     fn describe(&self, call: &Call) -> String {
-        let (mut headers, decision) = (HeaderMap::new(), call.evaluation.decision);
+        let decision = call.evaluation.decision;
+        let mut headers = HeaderMap::new();
         call.evaluation.write_headers(&self.engine, &mut headers);
         let shadowed = if decision.refused { 0 } else { decision.shadowed };
         format!(
             "{} {:?} {:?} {shadowed} {headers:?}",
             decision.refused,
             decision.wait,
-            decision.limit_status.map(|s| s.reset)
+            decision.limit_status.map(|status| status.reset)
         )
     }
 }
 
-/// The quota `one` counts by the query's `a`, and `two` by `a` and `b`.
+/// Builds a policy from the settings of two quotas. The quota `one` counts by the query parameter `a`, and `two` by `a`
+/// and `b`. The route `/` costs one unit, and `/dear` costs three.
 fn policy(one: &str, two: &str) -> Policy {
     let text = format!(
         "keys.a.query = 'a'\nkeys.b = {{ query = 'b', optional = true }}
@@ -99,12 +106,13 @@ async fn parallel_calls_get_exactly_the_limit_and_each_its_own_remainder(fixture
         let admitted = calls.iter().map(|call| call.evaluation.decision).filter(|decision| !decision.refused);
         let mut remainders: Vec<u32> = admitted.map(|decision| decision.limit_status.unwrap().remaining).collect();
         remainders.sort_unstable();
-        assert!(remainders.into_iter().eq(0..40), "{algorithm}");
+        assert_eq!(remainders, Vec::from_iter(0..40), "{algorithm}");
     }
 }
 
 async fn linked_quotas_are_charged_all_or_not_at_all_whatever_their_keys(fixture: &Fixture) {
     let policy = policy(&hourly(10, "fixed_window"), &hourly(4, "sliding_window"));
+    // The values have characters that are special in a hash tag, a key's name or a pattern.
     for a in ["a", "%7Bx%7D", "%7D", "%7B", "*:%00"] {
         let mut admitted = Vec::new();
         for b in ["a", "%7Bx%7D", "%7D"] {
@@ -116,22 +124,29 @@ async fn linked_quotas_are_charged_all_or_not_at_all_whatever_their_keys(fixture
 
 async fn usage_outlives_an_edit_of_the_limits(fixture: &Fixture) {
     for algorithm in ALGORITHMS {
-        let [five, ten, three] = [5, 10, 3].map(|quantity| policy(&hourly(quantity, algorithm), "limits = []"));
-        let (other, path) = (policy("limits = [{ rate = '3/min' }]", "limits = []"), format!("/?a=edit-{algorithm}"));
-        assert_eq!([fixture.admitted(&five, &path, 9).await, fixture.admitted(&other, &path, 9).await], [5, 3]);
-        assert_eq!(fixture.admitted(&ten, &path, 9).await, 5);
-        fixture.clock.advance(Duration::from(fixture.call(&three, &path).await.evaluation.decision.wait) - SECOND);
-        assert_eq!(fixture.admitted(&three, &path, 1).await, 0);
+        let five = policy(&hourly(5, algorithm), "limits = []");
+        let ten = policy(&hourly(10, algorithm), "limits = []");
+        let three = policy(&hourly(3, algorithm), "limits = []");
+        let other = policy("limits = [{ rate = '3/min' }]", "limits = []");
+        let path = format!("/?a=edit-{algorithm}");
+        assert_eq!(fixture.admitted(&five, &path, 9).await, 5, "{algorithm}");
+        assert_eq!(fixture.admitted(&other, &path, 9).await, 3, "{algorithm}");
+        assert_eq!(fixture.admitted(&ten, &path, 9).await, 5, "{algorithm}");
+        let wait = fixture.call(&three, &path).await.evaluation.decision.wait;
+        fixture.clock.advance(Duration::from(wait) - SECOND);
+        assert_eq!(fixture.admitted(&three, &path, 1).await, 0, "{algorithm}");
         fixture.clock.advance(SECOND);
         assert_eq!(fixture.admitted(&three, &path, 1).await, 1, "{algorithm}");
     }
 }
 
-async fn a_place_in_flight_is_held_until_its_permit_is_dropped(fixture: &Fixture) {
+async fn units_stay_in_flight_until_their_permit_is_dropped(fixture: &Fixture) {
     let policy = policy("limits = [{ in_flight = 4 }]", "limits = []");
-    let (three, one) = (fixture.call(&policy, "/dear?a=busy").await, fixture.call(&policy, "/?a=busy").await);
-    assert_eq!((one.evaluation.decision.refused, fixture.admitted(&policy, "/?a=busy", 9).await), (false, 0));
-    drop(three);
+    let three_units = fixture.call(&policy, "/dear?a=busy").await;
+    let one_unit = fixture.call(&policy, "/?a=busy").await;
+    assert!(!one_unit.evaluation.decision.refused);
+    assert_eq!(fixture.admitted(&policy, "/?a=busy", 9).await, 0);
+    drop(three_units);
     assert_eq!(fixture.admitted(&policy, "/?a=busy", 9).await, 3);
 }
 
@@ -142,16 +157,43 @@ async fn a_huge_bucket_is_exact(fixture: &Fixture) {
     assert_eq!(fixture.call(&policy, "/?a=huge").await.evaluation.decision.limit_status.unwrap().remaining, 99_999_999);
 }
 
-async fn suite(url: Option<&str>) {
-    let fixture = &Fixture::new(url, &clock()).await;
-    parallel_calls_get_exactly_the_limit_and_each_its_own_remainder(fixture).await;
-    linked_quotas_are_charged_all_or_not_at_all_whatever_their_keys(fixture).await;
-    usage_outlives_an_edit_of_the_limits(fixture).await;
-    a_place_in_flight_is_held_until_its_permit_is_dropped(fixture).await;
-    a_huge_bucket_is_exact(fixture).await;
+/// Makes a test of each scenario in memory and on one server. It also defines `run_all_scenarios` for the Cluster,
+/// which is too slow to start once for each scenario.
+macro_rules! conformance_suite {
+    ($($scenario:ident),* $(,)?) => {
+        $(mod $scenario {
+            use super::{Fixture, Redis, clock};
+
+            #[tokio::test]
+            async fn in_memory() {
+                super::$scenario(&Fixture::new(None, &clock()).await).await;
+            }
+
+            #[tokio::test]
+            async fn on_one_server() {
+                let redis = Redis::start(&[]);
+                super::$scenario(&Fixture::new(Some(&redis.url), &clock()).await).await;
+            }
+        })*
+
+        async fn run_all_scenarios(url: &str) {
+            let fixture = Fixture::new(Some(url), &clock()).await;
+            $($scenario(&fixture).await;)*
+        }
+    };
 }
 
+conformance_suite!(
+    parallel_calls_get_exactly_the_limit_and_each_its_own_remainder,
+    linked_quotas_are_charged_all_or_not_at_all_whatever_their_keys,
+    usage_outlives_an_edit_of_the_limits,
+    units_stay_in_flight_until_their_permit_is_dropped,
+    a_huge_bucket_is_exact,
+);
+
+/// Returns the settings of a quota with up to three distinct limits.
 fn random_quota(random: &mut fastrand::Rng) -> String {
+    // Shapes 0 to 8 are the three algorithms over three periods, and shape 9 is a concurrency limit.
     let mut shapes: Vec<usize> = (0..10).collect();
     random.shuffle(&mut shapes);
     let count = random.usize(..4);
@@ -166,7 +208,7 @@ fn random_quota(random: &mut fastrand::Rng) -> String {
     format!("limits = [{}], shadow = {}{cost}", limits.join(", "), random.u8(..5) == 0)
 }
 
-/// Settles the same calls on both subjects: for less, for nothing, or for a debt.
+/// Amends the same few calls on both fixtures, to costs that range from a full refund to a debt.
 fn settle_some(open: &mut [Vec<Call>; 2], random: &mut fastrand::Rng) {
     for _ in 0..random.usize(..4).min(open[0].len()) {
         let index = random.usize(..open[0].len());
@@ -178,20 +220,24 @@ fn settle_some(open: &mut [Vec<Call>; 2], random: &mut fastrand::Rng) {
     }
 }
 
+/// Replays one random trace for each seed in memory and in Redis, and checks that every decision is the same.
 async fn agrees_with_memory(url: &str, seeds: std::ops::Range<u64>) {
     for seed in seeds {
-        let (mut random, clock) = (fastrand::Rng::with_seed(seed), clock());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let clock = clock();
         let policy = policy(&random_quota(&mut random), &random_quota(&mut random));
         let fixtures = [Fixture::new(None, &clock).await, Fixture::new(Some(url), &clock).await];
-        // The calls whose charges are still open, on each subject.
+        // Each fixture has a list of the calls whose charges are still open.
         let mut open: [Vec<Call>; 2] = Default::default();
         for step in 0..80 {
-            // A remembered refusal does not see what other claims have added since, so a second passes between kinds.
+            // A cached refusal does not see what other claims have added since. A second therefore passes before each
+            // new path, which lets the cache expire.
             let path = format!("/{}?a={}&b={}", ["", "dear"][random.usize(..2)], random.u8(..2), random.u8(..2));
             clock.advance(SECOND);
             for _ in 0..random.u8(1..4) {
                 clock.advance(Duration::from_micros([0, random.u64(..300_000), 500_000][random.usize(..3)]));
-                let (count, mut described) = (random.usize(1..5), Vec::new());
+                let count = random.usize(1..5);
+                let mut described = Vec::new();
                 for (fixture, open) in fixtures.iter().zip(&mut open) {
                     let calls = join_all((0..count).map(|_| fixture.call(&policy, &path))).await;
                     described.push(calls.iter().map(|call| fixture.describe(call)).collect::<Vec<_>>());
@@ -199,7 +245,8 @@ async fn agrees_with_memory(url: &str, seeds: std::ops::Range<u64>) {
                 }
                 assert_eq!(described[0], described[1], "seed {seed}, step {step}");
                 settle_some(&mut open, &mut random);
-                // The store amends by its clock when the amendment arrives, so the clock must wait for that.
+                // Redis applies an amendment at the time of its arrival, so the amendments are flushed before the clock
+                // moves on.
                 fixtures[1].engine.store.get().unwrap().publish().await.unwrap();
             }
             if step % 7 == 0 {
@@ -210,21 +257,17 @@ async fn agrees_with_memory(url: &str, seeds: std::ops::Range<u64>) {
 }
 
 #[tokio::test]
-async fn in_memory() {
-    suite(None).await;
-}
-
-#[tokio::test]
-async fn on_one_server() {
+async fn one_server_agrees_with_memory() {
     let redis = Redis::start(&[]);
-    suite(Some(&redis.url)).await;
     agrees_with_memory(&redis.url, 0..60).await;
 }
 
 #[tokio::test]
-async fn on_a_cluster() {
+async fn a_cluster_conforms_and_uses_every_shard() {
     let Cluster(shards) = &Cluster::start();
-    suite(Some(&shards[0].url)).await;
+    run_all_scenarios(&shards[0].url).await;
     agrees_with_memory(&shards[1].url, 60..80).await;
-    assert!(shards.iter().all(|shard| shard.cli(&["keys", "*:e:*"]).contains("paceline:1:")), "each shard has keys");
+    for (index, shard) in shards.iter().enumerate() {
+        assert!(shard.cli(&["keys", "*:e:*"]).contains("paceline:1:"), "shard {index} has no keys");
+    }
 }
