@@ -101,10 +101,13 @@ impl BatchWorker {
                 "the shared counters are away; {meanwhile}"
             );
             self.state.inbox.set_open(false);
-            while !self.state.inbox.is_shut_down() && self.recover().await.is_err() {
+            while !self.state.inbox.is_shut_down() {
+                if self.recover().await.is_ok() {
+                    tracing::info!("the shared counters are back");
+                    break;
+                }
                 sleep(POLL_EVERY).await;
             }
-            tracing::info!("the shared counters are back");
         }
     }
 

@@ -166,8 +166,9 @@ impl ChangeFeed {
             let keys = state.names.change_feed();
             let reply = with_timeout(state.settings.timeout, connection.run(&SCRIPT, &keys, &argument)).await;
             if reply.is_err() {
-                // The changed plans are posted again with the next exchange.
+                // The changed plans and the resets are posted again with the next exchange.
                 plans.write().unshared().extend(changed.iter().cloned());
+                state.subscribers.lock().resets.extend(resets);
             }
             let FeedPage { format, created_at, now, cursor, updates } = reply?;
             if format > FORMAT {
