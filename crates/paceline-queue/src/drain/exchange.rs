@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Request, Response};
+use http::{HeaderName, Request, Response};
 use http_body_util::BodyExt;
 use paceline_core::answer::AnswerHead;
 use paceline_core::judge::{Attempt, Judgement, Outcome};
