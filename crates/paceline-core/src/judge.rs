@@ -96,7 +96,7 @@ pub struct Judgement {
     /// The upstream's id for a request that failed.
     pub request_id: Option<CompactString>,
     /// Whether an error's body is JSON of a kind that the API itself would send, and no gateway in front of it.
-    has_body_of_api: bool,
+    has_api_body: bool,
 }
 
 /// Judges the attempts of one request.
@@ -156,21 +156,22 @@ impl Judge<'_, '_> {
             _ if answered.throttle.is_none() && status.as_u16() >= 500 => Outcome::Unknown,
             _ => Outcome::Refused,
         };
-        static USUAL_FIELDS: LazyLock<ErrorFields> = LazyLock::new(ErrorFields::default);
-        let fields = self.policy.map_or(&*USUAL_FIELDS, |policy| &policy.upstream.error_fields);
+        static DEFAULT_FIELDS: LazyLock<ErrorFields> = LazyLock::new(ErrorFields::default);
+        let fields = self.policy.map_or(&*DEFAULT_FIELDS, |policy| &policy.upstream.error_fields);
         let error: Value = serde_json::from_slice(body).unwrap_or_default();
-        let code = word_at(&error, &fields.code).map(|code| match word_at(&error, &fields.subcode) {
+        let code = token_at(&error, &fields.code).map(|code| match token_at(&error, &fields.subcode) {
             Some(subcode) => code + "/" + &subcode,
             None => code,
         });
         let id_header = self.policy.map_or("x-request-id", |policy| policy.responses.request_id.as_str());
-        let request_id = word_at(&error, &fields.request_id).or_else(|| word(headers.get(id_header)?.to_str().ok()?));
-        Judgement { outcome, code, request_id, has_body_of_api: is_body_of_api(&error), ..answered }
+        let request_id =
+            token_at(&error, &fields.request_id).or_else(|| safe_token(headers.get(id_header)?.to_str().ok()?));
+        Judgement { outcome, code, request_id, has_api_body: is_api_body(&error), ..answered }
     }
 }
 
 /// Gateways that answer in JSON, such as Kong and Amazon's, give only a message and perhaps a request id.
-fn is_body_of_api(body: &Value) -> bool {
+fn is_api_body(body: &Value) -> bool {
     match body {
         Value::Object(fields) => fields.keys().any(|name| !["message", "request_id"].contains(&name.as_str())),
         other => other.is_array(),
@@ -178,15 +179,15 @@ fn is_body_of_api(body: &Value) -> bool {
 }
 
 /// The first of some fields that is present, if it is a number or one short word.
-fn word_at(body: &Value, pointers: &[String]) -> Option<CompactString> {
+fn token_at(body: &Value, pointers: &[String]) -> Option<CompactString> {
     match pointers.iter().find_map(|pointer| body.pointer(pointer))? {
-        Value::String(text) => word(text),
+        Value::String(text) => safe_token(text),
         other => other.as_u64().map(|number| number.to_compact_string()),
     }
 }
 
 /// Anything but one short word might be personal, or break a log line.
-fn word(text: &str) -> Option<CompactString> {
+fn safe_token(text: &str) -> Option<CompactString> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:=".contains(&byte));
     (is_plain && text.len() <= 128).then(|| text.into())
 }
@@ -202,7 +203,7 @@ impl Judgement {
             halts: false,
             code: None,
             request_id: None,
-            has_body_of_api: false,
+            has_api_body: false,
         }
     }
 
@@ -232,7 +233,7 @@ impl Judgement {
         self.outcome == Outcome::Refused
             && self.throttle.is_none()
             && self.status.is_some_and(|status| matches!(status.as_u16(), 403 | 404 | 408))
-            && !self.has_body_of_api
+            && !self.has_api_body
     }
 
     /// The wait before the next attempt, after `attempts` of them: full jitter, and never less than the upstream asks.

@@ -1,6 +1,6 @@
 //! Changing what a granted turn has charged: to its true cost, or to nothing if its request was not sent.
 
-use super::backlog::MOST_PASSED_OVER;
+use super::backlog::MAX_PASSED_OVER;
 use super::{GLOBAL, Grant, Scheduler};
 use crate::time::{Mono, Now};
 
@@ -20,7 +20,7 @@ impl<T> Scheduler<T> {
             scope.aimd.refund(demand.units);
             scope.granted -= u64::from(demand.units);
             if grant.was_owed && demand.scope != GLOBAL {
-                scope.passed_over = Some(MOST_PASSED_OVER);
+                scope.passed_over = Some(MAX_PASSED_OVER);
             }
         }
     }
@@ -43,7 +43,7 @@ impl<T> Scheduler<T> {
         }
         if change < 0 && grant.departed {
             // A shared store gets the same refund, and so may have room sooner than it said.
-            scope.taken_until = Mono(0);
+            scope.store_blocked_until = Mono(0);
         }
         self.wake(id);
     }

@@ -10,10 +10,10 @@ use super::{Demand, Scheduler, ScopeId, Ticket};
 use crate::time::Now;
 
 /// The promise is one turn in twenty. The other three cover the moments in which a backlog has no message in line.
-pub(super) const MOST_PASSED_OVER: u8 = 16;
+pub(super) const MAX_PASSED_OVER: u8 = 16;
 
 /// The queued waiters that are not promoted, under each scope that has blocked them.
-pub(super) type Blocked = BTreeSet<(ScopeId, Ticket)>;
+pub(super) type BlockedMessages = BTreeSet<(ScopeId, Ticket)>;
 
 impl<T> Scheduler<T> {
     /// Notes that `scope` keeps a request waiting, or has turned it away.
@@ -28,21 +28,21 @@ impl<T> Scheduler<T> {
 
     /// The ticket with which a request enters the lines.
     pub(super) fn entry_ticket(&self, demands: &[Demand], ticket: Ticket) -> Ticket {
-        let is_owed = |demand: &Demand| self.scopes[demand.scope].passed_over >= Some(MOST_PASSED_OVER);
+        let is_owed = |demand: &Demand| self.scopes[demand.scope].passed_over >= Some(MAX_PASSED_OVER);
         if ticket.is_queued() && demands.iter().any(is_owed) { ticket.promoted() } else { ticket }
     }
 
     /// The most turns that `scope` gives to direct requests before it gives one to a backlog.
     pub(super) fn turns_until_owed(&self, scope: ScopeId) -> u8 {
-        MOST_PASSED_OVER - self.scopes[scope].passed_over.unwrap_or(0)
+        MAX_PASSED_OVER - self.scopes[scope].passed_over.unwrap_or(0)
     }
 
     /// Counts a turn that has been given to `ticket`.
     pub(super) fn count_turn(&mut self, demands: &[Demand], ticket: Ticket, now: Now) {
         for &Demand { scope: id, .. } in demands {
             let Some(passed_over) = &mut self.scopes[id].passed_over else { continue };
-            *passed_over = if ticket.is_queued() { 0 } else { MOST_PASSED_OVER.min(*passed_over + 1) };
-            let is_owed = *passed_over == MOST_PASSED_OVER;
+            *passed_over = if ticket.is_queued() { 0 } else { MAX_PASSED_OVER.min(*passed_over + 1) };
+            let is_owed = *passed_over == MAX_PASSED_OVER;
             let first = self.blocked.range((id, Ticket::FIRST)..).next().filter(|(scope, _)| *scope == id);
             match first {
                 Some(&(_, waiter)) if is_owed => self.promote(waiter, now),
@@ -55,10 +55,10 @@ impl<T> Scheduler<T> {
     /// The waiter enters the lines again, with its deadline as it was.
     fn promote(&mut self, ticket: Ticket, now: Now) {
         let mut waiter = self.remove(ticket).expect("it is waiting");
-        waiter.place = None;
-        waiter.held = None;
-        waiter.hurried = false;
+        waiter.group = None;
+        waiter.footprint = None;
+        waiter.near_deadline = false;
         self.waiters.insert(ticket.promoted(), waiter);
-        self.attend(ticket.promoted(), now);
+        self.on_waiter_timer(ticket.promoted(), now);
     }
 }

@@ -4,14 +4,14 @@ use crate::headers::Budget;
 use crate::time::{Mono, Span};
 
 /// With less than this share of a long window left, the rest is spread over the time left.
-const LAST_SHARE: u64 = 20;
+const RATIONING_DIVISOR: u64 = 20;
 const LONG_WINDOW: Span = Span::secs(10);
 /// `Reset` is in whole seconds, and takes time to arrive.
-const ROUNDING: Span = Span::millis(1_500);
+const RESET_TOLERANCE: Span = Span::millis(1_500);
 /// More limits than any API has for one caller.
 const MAX_BUDGETS: usize = 8;
 
-struct Known {
+struct TrackedBudget {
     /// Tells the upstream's limits apart.
     name: (Option<u64>, Option<Span>),
     /// The scope may have granted this many units in all, before `resets_at`.
@@ -25,7 +25,7 @@ struct Known {
 }
 
 #[derive(Default)]
-pub(super) struct Budgets(Vec<Known>);
+pub(super) struct Budgets(Vec<TrackedBudget>);
 
 impl Budgets {
     /// Notes the answer to a request that left at `sent_at`. `counted` is the scope's units that have been answered:
@@ -33,7 +33,7 @@ impl Budgets {
     pub fn note(&mut self, budget: &Budget, reset: Span, counted: u64, sent_at: Mono, now: Mono) {
         let (name, resets_at) = ((budget.quantity, budget.window), now + reset);
         let size = budget.quantity.unwrap_or(0).max(budget.remaining.saturating_add(1));
-        let mut new = Known {
+        let mut new = TrackedBudget {
             name,
             ceiling: 0,
             resets_at,
@@ -41,13 +41,15 @@ impl Budgets {
             window: budget.window.unwrap_or(reset),
             reported: Some((budget.remaining, now)),
         };
-        if let Some(index) = self.0.iter().position(|known| known.name == name) {
-            let known = self.0.remove(index);
-            (new.size, new.window) = (new.size.max(known.size), new.window.max(known.window));
+        if let Some(index) = self.0.iter().position(|tracked| tracked.name == name) {
+            let tracked = self.0.remove(index);
+            (new.size, new.window) = (new.size.max(tracked.size), new.window.max(tracked.window));
             // Answers overtake each other. Of two that overlapped, the later window wins, and then the lower number.
-            match known.reported.filter(|&(_, noted_at)| sent_at <= noted_at) {
-                Some(_) if resets_at + ROUNDING < known.resets_at => new = known,
-                Some((least, _)) if least < budget.remaining && resets_at <= known.resets_at + ROUNDING => new = known,
+            match tracked.reported.filter(|&(_, noted_at)| sent_at <= noted_at) {
+                Some(_) if resets_at + RESET_TOLERANCE < tracked.resets_at => new = tracked,
+                Some((least, _)) if least < budget.remaining && resets_at <= tracked.resets_at + RESET_TOLERANCE => {
+                    new = tracked
+                }
                 _ => {}
             }
         }
@@ -57,40 +59,45 @@ impl Budgets {
     }
 
     pub fn wait(&mut self, granted: u64, cost: u32, now: Mono) -> Span {
-        self.0.retain_mut(|known| {
-            let is_stale = known.resets_at <= now && known.reported.is_none();
-            if known.resets_at <= now {
+        self.0.retain_mut(|tracked| {
+            let is_stale = tracked.resets_at <= now && tracked.reported.is_none();
+            if tracked.resets_at <= now {
                 // Until an answer tells of the new window, no more than a whole one goes.
-                (known.ceiling, known.reported) = (granted.saturating_add(known.size.max(cost.into())), None);
-                known.resets_at = now + known.window.min(LONG_WINDOW);
+                (tracked.ceiling, tracked.reported) = (granted.saturating_add(tracked.size.max(cost.into())), None);
+                tracked.resets_at = now + tracked.window.min(LONG_WINDOW);
             }
             !is_stale
         });
-        let spent = self.0.iter().filter(|known| granted + u64::from(cost) > known.ceiling);
-        spent.map(|known| known.resets_at - now).max().unwrap_or_default()
+        let spent = self.0.iter().filter(|tracked| granted + u64::from(cost) > tracked.ceiling);
+        spent.map(|tracked| tracked.resets_at - now).max().unwrap_or_default()
     }
 
     /// When the next request should go, for the last of a long window to last.
-    pub fn eked_out(&self, granted: u64, last_granted: Mono) -> Mono {
-        let next = |known: &Known| {
-            let left = known.ceiling.saturating_sub(granted);
-            let is_low = known.window >= LONG_WINDOW && left.saturating_mul(LAST_SHARE) < known.size;
-            is_low.then(|| last_granted + Span((known.resets_at - last_granted).0 / (left + 1)))
+    pub fn rationed_until(&self, granted: u64, last_granted: Mono) -> Mono {
+        let next = |tracked: &TrackedBudget| {
+            let left = tracked.ceiling.saturating_sub(granted);
+            let is_low = tracked.window >= LONG_WINDOW && left.saturating_mul(RATIONING_DIVISOR) < tracked.size;
+            is_low.then(|| last_granted + Span((tracked.resets_at - last_granted).0 / (left + 1)))
         };
         self.0.iter().filter_map(next).max().unwrap_or_default()
     }
 
     pub fn spent_until(&self, granted: u64) -> Mono {
-        self.0.iter().filter(|known| granted >= known.ceiling).map(|known| known.resets_at).max().unwrap_or_default()
+        self.0
+            .iter()
+            .filter(|tracked| granted >= tracked.ceiling)
+            .map(|tracked| tracked.resets_at)
+            .max()
+            .unwrap_or_default()
     }
 
     /// Forgets the budgets that would last beyond `until`.
     pub fn forget_beyond(&mut self, until: Mono) {
-        self.0.retain(|known| known.resets_at <= until);
+        self.0.retain(|tracked| tracked.resets_at <= until);
     }
 
     pub fn last_reset(&self) -> Mono {
-        self.0.iter().map(|known| known.resets_at).max().unwrap_or_default()
+        self.0.iter().map(|tracked| tracked.resets_at).max().unwrap_or_default()
     }
 
     pub fn is_empty(&self) -> bool {

@@ -22,7 +22,7 @@ pub type Paused = (Arc<LimitSet>, CompactString, Span);
 impl<T> Scheduler<T> {
     /// Learns from the answer to a request. Call it before the grant is released.
     pub fn learn(&mut self, grant: &Grant, judgement: &Judgement, now: Now) {
-        let (report, own) = (&judgement.report, grant.own());
+        let (report, own) = (&judgement.report, grant.quota_demands());
         let max_pause = self.bounds.max_pause;
         if judgement.status.is_some() || judgement.outcome == Outcome::Succeeded {
             for demand in own {
@@ -30,13 +30,15 @@ impl<T> Scheduler<T> {
             }
         }
         for limit in &report.limits {
-            if let Some(demand) = self.meant(own, limit.scope.as_deref(), Some(limit.quantity.into()), limit.window) {
+            if let Some(demand) =
+                self.demand_for_header(own, limit.scope.as_deref(), Some(limit.quantity.into()), limit.window)
+            {
                 self.scopes[demand.scope].advertise(limit, now);
             }
         }
         for budget in &report.budgets {
             if let Some(Demand { scope: id, units, .. }) =
-                self.meant(own, budget.scope.as_deref(), budget.quantity, budget.window)
+                self.demand_for_header(own, budget.scope.as_deref(), budget.quantity, budget.window)
             {
                 // With nothing left, `Retry-After` beats `Reset`.
                 let reset = report.retry_after.filter(|_| budget.remaining < units.into());
@@ -46,7 +48,7 @@ impl<T> Scheduler<T> {
 
         let throttle = judgement.throttle;
         if throttle.is_some() || report.retry_after.is_some() {
-            for Demand { scope: id, units, .. } in self.spent(grant, judgement) {
+            for Demand { scope: id, units, .. } in self.throttled_demands(grant, judgement) {
                 let scope = &mut self.scopes[id];
                 let backoff = throttle.map(|throttle| {
                     scope.aimd.throttled(units, grant.at, scope.gates.rate(), now.mono).max(throttle.pause)
@@ -88,31 +90,31 @@ impl<T> Scheduler<T> {
                 scope.budgets.forget_beyond(latest);
                 scope.paused_until = Mono(0);
                 scope.pause(latest, max_pause, now.mono);
-                self.touched.add(id);
-                self.due.push(id);
+                self.dirty.add(id);
+                self.ready_lines.push(id);
             }
         }
     }
 
     /// For each part of a granted claim, when the upstream has said that it may go on.
     pub fn pauses<'s>(&'s self, grant: &'s Grant) -> impl Iterator<Item = Mono> + 's {
-        grant.own().iter().map(|demand| self.scopes[demand.scope].closed_until())
+        grant.quota_demands().iter().map(|demand| self.scopes[demand.scope].closed_until())
     }
 
     /// The paused scopes among a `batch` of them, with the time left; `None` past the last batch. Those that `forget`
     /// picks lose their usage and all that was learned about them instead.
     pub fn paused(&mut self, batch: usize, forget: impl Fn(QuotaId, &str) -> bool, now: Now) -> Option<Vec<Paused>> {
         let mut paused = Vec::new();
-        for id in self.batch(batch)? {
+        for id in self.batch_ids(batch)? {
             let Some(scope) = self.scopes.get_mut(id) else { continue };
             let left = scope.closed_until() - now.mono;
             match &scope.limit_set {
                 Some(limit_set) if forget(limit_set.id, &scope.key) => {
-                    (scope.paused_until, scope.taken_until, scope.probes_from) = Default::default();
+                    (scope.paused_until, scope.store_blocked_until, scope.probes_from) = Default::default();
                     (scope.budgets, scope.aimd, scope.advertised) = Default::default();
                     scope.rebuild_gates(now);
                     scope.gates.clear();
-                    self.touched.add(id);
+                    self.dirty.add(id);
                     self.wake(id);
                 }
                 Some(limit_set) if left > Span::ZERO => paused.push((limit_set.clone(), scope.key.clone(), left)),
@@ -124,7 +126,13 @@ impl<T> Scheduler<T> {
     }
 
     /// The scope that a header speaks of: by name, else by window and number, else by window, else the route's first.
-    fn meant(&self, own: &[Demand], name: Option<&str>, quantity: Option<u64>, window: Option<Span>) -> Option<Demand> {
+    fn demand_for_header(
+        &self,
+        own: &[Demand],
+        name: Option<&str>,
+        quantity: Option<u64>,
+        window: Option<Span>,
+    ) -> Option<Demand> {
         let likeness = |demand: &Demand| {
             let scope = &self.scopes[demand.scope];
             let in_window =
@@ -133,15 +141,15 @@ impl<T> Scheduler<T> {
                 scope.is_named(name),
                 in_window().any(|limit| Some(limit.quantity.into()) == quantity),
                 in_window().count() > 0,
-                scope.generality(),
+                scope.fallback_rank(),
             )
         };
         own.iter().rev().copied().max_by_key(likeness)
     }
 
     /// The scopes that a throttle or a `Retry-After` is about.
-    fn spent(&self, grant: &Grant, judgement: &Judgement) -> SmallVec<[Demand; 4]> {
-        let own = || grant.own().iter().copied();
+    fn throttled_demands(&self, grant: &Grant, judgement: &Judgement) -> SmallVec<[Demand; 4]> {
+        let own = || grant.quota_demands().iter().copied();
         let by_code = judgement.throttle.and_then(|throttle| own().nth(throttle.part?));
         let is_named_as_spent = |demand: &Demand| {
             let mut spent = judgement.report.budgets.iter().filter(|budget| budget.remaining < demand.units.into());
@@ -150,9 +158,9 @@ impl<T> Scheduler<T> {
         if let Some(demand) = by_code.or_else(|| own().find(is_named_as_spent)) {
             return SmallVec::from_elem(demand, 1);
         }
-        let generality = |demand: &Demand| self.scopes[demand.scope].generality();
-        let most = grant.own().iter().map(generality).max();
-        let mut general: SmallVec<[Demand; 4]> = own().filter(|demand| Some(generality(demand)) == most).collect();
+        let fallback_rank = |demand: &Demand| self.scopes[demand.scope].fallback_rank();
+        let most = grant.quota_demands().iter().map(fallback_rank).max();
+        let mut general: SmallVec<[Demand; 4]> = own().filter(|demand| Some(fallback_rank(demand)) == most).collect();
         // The first one's pause already holds a narrower scope, such as one recipient's. Cutting that scope's rate too
         // would blame the recipient for a throttle of the sender.
         let keys = |demand: &Demand| self.scopes[demand.scope].key.matches(KEY_SEPARATOR).count();
@@ -172,7 +180,7 @@ impl Scope {
     }
 
     /// How fit it is to take what names no quota. One that has only a `throttled_by` is there for that error alone.
-    fn generality(&self) -> u8 {
+    fn fallback_rank(&self) -> u8 {
         match &self.limit_set {
             Some(limit_set) if !limit_set.limits.is_empty() => 2,
             Some(limit_set) if limit_set.throttled_by.is_none() => 1,

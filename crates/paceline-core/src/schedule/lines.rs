@@ -14,7 +14,7 @@ use super::{ScopeId, Ticket};
 
 /// A waiter's group.
 #[derive(Clone, Copy)]
-pub(super) struct Place(usize);
+pub(super) struct GroupId(usize);
 
 type Blockers = SmallVec<[ScopeId; 4]>;
 /// Units waiting, by rank.
@@ -60,16 +60,22 @@ impl Lines {
     }
 
     /// Notes that `scope` blocks a waiter. Returns the line that it is in now, and whether it is bouncing.
-    pub fn park(&mut self, ticket: Ticket, cost: u32, place: &mut Option<Place>, scope: ScopeId) -> (ScopeId, bool) {
-        let mut blockers = place.map(|Place(group)| self.groups[group].blockers.clone()).unwrap_or_default();
-        match (blockers.binary_search(&scope), *place) {
-            (Ok(_), Some(Place(id))) => {
+    pub fn park(
+        &mut self,
+        ticket: Ticket,
+        cost: u32,
+        membership: &mut Option<GroupId>,
+        scope: ScopeId,
+    ) -> (ScopeId, bool) {
+        let mut blockers = membership.map(|GroupId(group)| self.groups[group].blockers.clone()).unwrap_or_default();
+        match (blockers.binary_search(&scope), *membership) {
+            (Ok(_), Some(GroupId(id))) => {
                 self.change(id, |group| (group.parked_on, group.bounces) = (scope, group.bounces + 1));
                 return (scope, self.groups[id].bounces > 1);
             }
             (Ok(position) | Err(position), _) => blockers.insert(position, scope),
         }
-        place.map(|place| self.leave(ticket, cost, place));
+        membership.map(|membership| self.leave(ticket, cost, membership));
         let id = *self.by_blockers.entry(blockers.clone()).or_insert_with(|| {
             self.groups.insert(Group {
                 blockers,
@@ -83,12 +89,12 @@ impl Lines {
             group.tickets.insert(ticket);
             group.units[ticket.rank()] += u64::from(cost);
         });
-        *place = Some(Place(id));
+        *membership = Some(GroupId(id));
         (self.groups[id].parked_on, false)
     }
 
     /// Returns the line that it was the head of, if it was.
-    pub fn leave(&mut self, ticket: Ticket, cost: u32, Place(id): Place) -> Option<ScopeId> {
+    pub fn leave(&mut self, ticket: Ticket, cost: u32, GroupId(id): GroupId) -> Option<ScopeId> {
         let scope = self.groups[id].parked_on;
         let was_head = self.head(scope) == Some(ticket);
         self.change(id, |group| {

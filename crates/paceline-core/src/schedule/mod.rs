@@ -9,14 +9,14 @@ mod amend;
 mod attempts;
 mod backlog;
 mod budget;
+mod dispatch;
 mod gates;
-mod held;
 mod learn;
 mod lines;
-mod saving;
+mod persistence;
 mod scope;
-mod serve;
-mod sharing;
+mod shared_store;
+mod shedding;
 mod ticket;
 
 use std::collections::BTreeSet;
@@ -26,13 +26,13 @@ use std::sync::Arc;
 use ahash::HashMap;
 pub use attempts::{Attempts, RetryPolicy, Step};
 use compact_str::CompactString;
-use held::WaiterBounds;
 pub use learn::Paused;
-use lines::{Lines, Place};
-pub use saving::SavedScope;
-use saving::Touched;
+use lines::{GroupId, Lines};
+use persistence::DirtyScopes;
+pub use persistence::SavedScope;
 use scope::Scope;
-pub use sharing::{LearnedLimits, SharedGates, StoreSays, Used};
+pub use shared_store::{LearnedLimits, SharedGates, StoreSays, Used};
+use shedding::WaiterBounds;
 use slab::Slab;
 use smallvec::SmallVec;
 pub use ticket::{Class, Ticket};
@@ -47,7 +47,7 @@ use crate::time::{Mono, Now, Span};
 const CATCH_UP: Span = Span::millis(20);
 
 /// How many scopes are looked through at a time, so that no turn waits long for the lock.
-const BATCH: usize = 2_048;
+const SCAN_BATCH: usize = 2_048;
 
 /// The bounds on a scheduler.
 #[derive(Clone, Copy, Debug)]
@@ -109,7 +109,7 @@ pub struct Grant {
 
 impl Grant {
     /// The demand of each part of the claim, without the global scope's.
-    fn own(&self) -> &[Demand] {
+    fn quota_demands(&self) -> &[Demand] {
         &self.demands[1..]
     }
 
@@ -122,7 +122,7 @@ impl Grant {
 /// Why a request gets no turn.
 #[derive(Clone, Debug)]
 pub struct TurnRefusal {
-    cause: Cause,
+    cause: RefusalCause,
     /// The quota that it could not pass in time, if it was one.
     pub quota: Option<Arc<LimitSet>>,
     /// When it may be worth asking again.
@@ -130,24 +130,24 @@ pub struct TurnRefusal {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Cause {
+enum RefusalCause {
     TooLate,
     Full,
-    StoreAway,
+    StoreUnavailable,
 }
 
 impl TurnRefusal {
-    const FULL: Self = Self { cause: Cause::Full, quota: None, retry_after: Span::SECOND };
+    const FULL: Self = Self { cause: RefusalCause::Full, quota: None, retry_after: Span::SECOND };
     /// The shared counters cannot be reached, and the policy denies.
-    pub const STORE_AWAY: Self = Self { cause: Cause::StoreAway, quota: None, retry_after: Span::SECOND };
+    pub const STORE_AWAY: Self = Self { cause: RefusalCause::StoreUnavailable, quota: None, retry_after: Span::SECOND };
 
     /// Whether too many were waiting.
     fn is_full(&self) -> bool {
-        self.cause == Cause::Full
+        self.cause == RefusalCause::Full
     }
 
     fn too_late(quota: Option<Arc<LimitSet>>, retry_after: Span) -> Self {
-        Self { cause: Cause::TooLate, quota, retry_after }
+        Self { cause: RefusalCause::TooLate, quota, retry_after }
     }
 
     /// The answer for its caller.
@@ -158,7 +158,7 @@ impl TurnRefusal {
                     format!("The {} quota has no room for this request in time. It was not sent.", quota.name);
                 Problem::new(ProblemKind::TooManyRequests, message).of_quota(&quota.name).at_level(&quota.level)
             }
-            None if self.cause == Cause::StoreAway => Problem::counters_away(),
+            None if self.cause == RefusalCause::StoreUnavailable => Problem::counters_away(),
             None if self.is_full() => {
                 Problem::new(ProblemKind::TooManyRequests, "Too many requests are waiting. This one was not sent.")
             }
@@ -200,18 +200,18 @@ struct Waiter<T> {
     weight: u32,
     deadline: Mono,
     /// `None` until its `not_before`.
-    place: Option<Place>,
+    group: Option<GroupId>,
     /// Whether half its time is gone, after which only hard limits may delay it.
-    hurried: bool,
+    near_deadline: bool,
     timer: Mono,
-    held: Option<(u16, usize)>,
+    footprint: Option<(u16, usize)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Line(ScopeId),
     Waiter(Ticket),
-    Forget(ScopeId),
+    Evict(ScopeId),
 }
 
 /// The state machine. `T` is how its driver reaches a waiter.
@@ -222,16 +222,16 @@ pub struct Scheduler<T> {
     scopes: Slab<Scope>,
     by_key: HashMap<(QuotaId, CompactString), ScopeId>,
     /// How many scopes each owner has made.
-    scopes_of: HashMap<u16, usize>,
+    scopes_per_owner: HashMap<u16, usize>,
     waiters: HashMap<Ticket, Waiter<T>>,
     lines: Lines,
-    blocked: backlog::Blocked,
-    held: WaiterBounds,
+    blocked: backlog::BlockedMessages,
+    waiter_bounds: WaiterBounds,
     timers: BTreeSet<(Mono, Timer)>,
     /// The scopes whose line should try now.
-    due: Vec<ScopeId>,
+    ready_lines: Vec<ScopeId>,
     answers: Vec<(T, Result<Grant, TurnRefusal>)>,
-    touched: Touched,
+    dirty: DirtyScopes,
 }
 
 impl<T> Scheduler<T> {
@@ -239,22 +239,23 @@ impl<T> Scheduler<T> {
     pub fn new(bounds: Bounds) -> Self {
         let mut scopes = Slab::new();
         scopes.insert(Scope::global(bounds.max_in_flight));
-        let (refills, by_key, scopes_of, waiters, lines, held, timers, due, answers, touched) = Default::default();
+        let (refills, by_key, scopes_per_owner, waiters, lines, waiter_bounds, timers, ready_lines, answers, dirty) =
+            Default::default();
         let blocked = Default::default();
         Self {
             bounds,
             refills,
             scopes,
             by_key,
-            scopes_of,
+            scopes_per_owner,
             waiters,
             lines,
             blocked,
-            held,
+            waiter_bounds,
             timers,
-            due,
+            ready_lines,
             answers,
-            touched,
+            dirty,
         }
     }
 
@@ -265,7 +266,7 @@ impl<T> Scheduler<T> {
         }
         (self.bounds, self.refills) = (Bounds::of(policy), Refills::of(policy));
         self.scopes[GLOBAL].gates.concurrency = self.bounds.max_in_flight;
-        self.due.push(GLOBAL);
+        self.ready_lines.push(GLOBAL);
         self.advance(now);
     }
 
@@ -281,29 +282,30 @@ impl<T> Scheduler<T> {
         let Arrival { ticket, not_before, deadline, bytes, is_back } = arrival;
         let Some(demands) = self.pin_scopes(claim, is_back, now) else { return Some(Err(TurnRefusal::FULL)) };
         let ticket = self.entry_ticket(&demands, ticket);
-        let hurried = deadline <= now.mono;
-        if not_before <= now.mono && self.obstacle(&demands, ticket, hurried, now).is_none() {
+        let near_deadline = deadline <= now.mono;
+        if not_before <= now.mono && self.find_blocker(&demands, ticket, near_deadline, now).is_none() {
             let grant = self.grant(demands, ticket, false, now);
             self.advance(now);
             return Some(Ok(grant));
         }
-        let (blocker, least_wait) = self.least_wait(&demands, ticket, now);
-        if not_before.max(now.mono + least_wait) > deadline {
+        let (blocker, min_wait) = self.min_wait(&demands, ticket, now);
+        if not_before.max(now.mono + min_wait) > deadline {
             let quota = self.scopes[blocker].limit_set.clone();
             self.note_blocked(blocker, ticket);
             self.unpin_all(&demands, now);
-            return Some(Err(TurnRefusal::too_late(quota, least_wait.max(not_before - now.mono))));
+            return Some(Err(TurnRefusal::too_late(quota, min_wait.max(not_before - now.mono))));
         }
 
-        let held = bytes.map(|bytes| (claim.owner.slot, bytes));
-        held.inspect(|&(owner, bytes)| self.held.add(owner, ticket, bytes, &self.bounds));
+        let footprint = bytes.map(|bytes| (claim.owner.slot, bytes));
+        footprint.inspect(|&(owner, bytes)| self.waiter_bounds.add(owner, ticket, bytes, &self.bounds));
         let timer = not_before.max(now.mono);
         self.timers.insert((timer, Timer::Waiter(ticket)));
         let weight = claim.parts.iter().map(|part| part.cost).min().unwrap_or(1);
-        let waiter = Waiter { token: token(), demands, weight, deadline, place: None, hurried: false, timer, held };
+        let waiter =
+            Waiter { token: token(), demands, weight, deadline, group: None, near_deadline: false, timer, footprint };
         self.waiters.insert(ticket, waiter);
-        while let Some(surplus) = self.held.surplus(&self.bounds) {
-            self.refuse(surplus, TurnRefusal::FULL, now);
+        while let Some(to_shed) = self.waiter_bounds.to_shed(&self.bounds) {
+            self.refuse(to_shed, TurnRefusal::FULL, now);
         }
         self.advance(now);
         None
@@ -360,15 +362,15 @@ impl<T> Scheduler<T> {
     }
 
     /// The places of a batch of scopes, some of which may be empty. `None` past the last batch.
-    fn batch(&self, batch: usize) -> Option<Range<ScopeId>> {
-        Some(batch * BATCH..self.scopes.capacity().min((batch + 1) * BATCH)).filter(|ids| !ids.is_empty())
+    fn batch_ids(&self, batch: usize) -> Option<Range<ScopeId>> {
+        Some(batch * SCAN_BATCH..self.scopes.capacity().min((batch + 1) * SCAN_BATCH)).filter(|ids| !ids.is_empty())
     }
 
     /// Finds or makes a claim's scopes, and keeps them from being forgotten.
     fn pin_scopes(&mut self, claim: &Claim, keeps_limits: bool, now: Now) -> Option<Demands> {
         let keys = claim.parts.iter().map(|part| (part.limit_set.id, part.key.clone()));
         let (owner, scopes) = (claim.owner.slot, self.by_key.len());
-        let held = || self.scopes_of.get(&owner).copied().unwrap_or(0);
+        let held = || self.scopes_per_owner.get(&owner).copied().unwrap_or(0);
         let new = || keys.clone().filter(|key| !self.by_key.contains_key(key)).count();
         if scopes >= self.bounds.max_scopes && new() > 0 && !has_room(self.bounds.max_scopes, scopes, held(), new()) {
             return None;
@@ -377,7 +379,7 @@ impl<T> Scheduler<T> {
         let mut demands = SmallVec::from_elem(Demand::new(GLOBAL, 1), 1);
         for (key, part) in keys.zip(&claim.parts) {
             let id = *self.by_key.entry(key).or_insert_with(|| {
-                *self.scopes_of.entry(owner).or_default() += 1;
+                *self.scopes_per_owner.entry(owner).or_default() += 1;
                 self.scopes.insert(Scope::new(part.key.clone(), owner))
             });
             let scope = &mut self.scopes[id];
@@ -386,7 +388,7 @@ impl<T> Scheduler<T> {
             }
             self.scopes[id].pins += 1;
             self.scopes[id].has_estimates |= part.is_estimate;
-            self.touched.add(id);
+            self.dirty.add(id);
             demands.push(Demand::new(id, part.cost));
         }
         Some(demands)
@@ -401,24 +403,24 @@ impl<T> Scheduler<T> {
     fn unpin(&mut self, id: ScopeId, now: Now) {
         if id != GLOBAL {
             self.scopes[id].pins -= 1;
-            self.forget_when_idle(id, now);
+            self.evict_when_idle(id, now);
         }
     }
 
-    fn forget_when_idle(&mut self, id: ScopeId, now: Now) {
+    fn evict_when_idle(&mut self, id: ScopeId, now: Now) {
         let scope = &mut self.scopes[id];
-        if scope.pins > 0 || scope.awaits_forgetting {
+        if scope.pins > 0 || scope.has_eviction_timer {
             return;
         }
-        match scope.remembers_until(&self.refills) {
+        match scope.retain_until(&self.refills) {
             until if until > now.mono => {
-                scope.awaits_forgetting = true;
-                self.timers.insert((until, Timer::Forget(id)));
+                scope.has_eviction_timer = true;
+                self.timers.insert((until, Timer::Evict(id)));
             }
             _ => {
                 self.set_timer(id, None);
                 let scope = self.scopes.remove(id);
-                self.scopes_of.entry(scope.owner).and_modify(|count| *count -= 1);
+                self.scopes_per_owner.entry(scope.owner).and_modify(|count| *count -= 1);
                 self.by_key.remove(&(scope.limit_set.expect("only the global scope has none").id, scope.key));
             }
         }

@@ -8,14 +8,14 @@ use super::Ticket;
 use super::aimd::Aimd;
 use super::budget::Budgets;
 use super::gates::Gates;
-use super::sharing::Asking;
+use super::shared_store::StoreAccess;
 use crate::claim::LimitSet;
 use crate::limit::Limit;
 use crate::policy::Refills;
 use crate::time::{Mono, Now, Span};
 
 /// How long what was learned outlives a scope's last request.
-const MEMORY: Span = Span::secs(600);
+const LEARNED_RETENTION: Span = Span::secs(600);
 /// After a pause of this length the upstream may well still be closed, so one request asks before the rest follow.
 const LONG_PAUSE: Span = Span::secs(600);
 
@@ -26,7 +26,7 @@ pub(super) enum Wait {
     /// Others are ahead of it.
     Line,
     /// A request in flight must end first.
-    Place,
+    Concurrency,
     For(Span),
 }
 
@@ -46,12 +46,12 @@ pub(super) struct Scope {
     /// The turns given to direct requests since it blocked a queued message. `None` if no backlog is owed one.
     pub passed_over: Option<u8>,
     /// Other nodes have its turns until then.
-    pub taken_until: Mono,
+    pub store_blocked_until: Mono,
     /// The cost that `taken_until` holds for. The store may have room for less.
-    pub taken_for: u32,
-    pub asking: Asking,
+    pub store_blocked_cost: u32,
+    pub store_access: StoreAccess,
     /// The stamp of the last lesson from another node.
-    pub last_learned: u64,
+    pub learned_stamp: u64,
     /// Units granted, ever.
     pub granted: u64,
     pub in_flight: u64,
@@ -62,13 +62,13 @@ pub(super) struct Scope {
     /// The waiters and turns that use it.
     pub pins: u32,
     /// How many of those waiters are past half their time.
-    pub hurried: u32,
+    pub near_deadline_waiters: u32,
     /// It is kept for this waiter until then.
     pub hold: Option<(Ticket, Mono)>,
     pub timer: Option<Mono>,
     /// Its line has been cleared of those whose deadline comes before this.
-    pub waiters_outlast: Mono,
-    pub awaits_forgetting: bool,
+    pub deadlines_checked_until: Mono,
+    pub has_eviction_timer: bool,
     /// When it was last saved, if the journal has it.
     pub saved_at: Option<Mono>,
 }
@@ -90,7 +90,7 @@ impl Scope {
         if changed {
             if self.limit_set.replace(limit_set.clone()).is_some_and(|old| old.limits != limit_set.limits) {
                 // It was learned under the old plan.
-                (self.advertised, self.aimd, self.taken_until) = Default::default();
+                (self.advertised, self.aimd, self.store_blocked_until) = Default::default();
             }
             self.rebuild_gates(now);
         }
@@ -121,30 +121,34 @@ impl Scope {
     }
 
     /// The wait under the limits, if no charge is amended.
-    fn firm_wait(&mut self, cost: u32, now: Now) -> Span {
-        let taken_until = if cost >= self.taken_for { self.taken_until } else { Mono(0) };
-        self.gates.wait(cost, now).max(taken_until - now.mono).max(self.upstream_wait(cost, now))
+    fn limit_wait(&mut self, cost: u32, now: Now) -> Span {
+        let store_blocked_until = if cost >= self.store_blocked_cost { self.store_blocked_until } else { Mono(0) };
+        self.gates.wait(cost, now).max(store_blocked_until - now.mono).max(self.upstream_wait(cost, now))
     }
 
     /// The part of the wait that nothing but time shortens. Only this is a reason to refuse a request early.
     pub fn certain_wait(&mut self, cost: u32, now: Now) -> Span {
-        if self.has_estimates && self.in_flight > 0 { self.upstream_wait(cost, now) } else { self.firm_wait(cost, now) }
+        if self.has_estimates && self.in_flight > 0 {
+            self.upstream_wait(cost, now)
+        } else {
+            self.limit_wait(cost, now)
+        }
     }
 
-    pub fn wait(&mut self, ticket: Ticket, cost: u32, hurried: bool, now: Now) -> Wait {
+    pub fn wait(&mut self, ticket: Ticket, cost: u32, near_deadline: bool, now: Now) -> Wait {
         let mut until = self.aimd.next_at();
-        if self.hurried == 0 && !hurried {
-            until = until.max(self.budgets.eked_out(self.granted, self.last_granted));
+        if self.near_deadline_waiters == 0 && !near_deadline {
+            until = until.max(self.budgets.rationed_until(self.granted, self.last_granted));
         }
         if let Some((_, kept_until)) = self.hold.filter(|&(holder, _)| holder < ticket) {
             until = until.max(kept_until);
         }
         let concurrency = if self.probes_from.is_some() { 1 } else { self.gates.concurrency };
         let places = u64::from(concurrency).min(self.aimd.concurrency());
-        match self.firm_wait(cost, now).max(until - now.mono) {
-            Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > places => Wait::Place,
+        match self.limit_wait(cost, now).max(until - now.mono) {
+            Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > places => Wait::Concurrency,
             // One that cannot wait for the head's answer asks for itself.
-            Span::ZERO if self.asking == Asking::Nobody && !hurried => Wait::Place,
+            Span::ZERO if self.store_access == StoreAccess::HeadPending && !near_deadline => Wait::Concurrency,
             Span::ZERO => Wait::None,
             wait => Wait::For(wait),
         }
@@ -156,27 +160,27 @@ impl Scope {
         self.in_flight += u64::from(cost);
         self.granted += u64::from(cost);
         self.last_granted = now.mono;
-        if self.asking == Asking::HeadOnly {
-            self.asking = Asking::Nobody;
+        if self.store_access == StoreAccess::HeadOnly {
+            self.store_access = StoreAccess::HeadPending;
         }
     }
 
     pub fn release(&mut self, cost: u32, departed: bool) {
         self.in_flight -= u64::from(cost);
-        if self.asking == Asking::Nobody {
-            self.asking = Asking::HeadOnly;
+        if self.store_access == StoreAccess::HeadPending {
+            self.store_access = StoreAccess::HeadOnly;
         }
         if !departed {
-            self.gates.stay(cost);
+            self.gates.clear_pending(cost);
         }
     }
 
     /// When a new scope would behave just as this one does.
-    pub fn remembers_until(&self, refills: &Refills) -> Mono {
+    pub fn retain_until(&self, refills: &Refills) -> Mono {
         let has_learned = !self.advertised.is_empty() || self.aimd.is_active() || !self.budgets.is_empty();
-        let learned = if has_learned { self.last_granted + MEMORY } else { Mono(0) };
-        let probing = if self.probes_from.is_some() { self.paused_until + MEMORY } else { Mono(0) };
-        let closed = self.paused_until.max(self.taken_until).max(probing);
+        let learned = if has_learned { self.last_granted + LEARNED_RETENTION } else { Mono(0) };
+        let probing = if self.probes_from.is_some() { self.paused_until + LEARNED_RETENTION } else { Mono(0) };
+        let closed = self.paused_until.max(self.store_blocked_until).max(probing);
         let refilled =
             self.limit_set.as_ref().map(|quota| refills.full_at(quota.id, self.gates.counters(), self.gates.full_at));
         refilled.unwrap_or_default().max(closed).max(self.budgets.last_reset()).max(learned)

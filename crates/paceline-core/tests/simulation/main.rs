@@ -1,10 +1,10 @@
 //! The scheduler and the judge against model upstreams, on a virtual clock.
 
-mod filling;
-mod listening;
+mod feedback;
+mod invariants;
 mod order;
-mod random;
-mod remembering;
+mod persistence;
+mod throughput;
 mod upstream;
 mod world;
 

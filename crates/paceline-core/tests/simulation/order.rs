@@ -3,16 +3,16 @@
 use paceline_core::schedule::Class;
 
 use crate::upstream::SECOND;
-use crate::world::{Call, World, busiest};
+use crate::world::{Call, World, peak_count};
 use crate::{URI, burst};
 
-const LINKED: &str = "
+const OVERLAPPING_QUOTAS: &str = "
 quotas.drain = { per = [], limits = [{ rate = '60/s', algorithm = 'sliding_window' }] }
 quotas.number = { per = [], limits = [{ rate = '80/s', algorithm = 'sliding_window' }] }
 routes = { '/both'.pace = ['drain', 'number'], '/drain'.pace = ['drain'], '/number'.pace = ['number'] }";
 
 fn urgent(mut call: Call, urgency: u8) -> Call {
-    call.terms.urgency = urgency;
+    call.retry_policy.urgency = urgency;
     call
 }
 
@@ -26,17 +26,18 @@ fn first_come_first_served_and_the_urgent_before_all() {
 #[test]
 fn direct_sends_keep_their_rate_and_queued_ones_take_what_is_left() {
     let queued = std::iter::repeat_n(urgent(Call::at(0, "/both"), 5), 500);
-    let world = World::new(LINKED).run(queued.chain((0..600).map(|n| Call::at(n * SECOND / 60, "/number"))));
+    let world =
+        World::new(OVERLAPPING_QUOTAS).run(queued.chain((0..600).map(|n| Call::at(n * SECOND / 60, "/number"))));
     assert!(world.calls[500..].iter().all(|call| call.sent[0] - call.at < 40_000));
     let sends = world.sends("");
-    assert!(busiest(&sends, SECOND) == 80 && sends.partition_point(|&at| at < 10 * SECOND) >= 785);
-    assert_eq!(busiest(&world.sends("/both"), SECOND), 60);
+    assert!(peak_count(&sends, SECOND) == 80 && sends.partition_point(|&at| at < 10 * SECOND) >= 785);
+    assert_eq!(peak_count(&world.sends("/both"), SECOND), 60);
 }
 
 #[test]
 fn one_who_needs_two_busy_quotas_does_not_starve() {
     for seed in 0..20 {
-        let mut world = World::new(&LINKED.replace("60/s", "3/s").replace("80/s", "7/2s"));
+        let mut world = World::new(&OVERLAPPING_QUOTAS.replace("60/s", "3/s").replace("80/s", "7/2s"));
         world.random.seed(seed);
         let others = ["/drain", "/number"].map(|uri| Call::at(seed * 10_000, uri));
         let calls = others
@@ -91,7 +92,7 @@ fn an_account_with_endless_keys_leaves_room_for_another_accounts() {
 
 fn queued(class: Class, urgency: u8, uri: &str) -> Call {
     let mut call = urgent(Call::at(SECOND / 10, uri), urgency).waiting(3_000);
-    call.terms.class = class;
+    call.retry_policy.class = class;
     call
 }
 
@@ -99,7 +100,7 @@ fn queued(class: Class, urgency: u8, uri: &str) -> Call {
 fn a_backlog_gets_one_turn_in_twenty_and_its_urgency_buys_no_more_behind_direct_sends() {
     for (class, urgency, direct_urgency) in [(Class::Queued, 5, 0), (Class::QueuedBehindDirect, 0, 7)] {
         for rates in [["60/s", "80/s"], ["60/s", "10/min"]] {
-            let world = World::new(&LINKED.replace("60/s", rates[0]).replace("80/s", rates[1]));
+            let world = World::new(&OVERLAPPING_QUOTAS.replace("60/s", rates[0]).replace("80/s", rates[1]));
             let direct = std::iter::repeat_n(urgent(Call::at(0, "/number"), direct_urgency).waiting(3_000), 400);
             let world = world.run(direct.chain(std::iter::repeat_n(queued(class, urgency, "/both"), 50)));
             let last_direct = *world.sends("/number").last().unwrap();

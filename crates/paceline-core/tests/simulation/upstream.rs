@@ -14,8 +14,8 @@ pub enum UpstreamAlgorithm {
 }
 
 #[derive(Clone, Debug)]
-pub struct Model {
-    pub kind: UpstreamAlgorithm,
+pub struct ModelUpstream {
+    pub algorithm: UpstreamAlgorithm,
     pub quantity: u64,
     pub period: u64,
     pub sends_headers: bool,
@@ -24,9 +24,16 @@ pub struct Model {
     bucket: (u64, u64),
 }
 
-impl Model {
-    pub fn new(kind: UpstreamAlgorithm, quantity: u64, seconds: u64) -> Self {
-        Self { kind, quantity, period: seconds * SECOND, sends_headers: false, admitted: Vec::new(), bucket: (0, 0) }
+impl ModelUpstream {
+    pub fn new(algorithm: UpstreamAlgorithm, quantity: u64, seconds: u64) -> Self {
+        Self {
+            algorithm,
+            quantity,
+            period: seconds * SECOND,
+            sends_headers: false,
+            admitted: Vec::new(),
+            bucket: (0, 0),
+        }
     }
 
     pub fn with_headers(self) -> Self {
@@ -35,7 +42,7 @@ impl Model {
 
     pub fn take(&mut self, now: u64, latency: u64) -> (bool, HeaderMap) {
         let since = |start: u64| (self.admitted.len() - self.admitted.partition_point(|&at| at < start)) as u64;
-        let (used, reset) = match self.kind {
+        let (used, reset) = match self.algorithm {
             UpstreamAlgorithm::Bucket => {
                 self.bucket = (self.bucket.0.saturating_sub((now - self.bucket.1) * self.quantity), now);
                 (self.bucket.0.div_ceil(self.period), (self.bucket.0 + self.period) / self.quantity)

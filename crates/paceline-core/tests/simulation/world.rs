@@ -12,7 +12,7 @@ use paceline_core::policy::Policy;
 use paceline_core::schedule::{Attempts, Bounds, Class, Grant, RetryPolicy, Scheduler, Step, Ticket, TurnRefusal};
 use paceline_core::time::{Now, Span};
 
-use crate::upstream::{Model, SECOND};
+use crate::upstream::{ModelUpstream, SECOND};
 
 /// The top of an hour.
 pub const START: u64 = 500_000 * 3_600 * SECOND;
@@ -23,7 +23,7 @@ pub struct Call {
     pub at: u64,
     pub uri: String,
     pub account: &'static str,
-    pub terms: RetryPolicy,
+    pub retry_policy: RetryPolicy,
     pub hangs_up_after: Option<u64>,
     /// When each attempt left.
     pub sent: Vec<u64>,
@@ -36,7 +36,7 @@ impl Call {
     /// A POST.
     pub fn at(at: u64, uri: &str) -> Self {
         let retries = Retries { throttled: true, unknown: false };
-        let terms = RetryPolicy {
+        let retry_policy = RetryPolicy {
             class: Class::Direct,
             urgency: 3,
             retries,
@@ -45,11 +45,11 @@ impl Call {
             bytes: Some(100),
         };
         let (hangs_up_after, sent, accepted, ended, refusal) = Default::default();
-        Self { at, uri: uri.into(), account: "acme", terms, hangs_up_after, sent, accepted, ended, refusal }
+        Self { at, uri: uri.into(), account: "acme", retry_policy, hangs_up_after, sent, accepted, ended, refusal }
     }
 
     pub fn waiting(mut self, seconds: u64) -> Self {
-        self.terms.max_wait = Span::secs(seconds);
+        self.retry_policy.max_wait = Span::secs(seconds);
         self
     }
 
@@ -59,13 +59,13 @@ impl Call {
 }
 
 #[derive(Clone, Default)]
-pub struct Answer {
+pub struct UpstreamResponse {
     pub status: u16,
     pub headers: HeaderMap,
     pub body: &'static str,
 }
 
-impl Answer {
+impl UpstreamResponse {
     pub fn new(status: u16, headers: &[(&'static str, &str)]) -> Self {
         Self {
             status,
@@ -78,23 +78,23 @@ impl Answer {
 enum Event {
     Start,
     HangUp,
-    Reach,
-    Return(Option<Answer>),
+    ReachUpstream,
+    Respond(Option<UpstreamResponse>),
 }
 
 /// Takes the count of requests that have arrived, and this one.
-type Script = Box<dyn FnMut(usize, &Call) -> Option<Answer>>;
+type Script = Box<dyn FnMut(usize, &Call) -> Option<UpstreamResponse>>;
 
 pub struct World {
     pub policy: &'static Policy,
     /// Each value of the query has an upstream limit of its own.
-    pub model: Option<Model>,
+    pub model: Option<ModelUpstream>,
     pub script: Script,
     pub latency: u64,
     pub jitter: u64,
     pub timer_lateness: u64,
     /// The share of answers that are lost, in hundredths.
-    pub lost: u8,
+    pub loss_percent: u8,
     /// The process does nothing between these times.
     pub stall: (u64, u64),
     /// With a number, that many calls run at once, and each starts when another ends.
@@ -102,13 +102,13 @@ pub struct World {
     pub random: fastrand::Rng,
     pub calls: Vec<Call>,
     pub throttles: usize,
-    pub most_in_flight: u64,
+    pub peak_in_flight: u64,
     pub scheduler: Scheduler<usize>,
     pub now: u64,
     events: BTreeMap<(u64, usize), (usize, Event)>,
     sequence: usize,
     states: Vec<(Claim<'static>, Attempts, Option<Grant>, Option<Ticket>)>,
-    models: HashMap<String, Model>,
+    models: HashMap<String, ModelUpstream>,
     started: usize,
     arrived: usize,
 }
@@ -126,13 +126,13 @@ impl World {
             latency: 5_000,
             jitter: 1_000,
             timer_lateness: 1_500,
-            lost: 0,
+            loss_percent: 0,
             stall: (0, 0),
             workers: None,
             random: fastrand::Rng::with_seed(1),
             calls: Vec::new(),
             throttles: 0,
-            most_in_flight: 0,
+            peak_in_flight: 0,
             now: 0,
             events: BTreeMap::new(),
             sequence: 0,
@@ -149,7 +149,7 @@ impl World {
     }
 
     /// The upstream gives these answers first.
-    pub fn answering(self, answers: impl IntoIterator<Item = Answer>) -> Self {
+    pub fn answering(self, answers: impl IntoIterator<Item = UpstreamResponse>) -> Self {
         let answers = Vec::from_iter(answers);
         Self { script: Box::new(move |count, _| answers.get(count).cloned()), ..self }
     }
@@ -163,7 +163,7 @@ impl World {
             let request = self.policy.classify(route, Facts { head, body: None, account, peer: None }).unwrap();
             self.states.push((
                 request.claim(&route.pace, &Plans::default()),
-                Attempts::new(call.terms, index as u64),
+                Attempts::new(call.retry_policy, index as u64),
                 None,
                 None,
             ));
@@ -185,7 +185,7 @@ impl World {
             } else {
                 self.scheduler.advance(self.clocks());
             }
-            self.scheduler.answers().into_iter().for_each(|(call, answer)| self.answered(call, answer));
+            self.scheduler.answers().into_iter().for_each(|(call, answer)| self.on_turn(call, answer));
         }
     }
 
@@ -210,12 +210,12 @@ impl World {
         match event {
             Event::Start => {
                 self.calls[call].hangs_up_after.inspect(|after| self.schedule(self.now + after, call, Event::HangUp));
-                self.ask(call);
+                self.request_turn(call);
             }
-            Event::Reach => {
-                let answer = self.reach(call, due);
+            Event::ReachUpstream => {
+                let answer = self.upstream_response(call, due);
                 let delay = self.latency / 2 + self.random.u64(..=self.jitter);
-                self.schedule(due + delay, call, Event::Return(answer));
+                self.schedule(due + delay, call, Event::Respond(answer));
             }
             _ if self.calls[call].ended.is_some() => {}
             Event::HangUp => {
@@ -224,61 +224,63 @@ impl World {
                 grant.take().into_iter().for_each(|grant| self.scheduler.release(grant, now));
                 self.end(call);
             }
-            Event::Return(answer) => {
+            Event::Respond(answer) => {
                 let (claim, attempts, grant, _) = &mut self.states[call];
                 let attempt =
-                    answer.as_ref().map_or(Attempt::MaybeSent, |Answer { status, headers, body }| Attempt::Answered {
-                        head: AnswerHead { status: StatusCode::from_u16(*status).unwrap(), headers },
-                        body: body.as_bytes(),
+                    answer.as_ref().map_or(Attempt::MaybeSent, |UpstreamResponse { status, headers, body }| {
+                        Attempt::Answered {
+                            head: AnswerHead { status: StatusCode::from_u16(*status).unwrap(), headers },
+                            body: body.as_bytes(),
+                        }
                     });
                 let judgement = Judge { claim, policy: Some(self.policy) }.judge(attempt, now.wall);
                 let grant = grant.take().unwrap();
                 self.scheduler.learn(&grant, &judgement, now);
                 self.scheduler.release(grant, now);
                 match attempts.settle(&judgement, self.random.u64(..), now.mono) {
-                    Step::Retry(_) => self.ask(call),
+                    Step::Retry(_) => self.request_turn(call),
                     Step::Done | Step::GiveUp(_) => self.end(call),
                 }
             }
         }
     }
 
-    fn reach(&mut self, call: usize, at: u64) -> Option<Answer> {
+    fn upstream_response(&mut self, call: usize, at: u64) -> Option<UpstreamResponse> {
         let scripted = (self.script)(self.arrived, &self.calls[call]);
         self.arrived += 1;
         let answer = scripted.unwrap_or_else(|| {
-            let Some(model) = &self.model else { return Answer::new(200, &[]) };
+            let Some(model) = &self.model else { return UpstreamResponse::new(200, &[]) };
             let model = self.models.entry(self.calls[call].uri.clone()).or_insert_with(|| model.clone());
             let (admits, headers) = model.take(START + at, self.latency);
-            Answer { status: if admits { 200 } else { 429 }, headers, body: "" }
+            UpstreamResponse { status: if admits { 200 } else { 429 }, headers, body: "" }
         });
         self.throttles += usize::from(answer.status == 429);
         self.calls[call].accepted += usize::from(answer.status == 200);
-        (self.random.u8(..100) >= self.lost).then_some(answer)
+        (self.random.u8(..100) >= self.loss_percent).then_some(answer)
     }
 
-    fn ask(&mut self, call: usize) {
+    fn request_turn(&mut self, call: usize) {
         let now = self.clocks();
         let (claim, attempts, _, ticket) = &mut self.states[call];
         let arrival = attempts.ask(now.mono);
         *ticket = Some(arrival.ticket);
         if let Some(answer) = self.scheduler.arrive(claim, arrival, || call, now) {
-            self.answered(call, answer);
+            self.on_turn(call, answer);
         }
     }
 
-    fn answered(&mut self, call: usize, answer: Result<Grant, TurnRefusal>) {
+    fn on_turn(&mut self, call: usize, answer: Result<Grant, TurnRefusal>) {
         assert!(self.calls[call].ended.is_none(), "a caller that hung up was answered");
         let now = self.clocks();
         match answer {
             Ok(mut grant) => {
                 self.scheduler.depart(&mut grant, now);
-                self.most_in_flight = self.most_in_flight.max(self.scheduler.load().1);
+                self.peak_in_flight = self.peak_in_flight.max(self.scheduler.load().1);
                 self.states[call].1.granted(now.mono);
                 self.states[call].2 = Some(grant);
                 self.calls[call].sent.push(self.now);
                 let delay = self.latency / 2 + self.random.u64(..=self.jitter);
-                self.schedule(self.now + delay, call, Event::Reach);
+                self.schedule(self.now + delay, call, Event::ReachUpstream);
             }
             Err(refusal) => {
                 self.calls[call].refusal = Some(refusal);
@@ -313,6 +315,6 @@ impl World {
 }
 
 /// The most of `times` in any stretch of `length`.
-pub fn busiest(times: &[u64], length: u64) -> usize {
+pub fn peak_count(times: &[u64], length: u64) -> usize {
     (0..times.len()).map(|first| times.partition_point(|&at| at < times[first] + length) - first).max().unwrap_or(0)
 }

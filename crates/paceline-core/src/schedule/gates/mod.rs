@@ -49,7 +49,7 @@ impl Gate {
 
     /// For a fixed window, how near its end a request may be counted in the next. `Reset` is in whole seconds, so the
     /// true boundary may be a second before ours.
-    fn doubt(&self) -> Span {
+    fn boundary_uncertainty(&self) -> Span {
         (Span::SECOND + self.margin()).min(Span(self.limit.period.0 / 2))
     }
 
@@ -80,7 +80,7 @@ pub(super) struct Gates {
     interval: u64,
     catch_up: Span,
     /// Units that have a turn and have not left. They hold their places in sliding windows meanwhile.
-    leaving: u32,
+    pending_units: u32,
     pub full_at: Mono,
 }
 
@@ -94,7 +94,7 @@ impl Default for Gates {
             spacing,
             interval: 0,
             catch_up: CATCH_UP,
-            leaving: 0,
+            pending_units: 0,
             full_at,
         }
     }
@@ -129,8 +129,8 @@ impl Gates {
                 self.add(Limit::sliding_window(limit.quantity, limit.period()), &mut old);
             }
         }
-        self.lay_aside(old, now.mono);
-        self.take_stock(now);
+        self.make_dormant(old, now.mono);
+        self.refresh(now);
         if self.interval < old_interval {
             // The gap after the last request shrinks with the interval, or a raised limit would wait out the old one.
             let gap = self.spacing.next.saturating_sub(now.mono.0.saturating_mul(1_000));
@@ -146,7 +146,7 @@ impl Gates {
         }
         let gate = match old.iter().position(is_twin) {
             Some(position) => Gate { limit, ..old.swap_remove(position) },
-            None => Gate { limit, counter: self.revive(&limit), boundary: None, straddling: 0 },
+            None => Gate { limit, counter: self.counter_for(&limit), boundary: None, straddling: 0 },
         };
         self.gates.reserve_exact(1);
         self.gates.push(gate);
@@ -158,9 +158,9 @@ impl Gates {
             // Half a burst, or an advertised limit, may be less than the cost. Then the request goes alone.
             let (Gate { limit, counter, .. }, cost) = (&*gate, cost.min(gate.limit.capacity));
             match limit.algorithm {
-                Algorithm::SlidingWindow => {
-                    counter.wait(limit, cost.saturating_add(self.leaving), now.mono).min(limit.period + gate.margin())
-                }
+                Algorithm::SlidingWindow => counter
+                    .wait(limit, cost.saturating_add(self.pending_units), now.mono)
+                    .min(limit.period + gate.margin()),
                 _ => counter.wait(limit, cost, now.mono),
             }
         };
@@ -172,12 +172,13 @@ impl Gates {
             self.spacing.charge(self.interval.saturating_mul(cost.into()), self.catch_up, waited, now.mono);
             self.full_at = self.full_at.max(self.spacing.next_at());
         }
-        self.leaving = self.leaving.saturating_add(cost);
+        self.pending_units = self.pending_units.saturating_add(cost);
         for gate in self.gates.iter_mut().filter(|gate| gate.limit.algorithm != Algorithm::SlidingWindow) {
             gate.counter.charge(&gate.limit, cost, now.mono);
             let mut whole_in = gate.counter.reset(&gate.limit, now.mono);
             if gate.limit.algorithm == Algorithm::FixedWindow {
-                gate.straddling = gate.straddling.saturating_add(if whole_in <= gate.doubt() { cost } else { 0 });
+                gate.straddling =
+                    gate.straddling.saturating_add(if whole_in <= gate.boundary_uncertainty() { cost } else { 0 });
                 whole_in = whole_in + gate.limit.period;
             }
             self.full_at = self.full_at.max(now.mono + whole_in);
@@ -198,7 +199,7 @@ impl Gates {
 
     /// Charges the sliding windows for a request that leaves now, and adds that to `charges`.
     pub fn depart(&mut self, part: usize, cost: u32, now: Now, charges: &mut Charges) {
-        self.stay(cost);
+        self.clear_pending(cost);
         for gate in self.gates.iter_mut().filter(|gate| gate.limit.algorithm == Algorithm::SlidingWindow) {
             let arrived_by = now.mono + gate.margin();
             gate.counter.charge(&gate.limit, cost, arrived_by);
@@ -208,8 +209,8 @@ impl Gates {
     }
 
     /// Gives back the places of a request that never left.
-    pub fn stay(&mut self, cost: u32) {
-        self.leaving = self.leaving.saturating_sub(cost);
+    pub fn clear_pending(&mut self, cost: u32) {
+        self.pending_units = self.pending_units.saturating_sub(cost);
     }
 
     /// Adds `change` units to a charge of a request that left at `sent_at`.
@@ -218,7 +219,8 @@ impl Gates {
             return;
         };
         gate.advance(now);
-        let straddles = gate.limit.algorithm == Algorithm::FixedWindow && charge.expires - sent_at <= gate.doubt();
+        let straddles =
+            gate.limit.algorithm == Algorithm::FixedWindow && charge.expires - sent_at <= gate.boundary_uncertainty();
         if straddles && charge.expires <= now.mono {
             // The window that follows has been charged for it too.
             gate.counter.amend(&Charge { expires: charge.expires + gate.limit.period, ..*charge }, change, now);
@@ -228,7 +230,7 @@ impl Gates {
                 gate.straddling = (i64::from(gate.straddling) + change).clamp(0, u32::MAX.into()) as u32;
             }
         }
-        self.take_stock(now);
+        self.refresh(now);
     }
 
     /// Shortens the gap after a request that has come to cost less, by what is left of that gap at most. A debt does not

@@ -17,20 +17,20 @@ fn is_long(counter: &Counter) -> bool {
 }
 
 impl Gates {
-    pub(super) fn lay_aside(&mut self, gates: Vec<Gate>, now: Mono) {
+    pub(super) fn make_dormant(&mut self, gates: Vec<Gate>, now: Mono) {
         let dormant = |Gate { limit, counter, .. }| Dormant { full_at: now + counter.reset(&limit, now), counter };
         self.dormant.extend(gates.into_iter().map(dormant));
         self.dormant.retain(|dormant| dormant.full_at > now);
     }
 
     /// The counter for a new gate.
-    pub(super) fn revive(&mut self, limit: &Limit) -> Counter {
+    pub(super) fn counter_for(&mut self, limit: &Limit) -> Counter {
         let position = self.dormant.iter().position(|dormant| dormant.counter.counts(limit));
         position.map_or_else(|| Counter::fresh(limit), |position| self.dormant.swap_remove(position).counter)
     }
 
     /// Brings the gates up to `now`, after their limits or their counters have changed.
-    pub(super) fn take_stock(&mut self, now: Now) {
+    pub(super) fn refresh(&mut self, now: Now) {
         for gate in &mut self.gates {
             gate.advance(now);
             self.full_at = self.full_at.max(now.mono + gate.counter.reset(&gate.limit, now.mono));
@@ -73,7 +73,7 @@ impl Gates {
                     self.spacing.next = self.spacing.next.max(last_used.0.saturating_mul(1_000) + self.interval);
                 }
                 gate.counter = counter;
-                self.take_stock(now);
+                self.refresh(now);
             }
             // It is another plan's. Or else the upstream had advertised it, at a rate that is not known.
             None => {

@@ -46,9 +46,9 @@ impl SavedScope {
 
 /// A bit for each scope that may have changed since it was saved, so that saving costs what the traffic does.
 #[derive(Default)]
-pub(super) struct Touched(Vec<u64>);
+pub(super) struct DirtyScopes(Vec<u64>);
 
-impl Touched {
+impl DirtyScopes {
     pub fn add(&mut self, id: ScopeId) {
         self.0.resize(self.0.len().max(id / 64 + 1), 0);
         self.0[id / 64] |= 1 << (id % 64);
@@ -63,10 +63,10 @@ impl Touched {
 impl<T> Scheduler<T> {
     /// What is worth saving of a `batch` of scopes: `everything`, or what may have changed. `None` past the last batch.
     pub fn save(&mut self, batch: usize, everything: bool, now: Now) -> Option<Vec<SavedScope>> {
-        let saved = self.batch(batch)?.filter_map(|id| {
-            let scope = (self.touched.take(id) || everything).then(|| self.scopes.get_mut(id))??;
+        let saved = self.batch_ids(batch)?.filter_map(|id| {
+            let scope = (self.dirty.take(id) || everything).then(|| self.scopes.get_mut(id))??;
             if scope.pins > 0 {
-                self.touched.add(id);
+                self.dirty.add(id);
             }
             let since = scope.saved_at.filter(|_| !everything).unwrap_or_default();
             let (paused_until, counters) = (scope.closed_until(), scope.gates.changes_since(since));

@@ -40,7 +40,7 @@ impl WaiterBounds {
     }
 
     /// The waiter that must go, if a bound is passed.
-    pub fn surplus(&self, bounds: &Bounds) -> Option<Ticket> {
+    pub fn to_shed(&self, bounds: &Bounds) -> Option<Ticket> {
         let (_, owner) =
             self.by_weight.last().filter(|_| self.count > bounds.max_held || self.bytes > bounds.max_held_bytes)?;
         self.owners[owner].1.last_key_value().map(|(&ticket, _)| ticket)

@@ -6,24 +6,24 @@ use crate::limit::Charges;
 use crate::time::{Mono, Now, Span};
 
 /// How long a scope is kept for a waiter that needs a place in flight elsewhere, whose wait nobody knows.
-const HOLD_FOR_A_PLACE: Span = Span::millis(250);
+const HOLD_FOR_CONCURRENCY: Span = Span::millis(250);
 
 impl<T> Scheduler<T> {
     /// Does what is due at `now`.
     pub fn advance(&mut self, now: Now) {
         loop {
-            if let Some(scope) = self.due.pop() {
-                self.serve(scope, now);
+            if let Some(scope) = self.ready_lines.pop() {
+                self.dispatch_line(scope, now);
                 continue;
             }
             let Some(&(at, timer)) = self.timers.first().filter(|(at, _)| *at <= now.mono) else { return };
             self.timers.remove(&(at, timer));
             match timer {
-                Timer::Line(scope) => self.due.push(scope),
-                Timer::Waiter(ticket) => self.attend(ticket, now),
-                Timer::Forget(scope) => {
-                    self.scopes[scope].awaits_forgetting = false;
-                    self.forget_when_idle(scope, now);
+                Timer::Line(scope) => self.ready_lines.push(scope),
+                Timer::Waiter(ticket) => self.on_waiter_timer(ticket, now),
+                Timer::Evict(scope) => {
+                    self.scopes[scope].has_eviction_timer = false;
+                    self.evict_when_idle(scope, now);
                 }
             }
         }
@@ -31,7 +31,7 @@ impl<T> Scheduler<T> {
 
     pub(super) fn wake(&mut self, scope: ScopeId) {
         if self.lines.head(scope).is_some() {
-            self.due.push(scope);
+            self.ready_lines.push(scope);
         }
     }
 
@@ -44,35 +44,35 @@ impl<T> Scheduler<T> {
     }
 
     /// A waiter's own timer: it enters the lines, then reaches half its time, then its deadline.
-    pub(super) fn attend(&mut self, ticket: Ticket, now: Now) {
+    pub(super) fn on_waiter_timer(&mut self, ticket: Ticket, now: Now) {
         let waiter = self.waiters.get_mut(&ticket).expect("its timer goes when it does");
         let demands = waiter.demands.clone();
-        if waiter.hurried {
-            let (blocker, wait) = self.least_wait(&demands, ticket, now);
+        if waiter.near_deadline {
+            let (blocker, wait) = self.min_wait(&demands, ticket, now);
             let quota = self.scopes[blocker].limit_set.clone();
             return self.refuse(ticket, TurnRefusal::too_late(quota, wait.max(Span::SECOND)), now);
         }
-        waiter.hurried = waiter.place.is_some();
+        waiter.near_deadline = waiter.group.is_some();
         waiter.timer =
-            if waiter.hurried { waiter.deadline } else { now.mono + Span((waiter.deadline - now.mono).0 / 2) };
+            if waiter.near_deadline { waiter.deadline } else { now.mono + Span((waiter.deadline - now.mono).0 / 2) };
         self.timers.insert((waiter.timer, Timer::Waiter(ticket)));
-        if waiter.hurried {
+        if waiter.near_deadline {
             for Demand { scope, .. } in demands {
-                self.scopes[scope].hurried += 1;
+                self.scopes[scope].near_deadline_waiters += 1;
                 self.wake(scope);
             }
-        } else if let Some((scope, _)) = self.obstacle(&demands, ticket, false, now) {
+        } else if let Some((scope, _)) = self.find_blocker(&demands, ticket, false, now) {
             self.park(ticket, scope);
         } else {
             self.admit(ticket, false, now);
         }
     }
 
-    fn serve(&mut self, scope: ScopeId, now: Now) {
+    fn dispatch_line(&mut self, scope: ScopeId, now: Now) {
         while let Some(ticket) = self.lines.head(scope) {
             let demands = self.waiters[&ticket].demands.clone();
             let cost = demands.iter().find(|demand| demand.scope == scope).map_or(0, |demand| demand.units);
-            match self.obstacle(&demands, ticket, false, now) {
+            match self.find_blocker(&demands, ticket, false, now) {
                 None => self.admit(ticket, true, now),
                 Some((blocker, wait)) if blocker != scope => {
                     if self.park(ticket, blocker) {
@@ -81,31 +81,32 @@ impl<T> Scheduler<T> {
                 }
                 Some((_, Wait::For(wait))) => {
                     self.set_timer(scope, Some(now.mono + wait));
-                    return self.refuse_the_hopeless(scope, cost, now);
+                    return self.refuse_late_waiters(scope, cost, now);
                 }
-                Some((_, Wait::Place | Wait::Line | Wait::None)) => break,
+                Some((_, Wait::Concurrency | Wait::Line | Wait::None)) => break,
             }
         }
         self.set_timer(scope, None);
     }
 
     /// The scope that keeps a request waiting longest.
-    pub(super) fn obstacle(
+    pub(super) fn find_blocker(
         &mut self,
         demands: &[Demand],
         ticket: Ticket,
-        hurried: bool,
+        near_deadline: bool,
         now: Now,
     ) -> Option<(ScopeId, Wait)> {
-        let wait = |&Demand { scope: id, units, .. }: &Demand| match self.scopes[id].wait(ticket, units, hurried, now) {
-            Wait::None if self.lines.head(id).is_some_and(|head| head < ticket) => (id, Wait::Line),
-            wait => (id, wait),
-        };
+        let wait =
+            |&Demand { scope: id, units, .. }: &Demand| match self.scopes[id].wait(ticket, units, near_deadline, now) {
+                Wait::None if self.lines.head(id).is_some_and(|head| head < ticket) => (id, Wait::Line),
+                wait => (id, wait),
+            };
         demands.iter().map(wait).max_by_key(|&(_, wait)| wait).filter(|&(_, wait)| wait != Wait::None)
     }
 
     /// The wait that a request faces at the least, unless those ahead of it hang up, and the scope that causes it.
-    pub(super) fn least_wait(&mut self, demands: &[Demand], ticket: Ticket, now: Now) -> (ScopeId, Span) {
+    pub(super) fn min_wait(&mut self, demands: &[Demand], ticket: Ticket, now: Now) -> (ScopeId, Span) {
         let wait = |&Demand { scope: id, units, .. }: &Demand| {
             let most_ahead = if ticket.is_queued() { self.turns_until_owed(id).into() } else { u64::MAX };
             let ahead = self.lines.units_ahead(id, ticket).min(most_ahead);
@@ -121,9 +122,9 @@ impl<T> Scheduler<T> {
     /// Puts a waiter in `scope`'s line. Returns whether it keeps being sent from one line to another.
     fn park(&mut self, ticket: Ticket, scope: ScopeId) -> bool {
         let waiter = self.waiters.get_mut(&ticket).expect("it is waiting");
-        let (parked_on, is_bouncing) = self.lines.park(ticket, waiter.weight, &mut waiter.place, scope);
+        let (parked_on, is_bouncing) = self.lines.park(ticket, waiter.weight, &mut waiter.group, scope);
         if self.lines.head(parked_on) == Some(ticket) {
-            self.due.push(parked_on);
+            self.ready_lines.push(parked_on);
         }
         self.note_blocked(scope, ticket);
         is_bouncing
@@ -136,7 +137,7 @@ impl<T> Scheduler<T> {
         let one_turn = scope.gates.interval(cost);
         let span = match wait {
             Wait::For(wait) if wait <= one_turn + CATCH_UP => wait + CATCH_UP,
-            Wait::Place => one_turn.max(HOLD_FOR_A_PLACE),
+            Wait::Concurrency => one_turn.max(HOLD_FOR_CONCURRENCY),
             _ => return,
         };
         if scope.hold.is_none_or(|(holder, until)| until <= now.mono || ticket <= holder) {
@@ -145,14 +146,14 @@ impl<T> Scheduler<T> {
     }
 
     /// After a long wait begins, those who cannot outlast it are told at once.
-    fn refuse_the_hopeless(&mut self, id: ScopeId, cost: u32, now: Now) {
+    fn refuse_late_waiters(&mut self, id: ScopeId, cost: u32, now: Now) {
         let scope = &mut self.scopes[id];
         let retry_after = scope.certain_wait(cost, now);
         let opens = now.mono + retry_after;
-        if retry_after <= Span::SECOND || opens <= scope.waiters_outlast + Span::SECOND {
+        if retry_after <= Span::SECOND || opens <= scope.deadlines_checked_until + Span::SECOND {
             return;
         }
-        scope.waiters_outlast = opens;
+        scope.deadlines_checked_until = opens;
         let quota = scope.limit_set.clone();
         // If the head of the line goes, a cheaper request behind it may still be in time.
         let mut is_hopeless = |ticket: &Ticket| {
@@ -194,18 +195,18 @@ impl<T> Scheduler<T> {
     pub(super) fn remove(&mut self, ticket: Ticket) -> Option<Waiter<T>> {
         let waiter = self.waiters.remove(&ticket)?;
         self.timers.remove(&(waiter.timer, Timer::Waiter(ticket)));
-        if let Some((owner, bytes)) = waiter.held {
-            self.held.remove(owner, ticket, bytes);
+        if let Some((owner, bytes)) = waiter.footprint {
+            self.waiter_bounds.remove(owner, ticket, bytes);
         }
-        if let Some(scope) = waiter.place.and_then(|place| self.lines.leave(ticket, waiter.weight, place)) {
-            self.due.push(scope);
+        if let Some(scope) = waiter.group.and_then(|group| self.lines.leave(ticket, waiter.weight, group)) {
+            self.ready_lines.push(scope);
         }
         for &Demand { scope: id, .. } in &waiter.demands {
             if ticket.is_queued() {
                 self.blocked.remove(&(id, ticket));
             }
             let scope = &mut self.scopes[id];
-            scope.hurried -= u32::from(waiter.hurried);
+            scope.near_deadline_waiters -= u32::from(waiter.near_deadline);
             if scope.hold.take_if(|(holder, _)| *holder == ticket).is_some() {
                 self.wake(id);
             }

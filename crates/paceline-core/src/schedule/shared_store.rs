@@ -35,12 +35,12 @@ pub struct StoreSays {
 
 /// After the store has said no, only the head of a line asks. If all did, a race would settle their order.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Asking {
+pub(super) enum StoreAccess {
     #[default]
-    Anyone,
+    Open,
     HeadOnly,
     /// The head is waiting for its answer.
-    Nobody,
+    HeadPending,
 }
 
 /// What this node has used of a scope, and until when the upstream has closed it.
@@ -56,7 +56,7 @@ pub struct LearnedLimits {
 }
 
 /// After this long a rate has climbed or been cut again, and says nothing.
-const RATE_IS_NEWS: Span = Span::secs(5);
+const SHARED_RATE_TTL: Span = Span::secs(5);
 
 impl<T> Scheduler<T> {
     /// For each part of a granted claim, what the store must check.
@@ -66,7 +66,7 @@ impl<T> Scheduler<T> {
             gates.interval = gates.interval.max(slowed.map_or(0, |rate| (1e9 / rate) as u64));
             gates
         };
-        grant.own().iter().map(gates).collect()
+        grant.quota_demands().iter().map(gates).collect()
     }
 
     /// The longest that the store may keep a scope paused.
@@ -76,17 +76,20 @@ impl<T> Scheduler<T> {
 
     /// Notes the store's word on each part of a grant.
     pub fn hear(&mut self, grant: &Grant, words: impl IntoIterator<Item = StoreSays>, now: Now) {
-        for (demand, StoreSays { is_taken, ask_at, paused_until }) in grant.own().iter().zip(words) {
+        for (demand, StoreSays { is_taken, ask_at, paused_until }) in grant.quota_demands().iter().zip(words) {
             let id = demand.scope;
             let scope = &mut self.scopes[id];
-            scope.asking = if is_taken { Asking::HeadOnly } else { Asking::Anyone };
+            scope.store_access = if is_taken { StoreAccess::HeadOnly } else { StoreAccess::Open };
             let for_cost = if is_taken { demand.units } else { 0 };
-            let known =
-                if std::mem::replace(&mut scope.taken_for, for_cost) == for_cost { scope.taken_until } else { Mono(0) };
-            scope.taken_until = known.max(ask_at);
+            let known = if std::mem::replace(&mut scope.store_blocked_cost, for_cost) == for_cost {
+                scope.store_blocked_until
+            } else {
+                Mono(0)
+            };
+            scope.store_blocked_until = known.max(ask_at);
             scope.pause(paused_until, self.bounds.max_pause, now.mono);
             // Those who have joined the line since it was last cleared may not outlast this.
-            scope.waiters_outlast = Mono(0);
+            scope.deadlines_checked_until = Mono(0);
             self.wake(id);
         }
         self.advance(now);
@@ -94,7 +97,7 @@ impl<T> Scheduler<T> {
 
     /// Notes what all nodes had used of one part of a grant, before the store confirmed it.
     pub fn note_usage(&mut self, grant: &Grant, part: usize, usage: &Usage, now: Now) {
-        let demand = grant.own()[part];
+        let demand = grant.quota_demands()[part];
         let scope = &mut self.scopes[demand.scope];
         // This node would never hear what the others give back, and would wait for room that the store has.
         if scope.has_estimates {
@@ -114,7 +117,7 @@ impl<T> Scheduler<T> {
             let limit_set = scope.limit_set.as_ref().filter(|_| !usage.is_empty() || closed_until > now.mono)?;
             Some((limit_set.clone(), scope.key.clone(), usage, closed_until))
         };
-        Some(self.batch(batch)?.filter_map(|id| used(self.scopes.get(id)?)).collect())
+        Some(self.batch_ids(batch)?.filter_map(|id| used(self.scopes.get(id)?)).collect())
     }
 
     /// Whether the upstream has paused any part of a grant.
@@ -126,14 +129,14 @@ impl<T> Scheduler<T> {
     /// may have room each time that the store has none.
     pub fn overdue(&mut self, grant: &Grant, arrival: Arrival, now: Now) -> Option<TurnRefusal> {
         (arrival.deadline <= now.mono).then(|| {
-            let (blocker, wait) = self.least_wait(&grant.demands, arrival.ticket, now);
+            let (blocker, wait) = self.min_wait(&grant.demands, arrival.ticket, now);
             TurnRefusal::too_late(self.scopes[blocker].limit_set.clone(), wait)
         })
     }
 
     /// What is known of one part of a grant, and until when the upstream has closed it.
     pub fn learned(&self, grant: &Grant, part: usize) -> (LearnedLimits, Mono) {
-        let scope = &self.scopes[grant.own()[part].scope];
+        let scope = &self.scopes[grant.quota_demands()[part].scope];
         let told = |limit: &Limit| (limit.algorithm.name().into(), limit.quantity, limit.capacity, limit.seconds());
         (
             LearnedLimits { limits: scope.advertised.iter().map(told).collect(), rate: scope.aimd.rate() },
@@ -143,8 +146,8 @@ impl<T> Scheduler<T> {
 
     /// Takes in, once, what a node learned `age` ago. `stamp` tells one lesson from the next.
     pub fn follow(&mut self, grant: &Grant, part: usize, (stamp, age, learned): (u64, Span, &LearnedLimits), now: Now) {
-        let scope = &mut self.scopes[grant.own()[part].scope];
-        if std::mem::replace(&mut scope.last_learned, stamp) == stamp {
+        let scope = &mut self.scopes[grant.quota_demands()[part].scope];
+        if std::mem::replace(&mut scope.learned_stamp, stamp) == stamp {
             return;
         }
         let limit = |(name, quantity, capacity, seconds): &(String, u32, u32, u32)| {
@@ -154,7 +157,7 @@ impl<T> Scheduler<T> {
         };
         scope.advertised = learned.limits.iter().filter_map(limit).collect();
         scope.rebuild_gates(now);
-        if let Some(rate) = learned.rate.filter(|&rate| age < RATE_IS_NEWS && rate > 0.0) {
+        if let Some(rate) = learned.rate.filter(|&rate| age < SHARED_RATE_TTL && rate > 0.0) {
             scope.aimd.follow(rate, now.mono);
         }
     }

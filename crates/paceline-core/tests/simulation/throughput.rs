@@ -1,7 +1,7 @@
 //! Using all of a limit, whether it is known or not.
 
-use crate::upstream::{Model, SECOND, UpstreamAlgorithm};
-use crate::world::{Answer, Call, World, busiest};
+use crate::upstream::{ModelUpstream, SECOND, UpstreamAlgorithm};
+use crate::world::{Call, UpstreamResponse, World, peak_count};
 use crate::{URI, burst};
 
 #[test]
@@ -13,7 +13,7 @@ fn a_known_limit_is_filled_without_a_429() {
     ] {
         for (rate, latency) in [(20, 5_000), (80, 500_000), (1_000, 5_000), (5_000, 500_000)] {
             let mut world = World::with_limits(&format!("{{ rate = '{rate}/s', algorithm = '{algorithm}' }}"));
-            (world.model, world.latency) = (Some(Model::new(kind, rate, 1).with_headers()), latency);
+            (world.model, world.latency) = (Some(ModelUpstream::new(kind, rate, 1).with_headers()), latency);
             world.workers = Some(rate as usize);
             let world = world.run(burst(rate as usize * 6));
             assert_eq!((world.throttles, world.failures()), (0, 0), "{algorithm} {rate}");
@@ -25,7 +25,8 @@ fn a_known_limit_is_filled_without_a_429() {
 #[test]
 fn a_slow_sliding_window_is_filled_though_its_headers_say_that_nothing_is_left() {
     let mut world = World::with_limits("{ rate = '100/min', algorithm = 'sliding_window' }");
-    (world.model, world.workers) = (Some(Model::new(UpstreamAlgorithm::Sliding, 100, 60).with_headers()), Some(8));
+    (world.model, world.workers) =
+        (Some(ModelUpstream::new(UpstreamAlgorithm::Sliding, 100, 60).with_headers()), Some(8));
     let world = world.run(burst(500));
     assert!(world.throttles == 0 && world.rate() * 60.0 > 97.0, "{}", world.rate() * 60.0);
 }
@@ -38,7 +39,8 @@ fn a_wrong_or_unstated_limit_is_found_and_nothing_is_lost() {
                 [("{ rate = '80/s' }", 40, 50_000), ("{ rate = '1000/s' }", 500, 5_000), ("", 40, 50_000)]
             {
                 let mut world = World::with_limits(limits);
-                (world.model, world.latency, world.workers) = (Some(Model::new(kind, real, 1)), latency, Some(64));
+                (world.model, world.latency, world.workers) =
+                    (Some(ModelUpstream::new(kind, real, 1)), latency, Some(64));
                 world.random.seed(seed);
                 let world = world.run(burst(real as usize * 30));
                 let figures =
@@ -60,10 +62,10 @@ fn a_wrong_or_unstated_limit_is_found_and_nothing_is_lost() {
 
 #[test]
 fn after_a_throttle_and_1000_successes_the_rate_is_back() {
-    let mut world = World::with_limits("{ rate = '80/s' }").answering([Answer::new(429, &[])]);
+    let mut world = World::with_limits("{ rate = '80/s' }").answering([UpstreamResponse::new(429, &[])]);
     world.workers = Some(16);
     let sends = world.run(burst(1_400)).sends("");
-    assert!(busiest(&sends[..100], SECOND) < 65, "it slows first");
+    assert!(peak_count(&sends[..100], SECOND) < 65, "it slows first");
     assert!(sends[1_400] - sends[1_004] <= 5 * SECOND);
 }
 
@@ -71,7 +73,7 @@ fn after_a_throttle_and_1000_successes_the_rate_is_back() {
 fn concurrency_falls_when_that_is_what_the_upstream_limits() {
     for seed in 0..50 {
         let mut world = World::with_limits("");
-        (world.model, world.latency) = (Some(Model::new(UpstreamAlgorithm::InFlight, 10, 1)), 200_000);
+        (world.model, world.latency) = (Some(ModelUpstream::new(UpstreamAlgorithm::InFlight, 10, 1)), 200_000);
         world.random.seed(seed);
         assert_eq!(world.run(burst(100)).failures(), 0, "seed {seed}");
     }
@@ -80,14 +82,14 @@ fn concurrency_falls_when_that_is_what_the_upstream_limits() {
 #[test]
 fn a_window_is_spread_evenly_after_idling_or_a_stall() {
     let mut world = World::with_limits("{ rate = '5/5s', algorithm = 'sliding_window' }");
-    world.model = Some(Model::new(UpstreamAlgorithm::Sliding, 5, 5));
+    world.model = Some(ModelUpstream::new(UpstreamAlgorithm::Sliding, 5, 5));
     let world = world.run(burst(1).chain(std::iter::repeat_n(Call::at(6 * SECOND, URI), 6)));
-    assert_eq!((world.throttles, busiest(&world.sends(""), 900_000)), (0, 1));
+    assert_eq!((world.throttles, peak_count(&world.sends(""), 900_000)), (0, 1));
 
     let mut world = World::with_limits("{ rate = '60/s' }");
     world.stall = (2 * SECOND, 5 * SECOND);
     let sends = world.run(burst(600)).sends("");
-    assert!(sends.len() == 600 && busiest(&sends, SECOND) == 60 && busiest(&sends, 100_000) <= 8);
+    assert!(sends.len() == 600 && peak_count(&sends, SECOND) == 60 && peak_count(&sends, 100_000) <= 8);
 }
 
 #[test]
@@ -100,7 +102,7 @@ fn a_slow_bucket_uses_half_its_burst() {
 fn a_fixed_window_takes_its_boundary_from_the_upstream() {
     let mut world = World::with_limits("{ rate = '100/min', algorithm = 'fixed_window' }");
     (world.model, world.workers) =
-        (Some(Model::new(UpstreamAlgorithm::Fixed(20 * SECOND), 100, 60).with_headers()), Some(10));
+        (Some(ModelUpstream::new(UpstreamAlgorithm::Fixed(20 * SECOND), 100, 60).with_headers()), Some(10));
     let world = world.run(burst(400).map(|call| call.waiting(90)));
     assert_eq!((world.throttles, world.failures()), (0, 0));
     assert!((140 * SECOND..200 * SECOND).contains(world.sends("").last().unwrap()), "{:?}", world.sends(""));
