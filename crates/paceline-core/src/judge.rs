@@ -1,4 +1,9 @@
-//! What an attempt means: what became of the request, what the pacer should learn, and whether to try again.
+//! Classifies the result of an attempt: what became of the request, what the scheduler should learn from the response,
+//! and whether a retry is safe.
+//!
+//! Every paced caller uses this one classifier, so all of them retry by the same rules. The classifier separates a
+//! request that certainly had no effect from a request whose outcome is unknown. Repeating the second kind could apply
+//! it twice, so it is retried only if the caller allows that.
 
 use std::sync::LazyLock;
 
@@ -12,15 +17,15 @@ use crate::headers::Report;
 use crate::policy::{ErrorFields, Policy};
 use crate::time::{Span, Wall};
 
-/// Says what became of a request that did not succeed.
+/// The response header that says what became of a request that did not succeed.
 pub static OUTCOME_HEADER: HeaderName = HeaderName::from_static("paceline-outcome");
 
 /// How far one attempt got.
 #[derive(Clone, Copy, Debug)]
 pub enum Attempt<'a> {
-    /// Certainly not sent: no connection, or a failed handshake.
+    /// The request was certainly not sent, because the connection or the handshake failed.
     NotSent,
-    /// A time-out, or a connection lost once writing had begun.
+    /// The request may have been sent: it timed out, or the connection was lost after writing had begun.
     MaybeSent,
     /// The upstream answered.
     Answered {
@@ -29,27 +34,27 @@ pub enum Attempt<'a> {
         /// The beginning of the body, if the judge [needs it](Judge::needs_body).
         body: &'a [u8],
     },
-    /// A program's own call, which it says has succeeded or failed for good.
+    /// A program made the call itself, and reports that the call succeeded or failed permanently.
     Done,
-    /// A program's own call, which it says was throttled, perhaps with a time to wait.
+    /// A program made the call itself, and reports that the call was throttled, perhaps with a time to wait.
     Throttled(Option<Span>),
 }
 
 /// What became of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// The upstream took it.
+    /// The upstream accepted the request.
     Succeeded,
-    /// It never reached the upstream.
+    /// The request never reached the upstream.
     NotSent,
-    /// The upstream turned it down.
+    /// The upstream rejected the request.
     Refused,
-    /// The upstream may or may not have acted on it.
+    /// The upstream may or may not have acted on the request.
     Unknown,
 }
 
 impl Outcome {
-    /// The value of `Paceline-Outcome`. A success has none.
+    /// Returns the value of the `Paceline-Outcome` header. A success has no such header.
     pub fn header(self) -> Option<HeaderValue> {
         match self {
             Self::Succeeded => None,
@@ -60,51 +65,51 @@ impl Outcome {
     }
 }
 
-/// Which outcomes allow another attempt. One that was certainly not sent always does.
+/// Which outcomes allow another attempt. A request that was certainly not sent needs no permission.
 #[derive(Clone, Copy, Debug)]
 pub struct Retries {
-    /// After a throttle.
+    /// Whether to retry after a throttle.
     pub throttled: bool,
-    /// After an unknown outcome.
+    /// Whether to retry after an unknown outcome.
     pub unknown: bool,
 }
 
-/// The upstream's word that a limit is used up.
+/// A response by which the upstream says that a limit is used up.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Throttle {
-    /// The part of the claim whose `throttled_by` matched.
+    /// The index of the claim's part whose `throttled_by` matched, or `None` if the response matched no quota's rule.
     pub part: Option<usize>,
-    /// That quota's least wait.
+    /// The minimum wait that the matching rule sets.
     pub pause: Span,
 }
 
-/// What one attempt means.
+/// The classification of one attempt.
 #[derive(Clone, Debug)]
 pub struct Judgement {
     /// What became of the request.
     pub outcome: Outcome,
-    /// The status, if it was answered.
+    /// The response's status, if the upstream answered.
     pub status: Option<StatusCode>,
-    /// Whether it was throttled.
+    /// The throttle, if the attempt was throttled.
     pub throttle: Option<Throttle>,
-    /// What the headers say about limits.
+    /// What the response's headers say about limits.
     pub report: Report,
-    /// Whether the answer matches the policy's `halt_on`.
+    /// Whether the response matches the policy's `halt_on`.
     pub halts: bool,
-    /// The code in an error's body.
+    /// The error code in the response's body, as `code` or `code/subcode`.
     pub code: Option<CompactString>,
     /// The upstream's id for a request that failed.
     pub request_id: Option<CompactString>,
-    /// Whether an error's body is JSON of a kind that the API itself would send, and no gateway in front of it.
+    /// Whether an error's body looks like JSON from the API itself, and not from a gateway in front of the API.
     has_api_body: bool,
 }
 
 /// Judges the attempts of one request.
 #[derive(Clone, Copy)]
 pub struct Judge<'j, 'p> {
-    /// The claim that they are made under.
+    /// The claim under which the attempts are made.
     pub claim: &'j Claim<'p>,
-    /// The policy, unless a program has given the limits itself.
+    /// The policy, or `None` if a program has set the limits in code.
     pub policy: Option<&'j Policy>,
 }
 
@@ -113,12 +118,17 @@ impl Judge<'_, '_> {
         self.policy?.upstream.halt_on.as_ref()
     }
 
-    /// Whether the beginning of an answer's body must be read before it is judged. A success is held back for that only
-    /// if a match names its status, and an event stream never is.
+    /// Returns whether the beginning of a response's body must be read before the response is judged.
+    ///
+    /// An error's body is always read. A successful response is delayed for its body only if a `throttled_by` or
+    /// `halt_on` rule could match that body, and never if the response is an event stream.
     pub fn needs_body(&self, head: AnswerHead) -> bool {
-        let of_quotas = self.claim.parts.iter().filter_map(|part| part.limit_set.throttled_by.as_ref());
-        let mut matches = of_quotas.chain(self.halt_on());
-        head.status.as_u16() >= 400 || matches.any(|rule| rule.pointers(head).count() > 0) && !head.is_event_stream()
+        if head.status.as_u16() >= 400 {
+            return true;
+        }
+        let throttle_rules = self.claim.parts.iter().filter_map(|part| part.limit_set.throttled_by.as_ref());
+        let mut rules = throttle_rules.chain(self.halt_on());
+        rules.any(|rule| rule.pointers(head).count() > 0) && !head.is_event_stream()
     }
 
     /// Judges one attempt.
@@ -134,13 +144,14 @@ impl Judge<'_, '_> {
 
     fn judge_answer(&self, head: AnswerHead, body: &[u8], now: Wall) -> Judgement {
         let AnswerHead { status, headers } = head;
-        let by_match = self.claim.parts.iter().enumerate().find_map(|(index, part)| {
+        let matched_throttle = self.claim.parts.iter().enumerate().find_map(|(index, part)| {
             let pause = part.limit_set.throttled_by.as_ref()?.find(head, body)?;
             Some(Throttle { part: Some(index), pause })
         });
+        let plain_throttle = (status == StatusCode::TOO_MANY_REQUESTS).then_some(Throttle::default());
         let answered = Judgement {
             status: Some(status),
-            throttle: by_match.or((status == StatusCode::TOO_MANY_REQUESTS).then_some(Throttle::default())),
+            throttle: matched_throttle.or(plain_throttle),
             report: Report::read(headers, now),
             halts: self.halt_on().is_some_and(|rule| rule.find(head, body).is_some()),
             ..Judgement::bare(Outcome::Succeeded)
@@ -149,7 +160,7 @@ impl Judge<'_, '_> {
             return answered;
         }
 
-        // Another paceline further on knows better than its status can tell.
+        // If the upstream is another paceline, its outcome header is more precise than the status.
         let outcome = match headers.get(&OUTCOME_HEADER).map(HeaderValue::as_bytes) {
             Some(b"not-sent") => Outcome::NotSent,
             Some(b"unknown") => Outcome::Unknown,
@@ -170,7 +181,8 @@ impl Judge<'_, '_> {
     }
 }
 
-/// Gateways that answer in JSON, such as Kong and Amazon's, give only a message and perhaps a request id.
+/// Returns whether an error's body looks like the API's own. Gateways that answer in JSON, such as Kong and Amazon API
+/// Gateway, give only a message and perhaps a request id.
 fn is_api_body(body: &Value) -> bool {
     match body {
         Value::Object(fields) => fields.keys().any(|name| !["message", "request_id"].contains(&name.as_str())),
@@ -178,7 +190,8 @@ fn is_api_body(body: &Value) -> bool {
     }
 }
 
-/// The first of some fields that is present, if it is a number or one short word.
+/// Returns the value at the first of `pointers` that exists in `body`, if that value is an unsigned integer or a
+/// [safe token](safe_token).
 fn token_at(body: &Value, pointers: &[String]) -> Option<CompactString> {
     match pointers.iter().find_map(|pointer| body.pointer(pointer))? {
         Value::String(text) => safe_token(text),
@@ -186,14 +199,14 @@ fn token_at(body: &Value, pointers: &[String]) -> Option<CompactString> {
     }
 }
 
-/// Anything but one short word might be personal, or break a log line.
+/// Returns `text` if it is one short, plain token. Any other text might hold personal data or break a log line.
 fn safe_token(text: &str) -> Option<CompactString> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:=".contains(&byte));
     (is_plain && text.len() <= 128).then(|| text.into())
 }
 
 impl Judgement {
-    /// An outcome, with nothing more to learn.
+    /// Creates a judgement that has an outcome and nothing for the scheduler to learn.
     fn bare(outcome: Outcome) -> Self {
         Self {
             outcome,
@@ -207,28 +220,30 @@ impl Judgement {
         }
     }
 
-    /// That of a program's own call that has succeeded, or failed for good.
+    /// Creates the judgement of a program's own call that succeeded or failed permanently.
     pub fn done() -> Self {
         Self::bare(Outcome::Succeeded)
     }
 
-    /// That of a program's own call that was throttled.
+    /// Creates the judgement of a program's own call that was throttled.
     pub fn throttled(retry_after: Option<Span>) -> Self {
         let report = Report { retry_after, ..Report::default() };
         Self { throttle: Some(Throttle::default()), report, ..Self::bare(Outcome::Refused) }
     }
 
-    /// Whether another attempt is both safe and worth making.
+    /// Returns whether another attempt is both safe and worth making.
     pub fn allows_retry(&self, retries: Retries) -> bool {
         match self.outcome {
             Outcome::Succeeded => false,
+            // A client error from another paceline would only be repeated, unless the error is a throttle.
             Outcome::NotSent => self.throttle.is_some() || !self.status.is_some_and(|status| status.is_client_error()),
             Outcome::Refused => self.throttle.is_some() && retries.throttled,
             Outcome::Unknown => retries.unknown,
         }
     }
 
-    /// Whether it is a refusal that an ingress may have given in the API's place, as one does during a deploy.
+    /// Returns whether this is a refusal that may have come from an ingress and not from the API, as happens during a
+    /// deploy.
     pub fn may_be_from_an_ingress(&self) -> bool {
         self.outcome == Outcome::Refused
             && self.throttle.is_none()
@@ -236,11 +251,13 @@ impl Judgement {
             && !self.has_api_body
     }
 
-    /// The wait before the next attempt, after `attempts` of them: full jitter, and never less than the upstream asks.
+    /// Returns the wait before the next attempt, when `attempts` have been made. The wait is exponential backoff with
+    /// full jitter, and is never less than `Retry-After` or the throttle's pause.
     pub fn backoff(&self, attempts: u32, random: u64) -> Span {
-        let (least, most) =
-            (Span::millis(50), Span::millis(500 << attempts.saturating_sub(1).min(6)).min(Span::secs(30)));
-        let jittered = least + Span(random % (most - least).0);
+        let doublings = attempts.saturating_sub(1).min(6);
+        let shortest = Span::millis(50);
+        let longest = Span::millis(500 << doublings).min(Span::secs(30));
+        let jittered = shortest + Span(random % (longest - shortest).0);
         jittered.max(self.report.retry_after.unwrap_or_default()).max(self.throttle.unwrap_or_default().pause)
     }
 }

@@ -1,64 +1,120 @@
-//! Finding the rate that the upstream really allows: down by a factor at a throttle, and up by steps with successes.
+//! Finds the rate that the upstream really allows, by additive increase and multiplicative decrease (AIMD).
 //!
-//! One throttle may be an accident, so the climb after it is quick. A second shows a real ceiling, and then the rate
-//! stays just under it and probes slowly. Concurrency follows the rate, by Little's law.
+//! A configured limit may be wrong or missing. As in TCP congestion control, a throttle multiplies the rate by a factor
+//! below one, and each success adds a little to the rate. A single throttle may be an accident, so the rate recovers
+//! quickly after it. A second throttle shows a real ceiling, and the rate then stays just under that ceiling and probes
+//! upwards slowly. The concurrency limit follows from the rate and the latency, by Little's law.
+//!
+//! AIMD is inactive until the first throttle, and again once the rate has recovered. It only ever adds a delay to that
+//! of the scope's gates.
 
 use super::CATCH_UP;
 use super::gates::Spacing;
 use crate::time::{Mono, Span};
 
-/// Throttles within this of a cut are its echoes: a window that is full stays full for a while.
-const CUT_COOLDOWN: Span = Span::SECOND;
-/// A throttle sooner than this after a cut shows that the rate is still far too high.
+/// A request sent within this time of a decrease causes no further decrease, because a full window stays full a while.
+const DECREASE_COOLDOWN: Span = Span::SECOND;
+/// A throttle within this time of a decrease shows that the rate is still far too high.
 const EARLY_THROTTLE: Span = Span::secs(3);
+/// The factor applied when the rate may be far above the upstream's limit.
 const STEEP_DECREASE: f64 = 0.7;
+/// The factor applied when the rate is close to the upstream's limit.
 const GENTLE_DECREASE: f64 = 0.92;
-/// The share of a known ceiling that is regained in a second.
+/// The fraction of a known ceiling that the rate regains in a second.
 const SLOW_INCREASE: f64 = 0.012;
-/// The successes that undo a lone throttle.
+/// The number of successes that undo a single throttle.
 const RECOVERY_SUCCESSES: f64 = 800.0;
+/// The pause after one throttle. The pause doubles with each consecutive throttle, up to [`MAX_BACKOFF`].
 const INITIAL_BACKOFF: Span = Span::millis(50);
 const MAX_BACKOFF: Span = Span::secs(30);
 
+/// The AIMD state of one scope.
 #[derive(Default)]
 pub(super) struct Aimd {
-    /// Units that were not throttled: when the current second began, its count, and the count of the second before.
-    recent: (Mono, u64, u64),
-    /// A running mean over successes, in seconds.
+    goodput: Goodput,
+    /// An exponentially weighted moving average of the latency of successes, in seconds.
     latency: f64,
+    /// The rate in force, or `None` while AIMD is inactive. It is boxed because most scopes are never throttled.
     reduced: Option<Box<ReducedRate>>,
 }
 
+/// The units that were granted and not throttled, in the current second and in the second before.
+#[derive(Default)]
+struct Goodput {
+    second_began: Mono,
+    current: u64,
+    previous: u64,
+}
+
+impl Goodput {
+    fn add(&mut self, cost: u32, now: Mono) {
+        let elapsed = now - self.second_began;
+        if elapsed >= Span::SECOND {
+            self.previous = if elapsed < Span::secs(2) { self.current } else { 0 };
+            self.current = 0;
+            self.second_began = now;
+        }
+        self.current += u64::from(cost);
+    }
+
+    /// Takes a throttled request out of the count of the second in which it was sent.
+    fn subtract(&mut self, cost: u32, sent_at: Mono) {
+        let count = if sent_at >= self.second_began { &mut self.current } else { &mut self.previous };
+        *count = count.saturating_sub(cost.into());
+    }
+
+    /// Returns an estimate of the units a second that the upstream accepts, which is at least 1.
+    fn per_second(&self) -> f64 {
+        self.current.max(self.previous).max(1) as f64
+    }
+}
+
+/// The rate that a scope keeps to after a throttle.
 struct ReducedRate {
-    /// Units a second.
+    /// The rate, in units a second.
     rate: f64,
-    /// The rate that was throttled, once that has happened twice.
+    /// The rate at which the last decrease happened, or `None` before the second decrease.
     ceiling: Option<f64>,
-    at: Mono,
+    decreased_at: Mono,
+    /// The successes since the last decrease.
     successes: f64,
     increased_at: Mono,
     spacing: Spacing,
-    /// Throttles in a row, each of a request sent after the one before was known.
+    /// The consecutive throttles. A throttle counts only if its request was sent after the previous throttle arrived.
     throttle_streak: u32,
+    /// When the last throttle that counted towards the streak arrived.
     throttled_at: Mono,
-    /// With no limit to start from, the first guess is what got through, and falls as refusals come in.
+    /// Whether the rate is a first estimate from the goodput, because the scope had no rate to start from. The estimate
+    /// falls as more of the requests that were already in flight come back throttled.
     is_guess: bool,
 }
 
 impl ReducedRate {
     fn new(rate: f64, now: Mono) -> Self {
-        let (at, increased_at, throttled_at, spacing) = (now, now, now, Spacing::default());
         Self {
             rate,
             ceiling: None,
-            at,
+            decreased_at: now,
             successes: 0.0,
-            increased_at,
-            spacing,
+            increased_at: now,
+            spacing: Spacing::default(),
             throttle_streak: 1,
-            throttled_at,
+            throttled_at: now,
             is_guess: false,
         }
+    }
+
+    /// Lowers the rate, and records the old rate as the ceiling.
+    fn decrease_to(&mut self, rate: f64, now: Mono) {
+        self.ceiling = Some(self.rate);
+        self.rate = rate;
+        self.decreased_at = now;
+        self.successes = 0.0;
+    }
+
+    /// Returns the nanoseconds that `cost` units take at this rate.
+    fn gap_nanos(&self, cost: u32) -> u64 {
+        (f64::from(cost) * 1e9 / self.rate) as u64
     }
 }
 
@@ -67,97 +123,113 @@ impl Aimd {
         self.reduced.is_some()
     }
 
+    /// Returns the reduced rate in units a second, or `None` while AIMD is inactive.
     pub fn rate(&self) -> Option<f64> {
         self.reduced.as_ref().map(|reduced| reduced.rate)
     }
 
-    /// Comes down to the rate that another node has cut to.
+    /// Adopts the reduced rate of another node, unless this node's reduced rate is lower.
     pub fn follow(&mut self, rate: f64, now: Mono) {
-        let reduced = self.reduced.get_or_insert_with(|| ReducedRate::new(rate, now).into());
+        let reduced = self.reduced.get_or_insert_with(|| Box::new(ReducedRate::new(rate, now)));
         if rate < reduced.rate {
-            (reduced.ceiling, reduced.rate, reduced.at, reduced.successes) = (Some(reduced.rate), rate, now, 0.0);
+            reduced.decrease_to(rate, now);
         }
     }
 
+    /// Undoes [`Aimd::charge`] for a request that was not sent.
     pub fn refund(&mut self, cost: u32) {
-        self.recent.1 = self.recent.1.saturating_sub(cost.into());
+        self.goodput.current = self.goodput.current.saturating_sub(cost.into());
         if let Some(reduced) = &mut self.reduced {
-            reduced.spacing.refund((f64::from(cost) * 1e9 / reduced.rate) as u64);
+            let gap = reduced.gap_nanos(cost);
+            reduced.spacing.refund(gap);
         }
     }
 
+    /// Returns when the reduced rate lets the next request go.
     pub fn next_at(&self) -> Mono {
         self.reduced.as_ref().map_or(Mono(0), |reduced| reduced.spacing.next_at())
     }
 
+    /// Returns the most units that may be in flight.
     pub fn concurrency(&self) -> u64 {
-        match &self.reduced {
-            None => u64::MAX,
-            Some(reduced) if reduced.throttle_streak > 3 => 1,
-            // Before any success, a second is as good a guess at the latency as any.
-            Some(reduced) => (reduced.rate * if self.latency > 0.0 { self.latency * 1.25 } else { 0.7 }) as u64 + 2,
+        let Some(reduced) = &self.reduced else { return u64::MAX };
+        if reduced.throttle_streak > 3 {
+            return 1;
         }
+        // The measured latency gets a quarter of headroom. Before the first success, the latency is a guess.
+        let seconds_in_flight = if self.latency > 0.0 { self.latency * 1.25 } else { 0.7 };
+        (reduced.rate * seconds_in_flight) as u64 + 2
     }
 
+    /// Records a turn that is being granted.
     pub fn charge(&mut self, cost: u32, waited: bool, now: Mono) {
-        let (began, current, _) = self.recent;
-        if now - began >= Span::SECOND {
-            self.recent = (now, 0, if now - began < Span::secs(2) { current } else { 0 });
-        }
-        self.recent.1 += u64::from(cost);
+        self.goodput.add(cost, now);
         if let Some(reduced) = &mut self.reduced {
-            reduced.spacing.charge((f64::from(cost) * 1e9 / reduced.rate) as u64, CATCH_UP, waited, now);
+            let gap = reduced.gap_nanos(cost);
+            reduced.spacing.charge(gap, CATCH_UP, waited, now);
         }
     }
 
-    /// Returns how long the scope should pause. `limit` is the rate that it is paced at anyway.
-    pub fn throttled(&mut self, cost: u32, sent_at: Mono, limit: Option<f64>, now: Mono) -> Span {
-        let count = if sent_at >= self.recent.0 { &mut self.recent.1 } else { &mut self.recent.2 };
-        *count = count.saturating_sub(cost.into());
-        let got_through = self.recent.1.max(self.recent.2).max(1) as f64;
+    /// Records a throttle, and returns how long the scope should pause. `paced_rate` is the rate of the scope's gates.
+    pub fn throttled(&mut self, cost: u32, sent_at: Mono, paced_rate: Option<f64>, now: Mono) -> Span {
+        self.goodput.subtract(cost, sent_at);
+        let goodput = self.goodput.per_second();
 
         let Some(reduced) = &mut self.reduced else {
-            let reduced = ReducedRate::new(limit.unwrap_or(got_through) * STEEP_DECREASE, now);
-            self.reduced = Some(ReducedRate { is_guess: limit.is_none(), ..reduced }.into());
+            let mut reduced = ReducedRate::new(paced_rate.unwrap_or(goodput) * STEEP_DECREASE, now);
+            reduced.is_guess = paced_rate.is_none();
+            self.reduced = Some(Box::new(reduced));
             return INITIAL_BACKOFF;
         };
-        if reduced.is_guess && sent_at <= reduced.at {
-            reduced.rate = reduced.rate.min(got_through * STEEP_DECREASE);
+        if reduced.is_guess && sent_at <= reduced.decreased_at {
+            reduced.rate = reduced.rate.min(goodput * STEEP_DECREASE);
         }
+        // This request was already in flight when the last throttle arrived, so its throttle is no new signal.
         if sent_at <= reduced.throttled_at {
             return Span::ZERO;
         }
-        // With no success since the last cut, the upstream is closed for now, which says nothing about its rate.
-        if sent_at > reduced.at + CUT_COOLDOWN && reduced.successes > 0.0 {
-            let is_far_off =
-                reduced.ceiling.is_none() || sent_at < reduced.at + EARLY_THROTTLE || reduced.successes < 8.0;
-            reduced.ceiling = Some(reduced.rate);
-            reduced.rate = (reduced.rate * if is_far_off { STEEP_DECREASE } else { GENTLE_DECREASE }).max(1.0 / 60.0);
-            (reduced.at, reduced.successes, reduced.is_guess) = (now, 0.0, false);
+        // With no success since the last decrease, the upstream is refusing everything, which says nothing about its
+        // rate.
+        if sent_at > reduced.decreased_at + DECREASE_COOLDOWN && reduced.successes > 0.0 {
+            let is_far_too_high =
+                reduced.ceiling.is_none() || sent_at < reduced.decreased_at + EARLY_THROTTLE || reduced.successes < 8.0;
+            let factor = if is_far_too_high { STEEP_DECREASE } else { GENTLE_DECREASE };
+            // This decrease stops at one unit a minute.
+            let rate = (reduced.rate * factor).max(1.0 / 60.0);
+            reduced.decrease_to(rate, now);
+            reduced.is_guess = false;
         }
-        (reduced.throttle_streak, reduced.throttled_at) = (reduced.throttle_streak + 1, now);
-        Span(INITIAL_BACKOFF.0 << (reduced.throttle_streak - 1).min(10)).min(MAX_BACKOFF)
+        reduced.throttle_streak += 1;
+        reduced.throttled_at = now;
+        let doublings = (reduced.throttle_streak - 1).min(10);
+        Span(INITIAL_BACKOFF.0 << doublings).min(MAX_BACKOFF)
     }
 
-    pub fn succeeded(&mut self, cost: u32, sent_at: Mono, limit: Option<f64>, now: Mono) {
+    /// Records a response that was not a throttle, and raises the rate. `paced_rate` is the rate of the scope's gates.
+    pub fn succeeded(&mut self, cost: u32, sent_at: Mono, paced_rate: Option<f64>, now: Mono) {
         let latency = (now - sent_at).as_secs_f64();
-        self.latency += (latency - self.latency) * if self.latency > 0.0 { 0.1 } else { 1.0 };
+        let sample_weight = if self.latency > 0.0 { 0.1 } else { 1.0 };
+        self.latency += (latency - self.latency) * sample_weight;
+
+        // A request that was sent before the last throttle arrived says nothing about the current rate.
         let Some(reduced) = self.reduced.as_mut().filter(|reduced| sent_at > reduced.throttled_at) else { return };
-        let elapsed = (now - std::mem::replace(&mut reduced.increased_at, now)).as_secs_f64().min(0.5);
-        (reduced.throttle_streak, reduced.successes) = (0, reduced.successes + 1.0);
-        reduced.rate += match (reduced.ceiling, limit) {
-            (None, Some(limit)) => limit * (1.0 - STEEP_DECREASE) / RECOVERY_SUCCESSES,
+        let elapsed = (now - reduced.increased_at).as_secs_f64().min(0.5);
+        reduced.increased_at = now;
+        reduced.throttle_streak = 0;
+        reduced.successes += 1.0;
+        reduced.rate += match (reduced.ceiling, paced_rate) {
+            (None, Some(paced_rate)) => paced_rate * (1.0 - STEEP_DECREASE) / RECOVERY_SUCCESSES,
             (None, None) => f64::from(cost) * 0.5,
-            // Well past the old ceiling, it has evidently been lifted.
+            // The rate is well past the old ceiling, so the upstream has raised its limit and the rate grows faster.
             (Some(ceiling), _) if reduced.rate > ceiling * 1.15 => reduced.rate * elapsed * 0.2,
             (Some(ceiling), _) => ceiling * elapsed * SLOW_INCREASE,
         };
-        let is_over = match (limit, reduced.ceiling) {
-            (Some(limit), _) => reduced.rate >= limit,
+        let has_recovered = match (paced_rate, reduced.ceiling) {
+            (Some(paced_rate), _) => reduced.rate >= paced_rate,
             (None, Some(ceiling)) => reduced.rate > ceiling * 8.0,
-            (None, None) => reduced.successes >= RECOVERY_SUCCESSES && now > reduced.at + EARLY_THROTTLE,
+            (None, None) => reduced.successes >= RECOVERY_SUCCESSES && now > reduced.decreased_at + EARLY_THROTTLE,
         };
-        if is_over {
+        if has_recovered {
             self.reduced = None;
         }
     }

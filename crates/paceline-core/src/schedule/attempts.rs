@@ -1,58 +1,65 @@
-//! One request's attempts: the retry loop without its waiting.
+//! The retry loop of one request, as a state machine that does no waiting.
+//!
+//! Callers wait in different ways: the proxy sleeps, and the queue's drain stores a time to retry at. Keeping the
+//! decisions here gives all callers the same retry rules. Every retry asks the scheduler for a new turn under the
+//! request's original ticket, so retries are paced and keep their position in line.
 
 use super::{Arrival, Class, Ticket};
 use crate::judge::{Judgement, Outcome, Retries};
 use crate::time::{Mono, Span};
 
-/// What a request may do to get through.
+/// A request's priority, and the bounds on its waiting and its retries.
 #[derive(Clone, Copy, Debug)]
 pub struct RetryPolicy {
-    /// Whether it is direct or queued.
+    /// Whether the request is direct or queued.
     pub class: Class,
-    /// From 0, the most urgent, to 7.
+    /// The request's urgency, from 0 (the most urgent) to 7.
     pub urgency: u8,
     /// Which outcomes allow another attempt.
     pub retries: Retries,
-    /// The most attempts.
+    /// The most attempts, including the first.
     pub max_attempts: u32,
-    /// The most time that it waits in all. The attempts themselves do not count.
+    /// The most time that the request waits in total. The time that its attempts take does not count.
     pub max_wait: Span,
-    /// The memory that it holds while it waits; `None` if the asker bounds its own waiters.
+    /// The memory that the request holds while it waits, or `None` if the caller bounds its own waiters.
     pub bytes: Option<usize>,
 }
 
-/// What follows an attempt.
+/// What to do after an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Nothing: it succeeded, or must not be tried again.
+    /// Stop, because the request succeeded or must not be tried again.
     Done,
-    /// Another attempt, after this long.
+    /// Make another attempt after this long.
     Retry(Span),
-    /// Another attempt would be safe after this long, but the terms do not allow one.
+    /// Stop, because the retry policy has no attempts or no time left. Another attempt would be safe after this long.
     GiveUp(Span),
 }
 
-/// Where a request stands.
+/// The progress of one request through its attempts.
 #[derive(Clone, Copy, Debug)]
 pub struct Attempts {
+    /// The request's policy. Its `max_wait` counts down as the request waits.
     retry_policy: RetryPolicy,
     ticket: Ticket,
-    /// How many have been made.
+    /// The number of attempts made.
     pub made: u32,
-    /// What has become of the request so far. Once unknown, only a success changes it.
+    /// The request's outcome so far. Once the outcome is unknown, only a success changes it.
     pub outcome: Outcome,
-    /// How many were throttled.
+    /// The number of attempts that were throttled.
     pub throttles: u32,
-    /// How many were to be followed by another.
+    /// The number of attempts that ended in [`Step::Retry`].
     pub retries: u32,
     /// The time spent waiting for turns.
     pub waited: Span,
+    /// When the request last asked for a turn.
     asked_at: Mono,
+    /// When the backoff after the last attempt ends.
     not_before: Mono,
 }
 
 impl Attempts {
-    /// The `arrival`th request, before its first attempt.
+    /// Creates the state of a request before its first attempt. `arrival` is the request's sequence number.
     pub fn new(retry_policy: RetryPolicy, arrival: u64) -> Self {
         let ticket = Ticket::in_class(retry_policy.class, retry_policy.urgency, arrival);
         Self {
@@ -68,7 +75,7 @@ impl Attempts {
         }
     }
 
-    /// Its request for the next turn.
+    /// Returns the arrival with which to ask the scheduler for the next turn.
     pub fn ask(&mut self, now: Mono) -> Arrival {
         self.asked_at = now;
         Arrival {
@@ -80,16 +87,19 @@ impl Attempts {
         }
     }
 
-    /// Notes that the turn has come.
+    /// Records that the turn has been granted, and deducts the wait from the time that the request has left.
     pub fn granted(&mut self, now: Mono) {
-        self.retry_policy.max_wait = self.retry_policy.max_wait - (now - self.asked_at);
-        self.waited = self.waited + (now - self.asked_at);
+        let wait = now - self.asked_at;
+        self.retry_policy.max_wait = self.retry_policy.max_wait - wait;
+        self.waited = self.waited + wait;
     }
 
-    /// Notes how an attempt went. `random` spreads the retries of requests that failed together.
+    /// Records how an attempt went, and decides what comes next. `random` supplies the jitter for the backoff.
     pub fn settle(&mut self, judgement: &Judgement, random: u64, now: Mono) -> Step {
         self.made += 1;
-        self.throttles += u32::from(judgement.throttle.is_some());
+        if judgement.throttle.is_some() {
+            self.throttles += 1;
+        }
         if self.outcome != Outcome::Unknown || judgement.outcome == Outcome::Succeeded {
             self.outcome = judgement.outcome;
         }

@@ -1,101 +1,133 @@
-//! What the upstream says is left, which also covers what others have used of the same quota.
+//! Tracks the budgets that the upstream reports in its `Remaining` and `Reset` headers.
+//!
+//! The local counters cannot see what other clients use of the same quota, but the upstream's headers can. This is
+//! credit-based flow control: each report becomes a ceiling on the scope's running total of granted units, and the
+//! scope grants nothing beyond a ceiling until that budget resets.
 
 use crate::headers::Budget;
 use crate::time::{Mono, Span};
 
-/// With less than this share of a long window left, the rest is spread over the time left.
+/// When less than 1/20 of a long window's budget is left, the rest is spread evenly over the time left.
 const RATIONING_DIVISOR: u64 = 20;
+/// The shortest window that is rationed, which is also the longest that a guessed budget lasts.
 const LONG_WINDOW: Span = Span::secs(10);
-/// `Reset` is in whole seconds, and takes time to arrive.
+/// Reset times this close together belong to one window. `Reset` is in whole seconds, and takes time to arrive.
 const RESET_TOLERANCE: Span = Span::millis(1_500);
-/// More limits than any API has for one caller.
+/// The most budgets tracked for a scope, which is more than any real API has for one caller.
 const MAX_BUDGETS: usize = 8;
 
-struct TrackedBudget {
-    /// Tells the upstream's limits apart.
-    name: (Option<u64>, Option<Span>),
-    /// The scope may have granted this many units in all, before `resets_at`.
-    ceiling: u64,
-    resets_at: Mono,
-    /// The units that a whole window has, and its length, as far as has been seen.
-    size: u64,
-    window: Span,
-    /// The least that an answer has said is left, and when it came; `None` while the window is a guess.
-    reported: Option<(u64, Mono)>,
+/// Tells the upstream's limits apart, by the size and the period that their headers state.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct BudgetId {
+    quantity: Option<u64>,
+    window: Option<Span>,
 }
 
+/// What one response said was left of a budget.
+#[derive(Clone, Copy)]
+struct Reported {
+    remaining: u64,
+    received_at: Mono,
+}
+
+/// What is known about one of the upstream's limits.
+struct TrackedBudget {
+    id: BudgetId,
+    /// The highest value that the scope's total of granted units may reach before `resets_at`.
+    ceiling: u64,
+    resets_at: Mono,
+    /// The units in a full window, which is the largest size that any response has implied.
+    size: u64,
+    /// The length of a window, which is the longest that any response has implied.
+    window: Span,
+    /// The report that the ceiling rests on, or `None` while the current window is a guess.
+    reported: Option<Reported>,
+}
+
+impl TrackedBudget {
+    /// Returns whether this budget is more current than the report in the response to a request sent at `sent_at`.
+    ///
+    /// Responses can arrive out of order. Between two requests that overlapped, the report of the later window wins,
+    /// and within one window the report with less remaining wins.
+    fn supersedes(&self, remaining: u64, resets_at: Mono, sent_at: Mono) -> bool {
+        let Some(reported) = self.reported else { return false };
+        let overlapped = sent_at <= reported.received_at;
+        let is_later_window = resets_at + RESET_TOLERANCE < self.resets_at;
+        let has_less_left = reported.remaining < remaining && resets_at <= self.resets_at + RESET_TOLERANCE;
+        overlapped && (is_later_window || has_less_left)
+    }
+}
+
+/// The budgets of one scope, with the most recently reported budget last.
 #[derive(Default)]
 pub(super) struct Budgets(Vec<TrackedBudget>);
 
 impl Budgets {
-    /// Notes the answer to a request that left at `sent_at`. `counted` is the scope's units that have been answered:
-    /// the upstream may not have seen any of the others yet.
+    /// Records the budget in the response to a request sent at `sent_at`. `counted` is the part of the scope's granted
+    /// units that is no longer in flight. The upstream may not have seen any of the other units yet.
     pub fn note(&mut self, budget: &Budget, reset: Span, counted: u64, sent_at: Mono, now: Mono) {
-        let (name, resets_at) = ((budget.quantity, budget.window), now + reset);
-        let size = budget.quantity.unwrap_or(0).max(budget.remaining.saturating_add(1));
-        let mut new = TrackedBudget {
-            name,
+        let id = BudgetId { quantity: budget.quantity, window: budget.window };
+        let resets_at = now + reset;
+        let mut current = TrackedBudget {
+            id,
             ceiling: 0,
             resets_at,
-            size,
+            size: budget.quantity.unwrap_or(0).max(budget.remaining.saturating_add(1)),
             window: budget.window.unwrap_or(reset),
-            reported: Some((budget.remaining, now)),
+            reported: Some(Reported { remaining: budget.remaining, received_at: now }),
         };
-        if let Some(index) = self.0.iter().position(|tracked| tracked.name == name) {
-            let tracked = self.0.remove(index);
-            (new.size, new.window) = (new.size.max(tracked.size), new.window.max(tracked.window));
-            // Answers overtake each other. Of two that overlapped, the later window wins, and then the lower number.
-            match tracked.reported.filter(|&(_, noted_at)| sent_at <= noted_at) {
-                Some(_) if resets_at + RESET_TOLERANCE < tracked.resets_at => new = tracked,
-                Some((least, _)) if least < budget.remaining && resets_at <= tracked.resets_at + RESET_TOLERANCE => {
-                    new = tracked
-                }
-                _ => {}
+        if let Some(index) = self.0.iter().position(|tracked| tracked.id == id) {
+            let previous = self.0.remove(index);
+            if previous.supersedes(budget.remaining, resets_at, sent_at) {
+                current = previous;
+            } else {
+                current.size = current.size.max(previous.size);
+                current.window = current.window.max(previous.window);
             }
         }
-        new.ceiling = counted.saturating_add(new.reported.map_or(0, |(remaining, _)| remaining));
-        self.0.drain(..(self.0.len() + 1).saturating_sub(MAX_BUDGETS));
-        self.0.push(new);
+        current.ceiling = counted.saturating_add(current.reported.map_or(0, |reported| reported.remaining));
+        if self.0.len() >= MAX_BUDGETS {
+            self.0.remove(0);
+        }
+        self.0.push(current);
     }
 
+    /// Returns how long a request of `cost` units must wait, when the scope has granted `granted` units in total.
     pub fn wait(&mut self, granted: u64, cost: u32, now: Mono) -> Span {
-        self.0.retain_mut(|tracked| {
-            let is_stale = tracked.resets_at <= now && tracked.reported.is_none();
-            if tracked.resets_at <= now {
-                // Until an answer tells of the new window, no more than a whole one goes.
-                (tracked.ceiling, tracked.reported) = (granted.saturating_add(tracked.size.max(cost.into())), None);
-                tracked.resets_at = now + tracked.window.min(LONG_WINDOW);
-            }
-            !is_stale
-        });
-        let spent = self.0.iter().filter(|tracked| granted + u64::from(cost) > tracked.ceiling);
-        spent.map(|tracked| tracked.resets_at - now).max().unwrap_or_default()
+        // A guessed window that has ended without a new report is forgotten.
+        self.0.retain(|tracked| tracked.resets_at > now || tracked.reported.is_some());
+        for tracked in self.0.iter_mut().filter(|tracked| tracked.resets_at <= now) {
+            // Until a response reports on the new window, the scope may grant at most one full window's units.
+            tracked.ceiling = granted.saturating_add(tracked.size.max(cost.into()));
+            tracked.reported = None;
+            tracked.resets_at = now + tracked.window.min(LONG_WINDOW);
+        }
+        let exhausted = self.0.iter().filter(|tracked| granted + u64::from(cost) > tracked.ceiling);
+        exhausted.map(|tracked| tracked.resets_at - now).max().unwrap_or_default()
     }
 
-    /// When the next request should go, for the last of a long window to last.
+    /// Returns when the next request should go, so that a nearly exhausted long window lasts until its reset.
     pub fn rationed_until(&self, granted: u64, last_granted: Mono) -> Mono {
-        let next = |tracked: &TrackedBudget| {
+        let next_turn = |tracked: &TrackedBudget| {
             let left = tracked.ceiling.saturating_sub(granted);
             let is_low = tracked.window >= LONG_WINDOW && left.saturating_mul(RATIONING_DIVISOR) < tracked.size;
             is_low.then(|| last_granted + Span((tracked.resets_at - last_granted).0 / (left + 1)))
         };
-        self.0.iter().filter_map(next).max().unwrap_or_default()
+        self.0.iter().filter_map(next_turn).max().unwrap_or_default()
     }
 
+    /// Returns when the last of the exhausted budgets resets.
     pub fn spent_until(&self, granted: u64) -> Mono {
-        self.0
-            .iter()
-            .filter(|tracked| granted >= tracked.ceiling)
-            .map(|tracked| tracked.resets_at)
-            .max()
-            .unwrap_or_default()
+        let exhausted = self.0.iter().filter(|tracked| granted >= tracked.ceiling);
+        exhausted.map(|tracked| tracked.resets_at).max().unwrap_or_default()
     }
 
-    /// Forgets the budgets that would last beyond `until`.
+    /// Forgets the budgets that reset after `until`.
     pub fn forget_beyond(&mut self, until: Mono) {
         self.0.retain(|tracked| tracked.resets_at <= until);
     }
 
+    /// Returns when the last of the budgets resets.
     pub fn last_reset(&self) -> Mono {
         self.0.iter().map(|tracked| tracked.resets_at).max().unwrap_or_default()
     }

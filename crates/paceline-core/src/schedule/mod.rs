@@ -1,8 +1,13 @@
-//! When a request may go: a take with a waiting line. Events go in; grants, refusals and the next deadline come out.
+//! The scheduler decides when each paced request may be sent.
 //!
-//! It reserves no future slots, because priorities, pauses and hang-ups would all void them. Nor do waiters check,
-//! sleep and check again, which loses their order. Each is parked on the scope that blocked it, each scope has one
-//! timer, and only the head of its line tries.
+//! It is a state machine without I/O: events go in, and grants, refusals and the next deadline come out. A *scope* is
+//! one quota for one set of key values, and a *turn* is permission to send one request. A request gets its turn when
+//! every scope of its claim has room, and all of those scopes are then charged together.
+//!
+//! The scheduler does not book future time slots, because priorities, pauses and cancellations would invalidate the
+//! bookings. Waiters do not poll either, because polling loses their order. Instead each scope has a priority queue,
+//! called its *line*, and one timer. A waiter is parked in the line of a scope that blocks it, and only the head of a
+//! line is checked again.
 
 mod aimd;
 mod amend;
@@ -11,266 +16,164 @@ mod backlog;
 mod budget;
 mod dispatch;
 mod gates;
+mod grant;
 mod learn;
 mod lines;
 mod persistence;
+mod refusal;
 mod scope;
+mod scope_table;
 mod shared_store;
 mod shedding;
 mod ticket;
 
 use std::collections::BTreeSet;
-use std::ops::Range;
-use std::sync::Arc;
 
 use ahash::HashMap;
 pub use attempts::{Attempts, RetryPolicy, Step};
+use backlog::BlockedMessages;
 use compact_str::CompactString;
+pub use grant::{Arrival, Grant};
+use grant::{Demand, Demands};
 pub use learn::Paused;
 use lines::{GroupId, Lines};
 use persistence::DirtyScopes;
 pub use persistence::SavedScope;
+pub use refusal::TurnRefusal;
 use scope::Scope;
 pub use shared_store::{LearnedLimits, SharedGates, StoreSays, Used};
-use shedding::WaiterBounds;
+use shedding::{Footprint, WaiterBounds};
 use slab::Slab;
-use smallvec::SmallVec;
 pub use ticket::{Class, Ticket};
 
-use crate::claim::{Claim, LimitSet, Part, QuotaId, has_room};
-use crate::limit::Charges;
+use crate::claim::{Claim, Part, QuotaId};
 use crate::policy::{Policy, Refills};
-use crate::problem::{Problem, ProblemKind};
 use crate::time::{Mono, Now, Span};
 
-/// How much of the timers' lateness is made up for. Without it, 1,000 a second would be 500.
+/// How much timer lateness the scheduler makes up for. Without this allowance, late timers would turn a limit of 1,000
+/// requests a second into about 500.
 const CATCH_UP: Span = Span::millis(20);
 
-/// How many scopes are looked through at a time, so that no turn waits long for the lock.
-const SCAN_BATCH: usize = 2_048;
-
-/// The bounds on a scheduler.
+/// The resource bounds of a scheduler.
 #[derive(Clone, Copy, Debug)]
 pub struct Bounds {
-    /// The most requests at the upstream.
+    /// The most requests in flight to the upstream.
     pub max_in_flight: u32,
-    /// The most requests waiting.
+    /// The most requests waiting for a turn.
     pub max_held: usize,
-    /// The most bytes that they hold.
+    /// The most bytes that the waiting requests hold in total.
     pub max_held_bytes: usize,
-    /// The most scopes remembered.
+    /// The most scopes kept in memory.
     pub max_scopes: usize,
-    /// The longest that an answer can pause a scope.
+    /// The longest time for which an upstream response can pause a scope.
     pub max_pause: Span,
 }
 
 impl Bounds {
-    /// The bounds that a policy sets.
+    /// Returns the bounds that a policy sets.
     pub fn of(Policy { upstream, server, .. }: &Policy) -> Self {
         Self {
             max_in_flight: upstream.max_in_flight,
             max_held: upstream.max_held,
             max_held_bytes: upstream.max_held_bytes,
-            // A scope is several times the size of a counter.
+            // A scope is several times the size of a counter, so scopes get a lower cap than `max_keys` may allow.
             max_scopes: server.max_keys.min(1_000_000),
             max_pause: upstream.max_pause,
         }
     }
 }
 
-/// A request for a turn.
-#[derive(Clone, Copy, Debug)]
-pub struct Arrival {
-    /// Its place in line. No other waiter has the same.
-    pub ticket: Ticket,
-    /// The earliest that it may go, for a retry.
-    pub not_before: Mono,
-    /// The latest.
-    pub deadline: Mono,
-    /// The memory that it holds while it waits; `None` if the asker bounds its own waiters.
-    pub bytes: Option<usize>,
-    /// Whether a shared store has sent it back. Its limits may be out of date by now, and do not replace a scope's.
-    pub is_back: bool,
-}
-
-/// Leave to send one request. It must be handed back with [`Scheduler::release`].
-#[derive(Debug)]
-#[must_use]
-pub struct Grant {
-    /// The global scope, then one for each part of the claim.
-    demands: Demands,
-    /// What it has charged the scopes' gates, for amending that.
-    charges: Charges,
-    at: Mono,
-    departed: bool,
-    /// Whether it is a backlog's guaranteed turn.
-    was_owed: bool,
-}
-
-impl Grant {
-    /// The demand of each part of the claim, without the global scope's.
-    fn quota_demands(&self) -> &[Demand] {
-        &self.demands[1..]
-    }
-
-    /// Whether its request has been written, or is being.
-    pub fn has_departed(&self) -> bool {
-        self.departed
-    }
-}
-
-/// Why a request gets no turn.
-#[derive(Clone, Debug)]
-pub struct TurnRefusal {
-    cause: RefusalCause,
-    /// The quota that it could not pass in time, if it was one.
-    pub quota: Option<Arc<LimitSet>>,
-    /// When it may be worth asking again.
-    pub retry_after: Span,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum RefusalCause {
-    TooLate,
-    Full,
-    StoreUnavailable,
-}
-
-impl TurnRefusal {
-    const FULL: Self = Self { cause: RefusalCause::Full, quota: None, retry_after: Span::SECOND };
-    /// The shared counters cannot be reached, and the policy denies.
-    pub const STORE_AWAY: Self = Self { cause: RefusalCause::StoreUnavailable, quota: None, retry_after: Span::SECOND };
-
-    /// Whether too many were waiting.
-    fn is_full(&self) -> bool {
-        self.cause == RefusalCause::Full
-    }
-
-    fn too_late(quota: Option<Arc<LimitSet>>, retry_after: Span) -> Self {
-        Self { cause: RefusalCause::TooLate, quota, retry_after }
-    }
-
-    /// The answer for its caller.
-    pub fn problem(&self) -> Problem<'_> {
-        let problem = match &self.quota {
-            Some(quota) => {
-                let message =
-                    format!("The {} quota has no room for this request in time. It was not sent.", quota.name);
-                Problem::new(ProblemKind::TooManyRequests, message).of_quota(&quota.name).at_level(&quota.level)
-            }
-            None if self.cause == RefusalCause::StoreUnavailable => Problem::counters_away(),
-            None if self.is_full() => {
-                Problem::new(ProblemKind::TooManyRequests, "Too many requests are waiting. This one was not sent.")
-            }
-            None => {
-                Problem::new(ProblemKind::TooManyRequests, "Too many requests are in flight. This one was not sent.")
-            }
-        };
-        problem.retry_after(self.retry_after)
-    }
-}
-
+/// An index into [`Scheduler::scopes`]. It is reused once its scope has been evicted.
 type ScopeId = usize;
-type Demands = SmallVec<[Demand; 3]>;
 
-/// The units that one request needs of one scope.
-#[derive(Clone, Copy, Debug)]
-struct Demand {
-    scope: ScopeId,
-    units: u32,
-    /// The units that the scope's gates count for it now. They differ from `units` once it has been amended.
-    charged: u32,
-    /// When the scope's spacing lets the next request follow it.
-    spaced_until: Mono,
-}
-
-impl Demand {
-    fn new(scope: ScopeId, units: u32) -> Self {
-        Self { scope, units, charged: units, spaced_until: Mono(0) }
-    }
-}
-
-/// Every request has this scope, which keeps `max_in_flight`.
+/// The scope that every request passes through, which enforces `max_in_flight`.
 const GLOBAL: ScopeId = 0;
 
+/// A request that is waiting for its turn.
 struct Waiter<T> {
     token: T,
     demands: Demands,
-    /// The least units that it needs of any quota. It counts for this much in whichever line it stands.
+    /// The lowest cost among the parts of the claim. The waiter counts for this many units in any line that it is in.
     weight: u32,
     deadline: Mono,
-    /// `None` until its `not_before`.
+    /// The group in which the waiter is parked, or `None` before its `not_before` time.
     group: Option<GroupId>,
-    /// Whether half its time is gone, after which only hard limits may delay it.
+    /// Whether half of the waiter's time is gone. From then on, its scopes stop rationing a low upstream budget.
     near_deadline: bool,
+    /// When the waiter's entry in [`Scheduler::timers`] fires.
     timer: Mono,
-    footprint: Option<(u16, usize)>,
+    /// What the waiter counts for in [`WaiterBounds`], or `None` if it is exempt from those bounds.
+    footprint: Option<Footprint>,
 }
 
+/// What to do when a timer fires.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
+    /// Check the head of this scope's line again.
     Line(ScopeId),
+    /// Move this waiter to its next stage.
     Waiter(Ticket),
+    /// Evict this scope if it is still idle.
     Evict(ScopeId),
 }
 
-/// The state machine. `T` is how its driver reaches a waiter.
+/// The scheduler's state machine. `T` is a token by which the driver reaches a waiter, such as a channel's sender.
 pub struct Scheduler<T> {
     bounds: Bounds,
     refills: Refills,
-    /// A scope is one quota for one set of key values.
     scopes: Slab<Scope>,
+    /// Every scope except the global one, by its quota and key values.
     by_key: HashMap<(QuotaId, CompactString), ScopeId>,
-    /// How many scopes each owner has made.
+    /// How many of the live scopes each owner created.
     scopes_per_owner: HashMap<u16, usize>,
     waiters: HashMap<Ticket, Waiter<T>>,
     lines: Lines,
-    blocked: backlog::BlockedMessages,
+    blocked: BlockedMessages,
     waiter_bounds: WaiterBounds,
     timers: BTreeSet<(Mono, Timer)>,
-    /// The scopes whose line should try now.
+    /// The scopes whose line's head must be checked before any timer fires.
     ready_lines: Vec<ScopeId>,
+    /// The grants and refusals that the driver has not collected yet.
     answers: Vec<(T, Result<Grant, TurnRefusal>)>,
     dirty: DirtyScopes,
 }
 
 impl<T> Scheduler<T> {
-    /// An empty scheduler.
+    /// Creates a scheduler with no usage and no waiters.
     pub fn new(bounds: Bounds) -> Self {
         let mut scopes = Slab::new();
         scopes.insert(Scope::global(bounds.max_in_flight));
-        let (refills, by_key, scopes_per_owner, waiters, lines, waiter_bounds, timers, ready_lines, answers, dirty) =
-            Default::default();
-        let blocked = Default::default();
         Self {
             bounds,
-            refills,
+            refills: Refills::default(),
             scopes,
-            by_key,
-            scopes_per_owner,
-            waiters,
-            lines,
-            blocked,
-            waiter_bounds,
-            timers,
-            ready_lines,
-            answers,
-            dirty,
+            by_key: HashMap::default(),
+            scopes_per_owner: HashMap::default(),
+            waiters: HashMap::default(),
+            lines: Lines::default(),
+            blocked: BlockedMessages::new(),
+            waiter_bounds: WaiterBounds::default(),
+            timers: BTreeSet::new(),
+            ready_lines: Vec::new(),
+            answers: Vec::new(),
+            dirty: DirtyScopes::default(),
         }
     }
 
-    /// Takes a policy's bounds, and its rates of refill. Those who wait already keep their places.
+    /// Adopts a policy's bounds and refill rates. Requests that are already waiting keep their positions.
     pub fn set_policy(&mut self, policy: &Policy, now: Now) {
         if policy.upstream.max_pause < self.bounds.max_pause {
             self.shorten_pauses(policy.upstream.max_pause, now);
         }
-        (self.bounds, self.refills) = (Bounds::of(policy), Refills::of(policy));
+        self.bounds = Bounds::of(policy);
+        self.refills = Refills::of(policy);
         self.scopes[GLOBAL].gates.concurrency = self.bounds.max_in_flight;
         self.ready_lines.push(GLOBAL);
         self.advance(now);
     }
 
-    /// Asks for a turn. `None` means that it waits, and that `token()` will come out of [`answers`](Self::answers).
+    /// Asks for a turn. Returns `None` if the request has become a waiter, in which case its grant or refusal comes out
+    /// of [`answers`](Self::answers), paired with the value of `token()`.
     pub fn arrive(
         &mut self,
         claim: &Claim,
@@ -282,12 +185,14 @@ impl<T> Scheduler<T> {
         let Arrival { ticket, not_before, deadline, bytes, is_back } = arrival;
         let Some(demands) = self.pin_scopes(claim, is_back, now) else { return Some(Err(TurnRefusal::FULL)) };
         let ticket = self.entry_ticket(&demands, ticket);
-        let near_deadline = deadline <= now.mono;
-        if not_before <= now.mono && self.find_blocker(&demands, ticket, near_deadline, now).is_none() {
+        let cannot_wait = deadline <= now.mono;
+        if not_before <= now.mono && self.find_blocker(&demands, ticket, cannot_wait, now).is_none() {
             let grant = self.grant(demands, ticket, false, now);
             self.advance(now);
             return Some(Ok(grant));
         }
+
+        // A request that cannot get a turn by its deadline is refused now, so that its caller does not wait in vain.
         let (blocker, min_wait) = self.min_wait(&demands, ticket, now);
         if not_before.max(now.mono + min_wait) > deadline {
             let quota = self.scopes[blocker].limit_set.clone();
@@ -296,47 +201,54 @@ impl<T> Scheduler<T> {
             return Some(Err(TurnRefusal::too_late(quota, min_wait.max(not_before - now.mono))));
         }
 
-        let footprint = bytes.map(|bytes| (claim.owner.slot, bytes));
-        footprint.inspect(|&(owner, bytes)| self.waiter_bounds.add(owner, ticket, bytes, &self.bounds));
+        let footprint = bytes.map(|bytes| Footprint { owner: claim.owner.slot, bytes });
+        if let Some(footprint) = footprint {
+            self.waiter_bounds.add(ticket, footprint, &self.bounds);
+        }
         let timer = not_before.max(now.mono);
         self.timers.insert((timer, Timer::Waiter(ticket)));
         let weight = claim.parts.iter().map(|part| part.cost).min().unwrap_or(1);
         let waiter =
             Waiter { token: token(), demands, weight, deadline, group: None, near_deadline: false, timer, footprint };
         self.waiters.insert(ticket, waiter);
-        while let Some(to_shed) = self.waiter_bounds.to_shed(&self.bounds) {
-            self.refuse(to_shed, TurnRefusal::FULL, now);
+        while let Some(victim) = self.waiter_bounds.to_shed(&self.bounds) {
+            self.refuse(victim, TurnRefusal::FULL, now);
         }
         self.advance(now);
         None
     }
 
-    /// How long one part of a claim would keep it waiting, whatever the lines.
+    /// Returns how long one part of a claim is certain to wait for its scope, not counting the waiters in line.
     pub fn wait_for(&mut self, part: &Part, now: Now) -> Span {
-        self.by_key
-            .get(&(part.limit_set.id, part.key.clone()))
-            .map_or(Span::ZERO, |&id| self.scopes[id].certain_wait(part.cost, now))
+        match self.by_key.get(&(part.limit_set.id, part.key.clone())) {
+            Some(&id) => self.scopes[id].certain_wait(part.cost, now),
+            None => Span::ZERO,
+        }
     }
 
-    /// Takes a waiter out of line. It was never charged.
+    /// Removes a waiter without answering it. A waiter has not been charged, so there is nothing to refund.
     pub fn cancel(&mut self, ticket: Ticket, now: Now) {
+        // The caller knows only the original ticket, and the waiter may have been promoted since.
         if let Some(waiter) = self.remove(ticket).or_else(|| self.remove(ticket.promoted())) {
             self.unpin_all(&waiter.demands, now);
             self.advance(now);
         }
     }
 
-    /// Says that a request is being written now. Windows count it from here, however long it took to connect.
+    /// Records that a granted request is being written now. Sliding windows count the request from this moment, however
+    /// long it took to connect. A second call does nothing.
     pub fn depart(&mut self, grant: &mut Grant, now: Now) {
-        if !std::mem::replace(&mut grant.departed, true) {
-            grant.at = now.mono;
-            for (index, demand) in grant.demands.iter().enumerate() {
-                self.scopes[demand.scope].gates.depart(index, demand.units, now, &mut grant.charges);
-            }
+        if grant.departed {
+            return;
+        }
+        grant.departed = true;
+        grant.at = now.mono;
+        for (index, demand) in grant.demands.iter().enumerate() {
+            self.scopes[demand.scope].gates.depart(index, demand.units, now, &mut grant.charges);
         }
     }
 
-    /// Ends a turn.
+    /// Ends a turn, so that its request no longer counts as in flight.
     pub fn release(&mut self, grant: Grant, now: Now) {
         for Demand { scope, units, .. } in grant.demands {
             self.scopes[scope].release(units, grant.departed);
@@ -346,83 +258,18 @@ impl<T> Scheduler<T> {
         self.advance(now);
     }
 
-    /// The answers for waiters since the last call.
+    /// Takes the grants and refusals that waiters have been given since the last call.
     pub fn answers(&mut self) -> Vec<(T, Result<Grant, TurnRefusal>)> {
         std::mem::take(&mut self.answers)
     }
 
-    /// When to call [`advance`](Self::advance), unless something else happens first.
+    /// Returns when the driver must next call [`advance`](Self::advance). Any other call may change this time.
     pub fn next_deadline(&self) -> Option<Mono> {
         self.timers.first().map(|&(at, _)| at)
     }
 
-    /// How many requests wait, how many are in flight, and how many scopes are remembered.
+    /// Returns the number of waiting requests, of requests in flight, and of scopes in memory.
     pub fn load(&self) -> (usize, u64, usize) {
         (self.waiters.len(), self.scopes[GLOBAL].in_flight, self.by_key.len())
-    }
-
-    /// The places of a batch of scopes, some of which may be empty. `None` past the last batch.
-    fn batch_ids(&self, batch: usize) -> Option<Range<ScopeId>> {
-        Some(batch * SCAN_BATCH..self.scopes.capacity().min((batch + 1) * SCAN_BATCH)).filter(|ids| !ids.is_empty())
-    }
-
-    /// Finds or makes a claim's scopes, and keeps them from being forgotten.
-    fn pin_scopes(&mut self, claim: &Claim, keeps_limits: bool, now: Now) -> Option<Demands> {
-        let keys = claim.parts.iter().map(|part| (part.limit_set.id, part.key.clone()));
-        let (owner, scopes) = (claim.owner.slot, self.by_key.len());
-        let held = || self.scopes_per_owner.get(&owner).copied().unwrap_or(0);
-        let new = || keys.clone().filter(|key| !self.by_key.contains_key(key)).count();
-        if scopes >= self.bounds.max_scopes && new() > 0 && !has_room(self.bounds.max_scopes, scopes, held(), new()) {
-            return None;
-        }
-        // The global scope counts requests, not units.
-        let mut demands = SmallVec::from_elem(Demand::new(GLOBAL, 1), 1);
-        for (key, part) in keys.zip(&claim.parts) {
-            let id = *self.by_key.entry(key).or_insert_with(|| {
-                *self.scopes_per_owner.entry(owner).or_default() += 1;
-                self.scopes.insert(Scope::new(part.key.clone(), owner))
-            });
-            let scope = &mut self.scopes[id];
-            if !(keeps_limits && scope.limit_set.is_some()) && scope.replace_limit_set(part.limit_set, now) {
-                self.wake(id);
-            }
-            self.scopes[id].pins += 1;
-            self.scopes[id].has_estimates |= part.is_estimate;
-            self.dirty.add(id);
-            demands.push(Demand::new(id, part.cost));
-        }
-        Some(demands)
-    }
-
-    fn unpin_all(&mut self, demands: &[Demand], now: Now) {
-        for demand in demands {
-            self.unpin(demand.scope, now);
-        }
-    }
-
-    fn unpin(&mut self, id: ScopeId, now: Now) {
-        if id != GLOBAL {
-            self.scopes[id].pins -= 1;
-            self.evict_when_idle(id, now);
-        }
-    }
-
-    fn evict_when_idle(&mut self, id: ScopeId, now: Now) {
-        let scope = &mut self.scopes[id];
-        if scope.pins > 0 || scope.has_eviction_timer {
-            return;
-        }
-        match scope.retain_until(&self.refills) {
-            until if until > now.mono => {
-                scope.has_eviction_timer = true;
-                self.timers.insert((until, Timer::Evict(id)));
-            }
-            _ => {
-                self.set_timer(id, None);
-                let scope = self.scopes.remove(id);
-                self.scopes_per_owner.entry(scope.owner).and_modify(|count| *count -= 1);
-                self.by_key.remove(&(scope.limit_set.expect("only the global scope has none").id, scope.key));
-            }
-        }
     }
 }

@@ -1,4 +1,8 @@
-//! One quota for one set of key values: its limits, and all that has been learned about it.
+//! A scope is the pacing state of one quota for one set of key values.
+//!
+//! Several things can delay a request: the configured limits, the limits and budgets that the upstream reports, a
+//! pause, the AIMD rate, and the shared store. The scope combines them by taking the longest wait, so nothing that is
+//! learned can let a request go sooner than the configured limits allow.
 
 use std::sync::Arc;
 
@@ -14,62 +18,75 @@ use crate::limit::Limit;
 use crate::policy::Refills;
 use crate::time::{Mono, Now, Span};
 
-/// How long what was learned outlives a scope's last request.
+/// How long an idle scope keeps what it has learned from the upstream.
 const LEARNED_RETENTION: Span = Span::secs(600);
-/// After a pause of this length the upstream may well still be closed, so one request asks before the rest follow.
+/// After a pause this long the upstream may still be refusing requests, so one probe goes before the other requests.
 const LONG_PAUSE: Span = Span::secs(600);
 
-/// Why a request cannot go, from the weakest reason to the strongest.
+/// Why a request cannot go. The variants are ordered from the weakest reason to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Wait {
+    /// The request may go now.
     None,
-    /// Others are ahead of it.
+    /// The scope has room, but another waiter is ahead of the request.
     Line,
-    /// A request in flight must end first.
+    /// A request in flight must end first, or the shared store must answer the head of the line.
     Concurrency,
+    /// This much time must pass first.
     For(Span),
+}
+
+/// Keeps a scope free for one waiter, by delaying every request with a later ticket.
+#[derive(Clone, Copy)]
+pub(super) struct Hold {
+    pub holder: Ticket,
+    pub until: Mono,
 }
 
 #[derive(Default)]
 pub(super) struct Scope {
     pub key: CompactString,
+    /// The owner whose request created the scope.
     pub owner: u16,
+    /// The quota's configured limits. Only the global scope has none.
     pub limit_set: Option<Arc<LimitSet>>,
-    /// The upstream's own limits, where they are lower or further.
+    /// The limits that the upstream has advertised and that differ from the configured limits. Both sets apply.
     pub advertised: Vec<Limit>,
     pub gates: Gates,
     pub budgets: Budgets,
     pub aimd: Aimd,
     pub paused_until: Mono,
-    /// After a long pause, requests go one at a time until one that left after this moment is answered.
+    /// The start of a long pause. As in a half-open circuit breaker, requests go one at a time until the upstream
+    /// answers a request that was sent after this moment.
     pub probes_from: Option<Mono>,
-    /// The turns given to direct requests since it blocked a queued message. `None` if no backlog is owed one.
+    /// The turns given to direct requests since the scope blocked a queued message, or `None` if there is no backlog.
     pub passed_over: Option<u8>,
-    /// Other nodes have its turns until then.
+    /// The time before which the shared store is not worth asking, because it has no turn to give.
     pub store_blocked_until: Mono,
-    /// The cost that `taken_until` holds for. The store may have room for less.
+    /// The least cost that `store_blocked_until` applies to. The store may have room for a cheaper request.
     pub store_blocked_cost: u32,
     pub store_access: StoreAccess,
-    /// The stamp of the last lesson from another node.
+    /// The stamp of the learned limits that were last read from the shared store.
     pub learned_stamp: u64,
-    /// Units granted, ever.
+    /// The units granted over the scope's lifetime, less those of grants that were taken back.
     pub granted: u64,
+    /// The units granted and not yet released.
     pub in_flight: u64,
     pub last_granted: Mono,
-    /// Whether its requests reserve an estimate, and may give some of that back when they are answered.
+    /// Whether any request has reserved an estimated cost, part of which may be refunded when the response arrives.
     pub has_estimates: bool,
 
-    /// The waiters and turns that use it.
+    /// The number of waiters and grants that use the scope.
     pub pins: u32,
-    /// How many of those waiters are past half their time.
+    /// How many of those waiters have used up half of their time.
     pub near_deadline_waiters: u32,
-    /// It is kept for this waiter until then.
-    pub hold: Option<(Ticket, Mono)>,
+    pub hold: Option<Hold>,
+    /// When the timer of the scope's line fires, if the timer is set.
     pub timer: Option<Mono>,
-    /// Its line has been cleared of those whose deadline comes before this.
+    /// The end of the last long wait for which the line was cleared of waiters that would miss their deadlines.
     pub deadlines_checked_until: Mono,
     pub has_eviction_timer: bool,
-    /// When it was last saved, if the journal has it.
+    /// The time up to which the journal has the scope's usage, or `None` if the journal has nothing of the scope.
     pub saved_at: Option<Mono>,
 }
 
@@ -84,29 +101,34 @@ impl Scope {
         scope
     }
 
-    /// Returns whether the limits have changed, as they do with a new plan or policy.
+    /// Adopts a limit set. Returns whether it is a new limit set, as it is after a change of plan or policy.
     pub fn replace_limit_set(&mut self, limit_set: &Arc<LimitSet>, now: Now) -> bool {
-        let changed = self.limit_set.as_ref().is_none_or(|own| !Arc::ptr_eq(own, limit_set));
-        if changed {
-            if self.limit_set.replace(limit_set.clone()).is_some_and(|old| old.limits != limit_set.limits) {
-                // It was learned under the old plan.
-                (self.advertised, self.aimd, self.store_blocked_until) = Default::default();
-            }
-            self.rebuild_gates(now);
+        if self.limit_set.as_ref().is_some_and(|current| Arc::ptr_eq(current, limit_set)) {
+            return false;
         }
-        changed
+        let old = self.limit_set.replace(limit_set.clone());
+        if old.is_some_and(|old| old.limits != limit_set.limits) {
+            // This state was learned under the old limits, and may not hold under the new limits.
+            self.advertised = Vec::new();
+            self.aimd = Aimd::default();
+            self.store_blocked_until = Mono(0);
+        }
+        self.rebuild_gates(now);
+        true
     }
 
+    /// Returns the limits that the policy or the program has set.
     pub fn configured(&self) -> &[Limit] {
         self.limit_set.as_ref().map_or(&[], |limit_set| &limit_set.limits)
     }
 
+    /// Rebuilds the gates after a change to the configured or the advertised limits.
     pub fn rebuild_gates(&mut self, now: Now) {
         let configured = self.limit_set.as_ref().map_or(&[][..], |limit_set| &limit_set.limits);
         self.gates.set_limits(configured.iter().chain(&self.advertised), now);
     }
 
-    /// Pauses it until `until`, or for `max_pause` if that is shorter. A pause in force is never shortened.
+    /// Pauses the scope until `until`, but for no longer than `max_pause`. A pause in force is never shortened.
     pub fn pause(&mut self, until: Mono, max_pause: Span, now: Mono) {
         let until = until.min(now + max_pause);
         self.paused_until = self.paused_until.max(until);
@@ -115,45 +137,51 @@ impl Scope {
         }
     }
 
-    /// The wait that the upstream's own word causes: a pause, or nothing remaining.
+    /// Returns when the upstream lets requests resume, after a pause or an exhausted budget.
+    pub fn closed_until(&self) -> Mono {
+        self.paused_until.max(self.budgets.spent_until(self.granted))
+    }
+
+    /// Returns the wait that the upstream has asked for, by a pause or by a budget with too little remaining.
     fn upstream_wait(&mut self, cost: u32, now: Now) -> Span {
         self.budgets.wait(self.granted, cost, now.mono).max(self.paused_until - now.mono)
     }
 
-    /// The wait under the limits, if no charge is amended.
+    /// Returns the wait that the gates, the shared store and the upstream impose, assuming that no charge is refunded.
     fn limit_wait(&mut self, cost: u32, now: Now) -> Span {
-        let store_blocked_until = if cost >= self.store_blocked_cost { self.store_blocked_until } else { Mono(0) };
-        self.gates.wait(cost, now).max(store_blocked_until - now.mono).max(self.upstream_wait(cost, now))
+        let store_wait = if cost >= self.store_blocked_cost { self.store_blocked_until - now.mono } else { Span::ZERO };
+        self.gates.wait(cost, now).max(store_wait).max(self.upstream_wait(cost, now))
     }
 
-    /// The part of the wait that nothing but time shortens. Only this is a reason to refuse a request early.
+    /// Returns the part of the wait that only time can shorten. Only this part justifies refusing a request early.
     pub fn certain_wait(&mut self, cost: u32, now: Now) -> Span {
-        if self.has_estimates && self.in_flight > 0 {
-            self.upstream_wait(cost, now)
-        } else {
-            self.limit_wait(cost, now)
-        }
+        let may_get_refunds = self.has_estimates && self.in_flight > 0;
+        if may_get_refunds { self.upstream_wait(cost, now) } else { self.limit_wait(cost, now) }
     }
 
-    pub fn wait(&mut self, ticket: Ticket, cost: u32, near_deadline: bool, now: Now) -> Wait {
-        let mut until = self.aimd.next_at();
-        if self.near_deadline_waiters == 0 && !near_deadline {
-            until = until.max(self.budgets.rationed_until(self.granted, self.last_granted));
+    /// Returns what a request must wait for in this scope, apart from the waiters in line. `cannot_wait` marks a
+    /// request that must go now or be refused.
+    pub fn wait(&mut self, ticket: Ticket, cost: u32, cannot_wait: bool, now: Now) -> Wait {
+        let mut not_before = self.aimd.next_at();
+        // Rationing is optional, so it stops when it might make a request miss its deadline.
+        if self.near_deadline_waiters == 0 && !cannot_wait {
+            not_before = not_before.max(self.budgets.rationed_until(self.granted, self.last_granted));
         }
-        if let Some((_, kept_until)) = self.hold.filter(|&(holder, _)| holder < ticket) {
-            until = until.max(kept_until);
+        if let Some(hold) = self.hold.filter(|hold| hold.holder < ticket) {
+            not_before = not_before.max(hold.until);
         }
         let concurrency = if self.probes_from.is_some() { 1 } else { self.gates.concurrency };
-        let places = u64::from(concurrency).min(self.aimd.concurrency());
-        match self.limit_wait(cost, now).max(until - now.mono) {
-            Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > places => Wait::Concurrency,
-            // One that cannot wait for the head's answer asks for itself.
-            Span::ZERO if self.store_access == StoreAccess::HeadPending && !near_deadline => Wait::Concurrency,
+        let slots = u64::from(concurrency).min(self.aimd.concurrency());
+        match self.limit_wait(cost, now).max(not_before - now.mono) {
+            Span::ZERO if self.in_flight > 0 && self.in_flight + u64::from(cost) > slots => Wait::Concurrency,
+            // A request that cannot wait for the store's answer to the head of the line asks the store itself.
+            Span::ZERO if self.store_access == StoreAccess::HeadPending && !cannot_wait => Wait::Concurrency,
             Span::ZERO => Wait::None,
             wait => Wait::For(wait),
         }
     }
 
+    /// Charges the scope for a turn that is being granted.
     pub fn charge(&mut self, cost: u32, waited: bool, now: Now) {
         self.gates.charge(cost, waited, now);
         self.aimd.charge(cost, waited, now.mono);
@@ -165,6 +193,7 @@ impl Scope {
         }
     }
 
+    /// Frees the concurrency slots of a turn that has ended.
     pub fn release(&mut self, cost: u32, departed: bool) {
         self.in_flight -= u64::from(cost);
         if self.store_access == StoreAccess::HeadPending {
@@ -175,14 +204,17 @@ impl Scope {
         }
     }
 
-    /// When a new scope would behave just as this one does.
+    /// Returns when the scope may be evicted: its counters are full, its pauses are over, and what it has learned has
+    /// expired.
     pub fn retain_until(&self, refills: &Refills) -> Mono {
         let has_learned = !self.advertised.is_empty() || self.aimd.is_active() || !self.budgets.is_empty();
-        let learned = if has_learned { self.last_granted + LEARNED_RETENTION } else { Mono(0) };
-        let probing = if self.probes_from.is_some() { self.paused_until + LEARNED_RETENTION } else { Mono(0) };
-        let closed = self.paused_until.max(self.store_blocked_until).max(probing);
-        let refilled =
-            self.limit_set.as_ref().map(|quota| refills.full_at(quota.id, self.gates.counters(), self.gates.full_at));
-        refilled.unwrap_or_default().max(closed).max(self.budgets.last_reset()).max(learned)
+        let learned_until = if has_learned { self.last_granted + LEARNED_RETENTION } else { Mono(0) };
+        let probing_until = if self.probes_from.is_some() { self.paused_until + LEARNED_RETENTION } else { Mono(0) };
+        let blocked_until = self.paused_until.max(self.store_blocked_until).max(probing_until);
+        let full_at = match &self.limit_set {
+            Some(limit_set) => refills.full_at(limit_set.id, self.gates.counters(), self.gates.full_at),
+            None => Mono(0),
+        };
+        full_at.max(blocked_until).max(self.budgets.last_reset()).max(learned_until)
     }
 }

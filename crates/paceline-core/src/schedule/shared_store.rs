@@ -1,4 +1,9 @@
-//! Pacing together with other nodes. Each keeps its own lines, and has each grant confirmed by a shared store.
+//! The scheduler's side of pacing several nodes through a shared store.
+//!
+//! The protocol is optimistic. Each node keeps its own lines and grants turns as it would alone, and then asks the
+//! store to confirm each grant. A grant that the store denies is taken back, and its request returns to the line. While
+//! the store is reachable, no request is sent without the store's confirmation. Nodes also exchange pauses and learned
+//! limits through the store.
 
 use std::sync::Arc;
 
@@ -11,95 +16,120 @@ use crate::claim::LimitSet;
 use crate::limit::{Algorithm, Counter, Limit, Usage};
 use crate::time::{Mono, Now, Span};
 
-/// One scope's limits, as the nodes must keep them between them.
+/// The limits of one scope, as the store must check them across all nodes.
 #[derive(Clone, Debug, Default)]
 pub struct SharedGates {
-    /// Nanoseconds from one unit to the next; zero if nothing is spread.
+    /// The spacing for one unit in nanoseconds, or zero if requests are not spaced.
     pub interval: u64,
-    /// The time that one unit takes to come back, under the slowest limit.
+    /// The time that one unit takes to refill under the slowest limit.
     pub unit_turn: Span,
-    /// With a fixed window goes the time until it ends, and with a sliding one the room for jitter.
+    /// Each limit, paired with the time until its window ends for a fixed window, or with the margin for jitter for a
+    /// sliding window.
     pub limits: Vec<(Limit, Span)>,
 }
 
-/// What the store's answer means for one scope.
+/// What the store's reply means for one scope.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StoreSays {
-    /// Whether it had no room.
+    /// Whether the scope had no room in the store.
     pub is_taken: bool,
-    /// It is not worth asking again before this.
+    /// The earliest time at which the store is worth asking again.
     pub ask_at: Mono,
-    /// The upstream has paused it until then.
+    /// The end of any pause that the upstream has put on the scope.
     pub paused_until: Mono,
 }
 
-/// After the store has said no, only the head of a line asks. If all did, a race would settle their order.
+/// Which of a scope's requests may ask the store for a turn.
+///
+/// After a denial, only the head of the line asks. If all waiters asked, a race would decide their order.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum StoreAccess {
+    /// Any request that has a local grant may ask.
     #[default]
     Open,
+    /// The store's last reply was a denial, so one request may ask.
     HeadOnly,
-    /// The head is waiting for its answer.
+    /// That one request is waiting for the store's reply.
     HeadPending,
 }
 
-/// What this node has used of a scope, and until when the upstream has closed it.
+/// One scope's state for resyncing the store: its quota, its key values, this node's usage of each limit, and when the
+/// upstream lets its requests resume.
 pub type Used = (Arc<LimitSet>, CompactString, Vec<(Limit, Counter)>, Mono);
 
-/// What a node has learned of a scope that the others should know. Its fields are part of the store's format.
+/// A limit in the store's format, which is an array of the algorithm's name, the quantity, the burst and the seconds.
+type StoredLimit = (String, u32, u32, u32);
+
+fn encode_limit(limit: &Limit) -> StoredLimit {
+    (limit.algorithm.name().into(), limit.quantity, limit.capacity, limit.seconds())
+}
+
+/// Returns `None` for an unknown algorithm or an invalid limit.
+fn decode_limit((name, quantity, capacity, seconds): &StoredLimit) -> Option<Limit> {
+    let algorithm = Algorithm::ALL.into_iter().find(|algorithm| algorithm.name() == name)?;
+    let limit = Limit { algorithm, quantity: *quantity, capacity: *capacity, period: Span::secs((*seconds).into()) };
+    limit.validate().is_ok().then_some(limit)
+}
+
+/// What one node has learned about a scope, for the other nodes to adopt. Its fields are part of the store's format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LearnedLimits {
-    /// The upstream's own limits: each one's algorithm, quantity, burst and seconds.
-    limits: Vec<(String, u32, u32, u32)>,
-    /// The rate after a throttle, in units a second.
+    /// The limits that the upstream has advertised.
+    limits: Vec<StoredLimit>,
+    /// The AIMD rate after a throttle, in units a second.
     rate: Option<f64>,
 }
 
-/// After this long a rate has climbed or been cut again, and says nothing.
+/// A shared AIMD rate is ignored once it is this old, because the node that shared it has since raised or lowered it.
 const SHARED_RATE_TTL: Span = Span::secs(5);
 
 impl<T> Scheduler<T> {
-    /// For each part of a granted claim, what the store must check.
+    /// Returns what the store must check for each part of a granted claim.
     pub fn shared_gates(&self, grant: &Grant, now: Now) -> Vec<SharedGates> {
-        let gates = |&Demand { scope: id, .. }: &Demand| {
-            let (mut gates, slowed) = (self.scopes[id].gates.shared(now.mono), self.scopes[id].aimd.rate());
-            gates.interval = gates.interval.max(slowed.map_or(0, |rate| (1e9 / rate) as u64));
+        let gates_of = |demand: &Demand| {
+            let scope = &self.scopes[demand.scope];
+            let mut gates = scope.gates.shared(now.mono);
+            if let Some(rate) = scope.aimd.rate() {
+                gates.interval = gates.interval.max((1e9 / rate) as u64);
+            }
             gates
         };
-        grant.quota_demands().iter().map(gates).collect()
+        grant.quota_demands().iter().map(gates_of).collect()
     }
 
-    /// The longest that the store may keep a scope paused.
+    /// Returns the longest time for which the store may keep a scope paused.
     pub fn max_pause(&self) -> Span {
         self.bounds.max_pause
     }
 
-    /// Notes the store's word on each part of a grant.
-    pub fn hear(&mut self, grant: &Grant, words: impl IntoIterator<Item = StoreSays>, now: Now) {
-        for (demand, StoreSays { is_taken, ask_at, paused_until }) in grant.quota_demands().iter().zip(words) {
+    /// Applies the store's reply for each part of a grant.
+    pub fn hear(&mut self, grant: &Grant, replies: impl IntoIterator<Item = StoreSays>, now: Now) {
+        for (demand, StoreSays { is_taken, ask_at, paused_until }) in grant.quota_demands().iter().zip(replies) {
             let id = demand.scope;
             let scope = &mut self.scopes[id];
             scope.store_access = if is_taken { StoreAccess::HeadOnly } else { StoreAccess::Open };
-            let for_cost = if is_taken { demand.units } else { 0 };
-            let known = if std::mem::replace(&mut scope.store_blocked_cost, for_cost) == for_cost {
-                scope.store_blocked_until
+            // A denial applies to this cost and above. The wait after a confirmed turn applies to every cost.
+            let blocked_cost = if is_taken { demand.units } else { 0 };
+            if blocked_cost == scope.store_blocked_cost {
+                scope.store_blocked_until = scope.store_blocked_until.max(ask_at);
             } else {
-                Mono(0)
-            };
-            scope.store_blocked_until = known.max(ask_at);
+                scope.store_blocked_cost = blocked_cost;
+                scope.store_blocked_until = ask_at;
+            }
             scope.pause(paused_until, self.bounds.max_pause, now.mono);
-            // Those who have joined the line since it was last cleared may not outlast this.
+            // Waiters that have joined the line since the deadlines were last checked may not outlast the new wait.
             scope.deadlines_checked_until = Mono(0);
             self.wake(id);
         }
         self.advance(now);
     }
 
-    /// Notes what all nodes had used of one part of a grant, before the store confirmed it.
+    /// Records the usage of all nodes for one part of a grant, as the store had it just before confirming the grant.
     pub fn note_usage(&mut self, grant: &Grant, part: usize, usage: &Usage, now: Now) {
         let demand = grant.quota_demands()[part];
         let scope = &mut self.scopes[demand.scope];
-        // This node would never hear what the others give back, and would wait for room that the store has.
+        // This node never hears of the other nodes' refunds. If it copied their estimates, it would wait for room that
+        // the store already has.
         if scope.has_estimates {
             return;
         }
@@ -108,54 +138,55 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// What a store that has been away may lack of a `batch` of scopes, among those that are closed or have had a turn
-    /// `since` then. `None` past the last batch.
+    /// Returns the state that the store may lack after an outage, for one `batch` of a scan, or `None` past the last
+    /// batch. It covers the scopes that the upstream has closed, and the scopes that have granted a turn since `since`.
     pub fn used(&self, batch: usize, since: Mono, now: Now) -> Option<Vec<Used>> {
-        let used = |scope: &Scope| {
+        let state_of = |scope: &Scope| {
             let closed_until = scope.closed_until();
-            let usage = (scope.last_granted >= since || closed_until > now.mono).then(|| scope.gates.used(now.mono))?;
-            let limit_set = scope.limit_set.as_ref().filter(|_| !usage.is_empty() || closed_until > now.mono)?;
-            Some((limit_set.clone(), scope.key.clone(), usage, closed_until))
+            let is_closed = closed_until > now.mono;
+            if !is_closed && scope.last_granted < since {
+                return None;
+            }
+            let usage = scope.gates.used(now.mono);
+            if !is_closed && usage.is_empty() {
+                return None;
+            }
+            Some((scope.limit_set.clone()?, scope.key.clone(), usage, closed_until))
         };
-        Some(self.batch_ids(batch)?.filter_map(|id| used(self.scopes.get(id)?)).collect())
+        Some(self.batch_ids(batch)?.filter_map(|id| state_of(self.scopes.get(id)?)).collect())
     }
 
-    /// Whether the upstream has paused any part of a grant.
+    /// Returns whether the upstream has paused any scope of a grant.
     pub fn is_paused(&self, grant: &Grant, now: Now) -> bool {
         grant.demands.iter().any(|demand| self.scopes[demand.scope].paused_until > now.mono)
     }
 
-    /// The refusal for a request whose grant was taken back, if its time is up. Asking again might never end: this node
-    /// may have room each time that the store has none.
+    /// Returns the refusal for a request whose grant was taken back, if the request's deadline has passed. Without this
+    /// check the request could ask for ever, because this node may have room each time that the store has none.
     pub fn overdue(&mut self, grant: &Grant, arrival: Arrival, now: Now) -> Option<TurnRefusal> {
-        (arrival.deadline <= now.mono).then(|| {
-            let (blocker, wait) = self.min_wait(&grant.demands, arrival.ticket, now);
-            TurnRefusal::too_late(self.scopes[blocker].limit_set.clone(), wait)
-        })
+        if arrival.deadline > now.mono {
+            return None;
+        }
+        let (blocker, wait) = self.min_wait(&grant.demands, arrival.ticket, now);
+        Some(TurnRefusal::too_late(self.scopes[blocker].limit_set.clone(), wait))
     }
 
-    /// What is known of one part of a grant, and until when the upstream has closed it.
+    /// Returns the learned limits for one part of a grant, and when the upstream lets that part's requests resume.
     pub fn learned(&self, grant: &Grant, part: usize) -> (LearnedLimits, Mono) {
         let scope = &self.scopes[grant.quota_demands()[part].scope];
-        let told = |limit: &Limit| (limit.algorithm.name().into(), limit.quantity, limit.capacity, limit.seconds());
-        (
-            LearnedLimits { limits: scope.advertised.iter().map(told).collect(), rate: scope.aimd.rate() },
-            scope.closed_until(),
-        )
+        let limits = scope.advertised.iter().map(encode_limit).collect();
+        (LearnedLimits { limits, rate: scope.aimd.rate() }, scope.closed_until())
     }
 
-    /// Takes in, once, what a node learned `age` ago. `stamp` tells one lesson from the next.
+    /// Adopts the limits that a node learned `age` ago, for one part of a grant. `stamp` identifies that version of the
+    /// limits, so that each version is applied only once.
     pub fn follow(&mut self, grant: &Grant, part: usize, (stamp, age, learned): (u64, Span, &LearnedLimits), now: Now) {
         let scope = &mut self.scopes[grant.quota_demands()[part].scope];
-        if std::mem::replace(&mut scope.learned_stamp, stamp) == stamp {
+        if scope.learned_stamp == stamp {
             return;
         }
-        let limit = |(name, quantity, capacity, seconds): &(String, u32, u32, u32)| {
-            let algorithm = Algorithm::ALL.into_iter().find(|algorithm| algorithm.name() == name)?;
-            let period = Span::secs((*seconds).into());
-            Some(Limit { algorithm, quantity: *quantity, capacity: *capacity, period }).filter(|l| l.validate().is_ok())
-        };
-        scope.advertised = learned.limits.iter().filter_map(limit).collect();
+        scope.learned_stamp = stamp;
+        scope.advertised = learned.limits.iter().filter_map(decode_limit).collect();
         scope.rebuild_gates(now);
         if let Some(rate) = learned.rate.filter(|&rate| age < SHARED_RATE_TTL && rate > 0.0) {
             scope.aimd.follow(rate, now.mono);
@@ -164,8 +195,10 @@ impl<T> Scheduler<T> {
 }
 
 impl LearnedLimits {
-    /// Whether the other nodes should hear of the change from `before`. A climbing rate is each node's own affair.
+    /// Returns whether the change from `before` should be shared with the other nodes. A decrease of the rate is
+    /// shared, but each node increases its rate on its own.
     pub fn is_news_after(&self, before: &Self) -> bool {
-        self.limits != before.limits || self.rate.is_some_and(|rate| before.rate.is_none_or(|before| rate < before))
+        let has_slowed = self.rate.is_some_and(|rate| before.rate.is_none_or(|old_rate| rate < old_rate));
+        self.limits != before.limits || has_slowed
     }
 }

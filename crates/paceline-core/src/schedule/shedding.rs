@@ -1,4 +1,8 @@
-//! The bounds on waiting requests. At one, the account that holds most loses its last in line.
+//! Fair load shedding for waiting requests.
+//!
+//! Waiters hold memory, so their number and their total size are bounded. Refusing the newest request at a bound would
+//! let one account fill the lines and lock the other accounts out. Instead, the account that holds the most loses the
+//! waiter that is last in its order.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,43 +10,62 @@ use ahash::HashMap;
 
 use super::{Bounds, Ticket};
 
+/// The memory that one waiter holds, and the account that it is counted against.
+#[derive(Clone, Copy)]
+pub(super) struct Footprint {
+    pub owner: u16,
+    pub bytes: usize,
+}
+
+/// Tracks the waiters against `max_held` and `max_held_bytes`.
 #[derive(Default)]
 pub(super) struct WaiterBounds {
     count: usize,
     bytes: usize,
-    /// Each owner's total weight, and its waiters with theirs.
-    owners: HashMap<u16, (usize, BTreeMap<Ticket, usize>)>,
+    owners: HashMap<u16, OwnerWaiters>,
+    /// The owners, ordered by their total weight.
     by_weight: BTreeSet<(usize, u16)>,
 }
 
+/// The waiters of one owner.
+#[derive(Default)]
+struct OwnerWaiters {
+    total_weight: usize,
+    weights: BTreeMap<Ticket, usize>,
+}
+
 impl WaiterBounds {
-    pub fn add(&mut self, owner: u16, ticket: Ticket, bytes: usize, bounds: &Bounds) {
-        // A place weighs its share of the bytes, so that one measure serves both bounds.
+    pub fn add(&mut self, ticket: Ticket, Footprint { owner, bytes }: Footprint, bounds: &Bounds) {
+        // A waiter weighs its own bytes plus an equal share of the byte bound, so that one measure serves both bounds.
         let weight = bytes + bounds.max_held_bytes.div_ceil(bounds.max_held.max(1));
-        let (total, tickets) = self.owners.entry(owner).or_default();
-        self.by_weight.remove(&(*total, owner));
-        *total += weight;
-        self.by_weight.insert((*total, owner));
-        tickets.insert(ticket, weight);
-        (self.count, self.bytes) = (self.count + 1, self.bytes + bytes);
+        let waiters = self.owners.entry(owner).or_default();
+        self.by_weight.remove(&(waiters.total_weight, owner));
+        waiters.total_weight += weight;
+        self.by_weight.insert((waiters.total_weight, owner));
+        waiters.weights.insert(ticket, weight);
+        self.count += 1;
+        self.bytes += bytes;
     }
 
-    pub fn remove(&mut self, owner: u16, ticket: Ticket, bytes: usize) {
-        let (total, tickets) = self.owners.get_mut(&owner).expect("it was added");
-        self.by_weight.remove(&(*total, owner));
-        *total -= tickets.remove(&ticket).expect("it was added");
-        if tickets.is_empty() {
+    pub fn remove(&mut self, ticket: Ticket, Footprint { owner, bytes }: Footprint) {
+        let waiters = self.owners.get_mut(&owner).expect("the owner has a waiter");
+        self.by_weight.remove(&(waiters.total_weight, owner));
+        waiters.total_weight -= waiters.weights.remove(&ticket).expect("the waiter was added");
+        if waiters.weights.is_empty() {
             self.owners.remove(&owner);
         } else {
-            self.by_weight.insert((*total, owner));
+            self.by_weight.insert((waiters.total_weight, owner));
         }
-        (self.count, self.bytes) = (self.count - 1, self.bytes - bytes);
+        self.count -= 1;
+        self.bytes -= bytes;
     }
 
-    /// The waiter that must go, if a bound is passed.
+    /// Returns the waiter to refuse next, if either bound is exceeded.
     pub fn to_shed(&self, bounds: &Bounds) -> Option<Ticket> {
-        let (_, owner) =
-            self.by_weight.last().filter(|_| self.count > bounds.max_held || self.bytes > bounds.max_held_bytes)?;
-        self.owners[owner].1.last_key_value().map(|(&ticket, _)| ticket)
+        if self.count <= bounds.max_held && self.bytes <= bounds.max_held_bytes {
+            return None;
+        }
+        let (_, heaviest_owner) = self.by_weight.last()?;
+        self.owners[heaviest_owner].weights.last_key_value().map(|(&ticket, _)| ticket)
     }
 }

@@ -1,19 +1,22 @@
 //! The order in which requests get their turns.
+//!
+//! The order is strict priority, and first in, first out within one priority. A ticket packs both into one integer, so
+//! that the lower of two tickets always goes first.
 
-/// Whether a request's caller is waiting for it, or it comes from a queue.
+/// Whether a request comes straight from a waiting caller or from the message queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
-    /// Its caller is waiting.
+    /// The request's caller is waiting for the response.
     Direct,
-    /// It is queued, and its urgency is compared with that of direct requests.
+    /// The request is a queued message, and it competes with direct requests by urgency.
     Queued,
-    /// It is queued, and goes behind every direct request, however urgent it is.
+    /// The request is a queued message, and it goes behind every direct request whatever its urgency.
     QueuedBehindDirect,
 }
 
-/// A place in line: by rank, then by arrival. A request keeps its ticket through its retries.
+/// A position in line, ordered by rank and then by arrival. A request keeps its ticket through its retries.
 ///
-/// From the highest bit down, it holds the rank, the number of the arrival, and whether the request is queued.
+/// From the highest bit down, a ticket holds the rank, the arrival number, and a bit that marks a queued message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Ticket(u64);
 
@@ -22,13 +25,14 @@ const RANK_SHIFT: u32 = 59;
 const BELOW_RANK: u64 = (1 << RANK_SHIFT) - 1;
 
 impl Ticket {
-    /// One rank for promoted requests, one for each urgency, and one for each urgency behind direct requests.
+    /// The number of ranks: one for promoted requests, one for each urgency, and one for each urgency of the class
+    /// [`Class::QueuedBehindDirect`].
     pub(super) const RANKS: usize = 1 + 2 * URGENCIES as usize;
 
-    /// No ticket comes before this one.
+    /// The lowest possible ticket, for use as the start of a range.
     pub(super) const FIRST: Self = Self(0);
 
-    /// The ticket of the `arrival`th request, which is direct, and whose urgency is 0 to 7.
+    /// Creates the ticket of a direct request. `urgency` is 0 to 7, and `arrival` is the request's sequence number.
     pub fn new(urgency: u8, arrival: u64) -> Self {
         Self::in_class(Class::Direct, urgency, arrival)
     }
@@ -36,7 +40,9 @@ impl Ticket {
     pub(super) fn in_class(class: Class, urgency: u8, arrival: u64) -> Self {
         let first_rank = if class == Class::QueuedBehindDirect { 1 + URGENCIES } else { 1 };
         let rank = u64::from(first_rank + urgency.min(URGENCIES - 1));
-        Self(rank << RANK_SHIFT | (arrival << 1) & BELOW_RANK | u64::from(class != Class::Direct))
+        let arrival_bits = (arrival << 1) & BELOW_RANK;
+        let queued_bit = u64::from(class != Class::Direct);
+        Self(rank << RANK_SHIFT | arrival_bits | queued_bit)
     }
 
     pub(super) fn rank(self) -> usize {
@@ -47,8 +53,12 @@ impl Ticket {
         self.0 & 1 == 1
     }
 
-    /// The same request, ahead of all that are not promoted.
+    /// Returns the same request's ticket at rank 0, which is ahead of every ticket that is not promoted.
     pub(super) fn promoted(self) -> Self {
         Self(self.0 & BELOW_RANK)
+    }
+
+    pub(super) fn is_promoted(self) -> bool {
+        self.rank() == 0
     }
 }

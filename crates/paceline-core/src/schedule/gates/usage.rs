@@ -1,35 +1,42 @@
-//! The gates' usage, as it is kept through changes of limits, saved for a restart and shared with other nodes.
+//! Carries the gates' usage across changes of limits, across restarts, and between nodes.
+//!
+//! The upstream remembers what was sent whatever happens here, so none of those events may hand out a fresh quota. A
+//! counter is matched to a gate by its algorithm and period. A counter that matches no gate stays dormant until it is
+//! full again, in case its limit comes back.
 
 use super::{Gate, Gates, Spacing};
 use crate::limit::{Algorithm, Counter, Limit};
 use crate::schedule::SharedGates;
 use crate::time::{Mono, Now, Span};
 
-/// The counter of a limit that no longer applies, in case its plan comes back.
+/// The counter of a limit that no longer applies, kept in case its plan comes back.
 pub(super) struct Dormant {
     counter: Counter,
     full_at: Mono,
 }
 
-/// Whether it is long enough for a restart to matter.
+/// Returns whether a counter's period is long enough for its usage to matter after a restart.
 fn is_long(counter: &Counter) -> bool {
     counter.period() >= Span::secs(60)
 }
 
 impl Gates {
+    /// Keeps the counters of gates that no longer apply, and drops the dormant counters that are full again.
     pub(super) fn make_dormant(&mut self, gates: Vec<Gate>, now: Mono) {
-        let dormant = |Gate { limit, counter, .. }| Dormant { full_at: now + counter.reset(&limit, now), counter };
-        self.dormant.extend(gates.into_iter().map(dormant));
+        let to_dormant = |Gate { limit, counter, .. }| Dormant { full_at: now + counter.reset(&limit, now), counter };
+        self.dormant.extend(gates.into_iter().map(to_dormant));
         self.dormant.retain(|dormant| dormant.full_at > now);
     }
 
-    /// The counter for a new gate.
+    /// Returns the counter for a new gate, which is the matching dormant counter or else a fresh counter.
     pub(super) fn counter_for(&mut self, limit: &Limit) -> Counter {
-        let position = self.dormant.iter().position(|dormant| dormant.counter.counts(limit));
-        position.map_or_else(|| Counter::fresh(limit), |position| self.dormant.swap_remove(position).counter)
+        match self.dormant.iter().position(|dormant| dormant.counter.counts(limit)) {
+            Some(position) => self.dormant.swap_remove(position).counter,
+            None => Counter::fresh(limit),
+        }
     }
 
-    /// Brings the gates up to `now`, after their limits or their counters have changed.
+    /// Advances the gates to `now` and updates `full_at`, after a change to their limits or their counters.
     pub(super) fn refresh(&mut self, now: Now) {
         for gate in &mut self.gates {
             gate.advance(now);
@@ -37,26 +44,32 @@ impl Gates {
         }
     }
 
-    /// Forgets all that was used.
+    /// Forgets all usage.
     pub fn clear(&mut self) {
-        (self.spacing, self.dormant) = (Spacing::default(), Vec::new());
-        self.gates.iter_mut().for_each(|gate| (gate.counter, gate.straddling) = (Counter::fresh(&gate.limit), 0));
+        self.spacing = Spacing::default();
+        self.dormant = Vec::new();
+        for gate in &mut self.gates {
+            gate.counter = Counter::fresh(&gate.limit);
+            gate.straddling = 0;
+        }
     }
 
+    /// Returns every counter, active or dormant.
     pub fn counters(&self) -> impl Iterator<Item = &Counter> + Clone {
         self.gates.iter().map(|gate| &gate.counter).chain(self.dormant.iter().map(|dormant| &dormant.counter))
     }
 
-    /// What a journal must add of the long counters, if it has everything before `since`.
+    /// Returns the changes to the long counters, for a journal that already has everything before `since`.
     pub fn changes_since(&self, since: Mono) -> Vec<Counter> {
         self.counters().filter(|counter| is_long(counter)).filter_map(|counter| counter.changes_since(since)).collect()
     }
 
-    /// `plans` has the limits of all the quota's plans.
-    pub fn restore(&mut self, saved: &Counter, plans: &[Limit], shift: impl Fn(Mono) -> Mono, now: Now) {
+    /// Restores one saved counter. `plan_limits` has the quota's limits under all of its plans, and `shift` converts a
+    /// saved time to this process's clock.
+    pub fn restore(&mut self, saved: &Counter, plan_limits: &[Limit], shift: impl Fn(Mono) -> Mono, now: Now) {
         let mut counter = Counter::default();
         match *saved {
-            // Its boundary is the upstream's, and is not to be aligned to ours.
+            // The saved boundary may be the upstream's, and `Counter::restore` would realign it to the wall clock.
             Counter::Window { seconds, used, ends } => counter = Counter::Window { seconds, used, ends: shift(ends) },
             _ => counter.restore(saved, shift, now),
         }
@@ -69,35 +82,40 @@ impl Gates {
         let Some(last_used) = last_used else { return };
         match self.gates.iter_mut().find(|gate| counter.counts(&gate.limit)) {
             Some(gate) => {
-                if gate.limit.algorithm == Algorithm::SlidingWindow {
-                    self.spacing.next = self.spacing.next.max(last_used.0.saturating_mul(1_000) + self.interval);
+                if gate.is_sliding() {
+                    self.spacing.resume_after(last_used, self.interval);
                 }
                 gate.counter = counter;
                 self.refresh(now);
             }
-            // It is another plan's. Or else the upstream had advertised it, at a rate that is not known.
+            // The counter belongs to another plan, or to an advertised limit whose rate was not saved. It stays dormant
+            // for one period, or until the slowest matching bucket of any plan would have refilled it.
             None => {
-                let buckets = plans.iter().filter(|l| l.algorithm == Algorithm::TokenBucket && counter.counts(l));
-                let full_at =
-                    last_used + buckets.map(|limit| counter.reset(limit, last_used)).fold(counter.period(), Span::max);
+                let is_matching_bucket =
+                    |limit: &&Limit| limit.algorithm == Algorithm::TokenBucket && counter.counts(limit);
+                let refill_times =
+                    plan_limits.iter().filter(is_matching_bucket).map(|limit| counter.reset(limit, last_used));
+                let full_at = last_used + refill_times.fold(counter.period(), Span::max);
                 self.full_at = self.full_at.max(full_at);
                 self.dormant.push(Dormant { counter, full_at });
             }
         }
     }
 
-    /// A store cannot see when a request leaves, so shared spacing leaves twice the usual room for jitter.
+    /// Returns the limits for a shared store to check. The store cannot see when a request is sent, so the shared
+    /// spacing leaves twice the usual margin for jitter.
     pub fn shared(&self, now: Mono) -> SharedGates {
-        let limit = |gate: &Gate| match gate.counter {
+        let shared_limit = |gate: &Gate| match gate.counter {
             Counter::Window { ends, .. } => (gate.limit, ends - now),
             _ => (gate.limit, gate.margin()),
         };
-        let places = (self.concurrency < u32::MAX).then(|| (Limit::in_flight(self.concurrency), Span::ZERO));
-        let limits = self.gates.iter().map(limit).chain(places).collect();
+        let in_flight = (self.concurrency < u32::MAX).then(|| (Limit::in_flight(self.concurrency), Span::ZERO));
+        let limits = self.gates.iter().map(shared_limit).chain(in_flight).collect();
         SharedGates { interval: self.interval + self.interval / 64, unit_turn: self.interval(1), limits }
     }
 
-    /// Takes on what all nodes have used of its buckets and windows, to go by if their store goes away.
+    /// Raises a bucket or a fixed window to the usage of all nodes, which this node goes by if the store fails.
+    /// `shared` is the store's counter before the store charged it `cost` units.
     pub fn follow(&mut self, shared: &Counter, cost: u32, now: Now) {
         let Some(Gate { limit, counter, .. }) = self.gates.iter_mut().find(|gate| shared.counts(&gate.limit)) else {
             return;
@@ -106,22 +124,25 @@ impl Gates {
         shared.advance(limit, now);
         shared.charge(limit, cost, now.mono);
         match (&mut *counter, shared) {
-            (Counter::Bucket { used, .. }, Counter::Bucket { used: all, .. }) => *used = all.max(*used),
-            (Counter::Window { used, ends, .. }, Counter::Window { used: all, ends: theirs, .. })
-                if (*ends - theirs).max(theirs - *ends) < Span(limit.period.0 / 4).min(Span::secs(2)) =>
-            {
-                *used = all.max(*used);
+            (Counter::Bucket { used, .. }, Counter::Bucket { used: shared_used, .. }) => *used = shared_used.max(*used),
+            (Counter::Window { used, ends, .. }, Counter::Window { used: shared_used, ends: shared_ends, .. }) => {
+                // The two counts are comparable only if they are of the same window.
+                let distance = (*ends - shared_ends).max(shared_ends - *ends);
+                if distance >= Span(limit.period.0 / 4).min(Span::secs(2)) {
+                    return;
+                }
+                *used = shared_used.max(*used);
             }
             _ => return,
         }
         self.full_at = self.full_at.max(now.mono + counter.reset(limit, now.mono));
     }
 
-    /// What a store that has lost its data should be told.
+    /// Returns the counters with which to resync a shared store. Full counters and short sliding windows are left out.
     pub fn used(&self, now: Mono) -> Vec<(Limit, Counter)> {
-        let is_news = |Gate { limit, counter, .. }: &&Gate| {
-            counter.reset(limit, now) > Span::ZERO && (limit.algorithm != Algorithm::SlidingWindow || is_long(counter))
+        let needs_resync = |gate: &&Gate| {
+            gate.counter.reset(&gate.limit, now) > Span::ZERO && (!gate.is_sliding() || is_long(&gate.counter))
         };
-        self.gates.iter().filter(is_news).map(|gate| (gate.limit, gate.counter.without_expired(now))).collect()
+        self.gates.iter().filter(needs_resync).map(|gate| (gate.limit, gate.counter.without_expired(now))).collect()
     }
 }
