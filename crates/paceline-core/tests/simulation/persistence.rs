@@ -1,4 +1,5 @@
-//! Paced usage through restarts, edits and changes of plan.
+//! Tests that paced usage survives restarts, policy edits and changes of plan, so that none of them grants a fresh
+//! quota.
 
 use paceline_core::claim::{Claim, Owner, Part};
 use paceline_core::plans::{Plans, Source};
@@ -6,9 +7,10 @@ use paceline_core::policy::Policy;
 use paceline_core::schedule::{Arrival, Bounds, SavedScope, Scheduler, Ticket};
 use paceline_core::time::{Now, Span};
 
+use crate::upstream::SECOND;
 use crate::world::START;
 
-/// A pacer with one key, and its journal.
+/// A scheduler that paces one key, and the journal record that survives its restarts.
 struct Node {
     policy: Policy,
     plans: Plans,
@@ -17,6 +19,7 @@ struct Node {
     now: Now,
 }
 
+/// Returns a policy with one quota, whose limits are `base` by default and `gold` under the plan of that name.
 fn policy(base: &str, gold: &str) -> Policy {
     let text =
         format!("keys.a.query = 'a'\nquotas.api = {{ per = ['a'], limits = [{base}] }}\nplans.gold.api = [{gold}]");
@@ -26,12 +29,14 @@ fn policy(base: &str, gold: &str) -> Policy {
 impl Node {
     fn new(base: &str, gold: &str) -> Self {
         let policy = policy(base, gold);
-        let (scheduler, now) = (Scheduler::new(Bounds::of(&policy)), Now::at(START + 60_000_000));
+        let scheduler = Scheduler::new(Bounds::of(&policy));
+        let now = Now::at(START + 60 * SECOND);
         let mut node = Self { policy, plans: Plans::default(), scheduler, journal: None, now };
         node.restart();
         node
     }
 
+    /// Reloads the policy with new default limits.
     fn edit(&mut self, base: &str) {
         self.policy = policy(base, "");
         self.scheduler.set_policy(&self.policy, self.now);
@@ -41,36 +46,45 @@ impl Node {
         self.plans.set(Source::Operator, "a", "key", plan);
     }
 
-    /// Sends one request under the other plan, and stays on it for `time`.
+    /// Sends one request under the gold plan, stays on that plan for `time`, and then returns to the default limits.
     fn visit_gold(&mut self, time: Span, restarts: bool) {
         self.set_plan(Some("gold"));
-        assert_eq!(self.sends(1), 1);
-        restarts.then(|| self.restart());
-        self.pass(time);
+        assert_eq!(self.try_send(1), 1);
+        if restarts {
+            self.restart();
+        }
+        self.advance(time);
         self.set_plan(None);
     }
 
-    fn pass(&mut self, time: Span) {
+    fn advance(&mut self, time: Span) {
         self.now = self.now + time;
         self.scheduler.advance(self.now);
     }
 
-    /// How many of so many requests go at once.
-    fn sends(&mut self, requests: usize) -> usize {
+    /// Tries to send `requests` requests that cannot wait, and returns how many were granted.
+    fn try_send(&mut self, requests: usize) -> usize {
         let limit_set = self.policy.limit_set_of_counter(&self.policy.quotas[0], "key", &self.plans);
         let claim = Claim::single(Owner::named("acme", true), Part::new(limit_set, "key".into(), 1));
         let at = self.now.mono;
         let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: false };
-        let send = |_| {
-            let mut grant = self.scheduler.arrive(&claim, arrival, || (), self.now)?.ok()?;
-            self.scheduler.depart(&mut grant, self.now);
-            self.scheduler.release(grant, self.now);
-            Some(())
-        };
-        (0..requests).filter_map(send).count()
+        let mut granted = 0;
+        for _ in 0..requests {
+            if let Some(Ok(mut grant)) = self.scheduler.arrive(&claim, arrival, || (), self.now) {
+                self.scheduler.depart(&mut grant, self.now);
+                self.scheduler.release(grant, self.now);
+                granted += 1;
+            }
+        }
+        granted
     }
 
-    /// Returns the size of what it added to the journal.
+    /// Resets every scope, as an operator can.
+    fn reset(&mut self) {
+        self.scheduler.paused(0, |_, _| true, self.now);
+    }
+
+    /// Saves what has changed, and returns the size in bytes of the new record.
     fn save(&mut self) -> usize {
         let Some(mut change) = self.scheduler.save(0, false, self.now).and_then(|mut all| all.pop()) else { return 0 };
         let size = serde_json::to_vec(&change).unwrap().len();
@@ -81,10 +95,12 @@ impl Node {
         size
     }
 
+    /// Saves, and restores the journal into a new scheduler one second later.
     fn restart(&mut self) {
         self.save();
         let then = self.now;
-        (self.scheduler, self.now) = (Scheduler::new(Bounds::of(&self.policy)), then + Span::SECOND);
+        self.scheduler = Scheduler::new(Bounds::of(&self.policy));
+        self.now = then + Span::SECOND;
         self.scheduler.set_policy(&self.policy, self.now);
         if let Some(saved) = self.journal.take() {
             self.scheduler.restore(saved, &self.policy, &self.plans, then, self.now);
@@ -107,13 +123,15 @@ fn a_restart_grants_nothing_under_any_limit_or_plan() {
         {
             let mut node = Node::new(base, limit);
             node.set_plan(plan);
-            assert_eq!(node.sends(9), at_first, "{limit}");
+            assert_eq!(node.try_send(9), at_first, "{limit} over {base}");
             for _ in 0..2 {
                 node.restart();
-                assert_eq!(node.sends(9), 0, "{limit} over {base}");
+                assert_eq!(node.try_send(9), 0, "{limit} over {base}");
             }
-            node.pass(Span::secs(2 * 86_400));
-            assert_eq!((node.scheduler.load().2, node.sends(9)), (0, at_first), "{limit} over {base}");
+            node.advance(Span::secs(2 * 86_400));
+            let (_, _, scopes) = node.scheduler.load();
+            assert_eq!(scopes, 0, "{limit} over {base}");
+            assert_eq!(node.try_send(9), at_first, "{limit} over {base}");
         }
     }
 }
@@ -121,19 +139,19 @@ fn a_restart_grants_nothing_under_any_limit_or_plan() {
 #[test]
 fn usage_waits_for_its_plan_to_come_back_even_through_a_restart() {
     let mut node = Node::new("{ rate = '10/day' }", "{ rate = '100/min' }");
-    assert_eq!(node.sends(9), 5);
+    assert_eq!(node.try_send(9), 5);
     for restarts in [false, true] {
         node.visit_gold(Span::secs(600), restarts);
-        assert_eq!(node.sends(9), 0);
+        assert_eq!(node.try_send(9), 0, "restarts: {restarts}");
     }
 }
 
 #[test]
 fn a_bucket_that_takes_many_periods_to_refill_waits_for_its_plan_too() {
     let mut node = Node::new("{ rate = '1/min', burst = 40 }", "{ rate = '100/s' }");
-    assert_eq!(node.sends(30), 20);
+    assert_eq!(node.try_send(30), 20);
     node.visit_gold(Span::secs(300), true);
-    assert_eq!(node.sends(30), 5);
+    assert_eq!(node.try_send(30), 5);
 }
 
 #[test]
@@ -141,7 +159,7 @@ fn a_request_that_the_store_sent_back_does_not_bring_back_old_limits() {
     let mut node = Node::new("{ rate = '100/day' }", "");
     let limit_set = node.policy.quotas[0].base.clone();
     node.edit("{ rate = '10/day' }");
-    assert_eq!(node.sends(9), 5);
+    assert_eq!(node.try_send(9), 5);
     let claim = Claim::single(Owner::named("acme", true), Part::new(&limit_set, "key".into(), 1));
     let at = node.now.mono;
     let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: true };
@@ -157,40 +175,40 @@ fn an_edit_grants_nothing_whether_or_not_the_key_is_used_meanwhile() {
     ] {
         for meanwhile in [0, 1] {
             let mut node = Node::new(before, "");
-            node.sends(9);
+            node.try_send(9);
             node.edit(after);
-            node.sends(meanwhile);
-            node.pass(Span::secs(5));
-            assert_eq!(node.sends(9), 0, "from {before} to {after}");
+            node.try_send(meanwhile);
+            node.advance(Span::secs(5));
+            assert_eq!(node.try_send(9), 0, "from {before} to {after}, with {meanwhile} sent meanwhile");
         }
     }
 }
 
 #[test]
-fn a_sliding_window_is_saved_by_its_newest_charges_and_comes_back_whole() {
+fn a_sliding_window_is_saved_by_its_newest_charges_and_is_restored_in_full() {
     let mut node = Node::new("{ rate = '86400/day', algorithm = 'sliding_window' }", "");
     for _ in 0..2 {
-        node.scheduler.paused(0, |_, _| true, node.now);
+        node.reset();
         for _ in 0..300 {
-            assert_eq!(node.sends(1), 1);
+            assert_eq!(node.try_send(1), 1);
             assert!(node.save() < 300);
-            node.pass(Span::secs(2));
+            node.advance(Span::secs(2));
         }
     }
     node.restart();
     for (quantity, room) in [(300, 0), (301, 1)] {
         node.edit(&format!("{{ rate = '{quantity}/day', algorithm = 'sliding_window' }}"));
-        node.pass(Span::secs(600));
-        assert_eq!(node.sends(1), room, "the reset forgot the first 300, and nothing else is lost");
+        node.advance(Span::secs(600));
+        assert_eq!(node.try_send(1), room, "at {quantity} a day, only the 300 sends since the last reset count");
     }
 }
 
 #[test]
 fn a_reset_forgets_what_was_used() {
     let mut node = Node::new("{ rate = '10/day' }", "");
-    assert_eq!(node.sends(9), 5);
+    assert_eq!(node.try_send(9), 5);
     node.save();
-    node.scheduler.paused(0, |_, _| true, node.now);
+    node.reset();
     node.restart();
-    assert_eq!(node.sends(9), 5);
+    assert_eq!(node.try_send(9), 5);
 }

@@ -1,123 +1,90 @@
-//! Callers, a scheduler and an upstream on a virtual clock that jumps from event to event.
+//! A discrete-event simulation of callers, one scheduler and an upstream.
+//!
+//! The virtual clock jumps from one event to the next. Network jitter, late timers and lost responses all come from one
+//! seeded generator, so a run depends only on its settings and its seed.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
-use http::{HeaderMap, Request, StatusCode};
+use http::{Request, StatusCode};
 use paceline_core::answer::AnswerHead;
 use paceline_core::claim::Claim;
 use paceline_core::classify::{Account, Facts};
-use paceline_core::judge::{Attempt, Judge, Outcome, Retries};
+use paceline_core::judge::{Attempt, Judge};
 use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
-use paceline_core::schedule::{Attempts, Bounds, Class, Grant, RetryPolicy, Scheduler, Step, Ticket, TurnRefusal};
-use paceline_core::time::{Now, Span};
+use paceline_core::schedule::{Attempts, Bounds, Grant, Scheduler, Step, Ticket, TurnRefusal};
+use paceline_core::time::Now;
 
-use crate::upstream::{ModelUpstream, SECOND};
+use crate::call::Call;
+use crate::upstream::{ModelUpstream, SECOND, UpstreamResponse};
 
-/// The top of an hour.
+/// The time at which every simulation starts, which is the top of an hour.
 pub const START: u64 = 500_000 * 3_600 * SECOND;
 
-/// A request, and what became of it. Times are microseconds from [`START`].
-#[derive(Clone, Debug)]
-pub struct Call {
-    pub at: u64,
-    pub uri: String,
-    pub account: &'static str,
-    pub retry_policy: RetryPolicy,
-    pub hangs_up_after: Option<u64>,
-    /// When each attempt left.
-    pub sent: Vec<u64>,
-    pub accepted: usize,
-    pub ended: Option<(u64, Outcome)>,
-    pub refusal: Option<TurnRefusal>,
-}
-
-impl Call {
-    /// A POST.
-    pub fn at(at: u64, uri: &str) -> Self {
-        let retries = Retries { throttled: true, unknown: false };
-        let retry_policy = RetryPolicy {
-            class: Class::Direct,
-            urgency: 3,
-            retries,
-            max_attempts: 5,
-            max_wait: Span::secs(30),
-            bytes: Some(100),
-        };
-        let (hangs_up_after, sent, accepted, ended, refusal) = Default::default();
-        Self { at, uri: uri.into(), account: "acme", retry_policy, hangs_up_after, sent, accepted, ended, refusal }
-    }
-
-    pub fn waiting(mut self, seconds: u64) -> Self {
-        self.retry_policy.max_wait = Span::secs(seconds);
-        self
-    }
-
-    pub fn succeeded(&self) -> bool {
-        self.ended.is_some_and(|(_, outcome)| outcome == Outcome::Succeeded)
-    }
-}
-
-#[derive(Clone, Default)]
-pub struct UpstreamResponse {
-    pub status: u16,
-    pub headers: HeaderMap,
-    pub body: &'static str,
-}
-
-impl UpstreamResponse {
-    pub fn new(status: u16, headers: &[(&'static str, &str)]) -> Self {
-        Self {
-            status,
-            headers: headers.iter().map(|(k, v)| (k.parse().unwrap(), v.parse().unwrap())).collect(),
-            body: "",
-        }
-    }
-}
-
+/// Something that happens to one call.
 enum Event {
     Start,
     HangUp,
     ReachUpstream,
+    /// The response reaches the caller, or the caller times out if the response was lost.
     Respond(Option<UpstreamResponse>),
 }
 
-/// Takes the count of requests that have arrived, and this one.
+/// Chooses a response, given the number of requests that reached the upstream earlier and the call. `None` leaves the
+/// response to the model.
 type Script = Box<dyn FnMut(usize, &Call) -> Option<UpstreamResponse>>;
 
+/// What the caller of one call holds while the call runs.
+struct CallState {
+    claim: Claim<'static>,
+    attempts: Attempts,
+    grant: Option<Grant>,
+    ticket: Option<Ticket>,
+}
+
+/// A simulation's settings, and its results once it has [run](World::run). Calls are identified by their index in
+/// `calls`.
 pub struct World {
     pub policy: &'static Policy,
-    /// Each value of the query has an upstream limit of its own.
+    /// The upstream's limit, of which each URI gets its own copy. Without a model, the upstream admits everything.
     pub model: Option<ModelUpstream>,
     pub script: Script,
+    /// The round-trip time, without jitter.
     pub latency: u64,
+    /// The most extra delay in each direction.
     pub jitter: u64,
+    /// The most by which the scheduler's timer fires late.
     pub timer_lateness: u64,
-    /// The share of answers that are lost, in hundredths.
+    /// The percentage of responses that are lost.
     pub loss_percent: u8,
-    /// The process does nothing between these times.
-    pub stall: (u64, u64),
-    /// With a number, that many calls run at once, and each starts when another ends.
+    /// The times during which the process is frozen.
+    pub stall: Range<u64>,
+    /// If set, only this many calls run at once, and the next call starts when one ends.
     pub workers: Option<usize>,
     pub random: fastrand::Rng,
     pub calls: Vec<Call>,
+    /// How many 429s the upstream gave.
     pub throttles: usize,
     pub peak_in_flight: u64,
     pub scheduler: Scheduler<usize>,
     pub now: u64,
+    /// The pending events and their calls, ordered by time and then by sequence number.
     events: BTreeMap<(u64, usize), (usize, Event)>,
     sequence: usize,
-    states: Vec<(Claim<'static>, Attempts, Option<Grant>, Option<Ticket>)>,
-    models: HashMap<String, ModelUpstream>,
-    started: usize,
-    arrived: usize,
+    states: Vec<CallState>,
+    models_by_uri: HashMap<String, ModelUpstream>,
+    calls_started: usize,
+    requests_arrived: usize,
 }
 
 impl World {
+    /// Creates a world under `policy`, to which the keys `a` and `b` are added. Both keys come from the query.
     pub fn new(policy: &str) -> Self {
         let text =
             format!("auth.header = 'key'\nkeys.a.query = 'a'\nkeys.b = {{ query = 'b', optional = true }}\n{policy}");
-        let policy = Box::leak(Box::new(Policy::parse("policy", &text, &|_| None).unwrap_or_else(|e| panic!("{e}"))));
+        let policy = Policy::parse("policy", &text, &|_| None).unwrap_or_else(|error| panic!("{error}"));
+        let policy = Box::leak(Box::new(policy));
         Self {
             scheduler: Scheduler::new(Bounds::of(policy)),
             policy,
@@ -127,7 +94,7 @@ impl World {
             jitter: 1_000,
             timer_lateness: 1_500,
             loss_percent: 0,
-            stall: (0, 0),
+            stall: 0..0,
             workers: None,
             random: fastrand::Rng::with_seed(1),
             calls: Vec::new(),
@@ -137,55 +104,68 @@ impl World {
             events: BTreeMap::new(),
             sequence: 0,
             states: Vec::new(),
-            models: HashMap::new(),
-            started: 0,
-            arrived: 0,
+            models_by_uri: HashMap::new(),
+            calls_started: 0,
+            requests_arrived: 0,
         }
     }
 
-    /// One quota with `limits`, for each value of the query `a`.
+    /// Creates a world with one quota, which applies `limits` to each value of the key `a`.
     pub fn with_limits(limits: &str) -> Self {
         Self::new(&format!("quotas.api = {{ per = ['a'], limits = [{limits}] }}\nroutes.'/*'.pace = ['api']"))
     }
 
-    /// The upstream gives these answers first.
-    pub fn answering(self, answers: impl IntoIterator<Item = UpstreamResponse>) -> Self {
-        let answers = Vec::from_iter(answers);
-        Self { script: Box::new(move |count, _| answers.get(count).cloned()), ..self }
+    /// Makes the upstream give `responses` to the first requests that reach it.
+    pub fn answering(self, responses: impl IntoIterator<Item = UpstreamResponse>) -> Self {
+        let responses = Vec::from_iter(responses);
+        Self { script: Box::new(move |count, _| responses.get(count).cloned()), ..self }
     }
 
+    /// Runs `calls` until no event and no timer is left.
     pub fn run(mut self, calls: impl IntoIterator<Item = Call>) -> Self {
         self.calls = calls.into_iter().collect();
-        for (index, call) in self.calls.iter().enumerate() {
-            let (head, account) =
-                (&Request::post(&call.uri).body(()).unwrap().into_parts().0, &Account::new(call.account, true));
-            let route = self.policy.route(&head.method, head.uri.path(), &head.headers).unwrap();
-            let request = self.policy.classify(route, Facts { head, body: None, account, peer: None }).unwrap();
-            self.states.push((
-                request.claim(&route.pace, &Plans::default()),
-                Attempts::new(call.retry_policy, index as u64),
-                None,
-                None,
-            ));
+        self.states = self.calls.iter().enumerate().map(|(index, call)| self.initial_state(index, call)).collect();
+        for _ in 0..self.workers.unwrap_or(self.calls.len()) {
+            self.start_next();
         }
-        (0..self.workers.unwrap_or(self.calls.len())).for_each(|_| self.start_next());
 
-        let mut timer = (None, 0);
+        let mut timer_deadline = None;
+        let mut timer_fires_at = None;
         loop {
+            // A deadline that is decades away belongs to a call that waits for ever, and is ignored.
             let deadline = self.scheduler.next_deadline().filter(|at| at.0 < 2 * START);
-            if deadline != timer.0 {
-                timer = (deadline, deadline.map_or(0, |at| at.0 - START + self.random.u64(..=self.timer_lateness)));
+            if deadline != timer_deadline {
+                timer_deadline = deadline;
+                timer_fires_at = deadline.map(|at| at.0 - START + self.random.u64(..=self.timer_lateness));
             }
-            let next_event = self.events.first_key_value().map(|((at, _), _)| *at);
-            let Some(at) = [next_event, timer.0.map(|_| timer.1)].into_iter().flatten().min() else { return self };
-            self.now = self.now.max(if (self.stall.0..self.stall.1).contains(&at) { self.stall.1 } else { at });
-            if Some(at) == next_event {
+            let next_event_at = self.events.first_key_value().map(|((at, _), _)| *at);
+            let Some(at) = [next_event_at, timer_fires_at].into_iter().flatten().min() else { return self };
+            let handled_at = if self.stall.contains(&at) { self.stall.end } else { at };
+            self.now = self.now.max(handled_at);
+            if Some(at) == next_event_at {
                 let (_, (call, event)) = self.events.pop_first().unwrap();
                 self.handle(call, event, at);
             } else {
                 self.scheduler.advance(self.clocks());
             }
-            self.scheduler.answers().into_iter().for_each(|(call, answer)| self.on_turn(call, answer));
+            for (call, turn) in self.scheduler.answers() {
+                self.on_turn(call, turn);
+            }
+        }
+    }
+
+    /// Classifies a call as the proxy would.
+    fn initial_state(&self, index: usize, call: &Call) -> CallState {
+        let (head, ()) = Request::post(&call.uri).body(()).unwrap().into_parts();
+        let account = Account::new(call.account, true);
+        let route = self.policy.route(&head.method, head.uri.path(), &head.headers).unwrap();
+        let facts = Facts { head: &head, body: None, account: &account, peer: None };
+        let request = self.policy.classify(route, facts).unwrap();
+        CallState {
+            claim: request.claim(&route.pace, &Plans::default()),
+            attempts: Attempts::new(call.retry_policy, index as u64),
+            grant: None,
+            ticket: None,
         }
     }
 
@@ -198,88 +178,115 @@ impl World {
         self.events.insert((at, self.sequence), (call, event));
     }
 
+    fn one_way_delay(&mut self) -> u64 {
+        self.latency / 2 + self.random.u64(..=self.jitter)
+    }
+
     fn start_next(&mut self) {
-        if let Some(call) = self.calls.get(self.started) {
-            self.schedule(call.at.max(self.now), self.started, Event::Start);
-            self.started += 1;
+        if let Some(call) = self.calls.get(self.calls_started) {
+            self.schedule(call.at.max(self.now), self.calls_started, Event::Start);
+            self.calls_started += 1;
         }
     }
 
+    /// Handles an event that was scheduled for `due`. A stall does not freeze the upstream, so the upstream goes by
+    /// `due`.
     fn handle(&mut self, call: usize, event: Event, due: u64) {
-        let now = self.clocks();
         match event {
             Event::Start => {
-                self.calls[call].hangs_up_after.inspect(|after| self.schedule(self.now + after, call, Event::HangUp));
+                if let Some(after) = self.calls[call].hangs_up_after {
+                    self.schedule(self.now + after, call, Event::HangUp);
+                }
                 self.request_turn(call);
             }
             Event::ReachUpstream => {
-                let answer = self.upstream_response(call, due);
-                let delay = self.latency / 2 + self.random.u64(..=self.jitter);
-                self.schedule(due + delay, call, Event::Respond(answer));
+                let response = self.upstream_response(call, due);
+                let delay = self.one_way_delay();
+                self.schedule(due + delay, call, Event::Respond(response));
             }
-            _ if self.calls[call].ended.is_some() => {}
-            Event::HangUp => {
-                let (_, _, grant, ticket) = &mut self.states[call];
-                ticket.inspect(|&ticket| self.scheduler.cancel(ticket, now));
-                grant.take().into_iter().for_each(|grant| self.scheduler.release(grant, now));
-                self.end(call);
-            }
-            Event::Respond(answer) => {
-                let (claim, attempts, grant, _) = &mut self.states[call];
-                let attempt =
-                    answer.as_ref().map_or(Attempt::MaybeSent, |UpstreamResponse { status, headers, body }| {
-                        Attempt::Answered {
-                            head: AnswerHead { status: StatusCode::from_u16(*status).unwrap(), headers },
-                            body: body.as_bytes(),
-                        }
-                    });
-                let judgement = Judge { claim, policy: Some(self.policy) }.judge(attempt, now.wall);
-                let grant = grant.take().unwrap();
-                self.scheduler.learn(&grant, &judgement, now);
-                self.scheduler.release(grant, now);
-                match attempts.settle(&judgement, self.random.u64(..), now.mono) {
-                    Step::Retry(_) => self.request_turn(call),
-                    Step::Done | Step::GiveUp(_) => self.end(call),
-                }
-            }
+            Event::HangUp | Event::Respond(_) if self.calls[call].ended_at.is_some() => {}
+            Event::HangUp => self.hang_up(call),
+            Event::Respond(response) => self.finish_attempt(call, response),
         }
     }
 
+    fn hang_up(&mut self, call: usize) {
+        let now = self.clocks();
+        let state = &mut self.states[call];
+        if let Some(ticket) = state.ticket {
+            self.scheduler.cancel(ticket, now);
+        }
+        if let Some(grant) = state.grant.take() {
+            self.scheduler.release(grant, now);
+        }
+        self.end(call);
+    }
+
+    /// Judges an attempt, lets the scheduler learn from it, and then retries or ends the call.
+    fn finish_attempt(&mut self, call: usize, response: Option<UpstreamResponse>) {
+        let now = self.clocks();
+        let state = &mut self.states[call];
+        let attempt = match &response {
+            Some(UpstreamResponse { status, headers, body }) => Attempt::Answered {
+                head: AnswerHead { status: StatusCode::from_u16(*status).unwrap(), headers },
+                body: body.as_bytes(),
+            },
+            None => Attempt::MaybeSent,
+        };
+        let judgement = Judge { claim: &state.claim, policy: Some(self.policy) }.judge(attempt, now.wall);
+        let grant = state.grant.take().unwrap();
+        self.scheduler.learn(&grant, &judgement, now);
+        self.scheduler.release(grant, now);
+        match state.attempts.settle(&judgement, self.random.u64(..), now.mono) {
+            Step::Retry(_) => self.request_turn(call),
+            Step::Done | Step::GiveUp(_) => self.end(call),
+        }
+    }
+
+    /// Returns the response to a request that reaches the upstream at `at`, or `None` if the response is lost.
     fn upstream_response(&mut self, call: usize, at: u64) -> Option<UpstreamResponse> {
-        let scripted = (self.script)(self.arrived, &self.calls[call]);
-        self.arrived += 1;
-        let answer = scripted.unwrap_or_else(|| {
-            let Some(model) = &self.model else { return UpstreamResponse::new(200, &[]) };
-            let model = self.models.entry(self.calls[call].uri.clone()).or_insert_with(|| model.clone());
-            let (admits, headers) = model.take(START + at, self.latency);
-            UpstreamResponse { status: if admits { 200 } else { 429 }, headers, body: "" }
-        });
-        self.throttles += usize::from(answer.status == 429);
-        self.calls[call].accepted += usize::from(answer.status == 200);
-        (self.random.u8(..100) >= self.loss_percent).then_some(answer)
+        let scripted = (self.script)(self.requests_arrived, &self.calls[call]);
+        self.requests_arrived += 1;
+        let response = match (scripted, &self.model) {
+            (Some(response), _) => response,
+            (None, Some(model)) => {
+                let model = self.models_by_uri.entry(self.calls[call].uri.clone()).or_insert_with(|| model.clone());
+                model.respond(START + at, self.latency)
+            }
+            (None, None) => UpstreamResponse::new(200, &[]),
+        };
+        match response.status {
+            200 => self.calls[call].accepted += 1,
+            429 => self.throttles += 1,
+            _ => {}
+        }
+        let is_lost = self.random.u8(..100) < self.loss_percent;
+        if is_lost { None } else { Some(response) }
     }
 
     fn request_turn(&mut self, call: usize) {
         let now = self.clocks();
-        let (claim, attempts, _, ticket) = &mut self.states[call];
-        let arrival = attempts.ask(now.mono);
-        *ticket = Some(arrival.ticket);
-        if let Some(answer) = self.scheduler.arrive(claim, arrival, || call, now) {
-            self.on_turn(call, answer);
+        let state = &mut self.states[call];
+        let arrival = state.attempts.ask(now.mono);
+        state.ticket = Some(arrival.ticket);
+        if let Some(turn) = self.scheduler.arrive(&state.claim, arrival, || call, now) {
+            self.on_turn(call, turn);
         }
     }
 
-    fn on_turn(&mut self, call: usize, answer: Result<Grant, TurnRefusal>) {
-        assert!(self.calls[call].ended.is_none(), "a caller that hung up was answered");
+    /// Sends a call that has been granted its turn, or ends a call that has been refused.
+    fn on_turn(&mut self, call: usize, turn: Result<Grant, TurnRefusal>) {
+        assert_eq!(self.calls[call].ended_at, None, "a caller that hung up was answered");
         let now = self.clocks();
-        match answer {
+        match turn {
             Ok(mut grant) => {
                 self.scheduler.depart(&mut grant, now);
-                self.peak_in_flight = self.peak_in_flight.max(self.scheduler.load().1);
-                self.states[call].1.granted(now.mono);
-                self.states[call].2 = Some(grant);
+                let (_, in_flight, _) = self.scheduler.load();
+                self.peak_in_flight = self.peak_in_flight.max(in_flight);
+                self.states[call].attempts.granted(now.mono);
+                self.states[call].grant = Some(grant);
                 self.calls[call].sent.push(self.now);
-                let delay = self.latency / 2 + self.random.u64(..=self.jitter);
+                let delay = self.one_way_delay();
                 self.schedule(self.now + delay, call, Event::ReachUpstream);
             }
             Err(refusal) => {
@@ -290,23 +297,30 @@ impl World {
     }
 
     fn end(&mut self, call: usize) {
-        self.calls[call].ended = Some((self.now, self.states[call].1.outcome));
+        self.calls[call].ended_at = Some(self.now);
+        self.calls[call].outcome = Some(self.states[call].attempts.outcome);
         self.start_next();
     }
 
-    /// When each attempt at a URI that begins with `prefix` left, in order.
-    pub fn sends(&self, prefix: &str) -> Vec<u64> {
-        let mut sends: Vec<u64> =
-            self.calls.iter().filter(|c| c.uri.starts_with(prefix)).flat_map(|c| c.sent.clone()).collect();
+    /// Returns when each attempt was sent, in order.
+    pub fn sends(&self) -> Vec<u64> {
+        self.sends_to("")
+    }
+
+    /// Returns when each attempt at a URI that begins with `prefix` was sent, in order.
+    pub fn sends_to(&self, prefix: &str) -> Vec<u64> {
+        let calls = self.calls.iter().filter(|call| call.uri.starts_with(prefix));
+        let mut sends: Vec<u64> = calls.flat_map(|call| &call.sent).copied().collect();
         sends.sort_unstable();
         sends
     }
 
-    /// Successes a second, from the first send to the last.
+    /// Returns the successes a second, from the first send to the last.
     pub fn rate(&self) -> f64 {
-        let sends = self.sends("");
-        (self.calls.iter().filter(|call| call.succeeded()).count() - 1) as f64 * 1e6
-            / (sends[sends.len() - 1] - sends[0]) as f64
+        let sends = self.sends();
+        let successes = self.calls.iter().filter(|call| call.succeeded()).count();
+        let elapsed = sends[sends.len() - 1] - sends[0];
+        (successes - 1) as f64 * 1e6 / elapsed as f64
     }
 
     pub fn failures(&self) -> usize {
@@ -314,7 +328,8 @@ impl World {
     }
 }
 
-/// The most of `times` in any stretch of `length`.
+/// Returns the most of the sorted `times` that fall within any window of `length`.
 pub fn peak_count(times: &[u64], length: u64) -> usize {
-    (0..times.len()).map(|first| times.partition_point(|&at| at < times[first] + length) - first).max().unwrap_or(0)
+    let count_from = |first: usize| times.partition_point(|&at| at < times[first] + length) - first;
+    (0..times.len()).map(count_from).max().unwrap_or(0)
 }
