@@ -67,7 +67,7 @@ fn nanos_per_turn(waiters: u64, keys: u64) -> Result<f64> {
                 not_before: Mono(0),
                 deadline: Mono(1 << 60),
                 bytes: Some(500),
-                is_back: false,
+                was_denied: false,
             };
             if let Some(answer) = scheduler.arrive(&claims[key], arrival, || key, now) {
                 granted.push((key, answer));

@@ -27,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             not_before: Mono(0),
             deadline: now.mono + Span::secs(7_200),
             bytes: None,
-            is_back: false,
+            was_denied: false,
         };
         let mut answer = scheduler.arrive(&claim, arrival, || (), now);
         while answer.is_none() {

@@ -3,7 +3,7 @@
 
 use std::sync::LazyLock;
 
-use paceline_core::classify::{Account, Facts};
+use paceline_core::classify::{Account, RequestParts};
 use paceline_core::policy::Policy;
 use serde_json::Value;
 
@@ -13,8 +13,8 @@ static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline_engine::parse_policy
 
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     let (head, ()) = http::Request::new(()).into_parts();
-    let facts = Facts { head: &head, body: Some(body), account: &Account::anonymous(), peer: None };
-    let (Ok(request), Ok(json)) = (POLICY.classify(&POLICY.routes[0], facts), serde_json::from_slice::<Value>(body))
+    let request_parts = RequestParts { head: &head, body: Some(body), account: &Account::anonymous(), peer: None };
+    let (Ok(request), Ok(json)) = (POLICY.classify(&POLICY.routes[0], request_parts), serde_json::from_slice::<Value>(body))
     else {
         return;
     };

@@ -12,7 +12,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use paceline_core::policy::Policy;
 use paceline_core::time::{Now, Span};
 use paceline_engine::Clock;
-use paceline_engine::store::{Counters, Saved};
+use paceline_engine::store::{Counters, SavedKey};
 
 const TEXT: &str = "routes.'/*'.enforce = ['q']\nquotas.q = { per = [], limits = [{ rate = '9/s' }, \
     { rate = '9/min', algorithm = 'fixed_window' }, { rate = '9/min', algorithm = 'sliding_window' }] }";
@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         while let Ok(Some(_)) = reader.next() {}
     }
 
-    let Ok((then, keys)) = postcard::from_bytes::<(Now, Vec<Saved>)>(bytes) else { return };
+    let Ok((then, keys)) = postcard::from_bytes::<(Now, Vec<SavedKey>)>(bytes) else { return };
     let counters = Counters::new(1_000, Clock::manual(UNIX_EPOCH + Duration::from_secs(1_800_000_000)));
     keys.into_iter().for_each(|key| counters.restore(key, then, Span::ZERO, counters.clock().now()));
     let request = POLICY.reclassify(&http::Method::GET, "/", "", &[], &[]);

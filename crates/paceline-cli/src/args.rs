@@ -79,7 +79,7 @@ impl clap::builder::TypedValueParser for UrlParser {
     ) -> Result<Uri, clap::Error> {
         text.to_str().and_then(Upstream::parse_url).ok_or_else(|| {
             let flag = arg.and_then(clap::Arg::get_long).unwrap_or("");
-            let message = format!("--{flag} must be {}\n", Upstream::URL_FORM);
+            let message = format!("--{flag} must be {}\n", Upstream::URL_SYNTAX);
             clap::Error::raw(clap::error::ErrorKind::ValueValidation, message)
         })
     }

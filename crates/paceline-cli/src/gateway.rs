@@ -74,7 +74,7 @@ pub async fn run(args: Args, side: Side, decide: bool) -> Outcome {
         Side::Owner => args.policy.required()?,
         Side::Caller => args.policy.source().unwrap_or(PolicySource::Learned),
     };
-    let policy = source.load()?.read_by(side);
+    let policy = source.load()?.for_side(side);
     let mode = Mode { shadow: args.shadow, decide, access_log: args.access_log };
     mode.allows(&policy).map_err(Failure::Usage)?;
     if args.watch && !matches!(source, PolicySource::File(_)) {

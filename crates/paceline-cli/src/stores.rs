@@ -22,7 +22,7 @@ impl StoreArgs {
         let Some(url) = self.counters.as_deref().map(str::trim) else { return Ok(None) };
         // An empty value is an error. It is probably a secret that failed to arrive, and falling back to local
         // counters would multiply every limit by the number of nodes.
-        if !paceline_engine::store::redis::Store::is_url(url) {
+        if !paceline_engine::store::redis::RedisStore::is_url(url) {
             return Err(Failure::usage(
                 "--counters must be a URL such as redis://:PASSWORD@HOST:6379, or rediss:// for TLS, with any \
                  special characters percent-encoded",

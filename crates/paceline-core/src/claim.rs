@@ -97,7 +97,7 @@ impl Owner {
 /// owners first. Beyond `max` there is a reserve of 10%, which is open only to owners that have fewer keys than the
 /// reserve has left.
 #[inline]
-pub fn has_room(max: usize, total: usize, owned: usize, added: usize) -> bool {
+pub fn fits_key_budget(max: usize, total: usize, owned: usize, added: usize) -> bool {
     total + added <= max || owned + added <= max.saturating_add(max.div_ceil(10)).saturating_sub(total)
 }
 

@@ -159,7 +159,7 @@ impl<'p> Decision<'p> {
     }
 
     /// Returns the refusal for a claim whose new keys exceed the key budget.
-    pub fn no_room() -> Self {
+    pub fn key_budget_exceeded() -> Self {
         Self { refused: true, wait: Span::secs(5), ..Self::default() }
     }
 

@@ -140,12 +140,12 @@ impl<'p> Problem<'p> {
     }
 
     /// Creates the 503 that is sent while the shared store is unreachable, if the policy fails closed.
-    pub fn counters_away() -> Self {
+    pub fn store_unavailable() -> Self {
         Self::new(ProblemKind::Unavailable, "The limits cannot be checked just now.").retry_after(Span::SECOND)
     }
 
     /// Creates the 400 for a body that could not be read to its end.
-    pub fn cut_short() -> Self {
+    pub fn incomplete_body() -> Self {
         Self::new(ProblemKind::BadRequest, "The body ended before it was complete.")
     }
 

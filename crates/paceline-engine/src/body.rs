@@ -72,7 +72,7 @@ impl<B: http_body::Body> Body<B> {
     }
 
     /// The body's bytes, if the whole body is buffered.
-    pub fn whole(&self) -> Option<&Bytes> {
+    pub fn as_bytes(&self) -> Option<&Bytes> {
         self.rest.is_none().then_some(&self.buffered)
     }
 }

@@ -12,18 +12,18 @@ use http::header::Entry;
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, Request, Response};
 use paceline_core::claim::Claim;
-use paceline_core::classify::{Account, Classified, Facts};
-use paceline_core::plans::{Plans, Source};
+use paceline_core::classify::{Account, Classified, RequestParts};
+use paceline_core::plans::{PlanSource, Plans};
 use paceline_core::policy::{ACCOUNT, Policy, Route};
 use paceline_core::problem::Problem;
 use paceline_core::time::{Now, Span};
 use parking_lot::RwLock;
 
-use crate::identity::{KnownCaller, LookupCache, ProvenAccounts};
+use crate::identity::{CredentialCache, LookupCache, ProvenAccounts};
 use crate::pacing::Turns;
 #[cfg(feature = "redis")]
-use crate::store::redis::Store;
-use crate::store::{Counters, Taken};
+use crate::store::redis::RedisStore;
+use crate::store::{Counters, TakeResult};
 use crate::{Clock, Evaluation, Reservation};
 
 static PLAN_HEADER: HeaderName = HeaderName::from_static("paceline-plan");
@@ -52,8 +52,8 @@ pub trait RequestView {
 
     /// Lends the engine a cache of the last credential. A transport that keeps one cache per connection avoids hashing
     /// the credential of every request.
-    fn with_known_caller<R>(&self, act: impl FnOnce(&mut KnownCaller) -> R) -> R {
-        act(&mut KnownCaller::default())
+    fn with_credential_cache<R>(&self, act: impl FnOnce(&mut CredentialCache) -> R) -> R {
+        act(&mut CredentialCache::default())
     }
 
     /// Whether a later layer may add the credential. If so, a request without a known credential is treated as
@@ -87,7 +87,7 @@ pub struct Engine {
     pub plans: Arc<RwLock<Plans>>,
     /// The store that several nodes share, if there is one.
     #[cfg(feature = "redis")]
-    pub store: std::sync::OnceLock<Store>,
+    pub store: std::sync::OnceLock<RedisStore>,
     pub(crate) proven: ProvenAccounts,
     pub(crate) lookup_cache: LookupCache,
 }
@@ -96,8 +96,8 @@ impl Engine {
     /// Creates an engine with no usage, within the bounds that `policy` sets.
     pub fn new(policy: &Policy, clock: Clock) -> Self {
         Self {
-            counters: Counters::under(policy, clock.clone()),
-            turns: Turns::under(policy, clock),
+            counters: Counters::for_policy(policy, clock.clone()),
+            turns: Turns::for_policy(policy, clock),
             plans: Arc::default(),
             #[cfg(feature = "redis")]
             store: Default::default(),
@@ -114,7 +114,7 @@ impl Engine {
 
     /// Keeps enforced usage, paced usage and plans in `store` from now on.
     #[cfg(feature = "redis")]
-    pub fn share(&self, store: Store) {
+    pub fn share(&self, store: RedisStore) {
         self.turns.share(store.clone());
         self.store.get_or_init(|| store).share_plans(&self.plans);
     }
@@ -140,11 +140,12 @@ impl Engine {
         if route.needs_body(&request.head().headers) {
             request.read_body().await.map_err(rejected)?;
         }
-        let facts = Facts { head: request.head(), body: request.body(), account: &account, peer: request.peer() };
-        let classified = policy.classify(route, facts).map_err(rejected)?;
+        let request_parts =
+            RequestParts { head: request.head(), body: request.body(), account: &account, peer: request.peer() };
+        let classified = policy.classify(route, request_parts).map_err(rejected)?;
 
         let claim = self.claim(&classified, &classified.route.enforce);
-        let Taken { decision, permit, receipt } = self.take(&claim).await.map_err(rejected)?;
+        let TakeResult { decision, permit, receipt } = self.take(&claim).await.map_err(rejected)?;
         let evaluation = Evaluation { request: classified, account, claim, decision };
         if decision.refused {
             return Err(Denial::OverQuota(evaluation));
@@ -153,11 +154,11 @@ impl Engine {
     }
 
     /// Charges `claim` in the shared store if there is one, and otherwise in memory.
-    async fn take<'p>(&self, claim: &Claim<'p>) -> Result<Taken<'p>, Problem<'static>> {
+    async fn take<'p>(&self, claim: &Claim<'p>) -> Result<TakeResult<'p>, Problem<'static>> {
         #[cfg(feature = "redis")]
         if let Some(store) = self.store.get() {
             // The future is boxed, so that it does not enlarge the future of a request that is decided in memory.
-            return Box::pin(store.take(&self.counters, claim)).await.map_err(|_| Problem::counters_away());
+            return Box::pin(store.take(&self.counters, claim)).await.map_err(|_| Problem::store_unavailable());
         }
         Ok(self.counters.take(claim))
     }
@@ -176,20 +177,20 @@ impl Engine {
 
     /// Records that the upstream accepted the credential of `account`, and protects the counters of `claim` from
     /// eviction.
-    pub fn vouch(&self, account: &Account, claim: &Claim) {
+    pub fn protect_counters(&self, account: &Account, claim: &Claim) {
         if account.owner.proven {
             return;
         }
         self.proven.insert(&account.name);
-        self.counters.vouch(claim);
+        self.counters.protect_counters(claim);
         #[cfg(feature = "redis")]
         if let Some(store) = self.store.get() {
-            store.vouch(&self.counters, claim);
+            store.protect_counters(&self.counters, claim);
         }
     }
 
     /// Records that the upstream accepted an account's credential.
-    pub fn prove(&self, account: &str) {
+    pub fn mark_proven(&self, account: &str) {
         self.proven.insert(account);
     }
 
@@ -201,7 +202,7 @@ impl Engine {
     /// Records that the upstream answered an account's credential with 401, and tells the other nodes.
     pub fn revoke(&self, account: &str) {
         // Only the revocation of a proven credential is announced, because made-up credentials would flood the store.
-        if self.revoke_here(account) {
+        if self.revoke_locally(account) {
             #[cfg(feature = "redis")]
             if let Some(store) = self.store.get() {
                 store.announce_revoked(account);
@@ -211,13 +212,13 @@ impl Engine {
 
     /// Revokes an account's credential on this node only, as when another node has received the 401. Returns whether
     /// the credential had been proven.
-    pub fn revoke_here(&self, account: &str) -> bool {
+    pub fn revoke_locally(&self, account: &str) -> bool {
         self.proven.remove(account)
     }
 
     /// Applies a response's `Paceline-Plan: sender=high_throughput` header, and removes the header. An empty value, as
     /// in `sender=`, removes the assignment.
-    pub fn take_plan(&self, request: &Classified, account: &str, headers: &mut HeaderMap) {
+    pub fn apply_plan_header(&self, request: &Classified, account: &str, headers: &mut HeaderMap) {
         if !headers.keys().any(|name| name == PLAN_HEADER) {
             return;
         }
@@ -242,9 +243,9 @@ impl Engine {
         let Some(key) = policy.key(key_name) else { return };
         let value = if key == ACCOUNT { Some(account) } else { request.value(key) };
         let Some(value) = value else { return };
-        let has_changed = self.plans.read().get(Source::Upstream, key_name, value) != plan;
+        let has_changed = self.plans.read().get(PlanSource::Upstream, key_name, value) != plan;
         if has_changed {
-            self.plans.write().set(Source::Upstream, key_name, value, plan);
+            self.plans.write().set(PlanSource::Upstream, key_name, value, plan);
         }
     }
 }

@@ -57,12 +57,12 @@ impl<'p> Evaluation<'p> {
 
     /// Learns from the upstream's response whether the credential is valid, and which plan applies.
     pub fn learn_from<B>(&self, engine: &Engine, answer: &mut Response<B>) {
-        engine.take_plan(&self.request, &self.account.name, answer.headers_mut());
+        engine.apply_plan_header(&self.request, &self.account.name, answer.headers_mut());
         if answer.status() == StatusCode::UNAUTHORIZED {
             engine.revoke(&self.account.name);
         } else if answer.status().is_success() && self.request.route.auth {
             // Only a route that requires a credential proves one. Any other route may accept an invalid credential.
-            engine.vouch(&self.account, &self.claim);
+            engine.protect_counters(&self.account, &self.claim);
         }
     }
 }

@@ -152,7 +152,7 @@ impl Routing {
         let route = policy.route_of_stored(&self.method.parse().unwrap_or_default(), &self.path);
         // A caller may also queue a request that has no limits, which an owner's policy cannot do.
         let had_limits = self.had_limits.unwrap_or(policy.side == Side::Owner || route.pattern != pattern);
-        had_limits && !route.holds_back()
+        had_limits && !route.paces_or_queues()
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> postcard::Result<Self> {

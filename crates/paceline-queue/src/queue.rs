@@ -84,7 +84,7 @@ impl Queue {
                 method: request.method().as_str().into(),
                 path: request.uri().path().into(),
                 keys,
-                had_limits: Some(route.holds_back()),
+                had_limits: Some(route.paces_or_queues()),
                 costs: classified
                     .costs
                     .iter()
@@ -184,7 +184,7 @@ impl Queue {
     pub(crate) async fn catch_up(&self, now: Wall) -> Result<()> {
         self.read_settings().await?;
         self.read_businesses(now).await?;
-        self.lane_status.set_elsewhere(&self.store.exchange_holds(self.lane_status.own_holds()).await?);
+        self.lane_status.set_other_nodes_holds(&self.store.exchange_holds(self.lane_status.own_holds()).await?);
         Ok(())
     }
 }

@@ -107,7 +107,7 @@ impl Queue {
             self.store.swap_setting(RESTORED, restored, None).await?;
         }
         self.read_settings().await?;
-        self.lane_status.changed.notify_one();
+        self.lane_status.pauses_changed.notify_one();
         Ok(())
     }
 
@@ -176,14 +176,14 @@ impl Queue {
     /// Refreshes this node's copy of the settings, and wakes the drain if the pauses have changed.
     pub(crate) async fn read_settings(&self) -> Result<()> {
         // Without the lock, an earlier reading could replace a later reading.
-        let _one_at_a_time = self.lane_status.changing.lock().await;
+        let _one_at_a_time = self.lane_status.settings_lock.lock().await;
         let new = Settings::parse(&self.store.settings(&[PAUSED, RESTORED, REKEYED, UNSCOPED_KEYS_UNTIL]).await?);
         let mut known = self.lane_status.settings.write();
         if let Some(reason) = new.restored.as_ref().filter(|_| known.restored.is_none()) {
             tracing::error!("the queue is paused: {reason}. Cancel what must not go, then run `paceline queue resume`");
         }
         if new.pauses() != known.pauses() {
-            self.lane_status.changed.notify_one();
+            self.lane_status.pauses_changed.notify_one();
         }
         *known = new;
         Ok(())

@@ -13,7 +13,7 @@ mod rekey;
 mod reload;
 mod run;
 mod sandbox;
-mod shared;
+mod shared_stores;
 mod state;
 mod subject;
 mod threads;

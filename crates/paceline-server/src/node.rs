@@ -47,7 +47,7 @@ pub(crate) struct Node {
     /// How many client connections are open.
     pub connections: AtomicUsize,
     /// How many bytes of large bodies are buffered in memory.
-    pub buffered: AtomicUsize,
+    pub buffered_bytes: AtomicUsize,
     /// Whether `/readyz` asks for traffic.
     pub ready: AtomicBool,
     /// Whether the last save to the state folder failed.

@@ -61,7 +61,7 @@ impl Mode {
         if !self.decide {
             return Ok(());
         }
-        let obstacles = policy.obstacles_to_deciding();
+        let obstacles = policy.forward_auth_errors();
         let errors: Vec<String> =
             obstacles.iter().map(|obstacle| format!("error: with --decide, {obstacle}")).collect();
         if errors.is_empty() { Ok(()) } else { Err(errors.join("\n")) }

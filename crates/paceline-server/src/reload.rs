@@ -79,7 +79,7 @@ impl Node {
     /// Loads and checks the new policy, and puts it in force. This blocks on the file system.
     fn swap_policy(&self) -> Result<Vec<String>, String> {
         let old = self.policy.load_full();
-        let new = self.source.load().map_err(|errors| errors.to_string())?.read_by(old.side);
+        let new = self.source.load().map_err(|errors| errors.to_string())?.for_side(old.side);
         // A file that is being written is empty for a moment, and an empty policy is valid.
         if new.declared_routes().is_empty() && !old.declared_routes().is_empty() {
             return Err("error: the new policy has no routes; restart if you mean to drop every limit".into());
@@ -89,7 +89,7 @@ impl Node {
         }
         self.mode.allows(&new)?;
         let mut warnings = new.warnings_after(&old);
-        if self.engine.store.get().is_some_and(paceline_engine::store::redis::Store::is_cluster) {
+        if self.engine.store.get().is_some_and(paceline_engine::store::redis::RedisStore::is_cluster) {
             let moved = |quota| format!("{quota} is now linked to other quotas, and starts afresh in other shards");
             warnings.extend(new.resharded_since(&old).map(moved));
         }

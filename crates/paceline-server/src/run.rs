@@ -22,7 +22,7 @@ use crate::options::{Destination, Options, PolicySource};
 use crate::state::{SaveRequests, Saver, StateFolder};
 use crate::threads::Threads;
 use crate::upstream::Target;
-use crate::{admin, listener, reload, sandbox, shared, tls, transport};
+use crate::{admin, listener, reload, sandbox, shared_stores, tls, transport};
 
 /// A running gateway.
 pub struct Gateway {
@@ -63,13 +63,13 @@ impl Gateway {
         let url = format!("{scheme}://{}", main.local_addr()?);
 
         let counters = match &options.counters {
-            Some(url) => Some(shared::connect_counters(url, &policy).await?),
+            Some(url) => Some(shared_stores::connect_counters(url, &policy).await?),
             None => None,
         };
         let queue = match options.queue {
             Some(url) => {
                 let secret = options.secret.context("--queue needs a secret")?;
-                shared::open_queue(url, secret, &policy, &folder).await?
+                shared_stores::open_queue(url, secret, &policy, &folder).await?
             }
             None => folder.open_queue(options.secret).await?,
         };
@@ -100,7 +100,7 @@ impl Gateway {
             metrics: Default::default(),
             history: Default::default(),
             connections: 0.into(),
-            buffered: 0.into(),
+            buffered_bytes: 0.into(),
             ready: false.into(),
             saving_fails: false.into(),
             reloading: Default::default(),
@@ -108,7 +108,7 @@ impl Gateway {
         });
         let saver = Saver::start(&folder, node.clone(), save_receiver)?;
         if let Some(store) = counters {
-            shared::share_counters(&node, store).await?;
+            shared_stores::share_counters(&node, store).await?;
         }
         node.clamp_stored_pauses().await?;
         // A full disk must not keep the queue from starting, and the next start or reload tries again.
@@ -145,7 +145,7 @@ impl Gateway {
 
     /// Lets the queue store messages for an account whose credential the upstream has not seen.
     pub fn vouch_for(&self, account: &str) {
-        self.node.engine.prove(account);
+        self.node.engine.mark_proven(account);
     }
 
     /// Moves the stored messages of `account` to the account of `key`.

@@ -81,7 +81,7 @@ impl Subject {
 
 impl Node {
     /// Forgets the subject's usage and pauses on this node. This scans every counter, and so may be slow.
-    pub fn forget(&self, subject: &Subject) {
+    pub fn reset_subject(&self, subject: &Subject) {
         self.engine.counters.reset(|id, joined| subject.has(id, joined));
         // `paused` forgets the scopes that its argument selects. The list that it returns is not needed.
         self.engine.turns.paused(|id, joined| subject.has(id, joined));

@@ -17,7 +17,7 @@ use paceline_queue::{Queue, drain};
 use tokio_util::sync::CancellationToken;
 
 use crate::listener::TrackedBody;
-use crate::metrics::{Fate, Record, Recorder};
+use crate::metrics::{Recorder, RequestOutcome, RequestRecord};
 use crate::node::Node;
 use crate::provider;
 use crate::upstream::{Body, Pool, Target};
@@ -54,8 +54,8 @@ impl drain::Transport for Transport {
 
     fn attempted(&self, policy: &Arc<Policy>, retry_state: &RetryState, took: Duration) {
         let Some(request) = retry_state.request() else { return };
-        let mut record = Record::default();
-        record.fate = Fate::Drained;
+        let mut record = RequestRecord::default();
+        record.outcome = RequestOutcome::Drained;
         record.classified(request);
         record.paced(retry_state);
         self.recorder.record(policy, request.route, &record, took.into());

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use paceline_core::claim::{Claim, LimitSet, Owner, Part};
 use paceline_core::request::MAX_VALUE;
-use paceline_engine::store::{Counters, OpenCharge, Taken};
+use paceline_engine::store::{Counters, OpenCharge, TakeResult};
 
 use crate::limits::LimitSource;
 #[cfg(feature = "redis")]
@@ -74,7 +74,7 @@ impl Limiter {
             }
         };
         let part = Part { limit_set, key, cost, is_estimate: false };
-        let (decision, permit) = self.0.counters.take_for_good(OWNER, part);
+        let (decision, permit) = self.0.counters.take_final(OWNER, part);
         Verdict { style: &self.0.style, limit_set, decision, permit }
     }
 
@@ -100,7 +100,11 @@ impl Limiter {
         Claim::single(OWNER, Part { is_estimate: true, ..self.0.limits.part(key, cost) })
     }
 
-    fn reservation<'l>(&'l self, claim: &Claim<'l>, Taken { decision, permit, receipt }: Taken<'l>) -> Reservation {
+    fn reservation<'l>(
+        &'l self,
+        claim: &Claim<'l>,
+        TakeResult { decision, permit, receipt }: TakeResult<'l>,
+    ) -> Reservation {
         let verdict = Verdict { style: &self.0.style, limit_set: claim.parts[0].limit_set, decision, permit };
         Reservation { verdict: verdict.into(), charge: OpenCharge::new(&self.0.counters, claim, receipt) }
     }
@@ -136,7 +140,7 @@ impl SharedLimiter {
     pub async fn check_cost(&self, key: &str, cost: u32) -> Result<Verdict<'_>, Unreachable> {
         let Self(Limiter(limiter), store) = self;
         let claim = Claim::single(OWNER, limiter.limits.part(key, cost));
-        let Taken { decision, permit, .. } = store.0.take(&limiter.counters, &claim).await?;
+        let TakeResult { decision, permit, .. } = store.0.take(&limiter.counters, &claim).await?;
         Ok(Verdict { style: &limiter.style, limit_set: claim.parts[0].limit_set, decision, permit })
     }
 

@@ -3,7 +3,7 @@
 //!
 //! ```no_run
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! use paceline::{Limiter, redis::Store};
+//! use paceline::{Limiter, redis::RedisStore};
 //!
 //! let store = Store::builder("redis://127.0.0.1:6379", "shop").connect().await?;
 //! let limiter = Limiter::builder().name("logins").limit("5/min".parse()?).build()?.shared(store);
@@ -25,18 +25,18 @@ use crate::Clock;
 
 /// A connection to the store. Clones share the connection, which closes when the last clone is dropped.
 #[derive(Clone)]
-pub struct Store(pub(crate) redis::Store);
+pub struct Store(pub(crate) redis::RedisStore);
 
 impl Store {
     /// Starts to set up a connection to `url`, which is `redis://[:PASSWORD@]HOST[:PORT][/DB]`, or `rediss://` for TLS.
     /// For a Cluster, the URL names any one node. `name` is a namespace: stores with different names share nothing.
     pub fn builder(url: impl Into<String>, name: impl Into<String>) -> StoreBuilder {
-        StoreBuilder(redis::Store::builder(url, name))
+        StoreBuilder(redis::RedisStore::builder(url, name))
     }
 
     /// Whether `text` has the form that [`Store::builder`] takes.
     pub fn is_url(text: &str) -> bool {
-        redis::Store::is_url(text)
+        redis::RedisStore::is_url(text)
     }
 
     /// Whether the store is reachable, which is false during an outage.

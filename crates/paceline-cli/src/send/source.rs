@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use http::request::Parts;
 use icu_normalizer::ComposingNormalizerBorrowed;
-use paceline_core::classify::{Account, Classified, Facts};
+use paceline_core::classify::{Account, Classified, RequestParts};
 use paceline_core::policy::Policy;
 use paceline_core::request::Fields;
 use serde_json::{Map, Value};
@@ -197,10 +197,14 @@ impl Source<'_> {
     fn classify(&self, body: &[u8]) -> Result<Classified<'_>, String> {
         let policy = self.policy;
         let head = &self.head;
-        let facts =
-            Facts { head, body: Some(body), account: &Account::anonymous(), peer: Some(Ipv4Addr::LOCALHOST.into()) };
+        let request_parts = RequestParts {
+            head,
+            body: Some(body),
+            account: &Account::anonymous(),
+            peer: Some(Ipv4Addr::LOCALHOST.into()),
+        };
         let route = policy.route(&head.method, head.uri.path(), &head.headers);
-        route.and_then(|route| policy.classify(route, facts)).map_err(|problem| problem.to_string())
+        route.and_then(|route| policy.classify(route, request_parts)).map_err(|problem| problem.to_string())
     }
 
     /// Validates a body and computes its keys. `canonical` is the form of the body by which the ledger identifies it.

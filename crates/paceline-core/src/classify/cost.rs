@@ -3,7 +3,7 @@
 use http::HeaderName;
 use http::header::CONTENT_LENGTH;
 
-use super::Facts;
+use super::RequestParts;
 use crate::policy::{Cost, CostSource, CostTerm, Policy, Side};
 use crate::problem::{Problem, ProblemKind};
 use crate::request::json::{JsonValue, JsonValues};
@@ -14,13 +14,13 @@ impl Cost {
     pub(super) fn read(
         &self,
         policy: &Policy,
-        facts: &Facts,
+        request_parts: &RequestParts,
         json: Option<&JsonValues>,
     ) -> Result<u32, Problem<'static>> {
         let mut sum = 0_u32;
         for CostTerm { source, default } in &self.0 {
             let missing = || Problem::new(ProblemKind::KeyMissing, format!("The request's cost needs {source}."));
-            let units = source.read(policy, facts, json)?.or(*default).ok_or_else(missing)?;
+            let units = source.read(policy, request_parts, json)?.or(*default).ok_or_else(missing)?;
             sum = sum.saturating_add(units);
         }
         Ok(sum)
@@ -29,7 +29,12 @@ impl Cost {
 
 impl CostSource {
     /// Returns the units of one term, or `None` if the request lacks the term's source.
-    fn read(&self, policy: &Policy, facts: &Facts, json: Option<&JsonValues>) -> Result<Option<u32>, Problem<'static>> {
+    fn read(
+        &self,
+        policy: &Policy,
+        request_parts: &RequestParts,
+        json: Option<&JsonValues>,
+    ) -> Result<Option<u32>, Problem<'static>> {
         let at = |pointer| json.map_or(&JsonValue::Absent, |values| values.at(pointer));
         let units = match self {
             Self::Fixed(units) => *units,
@@ -44,9 +49,9 @@ impl CostSource {
                 JsonValue::Array(length) => length.try_into().unwrap_or(u32::MAX),
                 _ => return Err(invalid(format!("The field {pointer} of the JSON body must be an array."))),
             },
-            Self::Header(name) => return in_header(name, facts),
+            Self::Header(name) => return in_header(name, request_parts),
             Self::BodyBytes(bytes) => {
-                body_size(policy, facts)?.div_ceil((*bytes).into()).try_into().unwrap_or(u32::MAX)
+                body_size(policy, request_parts)?.div_ceil((*bytes).into()).try_into().unwrap_or(u32::MAX)
             }
         };
         Ok(Some(units))
@@ -57,8 +62,8 @@ fn invalid(message: String) -> Problem<'static> {
     Problem::new(ProblemKind::KeyInvalid, message)
 }
 
-fn in_header(name: &HeaderName, facts: &Facts) -> Result<Option<u32>, Problem<'static>> {
-    let mut values = facts.head.headers.get_all(name).iter();
+fn in_header(name: &HeaderName, request_parts: &RequestParts) -> Result<Option<u32>, Problem<'static>> {
+    let mut values = request_parts.head.headers.get_all(name).iter();
     let Some(value) = values.next() else { return Ok(None) };
     match value.to_str().ok().and_then(parse_units) {
         Some(units) if values.next().is_none() => Ok(Some(units)),
@@ -67,12 +72,13 @@ fn in_header(name: &HeaderName, facts: &Facts) -> Result<Option<u32>, Problem<'s
 }
 
 /// Returns the size of the body. A body with a `Content-Length` need not be buffered, and so may be of any size.
-fn body_size(policy: &Policy, facts: &Facts) -> Result<u64, Problem<'static>> {
+fn body_size(policy: &Policy, request_parts: &RequestParts) -> Result<u64, Problem<'static>> {
     // On the owner's side, compression would let a caller evade the quota. On the caller's side, a low estimate is
     // harmless.
     if policy.side == Side::Owner {
-        super::refuse_compressed(facts.head)?;
+        super::refuse_compressed(request_parts.head)?;
     }
-    let declared = facts.head.headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.trim().parse().ok());
-    facts.body.map(|body| body.len() as u64).or(declared).ok_or_else(|| super::body_too_large(policy))
+    let declared =
+        request_parts.head.headers.get(CONTENT_LENGTH).and_then(|value| value.to_str().ok()?.trim().parse().ok());
+    request_parts.body.map(|body| body.len() as u64).or(declared).ok_or_else(|| super::body_too_large(policy))
 }

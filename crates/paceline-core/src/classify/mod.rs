@@ -21,14 +21,14 @@ use smallvec::SmallVec;
 use crate::claim::{Claim, KEY_SEPARATOR, LimitSet, Owner, Part};
 use crate::headers::Advertised;
 use crate::limit::Limit;
-use crate::plans::{Plans, Source};
+use crate::plans::{PlanSource, Plans};
 use crate::policy::{ACCOUNT, ALL_ACCOUNTS, CLIENT_IP, KeyIndex, Policy, Queueing, Quota, Route, Side};
 use crate::problem::{Problem, ProblemKind};
 use crate::request::path;
 
 /// The parts of a request that keys are read from.
 #[derive(Clone, Copy, Debug)]
-pub struct Facts<'r> {
+pub struct RequestParts<'r> {
     /// The request's head, with the path that the upstream will see.
     pub head: &'r Parts,
     /// The body, if it is fully buffered. The caller must buffer the body if the route [needs it](Route::needs_body).
@@ -142,23 +142,31 @@ impl Policy {
 
     /// Reads the route's keys and costs from a request. If reading fails, it is retried without the keys and costs that
     /// only shadow quotas use, because a shadow quota must never cause a refusal.
-    pub fn classify<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
-        self.classify_strictly(route, facts).or_else(|problem| match &route.without_shadow_keys {
-            Some(route) => self.classify_strictly(route, facts),
+    pub fn classify<'p>(
+        &'p self,
+        route: &'p Route,
+        request_parts: RequestParts,
+    ) -> Result<Classified<'p>, Problem<'static>> {
+        self.classify_strictly(route, request_parts).or_else(|problem| match &route.without_shadow_keys {
+            Some(route) => self.classify_strictly(route, request_parts),
             None => Err(problem),
         })
     }
 
     /// Reads the route's keys and costs, and fails if any is invalid or a required one is missing.
-    fn classify_strictly<'p>(&'p self, route: &'p Route, facts: Facts) -> Result<Classified<'p>, Problem<'static>> {
+    fn classify_strictly<'p>(
+        &'p self,
+        route: &'p Route,
+        request_parts: RequestParts,
+    ) -> Result<Classified<'p>, Problem<'static>> {
         let mut values = SmallVec::new();
         let in_body = match &route.json {
-            Some(json) => Some(json.read(self.readable_body(facts.head, facts.body)?)?),
+            Some(json) => Some(json.read(self.readable_body(request_parts.head, request_parts.body)?)?),
             None => None,
         };
         for &index in &route.keys {
             let key = &self.keys[index];
-            match key.read(self, route, &facts, || in_body.as_ref()?.value(index))? {
+            match key.read(self, route, &request_parts, || in_body.as_ref()?.value(index))? {
                 Some(value) => values.push((index, value)),
                 None if key.optional => {}
                 None => {
@@ -166,17 +174,18 @@ impl Policy {
                 }
             }
         }
-        let mut classified = Classified { policy: self, route, owner: facts.account.owner, values, costs: Vec::new() };
+        let mut classified =
+            Classified { policy: self, route, owner: request_parts.account.owner, values, costs: Vec::new() };
         for &index in &route.costed_quotas {
             let quota = &self.quotas[index];
             // A quota whose optional key is absent does not apply, and so asks nothing of the request.
             if let Some(cost) = &quota.cost
                 && classified.counter_key(quota).is_some()
             {
-                classified.costs.push((index, cost.read(self, &facts, in_body.as_ref())?));
+                classified.costs.push((index, cost.read(self, &request_parts, in_body.as_ref())?));
             }
         }
-        if facts.account.is_anonymous()
+        if request_parts.account.is_anonymous()
             && let Some(address) = classified.value(CLIENT_IP)
         {
             classified.owner = Owner::named(address, true);
@@ -185,11 +194,11 @@ impl Policy {
     }
 
     /// Returns the plan of one value of a key, and the plan's source. A source of `None` stands for `[assign]`.
-    pub fn plan<'a>(&'a self, key: KeyIndex, value: &str, plans: &'a Plans) -> Option<(&'a str, Option<Source>)> {
+    pub fn plan<'a>(&'a self, key: KeyIndex, value: &str, plans: &'a Plans) -> Option<(&'a str, Option<PlanSource>)> {
         let key = &self.keys[key];
         let given = |source| plans.get(source, &key.name, value).map(|plan| (plan, Some(source)));
         let assigned = || key.assigned.get(value).map(|plan| (plan.as_str(), None));
-        given(Source::Operator).or_else(assigned).or_else(|| given(Source::Upstream))
+        given(PlanSource::Operator).or_else(assigned).or_else(|| given(PlanSource::Upstream))
     }
 
     /// Returns the limit set of `quota` under the plans of the key values that `value` supplies. If the plans of

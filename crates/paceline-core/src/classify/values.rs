@@ -2,7 +2,7 @@
 
 use compact_str::CompactString;
 
-use super::Facts;
+use super::RequestParts;
 use crate::policy::{Key, KeySource, Policy, Route};
 use crate::problem::{Problem, ProblemKind};
 use crate::request::path::Segments;
@@ -15,7 +15,7 @@ impl Key {
         &self,
         policy: &Policy,
         route: &Route,
-        Facts { head, account, peer, .. }: &Facts,
+        RequestParts { head, account, peer, .. }: &RequestParts,
         from_body: impl FnOnce() -> Option<CompactString>,
     ) -> Result<Option<CompactString>, Problem<'static>> {
         let raw = match &self.source {

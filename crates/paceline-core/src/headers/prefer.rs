@@ -52,7 +52,7 @@ impl RequestPreferences {
 
     /// Removes `wait` and `respond-async` from `Prefer`, because the queue has applied them. The other preferences are
     /// left for the upstream.
-    pub fn remove_met(headers: &mut HeaderMap) {
+    pub fn remove_applied(headers: &mut HeaderMap) {
         let Entry::Occupied(entry) = headers.entry(&PREFER) else { return };
         let lines: Vec<HeaderValue> = entry.remove_entry_mult().1.collect();
         let is_applied = |preference: &[u8]| {

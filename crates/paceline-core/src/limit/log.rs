@@ -35,7 +35,7 @@ impl Log {
 
     /// Downsamples the log. For each interval of `length`, yields the time of the last charge and the units in the
     /// window up to that charge.
-    pub fn in_steps(&self, length: Span) -> impl Iterator<Item = (Mono, u64)> {
+    pub fn downsample(&self, length: Span) -> impl Iterator<Item = (Mono, u64)> {
         let steps = self.charges.iter().map(move |(at, _)| Some(at.0 / length.0));
         let is_last = steps.clone().zip(steps.skip(1).chain([None])).map(|(own, next)| own != next);
         self.charges

@@ -83,7 +83,7 @@ impl Usage {
 
     /// Appends to `charges` a record of each charge that has just been made on `limits` for a claim's `part`.
     #[inline]
-    pub fn note_charges(&self, part: usize, limits: &[Limit], now: Mono, charges: &mut Charges) {
+    pub fn record_charges(&self, part: usize, limits: &[Limit], now: Mono, charges: &mut Charges) {
         for (limit, counter) in limits.iter().zip(self.counters()) {
             if let Some(charge) = counter.last_charge(part, limit, now) {
                 charges.push(charge);
@@ -110,7 +110,7 @@ impl Usage {
 
     /// Copies the usage from a shared store. The in-flight count is not copied: it stays local to this node, and grows
     /// by `in_flight`.
-    pub fn follow(&mut self, shared: &Self, in_flight: u64) {
+    pub fn sync_from_store(&mut self, shared: &Self, in_flight: u64) {
         for counter in shared.counters() {
             let slot = self.slot_for(counter);
             match (&mut self.counters_mut()[slot], counter) {
@@ -123,7 +123,7 @@ impl Usage {
     }
 
     /// Returns whether any unit is in flight.
-    pub fn is_busy(&self) -> bool {
+    pub fn has_in_flight(&self) -> bool {
         self.counters().iter().any(|counter| matches!(counter, Counter::InFlight { used: 1.. }))
     }
 

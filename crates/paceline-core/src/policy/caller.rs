@@ -43,7 +43,7 @@ impl Policy {
 
     /// Returns the policy as `side` interprets it.
     #[must_use]
-    pub fn read_by(self, side: Side) -> Self {
+    pub fn for_side(self, side: Side) -> Self {
         if side == Side::Caller { self.for_caller() } else { self }
     }
 

@@ -51,7 +51,7 @@ impl Policy {
 
     /// Returns the reasons why the policy cannot serve another proxy's forward-auth requests. Such a request has no
     /// body, and paceline sees neither the upstream's answer nor the end of the request.
-    pub fn obstacles_to_deciding(&self) -> Vec<String> {
+    pub fn forward_auth_errors(&self) -> Vec<String> {
         let mut obstacles = Vec::new();
         for route in self.declared_routes() {
             let mut limits = route.enforce.iter().flat_map(|&quota| all_limits(&self.quotas[quota]));
@@ -61,7 +61,7 @@ impl Policy {
                 "counts the bytes of the body, which the asking proxy does not send"
             } else if route.enforce.iter().any(|&quota| self.quotas[quota].base.settle_rule.is_some()) {
                 "has a quota with `settle` or `count`, and the upstream's answer is never seen"
-            } else if route.holds_back() {
+            } else if route.paces_or_queues() {
                 "paces or queues, which takes forwarding"
             } else if limits.any(|limit| limit.algorithm() == Algorithm::InFlight) {
                 "limits requests in flight, whose end is never seen"

@@ -155,7 +155,7 @@ impl Route {
     }
 
     /// Returns whether the route queues or paces its requests.
-    pub fn holds_back(&self) -> bool {
+    pub fn paces_or_queues(&self) -> bool {
         self.queue.is_some() || !self.pace.is_empty()
     }
 

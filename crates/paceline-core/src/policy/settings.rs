@@ -86,7 +86,7 @@ pub struct Upstream {
 
 impl Upstream {
     /// A description of the URLs that [`Upstream::parse_url`] accepts, for error messages.
-    pub const URL_FORM: &str =
+    pub const URL_SYNTAX: &str =
         "an http:// or https:// URL with no user name or query, such as \"http://127.0.0.1:3000\"";
 
     /// Reads an upstream's address.

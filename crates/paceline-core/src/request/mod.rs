@@ -14,7 +14,7 @@ pub(crate) mod router;
 
 pub use credential::{DIGEST_PREFIX, shorten};
 pub use fields::Fields;
-pub use path::below;
+pub use path::segments_under;
 pub use phone::{mask_phone, phone};
 
 /// The most bytes in a key's value. It bounds the memory of a counter.

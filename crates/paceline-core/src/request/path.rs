@@ -65,7 +65,7 @@ impl Segments {
 
 /// Returns the remaining normalised segments, if the path's first segment is `root`.
 #[inline]
-pub fn below(root: &str, path: &str) -> Option<Vec<String>> {
+pub fn segments_under(root: &str, path: &str) -> Option<Vec<String>> {
     // The first byte rules out most paths without parsing them.
     let first = path.bytes().find(|&byte| byte != b'/')?.to_ascii_lowercase();
     if first != b'%' && Some(first) != root.bytes().next() {

@@ -17,7 +17,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Refunds all the charges of a grant whose request was not sent. The grant must still be released.
-    pub fn take_back(&mut self, grant: &mut Grant, now: Now) {
+    pub fn refund(&mut self, grant: &mut Grant, now: Now) {
         for index in 0..grant.demands.len() {
             self.amend_demand(grant, index, 0, now);
             let demand = grant.demands[index];

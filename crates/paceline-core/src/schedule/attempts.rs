@@ -83,7 +83,7 @@ impl Attempts {
             not_before: self.not_before,
             deadline: now + self.retry_policy.max_wait,
             bytes: self.retry_policy.bytes,
-            is_back: false,
+            was_denied: false,
         }
     }
 

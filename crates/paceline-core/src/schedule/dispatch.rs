@@ -20,7 +20,7 @@ const HOLD_FOR_CONCURRENCY: Span = Span::millis(250);
 struct WaitBound {
     wait: Span,
     /// The tie-breaker between equal waits: a scope with requests in flight may be at its concurrency limit.
-    is_busy: bool,
+    has_in_flight: bool,
     scope: ScopeId,
 }
 
@@ -155,7 +155,7 @@ impl<T> Scheduler<T> {
             // If the costs ahead are estimates, they may all be refunded.
             let time_for_others = if scope.has_estimates { Span::ZERO } else { scope.gates.time_for(ahead) };
             let wait = scope.certain_wait(units, now) + time_for_others;
-            WaitBound { wait, is_busy: scope.in_flight > 0, scope: id }
+            WaitBound { wait, has_in_flight: scope.in_flight > 0, scope: id }
         };
         let longest = demands.iter().map(bound_in_scope).max().expect("there is always the global scope");
         (longest.scope, longest.wait)
@@ -228,7 +228,7 @@ impl<T> Scheduler<T> {
         for (index, demand) in demands.iter_mut().enumerate() {
             let scope = &mut self.scopes[demand.scope];
             scope.charge(demand.units, waited, now);
-            scope.gates.note_charges(index, now.mono, &mut charges);
+            scope.gates.record_charges(index, now.mono, &mut charges);
             demand.spaced_until = scope.gates.spaced_until();
         }
         self.count_turn(&demands, ticket, now);

@@ -22,7 +22,7 @@ pub struct Arrival {
     pub bytes: Option<usize>,
     /// Whether the request is asking again because a shared store denied its last grant. Its claim's limits may be out
     /// of date by now, so they do not replace a scope's limits.
-    pub is_back: bool,
+    pub was_denied: bool,
 }
 
 /// Permission to send one request. It must be handed back with [`Scheduler::release`](super::Scheduler::release).

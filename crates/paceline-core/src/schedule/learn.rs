@@ -23,7 +23,7 @@ use crate::time::{Mono, Now, Span};
 const MAX_ADVERTISED: usize = 8;
 
 /// A paused scope: its quota, its key values, and the time left of its pause.
-pub type Paused = (Arc<LimitSet>, CompactString, Span);
+pub type PausedScope = (Arc<LimitSet>, CompactString, Span);
 
 /// How well a scope matches a rate-limit header. The fields are compared in order, so the first is the most important.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -93,7 +93,7 @@ impl<T> Scheduler<T> {
     }
 
     /// Makes the scopes of a claim adopt the claim's limits, after a change of plan.
-    pub fn relimit(&mut self, claim: &Claim, now: Now) {
+    pub fn update_limits(&mut self, claim: &Claim, now: Now) {
         // Pausing pins the scopes, which updates their limits. A pause that ends in the past delays nothing.
         self.pause(claim, Mono(0), now);
     }
@@ -133,7 +133,12 @@ impl<T> Scheduler<T> {
     /// Lists the paused scopes in one `batch` of a scan, or returns `None` past the last batch.
     ///
     /// A scope for which `forget` returns true is reset and not listed: it loses its usage and all that it has learned.
-    pub fn paused(&mut self, batch: usize, forget: impl Fn(QuotaId, &str) -> bool, now: Now) -> Option<Vec<Paused>> {
+    pub fn paused(
+        &mut self,
+        batch: usize,
+        forget: impl Fn(QuotaId, &str) -> bool,
+        now: Now,
+    ) -> Option<Vec<PausedScope>> {
         let mut paused = Vec::new();
         for id in self.batch_ids(batch)? {
             let Some(scope) = self.scopes.get_mut(id) else { continue };

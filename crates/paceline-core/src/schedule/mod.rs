@@ -35,13 +35,13 @@ use backlog::BlockedMessages;
 use compact_str::CompactString;
 pub use grant::{Arrival, Grant};
 use grant::{Demand, Demands};
-pub use learn::Paused;
+pub use learn::PausedScope;
 use lines::{GroupId, Lines};
 use persistence::DirtyScopes;
 pub use persistence::SavedScope;
 pub use refusal::TurnRefusal;
 use scope::Scope;
-pub use shared_store::{LearnedLimits, SharedGates, StoreSays, Used};
+pub use shared_store::{LearnedLimits, ScopeUsage, SharedGates, StoreReply};
 use shedding::{Footprint, WaiterBounds};
 use slab::Slab;
 pub use ticket::{Class, Ticket};
@@ -182,8 +182,8 @@ impl<T> Scheduler<T> {
         now: Now,
     ) -> Option<Result<Grant, TurnRefusal>> {
         self.advance(now);
-        let Arrival { ticket, not_before, deadline, bytes, is_back } = arrival;
-        let Some(demands) = self.pin_scopes(claim, is_back, now) else { return Some(Err(TurnRefusal::FULL)) };
+        let Arrival { ticket, not_before, deadline, bytes, was_denied } = arrival;
+        let Some(demands) = self.pin_scopes(claim, was_denied, now) else { return Some(Err(TurnRefusal::FULL)) };
         let ticket = self.entry_ticket(&demands, ticket);
         let cannot_wait = deadline <= now.mono;
         if not_before <= now.mono && self.find_blocker(&demands, ticket, cannot_wait, now).is_none() {

@@ -31,7 +31,8 @@ enum RefusalCause {
 impl TurnRefusal {
     pub(super) const FULL: Self = Self { cause: RefusalCause::Full, quota: None, retry_after: Span::SECOND };
     /// The refusal given when the shared store cannot be reached and the policy says to fail closed.
-    pub const STORE_AWAY: Self = Self { cause: RefusalCause::StoreUnavailable, quota: None, retry_after: Span::SECOND };
+    pub const STORE_UNAVAILABLE: Self =
+        Self { cause: RefusalCause::StoreUnavailable, quota: None, retry_after: Span::SECOND };
 
     /// Creates the refusal for a missed deadline. `quota` is `None` if the global scope was the blocker.
     pub(super) fn too_late(quota: Option<Arc<LimitSet>>, retry_after: Span) -> Self {
@@ -46,7 +47,7 @@ impl TurnRefusal {
                     format!("The {} quota has no room for this request in time. It was not sent.", quota.name);
                 Problem::new(ProblemKind::TooManyRequests, message).of_quota(&quota.name).at_level(&quota.level)
             }
-            (None, RefusalCause::StoreUnavailable) => Problem::counters_away(),
+            (None, RefusalCause::StoreUnavailable) => Problem::store_unavailable(),
             (None, RefusalCause::Full) => {
                 Problem::new(ProblemKind::TooManyRequests, "Too many requests are waiting. This one was not sent.")
             }

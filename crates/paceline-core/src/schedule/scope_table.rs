@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 
 use super::scope::Scope;
 use super::{Demand, Demands, GLOBAL, Scheduler, ScopeId, Timer};
-use crate::claim::{Claim, has_room};
+use crate::claim::{Claim, fits_key_budget};
 use crate::time::Now;
 
 /// How many scopes one call scans. The driver holds a lock during a call, and turns must not wait long for that lock.
@@ -34,7 +34,7 @@ impl<T> Scheduler<T> {
         if total >= self.bounds.max_scopes {
             let missing = keys.clone().filter(|key| !self.by_key.contains_key(key)).count();
             let owned = self.scopes_per_owner.get(&owner).copied().unwrap_or(0);
-            if missing > 0 && !has_room(self.bounds.max_scopes, total, owned, missing) {
+            if missing > 0 && !fits_key_budget(self.bounds.max_scopes, total, owned, missing) {
                 return None;
             }
         }

@@ -30,9 +30,9 @@ pub struct SharedGates {
 
 /// What the store's reply means for one scope.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct StoreSays {
+pub struct StoreReply {
     /// Whether the scope had no room in the store.
-    pub is_taken: bool,
+    pub is_denied: bool,
     /// The earliest time at which the store is worth asking again.
     pub ask_at: Mono,
     /// The end of any pause that the upstream has put on the scope.
@@ -55,7 +55,7 @@ pub(super) enum StoreAccess {
 
 /// One scope's state for resyncing the store: its quota, its key values, this node's usage of each limit, and when the
 /// upstream lets its requests resume.
-pub type Used = (Arc<LimitSet>, CompactString, Vec<(Limit, Counter)>, Mono);
+pub type ScopeUsage = (Arc<LimitSet>, CompactString, Vec<(Limit, Counter)>, Mono);
 
 /// A limit in the store's format, which is an array of the algorithm's name, the quantity, the burst and the seconds.
 type StoredLimit = (String, u32, u32, u32);
@@ -103,13 +103,13 @@ impl<T> Scheduler<T> {
     }
 
     /// Applies the store's reply for each part of a grant.
-    pub fn hear(&mut self, grant: &Grant, replies: impl IntoIterator<Item = StoreSays>, now: Now) {
-        for (demand, StoreSays { is_taken, ask_at, paused_until }) in grant.quota_demands().iter().zip(replies) {
+    pub fn apply_store_reply(&mut self, grant: &Grant, replies: impl IntoIterator<Item = StoreReply>, now: Now) {
+        for (demand, StoreReply { is_denied, ask_at, paused_until }) in grant.quota_demands().iter().zip(replies) {
             let id = demand.scope;
             let scope = &mut self.scopes[id];
-            scope.store_access = if is_taken { StoreAccess::HeadOnly } else { StoreAccess::Open };
+            scope.store_access = if is_denied { StoreAccess::HeadOnly } else { StoreAccess::Open };
             // A denial applies to this cost and above. The wait after a confirmed turn applies to every cost.
-            let blocked_cost = if is_taken { demand.units } else { 0 };
+            let blocked_cost = if is_denied { demand.units } else { 0 };
             if blocked_cost == scope.store_blocked_cost {
                 scope.store_blocked_until = scope.store_blocked_until.max(ask_at);
             } else {
@@ -140,7 +140,7 @@ impl<T> Scheduler<T> {
 
     /// Returns the state that the store may lack after an outage, for one `batch` of a scan, or `None` past the last
     /// batch. It covers the scopes that the upstream has closed, and the scopes that have granted a turn since `since`.
-    pub fn used(&self, batch: usize, since: Mono, now: Now) -> Option<Vec<Used>> {
+    pub fn used(&self, batch: usize, since: Mono, now: Now) -> Option<Vec<ScopeUsage>> {
         let state_of = |scope: &Scope| {
             let closed_until = scope.closed_until();
             let is_closed = closed_until > now.mono;
@@ -180,7 +180,13 @@ impl<T> Scheduler<T> {
 
     /// Adopts the limits that a node learned `age` ago, for one part of a grant. `stamp` identifies that version of the
     /// limits, so that each version is applied only once.
-    pub fn follow(&mut self, grant: &Grant, part: usize, (stamp, age, learned): (u64, Span, &LearnedLimits), now: Now) {
+    pub fn adopt_learned(
+        &mut self,
+        grant: &Grant,
+        part: usize,
+        (stamp, age, learned): (u64, Span, &LearnedLimits),
+        now: Now,
+    ) {
         let scope = &mut self.scopes[grant.quota_demands()[part].scope];
         if scope.learned_stamp == stamp {
             return;
@@ -197,7 +203,7 @@ impl<T> Scheduler<T> {
 impl LearnedLimits {
     /// Returns whether the change from `before` should be shared with the other nodes. A decrease of the rate is
     /// shared, but each node increases its rate on its own.
-    pub fn is_news_after(&self, before: &Self) -> bool {
+    pub fn should_share_after(&self, before: &Self) -> bool {
         let has_slowed = self.rate.is_some_and(|rate| before.rate.is_none_or(|old_rate| rate < old_rate));
         self.limits != before.limits || has_slowed
     }

@@ -1,8 +1,8 @@
 //! Tests how a request is mapped to its route, its account, its key values and its plans.
 
 use http::Request;
-use paceline_core::classify::Facts;
-use paceline_core::plans::{Plans, Source};
+use paceline_core::classify::RequestParts;
+use paceline_core::plans::{PlanSource, Plans};
 use paceline_core::policy::Policy;
 
 use crate::load;
@@ -17,7 +17,7 @@ fn classify(policy: &Policy, plans: &Plans, line: &str, headers: &[(&str, &str)]
         let route = policy.route(&head.method, head.uri.path(), &head.headers)?;
         let account = &policy.auth.identify(route, &head.headers, |key| policy.auth.account(key))?;
         let claim = policy
-            .classify(route, Facts { head, body: Some(body.as_bytes()), account, peer })?
+            .classify(route, RequestParts { head, body: Some(body.as_bytes()), account, peer })?
             .claim(&route.enforce, plans);
         let parts = claim.parts.iter().map(|part| format!(" {}={}", part.key, part.limit_set.limits[0].quantity()));
         Ok(parts.fold(route.pattern.clone(), |text, part| text + &part.replace('\u{1f}', ",")))
@@ -208,8 +208,8 @@ fn the_last_key_whose_plan_names_the_quota_wins() {
 #[test]
 fn the_upstreams_plan_applies_only_where_the_policy_assigns_none() {
     let mut plans = Plans::default();
-    plans.set(Source::Upstream, "a", "x", Some("three"));
-    plans.set(Source::Upstream, "a", "z", Some("three"));
+    plans.set(PlanSource::Upstream, "a", "x", Some("three"));
+    plans.set(PlanSource::Upstream, "a", "z", Some("three"));
     assert_eq!(quantity(&plans, "a=x&b=z"), 2);
     assert_eq!(quantity(&plans, "a=z&b=z"), 3);
 }
@@ -217,8 +217,8 @@ fn the_upstreams_plan_applies_only_where_the_policy_assigns_none() {
 #[test]
 fn an_operators_plan_overrides_the_policy_and_the_upstream() {
     let mut plans = Plans::default();
-    plans.set(Source::Upstream, "a", "x", Some("three"));
-    plans.set(Source::Operator, "a", "x", Some("other"));
+    plans.set(PlanSource::Upstream, "a", "x", Some("three"));
+    plans.set(PlanSource::Operator, "a", "x", Some("other"));
     assert_eq!(quantity(&plans, "a=x&b=z"), 1);
 }
 

@@ -1,7 +1,7 @@
 //! Tests how a quota's `cost` is read from a policy and from a request.
 
 use http::Request;
-use paceline_core::classify::{Account, Facts};
+use paceline_core::classify::{Account, RequestParts};
 use paceline_core::policy::Policy;
 
 fn parse(fields: &str) -> Result<Policy, String> {
@@ -19,8 +19,9 @@ fn costs(fields: &str, headers: &[(&str, &str)], body: Option<&str>) -> Result<V
     let policy = parse(fields).unwrap();
     let request = headers.iter().fold(Request::post("/"), |request, (name, value)| request.header(*name, *value));
     let head = &request.body(()).unwrap().into_parts().0;
-    let facts = Facts { head, body: body.map(str::as_bytes), account: &Account::anonymous(), peer: None };
-    let request = policy.classify(&policy.routes[0], facts).map_err(|problem| problem.status().as_u16())?;
+    let request_parts =
+        RequestParts { head, body: body.map(str::as_bytes), account: &Account::anonymous(), peer: None };
+    let request = policy.classify(&policy.routes[0], request_parts).map_err(|problem| problem.status().as_u16())?;
     Ok(request.claim(&request.route.enforce, &Default::default()).parts.iter().map(|part| part.cost).collect())
 }
 

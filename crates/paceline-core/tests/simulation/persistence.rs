@@ -2,7 +2,7 @@
 //! quota.
 
 use paceline_core::claim::{Claim, Owner, Part};
-use paceline_core::plans::{Plans, Source};
+use paceline_core::plans::{PlanSource, Plans};
 use paceline_core::policy::Policy;
 use paceline_core::schedule::{Arrival, Bounds, SavedScope, Scheduler, Ticket};
 use paceline_core::time::{Now, Span};
@@ -43,7 +43,7 @@ impl Node {
     }
 
     fn set_plan(&mut self, plan: Option<&str>) {
-        self.plans.set(Source::Operator, "a", "key", plan);
+        self.plans.set(PlanSource::Operator, "a", "key", plan);
     }
 
     /// Sends one request under the gold plan, stays on that plan for `time`, and then returns to the default limits.
@@ -67,7 +67,8 @@ impl Node {
         let limit_set = self.policy.limit_set_of_counter(&self.policy.quotas[0], "key", &self.plans);
         let claim = Claim::single(Owner::named("acme", true), Part::new(limit_set, "key".into(), 1));
         let at = self.now.mono;
-        let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: false };
+        let arrival =
+            Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, was_denied: false };
         let mut granted = 0;
         for _ in 0..requests {
             if let Some(Ok(mut grant)) = self.scheduler.arrive(&claim, arrival, || (), self.now) {
@@ -162,7 +163,7 @@ fn a_request_that_the_store_sent_back_does_not_bring_back_old_limits() {
     assert_eq!(node.try_send(9), 5);
     let claim = Claim::single(Owner::named("acme", true), Part::new(&limit_set, "key".into(), 1));
     let at = node.now.mono;
-    let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, is_back: true };
+    let arrival = Arrival { ticket: Ticket::new(3, 0), not_before: at, deadline: at, bytes: None, was_denied: true };
     assert!(node.scheduler.arrive(&claim, arrival, || (), node.now).unwrap().is_err());
 }
 

@@ -9,7 +9,7 @@ use std::ops::Range;
 use http::{Request, StatusCode};
 use paceline_core::answer::AnswerHead;
 use paceline_core::claim::Claim;
-use paceline_core::classify::{Account, Facts};
+use paceline_core::classify::{Account, RequestParts};
 use paceline_core::judge::{Attempt, Judge};
 use paceline_core::plans::Plans;
 use paceline_core::policy::Policy;
@@ -159,8 +159,8 @@ impl World {
         let (head, ()) = Request::post(&call.uri).body(()).unwrap().into_parts();
         let account = Account::new(call.account, true);
         let route = self.policy.route(&head.method, head.uri.path(), &head.headers).unwrap();
-        let facts = Facts { head: &head, body: None, account: &account, peer: None };
-        let request = self.policy.classify(route, facts).unwrap();
+        let request_parts = RequestParts { head: &head, body: None, account: &account, peer: None };
+        let request = self.policy.classify(route, request_parts).unwrap();
         CallState {
             claim: request.claim(&route.pace, &Plans::default()),
             attempts: Attempts::new(call.retry_policy, index as u64),

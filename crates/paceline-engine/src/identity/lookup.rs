@@ -8,7 +8,7 @@ use ahash::HashMap;
 use compact_str::CompactString;
 use http::{Request, StatusCode};
 use paceline_core::classify::Account;
-use paceline_core::plans::Source;
+use paceline_core::plans::PlanSource;
 use paceline_core::policy::{Auth, Policy, Route};
 use paceline_core::problem::{Problem, ProblemKind};
 use paceline_core::request::Fields;
@@ -156,7 +156,7 @@ impl Engine {
         if plan.as_ref().is_some_and(|plan| !policy.plans.contains(plan)) {
             tracing::warn!(?plan, "auth.lookup names a plan that the policy lacks; the base limits apply");
         }
-        self.plans.write().set(Source::Upstream, "account", &name, plan.as_deref());
+        self.plans.write().set(PlanSource::Upstream, "account", &name, plan.as_deref());
         Ok(Some(Account::new(name, true)))
     }
 }

@@ -21,7 +21,7 @@ use crate::{Engine, RequestView};
 /// A one-entry cache of a connection's last credential and its account. The cache must not outlive the policy under
 /// which it was filled.
 #[derive(Default)]
-pub struct KnownCaller(Option<(Box<[u8]>, Account)>);
+pub struct CredentialCache(Option<(Box<[u8]>, Account)>);
 
 impl Engine {
     /// Identifies the account that sent a request on `route`.
@@ -31,8 +31,9 @@ impl Engine {
         route: &Route,
         request: &mut impl RequestView,
     ) -> Result<Account, Problem<'static>> {
-        let find =
-            |credential: &HeaderValue| request.with_known_caller(|known| self.account_of(policy, credential, known));
+        let find = |credential: &HeaderValue| {
+            request.with_credential_cache(|known| self.account_of(policy, credential, known))
+        };
         let account = policy.auth.identify(route, &request.head().headers, find);
         if request.may_gain_a_credential() {
             return Ok(account.unwrap_or_else(|_| Account::anonymous()));
@@ -47,7 +48,7 @@ impl Engine {
     }
 
     /// Finds the account of `credential`, in `known` if the connection's last request had the same credential.
-    fn account_of(&self, policy: &Policy, credential: &HeaderValue, known: &mut KnownCaller) -> Option<Account> {
+    fn account_of(&self, policy: &Policy, credential: &HeaderValue, known: &mut CredentialCache) -> Option<Account> {
         let account = match &mut known.0 {
             // The comparison takes constant time, because a load balancer sends many customers' keys down one
             // connection.

@@ -11,7 +11,7 @@ use paceline_core::claim::Claim;
 use paceline_core::classify::Classified;
 use paceline_core::headers::RequestPreferences;
 use paceline_core::judge::{Attempt, Judge, Judgement, Outcome, Retries};
-use paceline_core::plans::Source;
+use paceline_core::plans::PlanSource;
 use paceline_core::policy::Side;
 use paceline_core::schedule::{Attempts, Class, RetryPolicy, Step, TurnRefusal};
 
@@ -222,12 +222,12 @@ impl<'c> RetryState<'c> {
         let Some((key, plan)) = implied else { return };
         let Some(value) = request.value(key) else { return };
         let key = &request.policy.keys[key].name;
-        if plans.read().get(Source::Upstream, key, value) != plan {
-            plans.write().set(Source::Upstream, key, value, plan);
+        if plans.read().get(PlanSource::Upstream, key, value) != plan {
+            plans.write().set(PlanSource::Upstream, key, value, plan);
             tracing::info!(key, plan = plan.unwrap_or("none"), "the upstream advertises the limits of another plan");
         }
         self.refresh_claim();
-        self.turns.with(|scheduler, now| scheduler.relimit(&self.claim, now));
+        self.turns.with(|scheduler, now| scheduler.update_limits(&self.claim, now));
     }
 
     /// Logs a throttled or failed attempt. The line names the route's pattern and never the path, because a path may

@@ -81,7 +81,7 @@ impl Turn {
     pub(super) fn give_back(mut self, arrival: Arrival) -> Option<TurnRefusal> {
         let TurnState { timed_scheduler, mut grant, .. } = *self.0.take()?;
         timed_scheduler.with(|scheduler, now| {
-            scheduler.take_back(&mut grant, now);
+            scheduler.refund(&mut grant, now);
             let refusal = scheduler.overdue(&grant, arrival, now);
             scheduler.release(grant, now);
             refusal
@@ -123,7 +123,7 @@ impl Drop for Turn {
         let mut grant = state.grant;
         state.timed_scheduler.with(|scheduler, now| {
             if !was_sent {
-                scheduler.take_back(&mut grant, now);
+                scheduler.refund(&mut grant, now);
             }
             scheduler.release(grant, now);
         });

@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use paceline_core::claim::{Claim, QuotaId};
 use paceline_core::policy::Policy;
-use paceline_core::schedule::{Arrival, Bounds, Paused, Scheduler, Ticket, TurnRefusal};
+use paceline_core::schedule::{Arrival, Bounds, PausedScope, Scheduler, Ticket, TurnRefusal};
 use paceline_core::time::{Mono, Now, Span};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::oneshot;
@@ -22,7 +22,7 @@ use super::Turn;
 use crate::Clock;
 use crate::clock::Timer;
 #[cfg(feature = "redis")]
-use crate::store::redis::{Confirmed, Denials, Store};
+use crate::store::redis::{Confirmation, Denials, RedisStore};
 
 /// The timer's coalescing interval: turns that fall due within it are granted together. The scheduler compensates for
 /// the lateness.
@@ -42,7 +42,7 @@ pub(super) struct TimedScheduler {
     /// The next request's sequence number, which orders waiters of equal urgency.
     arrivals: AtomicU64,
     #[cfg(feature = "redis")]
-    store: std::sync::OnceLock<Store>,
+    store: std::sync::OnceLock<RedisStore>,
 }
 
 struct SchedulerState {
@@ -77,7 +77,7 @@ impl Turns {
     }
 
     /// Creates a scheduler with no usage, for a policy's quotas.
-    pub fn under(policy: &Policy, clock: Clock) -> Self {
+    pub fn for_policy(policy: &Policy, clock: Clock) -> Self {
         let turns = Self::new(Bounds::of(policy), clock);
         turns.with(|scheduler, now| scheduler.set_policy(policy, now));
         turns
@@ -85,8 +85,8 @@ impl Turns {
 
     /// Makes `store` confirm each turn from now on.
     #[cfg(feature = "redis")]
-    pub fn share(&self, store: Store) {
-        store.follow(WeakTurns(Arc::downgrade(&self.0)));
+    pub fn share(&self, store: RedisStore) {
+        store.register_pacer(WeakTurns(Arc::downgrade(&self.0)));
         _ = self.0.store.set(store);
     }
 
@@ -102,7 +102,7 @@ impl Turns {
 
     /// Lists the paused scopes. A scope that `forget` selects is not listed, and loses its usage, its pause and its
     /// learned limits. The lock is released between batches of scopes.
-    pub fn paused(&self, forget: impl Fn(QuotaId, &str) -> bool) -> Vec<Paused> {
+    pub fn paused(&self, forget: impl Fn(QuotaId, &str) -> bool) -> Vec<PausedScope> {
         (0..).map_while(|batch| self.with(|scheduler, now| scheduler.paused(batch, &forget, now))).flatten().collect()
     }
 
@@ -128,7 +128,7 @@ impl Turns {
     #[cfg(feature = "redis")]
     async fn take_confirmed(
         &self,
-        store: &Store,
+        store: &RedisStore,
         claim: &Claim<'_>,
         mut arrival: Arrival,
     ) -> Result<Turn, TurnRefusal> {
@@ -136,15 +136,15 @@ impl Turns {
         loop {
             let mut turn = self.take_local(claim, |_| arrival).await?;
             match store.confirm(&mut turn, claim, &mut denials).await {
-                Confirmed::Yes(shared_turn) => return Ok(turn.confirmed(shared_turn)),
-                Confirmed::NotYet => {
+                Confirmation::Yes(shared_turn) => return Ok(turn.confirmed(shared_turn)),
+                Confirmation::NotYet => {
                     if let Some(refusal) = turn.give_back(arrival) {
                         return Err(refusal);
                     }
                 }
-                Confirmed::Unreachable => return Err(TurnRefusal::STORE_AWAY),
+                Confirmation::Unreachable => return Err(TurnRefusal::STORE_UNAVAILABLE),
             }
-            arrival.is_back = true;
+            arrival.was_denied = true;
         }
     }
 
@@ -251,7 +251,7 @@ impl WeakTurns {
 
     /// Returns the usage that the store may lack for one `batch` of scopes. Returns `None` past the last batch, or if
     /// the scheduler is gone.
-    pub fn used(&self, batch: usize, since: Mono) -> Option<Vec<paceline_core::schedule::Used>> {
+    pub fn used(&self, batch: usize, since: Mono) -> Option<Vec<paceline_core::schedule::ScopeUsage>> {
         self.0.upgrade()?.with(|scheduler, now| scheduler.used(batch, since, now))
     }
 }

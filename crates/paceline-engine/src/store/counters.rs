@@ -12,16 +12,16 @@ use paceline_core::policy::Policy;
 use smallvec::SmallVec;
 
 use super::Receipt;
-use super::memory::Memory;
+use super::memory::CounterTable;
 use crate::{BodyObserver, Clock};
 
 /// A handle on a set of counters. Clones share the same counters.
 #[derive(Clone)]
-pub struct Counters(Arc<Memory>);
+pub struct Counters(Arc<CounterTable>);
 
 /// The result of taking a claim from a store.
 #[derive(Default)]
-pub struct Taken<'p> {
+pub struct TakeResult<'p> {
     /// Whether the claim was admitted, and the status of its tightest limit.
     pub decision: Decision<'p>,
     /// The claim's units in flight, if it was admitted under a concurrency limit.
@@ -33,27 +33,27 @@ pub struct Taken<'p> {
 impl Counters {
     /// Creates counters for about `max_keys` keys at most.
     pub fn new(max_keys: usize, clock: Clock) -> Self {
-        Self(Memory::new(max_keys, clock))
+        Self(CounterTable::new(max_keys, clock))
     }
 
     /// Creates counters with a policy's bound on keys and its refill rates.
-    pub fn under(policy: &Policy, clock: Clock) -> Self {
+    pub fn for_policy(policy: &Policy, clock: Clock) -> Self {
         let counters = Self::new(policy.server.max_keys, clock);
         counters.set_policy(policy);
         counters
     }
 
     /// Takes a claim, all or nothing.
-    pub fn take<'p>(&self, claim: &Claim<'p>) -> Taken<'p> {
+    pub fn take<'p>(&self, claim: &Claim<'p>) -> TakeResult<'p> {
         let mut receipt = Receipt::default();
         let decision = self.0.take(claim.owner, &claim.parts, Some(&mut receipt.charges));
-        Taken { decision, permit: self.permit(&claim.parts, &decision), receipt }
+        TakeResult { decision, permit: self.permit(&claim.parts, &decision), receipt }
     }
 
     /// Takes a claim of one part that will never be amended. This is the fastest path, because it writes no receipt and
     /// borrows the key.
     #[inline(always)]
-    pub fn take_for_good<'p>(&self, owner: Owner, part: Part<'p, &str>) -> (Decision<'p>, Option<Permit>) {
+    pub fn take_final<'p>(&self, owner: Owner, part: Part<'p, &str>) -> (Decision<'p>, Option<Permit>) {
         let parts = [part];
         let decision = self.0.take(owner, &parts, None);
         (decision, self.permit(&parts, &decision))
@@ -75,9 +75,9 @@ impl Counters {
 }
 
 impl std::ops::Deref for Counters {
-    type Target = Memory;
+    type Target = CounterTable;
 
-    fn deref(&self) -> &Memory {
+    fn deref(&self) -> &CounterTable {
         &self.0
     }
 }

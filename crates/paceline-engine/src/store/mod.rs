@@ -10,5 +10,5 @@ mod memory;
 pub mod redis;
 
 pub use amend::{OpenCharge, Receipt};
-pub use counters::{Counters, Permit, Taken};
-pub use memory::{Memory, SHARDS, Saved};
+pub use counters::{Counters, Permit, TakeResult};
+pub use memory::{CounterTable, SHARDS, SavedKey};

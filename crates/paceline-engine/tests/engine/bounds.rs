@@ -115,7 +115,7 @@ fn unproven_credentials_evict_each_other_and_no_customer() {
     let api = quota("api", &[Limit::fixed_window(9, HOUR)]);
     let unproven = Owner { proven: false, ..ACME };
     assert_eq!(take(&counters, &[&api], "customer", unproven), Ok(8));
-    counters.vouch(&claim(&[&api], "customer", unproven));
+    counters.protect_counters(&claim(&[&api], "customer", unproven));
     for key in 0..400_000 {
         assert_eq!(take(&counters, &[&api], &key.to_string(), unproven), Ok(8), "key {key}");
     }
@@ -134,7 +134,7 @@ fn a_bucket_that_is_slowed_is_kept_until_it_is_full_at_the_new_rate() {
     let fast = policy("600/min");
     let slow = policy("10/min");
     let clock = clock();
-    let counters = Counters::under(&fast, clock.clone());
+    let counters = Counters::for_policy(&fast, clock.clone());
     for _ in 0..10 {
         assert!(take(&counters, &[&quota(&fast)], "", ACME).is_ok());
     }

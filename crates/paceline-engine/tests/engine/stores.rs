@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use http::HeaderMap;
-use paceline_core::classify::{Account, Facts};
+use paceline_core::classify::{Account, RequestParts};
 use paceline_core::policy::Policy;
 use paceline_engine::meter::Amend;
-use paceline_engine::store::redis::Store;
+use paceline_engine::store::redis::RedisStore;
 use paceline_engine::store::{OpenCharge, Permit};
 use paceline_engine::{Clock, Engine, Evaluation};
 use paceline_test_support::{Cluster, Redis};
@@ -36,7 +36,7 @@ impl Fixture {
         let engine = Engine::new(&policy("limits = []", "limits = []"), clock.clone());
         if let Some(url) = url {
             let store =
-                Store::builder(url, format!("t{}", fastrand::u64(..))).timeout(30 * SECOND).clock(clock.clone());
+                RedisStore::builder(url, format!("t{}", fastrand::u64(..))).timeout(30 * SECOND).clock(clock.clone());
             engine.share(store.connect().await.unwrap());
         }
         Self { engine, clock: clock.clone() }
@@ -47,7 +47,8 @@ impl Fixture {
         let (head, ()) = http::Request::get(path).body(()).unwrap().into_parts();
         let route = policy.route(&head.method, head.uri.path(), &head.headers).unwrap();
         let account = Account::anonymous();
-        let request = policy.classify(route, Facts { head: &head, body: None, account: &account, peer: None }).unwrap();
+        let request =
+            policy.classify(route, RequestParts { head: &head, body: None, account: &account, peer: None }).unwrap();
         let claim = request.claim(&route.enforce, &Default::default());
         let counters = &self.engine.counters;
         let taken = match self.engine.store.get() {

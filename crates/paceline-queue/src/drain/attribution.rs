@@ -146,7 +146,7 @@ impl<C: Transport> Drain<C> {
         if is_unauthorized {
             // `revoke` tells the other nodes only about a credential that this node has as proven. The credential was
             // good when the message was accepted, but perhaps on another node, so it is marked as proven first.
-            self.transport.engine().prove(account);
+            self.transport.engine().mark_proven(account);
             self.transport.engine().revoke(account);
         }
         if lane.account.halt.trip() {
@@ -168,7 +168,7 @@ impl<C: Transport> Drain<C> {
                 self.note_credential_accepted(account, credential_id, attempt.sent_at)
             }
             None if judgement.outcome == Outcome::Succeeded && !engine.is_proven(&account.name) => {
-                engine.prove(&account.name);
+                engine.mark_proven(&account.name);
             }
             _ => {}
         }

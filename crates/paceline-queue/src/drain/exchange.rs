@@ -76,7 +76,7 @@ impl<C: Transport> Drain<C> {
                 redact(response.body_mut(), credential);
             }
             if let Some(request) = retry_state.request() {
-                self.transport.engine().take_plan(request, &lane.names.account, response.headers_mut());
+                self.transport.engine().apply_plan_header(request, &lane.names.account, response.headers_mut());
             }
             if response.status().is_success() {
                 self.transport.queue().lane_status.note_acceptance(sent_at_mono);

@@ -41,9 +41,9 @@ pub struct LaneStatus {
     /// Whether the policy, when it was loaded, left stored messages without their route.
     pub has_lost_routes: AtomicBool,
     /// The lock that lets one task at a time refresh `settings`.
-    pub(crate) changing: Mutex<()>,
+    pub(crate) settings_lock: Mutex<()>,
     /// Fires when an operator pauses or resumes.
-    pub(crate) changed: Notify,
+    pub(crate) pauses_changed: Notify,
     /// Fires when a new policy is in force.
     pub(super) reloaded: Notify,
     /// The latest time at which a request was sent that the upstream then accepted.
@@ -124,7 +124,7 @@ impl LaneStatus {
     }
 
     /// Replaces the other nodes' holds with those that they have published. Unreadable entries are skipped.
-    pub(crate) fn set_elsewhere(&self, published: &[String]) {
+    pub(crate) fn set_other_nodes_holds(&self, published: &[String]) {
         *self.elsewhere.write() = published.iter().filter_map(|text| serde_json::from_str(text).ok()).collect();
     }
 

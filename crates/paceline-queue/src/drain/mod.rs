@@ -171,7 +171,7 @@ pub async fn restore(queue: &Queue, policy: &Policy, engine: &Engine) -> Result<
         engine.turns.with(|scheduler, now| scheduler.pause(&claim, now.mono + (throttle.until - now.wall), now));
     }
     for account in queue.store.proven_accounts().await? {
-        engine.prove(&account);
+        engine.mark_proven(&account);
     }
     Ok(())
 }
@@ -187,7 +187,7 @@ impl<C: Transport> Drain<C> {
                         self.wake(id, lane, urgency);
                     }
                 }
-                () = queue.lane_status.changed.notified() => {
+                () = queue.lane_status.pauses_changed.notified() => {
                     self.health.probe_now();
                     for lane in self.lanes.borrow().values() {
                         lane.probe_now();

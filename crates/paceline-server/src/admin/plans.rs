@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::{Path, State};
 use bytes::Bytes;
 use http::StatusCode;
-use paceline_core::plans::Source;
+use paceline_core::plans::PlanSource;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -74,14 +74,14 @@ async fn set_plan(node: &Node, subject: Subject, plan: Option<String>) -> JsonRe
             return unprocessable(format!("No quota of the plan {plan} is counted by {key_name}."));
         }
     }
-    let has_room = node.engine.plans.write().set(Source::Operator, key_name, &subject.value, plan.as_deref());
+    let has_room = node.engine.plans.write().set(PlanSource::Operator, key_name, &subject.value, plan.as_deref());
     if !has_room {
         return unprocessable("Too many plans are given out.".into());
     }
     node.saves.save_now().await?;
     if let Some(store) = node.engine.store.get() {
-        let unshared = "The change is in force here, and reaches the other nodes when the shared counters are back.";
-        store.publish().await.map_err(|_| AdminError::new(StatusCode::SERVICE_UNAVAILABLE, unshared))?;
+        let unpublished = "The change is in force here, and reaches the other nodes when the shared counters are back.";
+        store.publish().await.map_err(|_| AdminError::new(StatusCode::SERVICE_UNAVAILABLE, unpublished))?;
     }
     Ok(Json(PlanAssignment { key: key_name.into(), value: subject.value.to_string(), plan }))
 }

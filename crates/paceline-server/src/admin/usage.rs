@@ -10,10 +10,10 @@ use compact_str::CompactString;
 use http::StatusCode;
 use paceline_core::claim::{Claim, KEY_SEPARATOR, Owner, Part, QuotaId};
 use paceline_core::limit::Usage;
-use paceline_core::plans::Source;
+use paceline_core::plans::PlanSource;
 use paceline_core::policy::{ACCOUNT, ANONYMOUS, Policy};
 use paceline_core::request::DIGEST_PREFIX;
-use paceline_core::schedule::Paused;
+use paceline_core::schedule::PausedScope;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -99,7 +99,7 @@ pub(super) struct PauseReport {
 }
 
 impl PauseReport {
-    pub fn new(policy: &Policy, (limit_set, key, left): &Paused) -> Self {
+    pub fn new(policy: &Policy, (limit_set, key, left): &PausedScope) -> Self {
         let keys = key_values(policy, limit_set.id, key);
         Self { quota: limit_set.name.to_string(), keys, seconds: left.ceil_secs() }
     }
@@ -167,7 +167,7 @@ async fn show_usage(State(node): State<Arc<Node>>, Path(path): Path<SubjectPath>
         let start_refresh = |(id, key): (QuotaId, CompactString)| {
             let limit_set = subject.limit_set(id, &key, &node.engine.plans.read())?;
             let claim = Claim::single(Owner::named(&subject.value, true), Part::new(limit_set, key, 1));
-            Some(store.look(&node.engine.counters, &claim))
+            Some(store.refresh(&node.engine.counters, &claim))
         };
         let refreshes: Vec<_> = found.into_iter().take(MAX_LISTED).filter_map(start_refresh).collect();
         for refresh in refreshes {
@@ -183,7 +183,7 @@ async fn show_usage(State(node): State<Arc<Node>>, Path(path): Path<SubjectPath>
 ))]
 async fn reset_usage(State(node): State<Arc<Node>>, Path(path): Path<SubjectPath>) -> JsonResult<UsageReport> {
     let subject = path.resolve(&node)?;
-    for source in [Source::Operator, Source::Upstream] {
+    for source in [PlanSource::Operator, PlanSource::Upstream] {
         node.engine.plans.write().set(source, subject.key_name(), &subject.value, None);
     }
     if let Some(store) = node.engine.store.get() {
@@ -194,7 +194,7 @@ async fn reset_usage(State(node): State<Arc<Node>>, Path(path): Path<SubjectPath
     let reset_locally = {
         let node = node.clone();
         move || {
-            node.forget(&subject);
+            node.reset_subject(&subject);
             (report(&node, &subject), subject)
         }
     };
@@ -232,8 +232,8 @@ fn report(node: &Node, subject: &Subject) -> UsageReport {
     let plan = policy.plan(subject.key, &subject.value, &plans).map(|(name, source)| PlanInForce {
         name: name.to_string(),
         source: match source {
-            Some(Source::Operator) => PlanOrigin::Operator,
-            Some(Source::Upstream) => PlanOrigin::Upstream,
+            Some(PlanSource::Operator) => PlanOrigin::Operator,
+            Some(PlanSource::Upstream) => PlanOrigin::Upstream,
             None => PlanOrigin::Policy,
         },
     });

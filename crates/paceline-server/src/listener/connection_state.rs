@@ -13,7 +13,7 @@ use std::task::{Context, Poll, Waker};
 
 use http::HeaderValue;
 use paceline_core::policy::Policy;
-use paceline_engine::identity::KnownCaller;
+use paceline_engine::identity::CredentialCache;
 
 use super::Worker;
 
@@ -33,7 +33,7 @@ pub(crate) struct ConnectionState {
     /// The peer's address, formatted once for `X-Forwarded-For`.
     pub peer_header: HeaderValue,
     /// The connection's latest caller, and the policy under which that caller was identified.
-    known_caller: RefCell<(Weak<Policy>, KnownCaller)>,
+    credential_cache: RefCell<(Weak<Policy>, CredentialCache)>,
     /// The seconds since the connection last made progress.
     idle_seconds: Cell<u64>,
     /// The number of requests in progress, which have timeouts of their own.
@@ -52,7 +52,7 @@ impl ConnectionState {
             worker,
             peer,
             peer_header: peer.to_string().try_into().expect("an address is valid in a header"),
-            known_caller: RefCell::default(),
+            credential_cache: RefCell::default(),
             idle_seconds: 0.into(),
             busy: 0.into(),
             shutdown: None.into(),
@@ -65,11 +65,11 @@ impl ConnectionState {
     }
 
     /// Gives `act` the connection's cached caller. The cache is cleared when the policy changes.
-    pub fn with_known_caller<R>(&self, policy: &Arc<Policy>, act: impl FnOnce(&mut KnownCaller) -> R) -> R {
-        let (cached_policy, known) = &mut *self.known_caller.borrow_mut();
+    pub fn with_credential_cache<R>(&self, policy: &Arc<Policy>, act: impl FnOnce(&mut CredentialCache) -> R) -> R {
+        let (cached_policy, known) = &mut *self.credential_cache.borrow_mut();
         if cached_policy.as_ptr() != Arc::as_ptr(policy) {
             *cached_policy = Arc::downgrade(policy);
-            *known = KnownCaller::default();
+            *known = CredentialCache::default();
         }
         act(known)
     }

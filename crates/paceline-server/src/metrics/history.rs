@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde::Serialize;
 
-use super::{Fate, RequestCounts, Totals};
+use super::{RequestCounts, RequestOutcome, Totals};
 
 /// How many samples are kept.
 const SECONDS: usize = 180;
@@ -34,8 +34,10 @@ impl History {
     pub fn sample(&mut self, totals: &Totals) {
         let sum = |count: fn(&RequestCounts) -> u64| totals.routes.values().map(count).sum();
         let total = Sample {
-            admitted: sum(|counts| counts.fates[Fate::Admitted as usize] + counts.fates[Fate::Queued as usize]),
-            refused: sum(|counts| counts.fates[Fate::Refused as usize]),
+            admitted: sum(|counts| {
+                counts.outcomes[RequestOutcome::Admitted as usize] + counts.outcomes[RequestOutcome::Queued as usize]
+            }),
+            refused: sum(|counts| counts.outcomes[RequestOutcome::Refused as usize]),
             paced: sum(|counts| counts.paced),
             throttled: sum(|counts| counts.throttles),
             would_refuse: sum(|counts| counts.would_refuse),

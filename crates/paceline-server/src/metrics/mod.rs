@@ -22,7 +22,7 @@ use paceline_engine::Evaluation;
 use paceline_engine::pacing::RetryState;
 use parking_lot::Mutex;
 pub(crate) use text::exposition;
-pub(crate) use tightest::Tight;
+pub(crate) use tightest::TightKey;
 use tightest::TightestKeys;
 
 /// How many senders get series of their own. The rest share the label `other`.
@@ -32,7 +32,7 @@ const LATENCY_BOUNDS_MS: [u64; 10] = [1, 5, 10, 25, 100, 250, 1_000, 2_500, 10_0
 
 /// What became of a request.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) enum Fate {
+pub(crate) enum RequestOutcome {
     /// The request was turned away for any reason but a limit.
     #[default]
     Rejected,
@@ -46,13 +46,13 @@ pub(crate) enum Fate {
     Drained,
 }
 
-/// The values of the label `outcome`, in the order of [`Fate`]'s variants.
+/// The values of the label `outcome`, in the order of [`RequestOutcome`]'s variants.
 const FATE_LABELS: [&str; 5] = ["rejected", "admitted", "queued", "refused", "drained"];
 
 /// What the metrics need to know about one request. The pipeline fills this in as the request travels.
 #[derive(Default)]
-pub(crate) struct Record {
-    pub fate: Fate,
+pub(crate) struct RequestRecord {
+    pub outcome: RequestOutcome,
     /// Whether only shadow mode let the request through.
     pub would_refuse: bool,
     sender: Option<CompactString>,
@@ -62,7 +62,7 @@ pub(crate) struct Record {
     waited: Span,
 }
 
-impl Record {
+impl RequestRecord {
     /// Takes the sender's label from the classified request.
     pub fn classified(&mut self, request: &Classified) {
         self.sender = request.policy.sender_label.and_then(|key| request.value(key)).map(CompactString::from);
@@ -81,8 +81,8 @@ impl Record {
 /// The counters of one route or one sender.
 #[derive(Clone, Default)]
 pub(crate) struct RequestCounts {
-    /// The number of requests, indexed by [`Fate`].
-    pub fates: [u64; FATE_LABELS.len()],
+    /// The number of requests, indexed by [`RequestOutcome`].
+    pub outcomes: [u64; FATE_LABELS.len()],
     pub would_refuse: u64,
     pub paced: u64,
     pub throttles: u64,
@@ -95,11 +95,11 @@ pub(crate) struct RequestCounts {
 
 impl RequestCounts {
     fn has_requests(&self) -> bool {
-        self.fates.iter().any(|&count| count > 0)
+        self.outcomes.iter().any(|&count| count > 0)
     }
 
-    fn count(&mut self, record: &Record, latency: Span) {
-        self.fates[record.fate as usize] += 1;
+    fn count(&mut self, record: &RequestRecord, latency: Span) {
+        self.outcomes[record.outcome as usize] += 1;
         self.would_refuse += u64::from(record.would_refuse);
         self.paced += u64::from(record.paced);
         self.throttles += u64::from(record.throttles);
@@ -111,7 +111,7 @@ impl RequestCounts {
     }
 
     fn add(&mut self, other: &Self) {
-        for (total, count) in self.fates.iter_mut().zip(other.fates) {
+        for (total, count) in self.outcomes.iter_mut().zip(other.outcomes) {
             *total += count;
         }
         for (total, count) in self.latency_buckets.iter_mut().zip(other.latency_buckets) {
@@ -190,7 +190,7 @@ impl Metrics {
     }
 
     /// Returns the keys that were recently closest to a limit, the closest first.
-    pub fn tightest(&self, now: Mono) -> Vec<Tight> {
+    pub fn tightest(&self, now: Mono) -> Vec<TightKey> {
         tightest::merge(self.shards.lock().iter().flat_map(|shard| shard.lock().tightest.recent(now)).collect())
     }
 }
@@ -218,7 +218,7 @@ impl MetricsShard {
 
 impl Recorder {
     /// Counts a finished request under its route and its sender.
-    pub fn record(&self, policy: &Arc<Policy>, route: &Route, record: &Record, latency: Span) {
+    pub fn record(&self, policy: &Arc<Policy>, route: &Route, record: &RequestRecord, latency: Span) {
         let shard = &mut *self.shard.lock();
         if shard.policy.as_ref().is_none_or(|own| !Arc::ptr_eq(own, policy)) {
             shard.switch_policy(policy);
@@ -239,7 +239,7 @@ impl Recorder {
     }
 
     /// Remembers the key of a decision that came close to a limit, or exceeded it.
-    pub fn watch(&self, evaluation: &Evaluation, now: Mono) {
+    pub fn note_decision(&self, evaluation: &Evaluation, now: Mono) {
         if let Some(close_decision) = tightest::close_decision(evaluation) {
             self.shard.lock().tightest.note(close_decision, now);
         }

@@ -8,7 +8,7 @@ use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 
 use paceline_core::request::mask_phone;
-use paceline_engine::store::redis::Store;
+use paceline_engine::store::redis::RedisStore;
 use paceline_queue::message::State;
 
 use super::{FATE_LABELS, LATENCY_BOUNDS_MS, MAX_SENDERS, RequestCounts};
@@ -75,8 +75,8 @@ impl Exposition {
         let name = format!("{prefix}requests_total");
         self.family(&name, "counter", "Requests, by what became of them.");
         for (value, counts) in all {
-            for (fate, count) in FATE_LABELS.iter().zip(counts.fates) {
-                self.series(&name, &[(label, value), ("outcome", fate)], count);
+            for (outcome, count) in FATE_LABELS.iter().zip(counts.outcomes) {
+                self.series(&name, &[(label, value), ("outcome", outcome)], count);
             }
         }
         for TrafficCounter { name, help, value_of } in TRAFFIC_COUNTERS {
@@ -120,7 +120,7 @@ pub(crate) async fn exposition(node: &Node) -> String {
     let store = &node.queue.store;
     let counts = store.counts().await.ok();
     let mut backlogs = store.backlogs().await.unwrap_or_default();
-    let counters_are_up = node.engine.store.get().map_or(!node.saving_fails.load(Relaxed), Store::is_reachable);
+    let counters_are_up = node.engine.store.get().map_or(!node.saving_fails.load(Relaxed), RedisStore::is_reachable);
     page.family("store_up", "gauge", "1 if the store's last write worked.");
     page.series("store_up", &[("store", "counters")], u8::from(counters_are_up));
     page.series("store_up", &[("store", "queue")], u8::from(counts.is_some_and(|counts| !counts.is_failing)));

@@ -19,7 +19,7 @@ const KEPT_FOR: Span = Span::secs(5);
 
 /// A key that was recently close to a limit.
 #[derive(Clone)]
-pub(crate) struct Tight {
+pub(crate) struct TightKey {
     pub limit_set: Arc<LimitSet>,
     pub key: CompactString,
     /// The limit's index in the limit set, or `None` if a shadow quota would have refused.
@@ -31,7 +31,7 @@ pub(crate) struct Tight {
     pub at: Mono,
 }
 
-/// A decision that refused a request, or that left half of a limit or more used. The fields are as in [`Tight`].
+/// A decision that refused a request, or that left half of a limit or more used. The fields are as in [`TightKey`].
 pub(super) struct CloseDecision<'s> {
     part: &'s Part<'s>,
     limit: Option<usize>,
@@ -60,7 +60,7 @@ pub(super) fn close_decision<'s>(Evaluation { claim, decision, .. }: &'s Evaluat
 
 /// One thread's cache. The slots are allocated at the first close decision.
 #[derive(Default)]
-pub(super) struct TightestKeys(Vec<Option<Tight>>);
+pub(super) struct TightestKeys(Vec<Option<TightKey>>);
 
 impl TightestKeys {
     /// Updates the key's entry, or takes over the slot if the key there is further from its limit or has been quiet.
@@ -79,7 +79,7 @@ impl TightestKeys {
             return;
         }
         if slot.as_ref().is_none_or(|other| other.used < used || now - other.at > KEPT_FOR) {
-            *slot = Some(Tight {
+            *slot = Some(TightKey {
                 limit_set: part.limit_set.clone(),
                 key: part.key.clone(),
                 limit,
@@ -90,14 +90,14 @@ impl TightestKeys {
         }
     }
 
-    pub fn recent(&self, now: Mono) -> Vec<Tight> {
+    pub fn recent(&self, now: Mono) -> Vec<TightKey> {
         self.0.iter().flatten().filter(|tight| now - tight.at < SHOWN_FOR).cloned().collect()
     }
 }
 
 /// Merges the threads' entries into one for each key, the closest to its limit first. A merged entry has the newest
 /// usage, and the sum of the refusals.
-pub(super) fn merge(mut all: Vec<Tight>) -> Vec<Tight> {
+pub(super) fn merge(mut all: Vec<TightKey>) -> Vec<TightKey> {
     // The times are compared in reverse, so that each key's newest entry comes first and survives `dedup_by`.
     all.sort_by(|a, b| (a.limit_set.id, &a.key, b.at).cmp(&(b.limit_set.id, &b.key, a.at)));
     all.dedup_by(|older, newer| {

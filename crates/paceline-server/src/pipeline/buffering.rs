@@ -58,7 +58,7 @@ impl Exchange<'_> {
         });
         match lazy_timeout(settings.client_timeout, read).await {
             None => Err(Problem::new(ProblemKind::RequestTimeout, "The body did not arrive in time.")),
-            Some(Err(_)) => Err(Problem::cut_short()),
+            Some(Err(_)) => Err(Problem::incomplete_body()),
             Some(Ok(())) if fits => Ok(()),
             Some(Ok(())) => Err(Problem::new(ProblemKind::Unavailable, "Too many large bodies are in memory.")
                 .retry_after(Span::SECOND)),
@@ -68,6 +68,6 @@ impl Exchange<'_> {
     /// Returns the whole body for parsing or storing, or the problem that makes the body unreadable.
     pub(super) async fn whole_body(&mut self) -> Result<Bytes, Problem<'static>> {
         self.buffer().await?;
-        self.policy.readable_body(&self.head, self.body.whole()).cloned()
+        self.policy.readable_body(&self.head, self.body.as_bytes()).cloned()
     }
 }

@@ -24,7 +24,7 @@ impl Exchange<'_> {
         let verify = async {
             let verification = worker.node.verify(&worker.pool, &account.name, &self.head.headers).await;
             if verification == Some(Verification::Accepted) {
-                engine.prove(&account.name);
+                engine.mark_proven(&account.name);
             }
             verification
         };

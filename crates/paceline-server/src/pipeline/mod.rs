@@ -10,7 +10,7 @@ mod discard_body;
 mod forwarding;
 mod idempotency;
 mod lazy_timeout;
-mod own;
+mod local_api;
 mod pacing;
 mod queueing;
 mod refusal;
@@ -31,7 +31,7 @@ use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 use paceline_core::policy::{Policy, Route, Side};
 use paceline_core::problem::{Problem, ProblemKind};
-use paceline_core::request::below;
+use paceline_core::request::segments_under;
 use paceline_core::time::{Mono, Span};
 use paceline_engine::meter::negotiate_encoding;
 use paceline_engine::{Denial, Evaluation, RequestId, Reservation};
@@ -41,7 +41,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::responses::{gateway_problem, with_outcome};
 use crate::listener::{ConnectionState, TrackedBody};
-use crate::metrics::{Fate, Record};
+use crate::metrics::{RequestOutcome, RequestRecord};
 use crate::upstream::{Body, SendError};
 
 /// The future that hyper polls for a response. It fails only if a detached exchange panics or is aborted.
@@ -96,13 +96,13 @@ async fn exchange(
         started_at,
         head,
         body,
-        buffer_share: buffering::BufferShare::of(&node.buffered),
+        buffer_share: buffering::BufferShare::of(&node.buffered_bytes),
         id,
         is_trusted,
         upgrade: None,
         client_gone,
         upstream_status: None,
-        record: Record::default(),
+        record: RequestRecord::default(),
     };
     let mut response = exchange.respond().await.unwrap_or_else(|problem| exchange.reject(&problem));
     let took = node.engine.now().mono - started_at;
@@ -143,13 +143,13 @@ struct Exchange<'x> {
     client_gone: Option<CancellationToken>,
     /// The status of the upstream's response, if there was a response.
     upstream_status: Option<StatusCode>,
-    record: Record,
+    record: RequestRecord,
 }
 
 impl<'x> Exchange<'x> {
     /// Admits the request, dispatches it, and settles its reservation.
     async fn respond(&mut self) -> Result<Response<Body>, Problem<'static>> {
-        if let Some(path) = below(own::ROOT, self.head.uri.path()) {
+        if let Some(path) = segments_under(local_api::ROOT, self.head.uri.path()) {
             return Box::pin(self.serve_local_api(&path)).await;
         }
         let worker = &self.connection_state.worker;
@@ -184,7 +184,7 @@ impl<'x> Exchange<'x> {
         if is_accepted {
             worker.node.queue.lane_status.note_acceptance(self.started_at);
         }
-        let is_credential_good = (is_accepted || self.record.fate == Fate::Queued) && self.route.auth;
+        let is_credential_good = (is_accepted || self.record.outcome == RequestOutcome::Queued) && self.route.auth;
         if let Some(credential) = credential.filter(|_| is_credential_good) {
             worker.node.queue.spares.offer(&reservation.evaluation.account.name, &credential);
         }
@@ -204,7 +204,7 @@ impl<'x> Exchange<'x> {
     fn record_evaluation(&mut self, evaluation: &Evaluation<'x>) {
         let decision = &evaluation.decision;
         self.route = evaluation.request.route;
-        self.connection_state.worker.recorder.watch(evaluation, self.started_at);
+        self.connection_state.worker.recorder.note_decision(evaluation, self.started_at);
         self.record.classified(&evaluation.request);
         self.record.would_refuse =
             if decision.refused { self.connection_state.worker.node.mode.shadow } else { decision.shadowed != 0 };
@@ -216,7 +216,7 @@ impl<'x> Exchange<'x> {
             Denial::Rejected { route, problem } => {
                 self.route = route;
                 // The upstream would take a truncated body for a complete one.
-                if problem == Problem::cut_short() {
+                if problem == Problem::incomplete_body() {
                     return Err(problem);
                 }
                 self.record.would_refuse = true;
@@ -248,7 +248,7 @@ impl<'x> Exchange<'x> {
     fn vouch_in_decide_mode(&self, evaluation: &Evaluation) {
         let node = &self.connection_state.worker.node;
         if node.mode.decide && evaluation.is_repeat() {
-            node.engine.vouch(&evaluation.account, &evaluation.claim);
+            node.engine.protect_counters(&evaluation.account, &evaluation.claim);
         }
     }
 
@@ -261,7 +261,7 @@ impl<'x> Exchange<'x> {
     /// The request is charged only on the paths that call [`Reservation::depart`].
     async fn dispatch(&mut self, reservation: &Reservation<'_>) -> Result<Response<Body>, Problem<'static>> {
         let account = &reservation.evaluation.account;
-        self.record.fate = Fate::Admitted;
+        self.record.outcome = RequestOutcome::Admitted;
         if self.connection_state.worker.node.mode.shadow {
             return Ok(self.forward(Some(reservation)).await);
         }
@@ -289,7 +289,7 @@ impl<'x> Exchange<'x> {
 
     /// Forwards the request at once, in one attempt.
     async fn forward(&mut self, reservation: Option<&Reservation<'_>>) -> Response<Body> {
-        self.record.fate = Fate::Admitted;
+        self.record.outcome = RequestOutcome::Admitted;
         let depart = || {
             if let Some(reservation) = reservation {
                 reservation.depart();

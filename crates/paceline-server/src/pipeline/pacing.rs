@@ -25,8 +25,11 @@ impl Exchange<'_> {
         let engine = &self.connection_state.worker.node.engine;
         // The body is read first, so that a retry can resend it, and so that a slow client wastes no turn.
         self.buffer().await?;
-        let request_key =
-            if self.policy.upstream.honours_idempotency { None } else { self.request_key(account, self.body.whole())? };
+        let request_key = if self.policy.upstream.honours_idempotency {
+            None
+        } else {
+            self.request_key(account, self.body.as_bytes())?
+        };
         if let Some(request_key) = &request_key
             && let Some(first) = self.replay_if_repeated(account, request_key).await
         {
@@ -34,7 +37,7 @@ impl Exchange<'_> {
         }
 
         let retry_policy =
-            retry_policy(request, &self.head.method, &self.head.headers, self.body.whole().map(|bytes| bytes.len()));
+            retry_policy(request, &self.head.method, &self.head.headers, self.body.as_bytes().map(|bytes| bytes.len()));
         let mut retry_state = engine.pace(request, self.head.method.clone(), retry_policy);
         retry_state.negotiate_encoding(&mut self.head.headers);
         let (head, body) = self.take_upstream_request().into_parts();
@@ -65,7 +68,7 @@ impl Exchange<'_> {
         self.record.paced(&retry_state);
         let mut response = with_outcome(self.client_response(sent.result), retry_state.attempts.outcome);
         // The plan header is removed before the response is stored, so that a replay does not show the header.
-        engine.take_plan(request, &account.name, response.headers_mut());
+        engine.apply_plan_header(request, &account.name, response.headers_mut());
         if response.status().is_success() {
             self.learn_business(request, account, head.uri.path(), &mut response).await;
         }
@@ -113,7 +116,7 @@ impl Sender for Forwarder<'_, '_, '_> {
             }
             self.is_recorded = true;
         }
-        let body = match self.body.whole() {
+        let body = match self.body.as_bytes() {
             Some(bytes) => Body::from(bytes.clone()),
             None => std::mem::take(&mut self.body),
         };

@@ -20,11 +20,11 @@ use paceline_queue::store::{Accepted, IdempotencyState, StoreError, StoreErrorKi
 use serde_json::json;
 
 use super::lazy_timeout::lazy_timeout;
-use super::own::MESSAGES;
+use super::local_api::MESSAGES;
 use super::replay::mark_replayed;
 use super::responses::{json_response, with_outcome};
 use super::{Exchange, idempotency};
-use crate::metrics::Fate;
+use crate::metrics::RequestOutcome;
 use crate::provider::ycloud;
 use crate::upstream::{Body, join_cookies};
 
@@ -76,7 +76,7 @@ impl Exchange<'_> {
 
         let mut outgoing = self.take_upstream_request().map(|_| body.clone());
         // The queue has met the caller's preferences for waiting, and the drain must be able to read the response.
-        RequestPreferences::remove_met(outgoing.headers_mut());
+        RequestPreferences::remove_applied(outgoing.headers_mut());
         outgoing.headers_mut().remove(ACCEPT_ENCODING);
         // The store does not keep the HTTP version, so cookies are stored in the form that every version accepts.
         join_cookies(outgoing.headers_mut());
@@ -127,7 +127,7 @@ impl Exchange<'_> {
             }
         };
 
-        self.record.fate = Fate::Queued;
+        self.record.outcome = RequestOutcome::Queued;
         let response = match fields.filter(|_| self.has_ycloud_reply(request.route)) {
             Some(fields) => {
                 let business =

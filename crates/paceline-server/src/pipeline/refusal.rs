@@ -14,7 +14,7 @@ use paceline_engine::Evaluation;
 use smallvec::SmallVec;
 
 use super::Exchange;
-use crate::metrics::Fate;
+use crate::metrics::RequestOutcome;
 use crate::upstream::Body;
 
 /// The headers of one thread's latest refusal under one policy.
@@ -65,7 +65,7 @@ impl Exchange<'_> {
         if let Some((cached_key, headers)) = cached.as_ref()
             && *cached_key == cache_key
         {
-            self.record.fate = Fate::Refused;
+            self.record.outcome = RequestOutcome::Refused;
             let mut response = Response::new(problem.body(&policy.responses.errors, self.id.as_bytes()).into());
             *response.status_mut() = problem.status();
             *response.headers_mut() = headers.clone();

@@ -41,7 +41,7 @@ impl Exchange<'_> {
         account: &Account,
     ) -> Result<Option<Response<Body>>, Problem<'static>> {
         self.buffer().await?;
-        let Ok(Some(request_key)) = self.request_key(account, self.body.whole()) else { return Ok(None) };
+        let Ok(Some(request_key)) = self.request_key(account, self.body.as_bytes()) else { return Ok(None) };
         Ok(self.replay_if_repeated(account, &request_key).await)
     }
 
@@ -126,7 +126,7 @@ impl Exchange<'_> {
         let body = response.body_mut();
         if body.size_hint().exact().is_some_and(|length| length <= MAX_ERROR_BODY as u64) {
             lazy_timeout(timeout, body.peek(MAX_ERROR_BODY)).await;
-            return recorder.finish(body.whole().map(|bytes| &bytes[..])).await;
+            return recorder.finish(body.as_bytes().map(|bytes| &bytes[..])).await;
         }
         let (frames, relayed) = mpsc::channel(1);
         let source = std::mem::replace(body, Body::streaming(TrackedBody::relayed(relayed)));

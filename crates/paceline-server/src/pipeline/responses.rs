@@ -10,7 +10,7 @@ use paceline_core::policy::Side;
 use paceline_core::problem::{Problem, ProblemKind};
 
 use super::Exchange;
-use crate::metrics::Fate;
+use crate::metrics::RequestOutcome;
 use crate::upstream::{Body, SendError};
 
 impl Exchange<'_> {
@@ -23,8 +23,11 @@ impl Exchange<'_> {
     ///
     /// A 5xx, or any error on the caller's side, could be taken for the upstream's, so it is marked as not sent.
     pub(super) fn reject(&mut self, problem: &Problem) -> Response<Body> {
-        self.record.fate =
-            if problem.status() == StatusCode::TOO_MANY_REQUESTS { Fate::Refused } else { Fate::Rejected };
+        self.record.outcome = if problem.status() == StatusCode::TOO_MANY_REQUESTS {
+            RequestOutcome::Refused
+        } else {
+            RequestOutcome::Rejected
+        };
         let needs_outcome = self.policy.side == Side::Caller || problem.status().is_server_error();
         if needs_outcome {
             with_outcome(self.error_response(problem), Outcome::NotSent)

@@ -8,7 +8,7 @@ use http::{Request, Response};
 use paceline_core::problem::Problem;
 use paceline_core::time::Span;
 use paceline_engine::RequestView;
-use paceline_engine::identity::KnownCaller;
+use paceline_engine::identity::CredentialCache;
 
 use super::Exchange;
 
@@ -26,7 +26,7 @@ impl RequestView for Exchange<'_> {
     }
 
     fn body(&self) -> Option<&[u8]> {
-        self.body.whole().map(|bytes| &bytes[..])
+        self.body.as_bytes().map(|bytes| &bytes[..])
     }
 
     async fn call_lookup(&mut self, call: Request<Bytes>, timeout: Span) -> Result<Response<Bytes>, String> {
@@ -35,7 +35,7 @@ impl RequestView for Exchange<'_> {
         fetched.map_err(|_| "no answer in time")?.map_err(|failure| failure.cause)
     }
 
-    fn with_known_caller<R>(&self, act: impl FnOnce(&mut KnownCaller) -> R) -> R {
-        self.connection_state.with_known_caller(self.policy, act)
+    fn with_credential_cache<R>(&self, act: impl FnOnce(&mut CredentialCache) -> R) -> R {
+        self.connection_state.with_credential_cache(self.policy, act)
     }
 }

@@ -4,19 +4,19 @@
 
 use anyhow::Result;
 use paceline_core::time::{Now, Wall};
-use paceline_engine::store::{Counters, SHARDS, Saved};
+use paceline_engine::store::{Counters, SHARDS, SavedKey};
 
 use super::state_file::{Persistent, SaveBatch};
 
 impl Persistent for Counters {
     const VERSION: u32 = 1;
-    type Entry = Saved;
+    type Entry = SavedKey;
 
     fn now(&self) -> Now {
         self.clock().now()
     }
 
-    fn save(&self, shard: usize, snapshot: bool) -> Option<SaveBatch<Saved>> {
+    fn save(&self, shard: usize, snapshot: bool) -> Option<SaveBatch<SavedKey>> {
         if shard >= SHARDS {
             return None;
         }
@@ -25,7 +25,7 @@ impl Persistent for Counters {
         Some(SaveBatch { changes, snapshot })
     }
 
-    fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<Saved>)>>, committed_at: Wall) -> Result<()> {
+    fn restore(&self, frames: impl Iterator<Item = Result<(Now, Vec<SavedKey>)>>, committed_at: Wall) -> Result<()> {
         let now = self.now();
         // The setback is how far the wall clock has been set back since the last commit, and is usually zero.
         let setback = committed_at - now.wall;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use compact_str::CompactString;
-use paceline_core::plans::{Holder, Plans};
+use paceline_core::plans::{AssignmentKey, Plans};
 use paceline_core::time::{Now, Wall};
 use serde::Deserialize;
 
@@ -15,7 +15,7 @@ use super::state_file::{Persistent, SaveBatch, StateFile};
 use crate::node::Node;
 
 /// A plan's holder, and the plan's name. An entry without a name takes the holder's plan back.
-type Entry = (Holder, Option<CompactString>);
+type Entry = (AssignmentKey, Option<CompactString>);
 
 /// The plans of a node, seen as [`Persistent`] state.
 pub(super) struct GivenPlans(Arc<Node>);
@@ -71,11 +71,11 @@ impl Persistent for GivenPlans {
         let changed = self.0.engine.plans.write().take_unsaved();
         // A change between the two locks is saved again next time, which does no harm.
         let plans = self.0.engine.plans.read();
-        let entry = |holder: Holder| {
-            let plan = plans.get(holder.0, &holder.1, &holder.2).map(CompactString::from);
-            (holder, plan)
+        let entry = |assignment: AssignmentKey| {
+            let plan = plans.get(assignment.0, &assignment.1, &assignment.2).map(CompactString::from);
+            (assignment, plan)
         };
-        let snapshot = if snapshot { plans.holders().map(entry).collect() } else { Vec::new() };
+        let snapshot = if snapshot { plans.assignments().map(entry).collect() } else { Vec::new() };
         Some(SaveBatch { changes: changed.into_iter().map(entry).collect(), snapshot })
     }
 

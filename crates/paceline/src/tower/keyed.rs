@@ -100,7 +100,7 @@ where
         let mut inner = self.take_ready();
         Box::pin(async move {
             let verdict = match key {
-                Some(key) => limiter.check(key.as_ref()).await.map_err(|_| Problem::counters_away()),
+                Some(key) => limiter.check(key.as_ref()).await.map_err(|_| Problem::store_unavailable()),
                 None => Err(missing_key_problem()),
             };
             LimitFuture::new(verdict, head, |head| inner.call(Request::from_parts(head, body))).await

@@ -144,11 +144,11 @@ impl<B: http_body::Body<Data = Bytes> + Unpin> RequestView for IncomingRequest<'
     }
 
     async fn read_body(&mut self) -> Result<(), Problem<'static>> {
-        self.body.read_up_to(self.layer.state.policy.server.max_body).await.map_err(|_| Problem::cut_short())
+        self.body.read_up_to(self.layer.state.policy.server.max_body).await.map_err(|_| Problem::incomplete_body())
     }
 
     fn body(&self) -> Option<&[u8]> {
-        self.body.whole().map(|bytes| &bytes[..])
+        self.body.as_bytes().map(|bytes| &bytes[..])
     }
 
     async fn call_lookup(&mut self, call: Request<Bytes>, timeout: Span) -> Result<Response<Bytes>, String> {

@@ -142,7 +142,7 @@ async fn what_is_admitted_during_a_resync_is_resynced_too() {
         limiter: SharedLimiter,
         pacer: Pacer,
     }
-    struct Taken {
+    struct TakeResult {
         by_limiter: bool,
         by_pacer: bool,
     }
@@ -157,7 +157,7 @@ async fn what_is_admitted_during_a_resync_is_resynced_too() {
         let key = key.to_string();
         let by_limiter = admitted(&node.limiter, &key, 1).await == 1;
         let by_pacer = node.pacer.turn(key.as_str()).await.is_ok();
-        Taken { by_limiter, by_pacer }
+        TakeResult { by_limiter, by_pacer }
     };
     let store = connect_with_latency(&redis).await;
     let one = node_on(&store);

@@ -15,7 +15,7 @@ pub(super) fn auth(root: Field, env: &dyn Fn(&str) -> Option<String>) -> Auth {
             Some((method.to_ascii_uppercase().parse().ok()?, path.trim().parse().ok()?))
         })
     });
-    let lookup = get("lookup").and_then(|field| field.parsed(Upstream::URL_FORM, Upstream::parse_url));
+    let lookup = get("lookup").and_then(|field| field.parsed(Upstream::URL_SYNTAX, Upstream::parse_url));
     if let Some(accounts) = root.get("accounts")
         && lookup.is_some()
     {

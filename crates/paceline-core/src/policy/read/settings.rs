@@ -60,7 +60,7 @@ pub(super) fn upstream(root: Field) -> Upstream {
         "max_in_flight", "max_held", "max_held_bytes", "max_wait", "max_attempts", "max_pause", "halt_on",
         "error_fields", "idempotency",
     ]);
-    let url = |field: Field| field.parsed(Upstream::URL_FORM, Upstream::parse_url);
+    let url = |field: Field| field.parsed(Upstream::URL_SYNTAX, Upstream::parse_url);
     let idempotency = [("paceline", false), ("upstream", true)];
     Upstream {
         url: get("url").and_then(url),

@@ -154,7 +154,7 @@ impl Gates {
     }
 
     /// Appends the charges that [`Gates::charge`] has just made to `charges`, labelled with `part`.
-    pub fn note_charges(&self, part: usize, now: Mono, charges: &mut Charges) {
+    pub fn record_charges(&self, part: usize, now: Mono, charges: &mut Charges) {
         for gate in self.gates.iter().filter(|gate| !gate.is_sliding()) {
             charges.extend(gate.counter.last_charge(part, &gate.limit, now));
         }

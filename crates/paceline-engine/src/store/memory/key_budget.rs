@@ -1,12 +1,12 @@
 //! Admission control for new keys, which bounds the table's memory.
 //!
 //! Evicting a live key would reset its limits, so a full table refuses new keys instead. The budget counts the keys of
-//! each owner, so that the owners with the most keys are refused first. [`has_room`] has the rule.
+//! each owner, so that the owners with the most keys are refused first. [`fits_key_budget`] has the rule.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use paceline_core::claim::{Owner, has_room};
+use paceline_core::claim::{Owner, fits_key_budget};
 
 /// The number of per-owner counts. Owners that hash to the same slot share one count, which is rare at this size.
 const SLOTS: usize = 1 << 14;
@@ -32,7 +32,12 @@ impl KeyBudget {
     }
 
     pub fn has_room(&self, owner: Owner, keys: usize) -> bool {
-        has_room(self.max.load(Relaxed), self.total.load(Relaxed), self.count_of(owner).load(Relaxed) as usize, keys)
+        fits_key_budget(
+            self.max.load(Relaxed),
+            self.total.load(Relaxed),
+            self.count_of(owner).load(Relaxed) as usize,
+            keys,
+        )
     }
 
     /// Counts `keys` new keys if there is room, and returns whether they may be inserted. An unproven owner's always

@@ -23,7 +23,7 @@ use paceline_core::limit::{Charge, Charges, Usage};
 use paceline_core::policy::{Policy, Refills};
 use paceline_core::time::Now;
 use parking_lot::{Mutex, MutexGuard, RwLock};
-pub use persistence::Saved;
+pub use persistence::SavedKey;
 #[cfg(feature = "redis")]
 pub(crate) use replica::{KeyCapacity, KeyUsage};
 use shard::{Entry, Shard};
@@ -35,11 +35,11 @@ use crate::Clock;
 /// about a millisecond.
 pub const SHARDS: usize = 256;
 
-/// The number of keys after which one [`Memory::sweep`] starts no further shard.
+/// The number of keys after which one [`CounterTable::sweep`] starts no further shard.
 const SWEEP_BUDGET: usize = 400_000;
 
 /// The sharded table of counters.
-pub struct Memory {
+pub struct CounterTable {
     shards: Box<[PaddedShard; SHARDS]>,
     hasher: KeyHasher,
     key_budget: KeyBudget,
@@ -75,7 +75,7 @@ fn shard_of(hash: u64) -> usize {
     (hash >> 40) as usize % SHARDS
 }
 
-impl Memory {
+impl CounterTable {
     pub(super) fn new(max_keys: usize, clock: Clock) -> Arc<Self> {
         let shards = Box::new(std::array::from_fn(|_| PaddedShard::default()));
         let memory = Arc::new(Self {
@@ -184,7 +184,7 @@ impl Memory {
         } else if !new.is_empty() && !self.key_budget.try_add(owner, new.len()) {
             // A shadow quota never refuses a claim, so without room its new keys go uncounted.
             if new.iter().any(|(index, _)| !parts[*index].limit_set.shadow) {
-                return Decision::no_room();
+                return Decision::key_budget_exceeded();
             }
             new.clear();
         }
@@ -244,7 +244,7 @@ impl Memory {
     }
 
     /// Protects a claim's counters from eviction, now that the upstream has accepted the claim's credential.
-    pub fn vouch(&self, claim: &Claim) {
+    pub fn protect_counters(&self, claim: &Claim) {
         let owner = Owner { proven: true, ..claim.owner };
         for part in &claim.parts {
             self.with_entry(part.limit_set.id, &part.key, |shard, position| {
@@ -319,7 +319,7 @@ impl<'p> CheckedClaim<'p, '_> {
         if self.decision.charges(index) {
             let full_at = self.decision.charge(part, &mut entry.usage, self.now.mono);
             if let Some(charges) = &mut self.charges {
-                entry.usage.note_charges(index, &part.limit_set.limits, self.now.mono, charges);
+                entry.usage.record_charges(index, &part.limit_set.limits, self.now.mono, charges);
             }
             let is_unproven = !entry.owner.proven;
             shard.mark_changed(position, full_at);

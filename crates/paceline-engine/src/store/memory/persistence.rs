@@ -9,11 +9,11 @@ use paceline_core::limit::Counter;
 use paceline_core::time::{Mono, Now, Span};
 use serde::{Deserialize, Serialize};
 
-use super::{Entry, Memory};
+use super::{CounterTable, Entry};
 
 /// A change to one key. Its fields are part of the state file's format.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Saved {
+pub struct SavedKey {
     quota: QuotaId,
     key: CompactString,
     /// The owner's `slot` and `proven`.
@@ -24,7 +24,7 @@ pub struct Saved {
     counters: smallvec::SmallVec<[Counter; 2]>,
 }
 
-impl Saved {
+impl SavedKey {
     /// Describes `entry` for a journal that already has its sliding windows' charges before `since`.
     fn of(entry: &Entry, since: Mono) -> Self {
         Self {
@@ -38,22 +38,22 @@ impl Saved {
     }
 }
 
-impl Memory {
+impl CounterTable {
     /// Returns a shard's changes since the last call, and a snapshot of the shard that is empty unless `with_snapshot`
     /// is set. Both are taken under one lock. The first call turns the shard's dirty tracking on.
-    pub fn save(&self, shard: usize, with_snapshot: bool) -> (Vec<Saved>, Vec<Saved>) {
+    pub fn save(&self, shard: usize, with_snapshot: bool) -> (Vec<SavedKey>, Vec<SavedKey>) {
         let shard = &mut *self.shards[shard].0.lock();
         let mut changes = Vec::new();
         for position in shard.unsaved.replace(Vec::new()).unwrap_or_default() {
             if let Some(entry) = shard.entries.get_mut(position as usize).filter(|entry| entry.unsaved) {
-                changes.push(Saved::of(entry, shard.saved_at));
+                changes.push(SavedKey::of(entry, shard.saved_at));
                 entry.unsaved = false;
                 entry.replaces_saved = false;
             }
         }
         shard.saved_at = shard.latest;
         let snapshot = if with_snapshot {
-            shard.entries.iter().map(|entry| Saved::of(entry, Mono(0))).collect()
+            shard.entries.iter().map(|entry| SavedKey::of(entry, Mono(0))).collect()
         } else {
             Vec::new()
         };
@@ -61,7 +61,7 @@ impl Memory {
     }
 
     /// Replays a change that was saved at `then`. `setback` is how far the wall clock has been set back since.
-    pub fn restore(&self, saved: Saved, then: Now, setback: Span, now: Now) {
+    pub fn restore(&self, saved: SavedKey, then: Now, setback: Span, now: Now) {
         // Monotonic time has a new origin in each process, so saved times are translated by way of the wall clock.
         let offset = |clocks: Now| i128::from(clocks.wall.0) - i128::from(clocks.mono.0);
         let correction = offset(then) - offset(now) - i128::from(setback.0);

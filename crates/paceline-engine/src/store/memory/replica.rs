@@ -8,7 +8,7 @@ use paceline_core::claim::{Claim, Owner, Part, QuotaId};
 use paceline_core::limit::{Counter, Usage};
 use paceline_core::time::{Mono, Span};
 
-use super::{Entry, Memory};
+use super::{CounterTable, Entry};
 
 /// A snapshot of one key's usage.
 pub(crate) struct KeyUsage {
@@ -27,7 +27,7 @@ pub(crate) enum KeyCapacity {
     Exhausted,
 }
 
-impl Memory {
+impl CounterTable {
     /// Checks for room for a claim's new keys. The replica's bound on keys also bounds the keys in Redis.
     pub(crate) fn capacity_for(&self, claim: &Claim) -> KeyCapacity {
         let capacity = |Part { limit_set, key, .. }: &Part| {
@@ -73,7 +73,7 @@ impl Memory {
             }
         };
         shard.promote(position, owner, &self.key_budget);
-        shard.entries[position].usage.follow(stored, in_flight);
+        shard.entries[position].usage.sync_from_store(stored, in_flight);
         shard.latest = shard.latest.max(now);
         shard.mark_changed(position, now + full_in);
     }

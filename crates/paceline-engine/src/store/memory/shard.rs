@@ -10,7 +10,7 @@ use paceline_core::claim::{Owner, QuotaId};
 use paceline_core::limit::Usage;
 use paceline_core::time::{Mono, Span};
 
-use super::{KeyBudget, KeyHasher, Memory};
+use super::{CounterTable, KeyBudget, KeyHasher};
 
 /// The cap on the keys of unproven credentials in one shard. All shards together hold about 130,000, or 20 MB.
 const MAX_UNPROVEN: usize = 512;
@@ -119,7 +119,7 @@ impl Shard {
     fn evict_unproven(&mut self, hasher: &KeyHasher) {
         let count = self.entries.len();
         let mut positions = (0..count).map(|step| (self.next_victim + step) % count);
-        let is_evictable = |entry: &Entry| !entry.owner.proven && !entry.usage.is_busy();
+        let is_evictable = |entry: &Entry| !entry.owner.proven && !entry.usage.has_in_flight();
         if let Some(victim) = positions.find(|&position| is_evictable(&self.entries[position])) {
             self.next_victim = victim + 1;
             self.remove(victim, hasher);
@@ -146,14 +146,14 @@ impl Shard {
 
     /// Removes the entries whose counters are full again, and frees spare capacity. An entry stays while it has units
     /// in flight, or while the journal has yet to learn that its earlier records are void.
-    pub fn sweep(&mut self, now: Mono, Memory { hasher, key_budget, refills, .. }: &Memory) {
+    pub fn sweep(&mut self, now: Mono, CounterTable { hasher, key_budget, refills, .. }: &CounterTable) {
         self.latest = self.latest.max(now);
         let refills = refills.read();
         // The loop runs backwards, so that a removal moves only an entry that has already been checked.
         for position in (0..self.entries.len()).rev() {
             let entry = &self.entries[position];
             let has_refilled = || refills.full_at(entry.quota, entry.usage.counters(), entry.full_at()) <= now;
-            if entry.full_at() <= now && !entry.replaces_saved && !entry.usage.is_busy() && has_refilled() {
+            if entry.full_at() <= now && !entry.replaces_saved && !entry.usage.has_in_flight() && has_refilled() {
                 key_budget.remove(self.remove(position, hasher).owner);
             }
         }

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::Memory;
+use super::CounterTable;
 
 /// The registry of tables to sweep. The thread runs for as long as the registry is not empty.
-static TABLES: Mutex<Vec<Weak<Memory>>> = Mutex::new(Vec::new());
+static TABLES: Mutex<Vec<Weak<CounterTable>>> = Mutex::new(Vec::new());
 
 /// Adds a table to the registry, and starts the thread if it is not running.
-pub(super) fn register(table: &Arc<Memory>) {
+pub(super) fn register(table: &Arc<CounterTable>) {
     let mut tables = TABLES.lock();
     tables.push(Arc::downgrade(table));
     if tables.len() == 1 {
@@ -25,7 +25,7 @@ pub(super) fn register(table: &Arc<Memory>) {
 fn run() {
     loop {
         std::thread::sleep(Duration::from_secs(1));
-        let live: Vec<Arc<Memory>> = {
+        let live: Vec<Arc<CounterTable>> = {
             let mut tables = TABLES.lock();
             tables.retain(|table| table.strong_count() > 0);
             if tables.is_empty() {

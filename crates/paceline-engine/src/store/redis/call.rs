@@ -195,7 +195,7 @@ impl ScriptCall {
             }
             Counter::Sliding { seconds, ref log } if log.used() > 0 => {
                 let step_length = Span(period.0 / RESYNC_STEPS).max(Span::SECOND);
-                let steps = log.in_steps(step_length).map(|(at, used)| (clocks.to_store(at), used)).collect();
+                let steps = log.downsample(step_length).map(|(at, used)| (clocks.to_store(at), used)).collect();
                 let key_index = self.key_index(names.key(scope, KeyKind::Log { seconds }));
                 self.logs.push(RaiseLog { key_index, period, steps });
             }

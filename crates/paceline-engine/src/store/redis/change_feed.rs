@@ -7,7 +7,7 @@
 use std::sync::{Arc, LazyLock};
 
 use paceline_core::claim::KEY_SEPARATOR;
-use paceline_core::plans::{Holder, Plans, Source};
+use paceline_core::plans::{AssignmentKey, PlanSource, Plans};
 use paceline_core::time::Wall;
 use parking_lot::RwLock;
 use redis::{ErrorKind, FromRedisValue, ParsingError, RedisResult};
@@ -17,7 +17,7 @@ use tokio::sync::oneshot;
 use super::connection::{Connection, Script, with_timeout};
 use super::inbox::Job;
 use super::names::FORMAT;
-use super::{Store, StoreState, Unreachable};
+use super::{RedisStore, StoreState, Unreachable};
 
 static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("change_feed.lua")));
 
@@ -38,11 +38,11 @@ pub(super) struct Subscribers {
     resets: Vec<String>,
 }
 
-impl Store {
+impl RedisStore {
     /// Keeps `plans` in sync with the other nodes' plans.
     pub fn share_plans(&self, plans: &Arc<RwLock<Plans>>) {
-        // The first call of `unshared` turns the tracking of changes on.
-        plans.write().unshared();
+        // The first call of `unpublished` turns the tracking of changes on.
+        plans.write().unpublished();
         let mut subscribers = self.state().subscribers.lock();
         subscribers.plans = Some(plans.clone());
         subscribers.needs_merge = true;
@@ -82,12 +82,12 @@ fn subject(kind: &str, key: &str, value: &str) -> String {
 }
 
 /// The kind that stands for each source of plans in a subject.
-const SOURCES: [(&str, Source); 2] = [("operator", Source::Operator), ("upstream", Source::Upstream)];
+const SOURCES: [(&str, PlanSource); 2] = [("operator", PlanSource::Operator), ("upstream", PlanSource::Upstream)];
 
 /// Builds the entry for a holder's plan. An empty text means that the holder has no plan. Unless the entry `overrules`,
 /// the script writes it only if the subject has no entry yet.
-fn plan_entry(plans: &Plans, (source, key, value): &Holder, overrules: bool) -> Value {
-    let (kind, _) = SOURCES[usize::from(*source == Source::Upstream)];
+fn plan_entry(plans: &Plans, (source, key, value): &AssignmentKey, overrules: bool) -> Value {
+    let (kind, _) = SOURCES[usize::from(*source == PlanSource::Upstream)];
     let plan = plans.get(*source, key, value).unwrap_or_default();
     json!({ "subject": subject(kind, key, value), "text": plan, "overrules": overrules })
 }
@@ -122,7 +122,7 @@ pub(super) struct ChangeFeed {
     joined_at: Option<u64>,
     /// The holders of plans that this node had before it joined, or before Redis lost its data, and has yet to post.
     /// These plans do not overwrite the plans in Redis.
-    initial_plans: Vec<Holder>,
+    initial_plans: Vec<AssignmentKey>,
 }
 
 impl ChangeFeed {
@@ -146,14 +146,15 @@ impl ChangeFeed {
             }
             if needs_merge {
                 self.cursor = 0;
-                self.initial_plans = plans.read().holders().collect();
+                self.initial_plans = plans.read().assignments().collect();
             }
-            let changed: Vec<Holder> = plans.write().unshared().extract_if(|_| true).take(PAGE).collect();
+            let changed: Vec<AssignmentKey> = plans.write().unpublished().extract_if(|_| true).take(PAGE).collect();
             let initial_left = self.initial_plans.len().saturating_sub(PAGE);
             let entries: Vec<Value> = {
                 let plans = plans.read();
-                let changed = changed.iter().map(|holder| plan_entry(&plans, holder, true));
-                let initial = self.initial_plans[initial_left..].iter().map(|holder| plan_entry(&plans, holder, false));
+                let changed = changed.iter().map(|assignment| plan_entry(&plans, assignment, true));
+                let initial =
+                    self.initial_plans[initial_left..].iter().map(|assignment| plan_entry(&plans, assignment, false));
                 let resets =
                     resets.iter().map(|subject| json!({ "subject": subject, "text": node, "overrules": true }));
                 changed.chain(initial).chain(resets).collect()
@@ -167,7 +168,7 @@ impl ChangeFeed {
             let reply = with_timeout(state.settings.timeout, connection.run(&SCRIPT, &keys, &argument)).await;
             if reply.is_err() {
                 // The changed plans and the resets are posted again with the next exchange.
-                plans.write().unshared().extend(changed.iter().cloned());
+                plans.write().unpublished().extend(changed.iter().cloned());
                 state.subscribers.lock().resets.extend(resets);
             }
             let FeedPage { format, created_at, now, cursor, updates } = reply?;
@@ -180,7 +181,7 @@ impl ChangeFeed {
             self.initial_plans.truncate(initial_left);
             if self.created_at != 0 && self.created_at != created_at {
                 has_lost_data = true;
-                self.initial_plans = plans.read().holders().collect();
+                self.initial_plans = plans.read().assignments().collect();
             }
             self.created_at = created_at;
             self.cursor = cursor;
@@ -202,7 +203,7 @@ impl ChangeFeed {
         let [kind, key, value] = fields[..] else { return };
         if let Some(&(_, source)) = SOURCES.iter().find(|(name, _)| *name == kind) {
             let plan = Some(text.as_str()).filter(|plan| !plan.is_empty());
-            plans.write().follow(&(source, key.into(), value.into()), plan);
+            plans.write().apply_remote(&(source, key.into(), value.into()), plan);
         } else if text != node && revision.parse().ok() > self.joined_at {
             state.refusal_cache.clear();
             let Some(forget) = state.subscribers.lock().on_reset.clone() else { return };

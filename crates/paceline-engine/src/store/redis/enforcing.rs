@@ -20,9 +20,9 @@ use super::leases::Lease;
 use super::names::Scope;
 use super::owned_claim::OwnedClaim;
 use super::reply::ClaimResult;
-use super::{Store, StoreState, Unreachable};
+use super::{RedisStore, StoreState, Unreachable};
 use crate::store::memory::KeyCapacity;
-use crate::store::{Counters, OpenCharge, Permit, Receipt, Taken};
+use crate::store::{Counters, OpenCharge, Permit, Receipt, TakeResult};
 
 /// The delay before a claim that a concurrency limit refused is tried once more. A caller can get its response from one
 /// node and reach the next node before Redis hears that the caller's slot is free.
@@ -40,9 +40,9 @@ pub(super) struct ClaimOutcome {
 
 impl ClaimOutcome {
     /// Hands the permit and the receipt to the caller, which cancels the refund on drop.
-    fn into_taken<'p>(mut self, claim: &Claim<'p>) -> Taken<'p> {
+    fn into_taken<'p>(mut self, claim: &Claim<'p>) -> TakeResult<'p> {
         let decision = self.decision.attach(|part| claim.parts[part].limit_set);
-        Taken { decision, permit: self.permit.take(), receipt: self.receipt.take().unwrap_or_default() }
+        TakeResult { decision, permit: self.permit.take(), receipt: self.receipt.take().unwrap_or_default() }
     }
 }
 
@@ -54,11 +54,11 @@ impl Drop for ClaimOutcome {
     }
 }
 
-impl Store {
+impl RedisStore {
     /// Takes a claim, all or nothing. `counters` are this node's replica, and decide while the store is unreachable.
-    pub async fn take<'p>(&self, counters: &Counters, claim: &Claim<'p>) -> Result<Taken<'p>, Unreachable> {
+    pub async fn take<'p>(&self, counters: &Counters, claim: &Claim<'p>) -> Result<TakeResult<'p>, Unreachable> {
         if claim.parts.iter().all(|part| part.limit_set.limits.is_empty()) {
-            return Ok(Taken::default());
+            return Ok(TakeResult::default());
         }
         // A cost that exceeds a limit is refused whatever the usage, so Redis need not be asked.
         if claim.parts.iter().any(|part| part.can_never_fit() && !part.limit_set.shadow) {
@@ -68,12 +68,14 @@ impl Store {
         let mut owned = OwnedClaim::of(counters, claim);
         let limit_set_of = |part: usize| &**claim.parts[part].limit_set;
         if let Some(refusal) = state.refusal_cache.get(&owned, counters.clock().now().mono) {
-            return Ok(Taken { decision: refusal.attach(limit_set_of), ..Taken::default() });
+            return Ok(TakeResult { decision: refusal.attach(limit_set_of), ..TakeResult::default() });
         }
         match counters.capacity_for(claim) {
             KeyCapacity::Available => {}
             KeyCapacity::ByEvicting => owned.has_short_ttl = true,
-            KeyCapacity::Exhausted => return Ok(Taken { decision: Decision::no_room(), ..Taken::default() }),
+            KeyCapacity::Exhausted => {
+                return Ok(TakeResult { decision: Decision::key_budget_exceeded(), ..TakeResult::default() });
+            }
         }
 
         let submit = |owned| {
@@ -105,7 +107,7 @@ impl Store {
     }
 
     /// Lifts any short TTL from a claim's counters in Redis, now that the upstream has accepted the claim's credential.
-    pub(crate) fn vouch(&self, counters: &Counters, claim: &Claim) {
+    pub(crate) fn protect_counters(&self, counters: &Counters, claim: &Claim) {
         if !claim.parts.is_empty() {
             self.state().inbox.submit(Job::Refresh(OwnedClaim::of(counters, claim), oneshot::channel().0));
         }
@@ -113,7 +115,7 @@ impl Store {
 }
 
 /// Takes a claim from the replica during an outage, and records the claim for the resync.
-fn take_locally<'p>(state: &Arc<StoreState>, counters: &Counters, claim: &Claim<'p>) -> Taken<'p> {
+fn take_locally<'p>(state: &Arc<StoreState>, counters: &Counters, claim: &Claim<'p>) -> TakeResult<'p> {
     let mut taken = counters.take(claim);
     state.resync.lock().note_taken_locally(counters, claim);
     taken.permit = taken.permit.map(|permit| add_lease(permit, state, claim, &taken.decision));
@@ -169,7 +171,7 @@ pub(super) fn decide(
         for (index, (part, stored)) in claim.parts.iter().zip(&mut result.parts).enumerate() {
             if decision.charges(index) {
                 decision.charge(part, &mut stored.usage, now.mono);
-                stored.usage.note_charges(index, &part.limit_set.limits, now.mono, &mut charges);
+                stored.usage.record_charges(index, &part.limit_set.limits, now.mono, &mut charges);
                 units_charged[index] += u64::from(part.cost);
             }
         }

@@ -9,7 +9,7 @@
 
 use std::sync::Arc;
 
-use paceline_core::schedule::StoreSays;
+use paceline_core::schedule::StoreReply;
 use paceline_core::time::{Mono, Now, Span, Wall};
 
 use super::StoreState;
@@ -102,7 +102,7 @@ impl Denials {
     /// `one_turn` gives the refill time of a part's cost. The wall time of `at` is the store's.
     pub(super) fn note(
         &mut self,
-        verdicts: &mut [StoreSays],
+        verdicts: &mut [StoreReply],
         other_holds: impl Iterator<Item = Option<StoredHold>>,
         one_turn: impl Fn(usize) -> Span,
         at: Now,
@@ -112,8 +112,8 @@ impl Denials {
         let mut should_hold = true;
         self.longest_waits.resize(verdicts.len(), None);
         for ((verdict, hold), longest) in verdicts.iter_mut().zip(other_holds).zip(&mut self.longest_waits) {
-            verdict.is_taken |= hold.is_some();
-            if verdict.is_taken {
+            verdict.is_denied |= hold.is_some();
+            if verdict.is_denied {
                 *longest = Some(verdict.ask_at - now).max(*longest);
             }
             if let Some(hold) = hold {
@@ -124,7 +124,7 @@ impl Denials {
                 should_hold &= is_older;
             }
         }
-        let opens_at = |verdict: &StoreSays| verdict.ask_at.max(verdict.paused_until).max(now);
+        let opens_at = |verdict: &StoreReply| verdict.ask_at.max(verdict.paused_until).max(now);
         let retry_at = verdicts.iter().map(opens_at).fold(now, Mono::max);
         should_hold &= retry_at - first_at.mono >= STARVATION_THRESHOLD && retry_at <= self.deadline;
         if !should_hold {
@@ -151,8 +151,11 @@ mod tests {
     /// the parts to hold. Turns are 17 s apart.
     fn held_parts(denials: &mut Denials, at: u64, waits: [u64; 2]) -> Vec<usize> {
         let now = START + Span::millis(at);
-        let mut verdicts =
-            waits.map(|wait| StoreSays { is_taken: wait > 0, ask_at: now + Span::millis(wait), paused_until: Mono(0) });
+        let mut verdicts = waits.map(|wait| StoreReply {
+            is_denied: wait > 0,
+            ask_at: now + Span::millis(wait),
+            paused_until: Mono(0),
+        });
         let at = Now { mono: now, wall: Wall(now.0) };
         let holds = denials.note(&mut verdicts, [None; 2].into_iter(), |_| Span::secs(17), at);
         holds.into_iter().map(|(part, _)| part).collect()

@@ -13,13 +13,13 @@ use super::connection::with_timeout;
 use super::inbox::Job;
 use super::names::{self, ParsedKey, Scope};
 use super::owned_claim::OwnedClaim;
-use super::{Store, Unreachable};
+use super::{RedisStore, Unreachable};
 use crate::store::Counters;
 
 /// The timeout for a scan or a deletion. It is long, because a scan visits every key in Redis.
 const ADMIN_TIMEOUT: Duration = Duration::from_secs(60);
 
-impl Store {
+impl RedisStore {
     /// Returns the name and scope of each key that contains `value` and that `wanted` selects, apart from leases.
     async fn keys_with(
         &self,
@@ -58,7 +58,7 @@ impl Store {
     }
 
     /// Brings `counters` up to date with Redis for a claim's keys, and charges nothing.
-    pub fn look(&self, counters: &Counters, claim: &Claim) -> impl Future<Output = ()> + use<> {
+    pub fn refresh(&self, counters: &Counters, claim: &Claim) -> impl Future<Output = ()> + use<> {
         let (reply, done) = oneshot::channel();
         self.state().inbox.submit(Job::Refresh(OwnedClaim::of(counters, claim), reply));
         async { _ = done.await }

@@ -40,7 +40,7 @@ use names::KeyNames;
 use paceline_core::claim::is_name;
 use paceline_core::policy::CounterSettings;
 use paceline_core::time::Span;
-pub(crate) use pacing::Confirmed;
+pub(crate) use pacing::Confirmation;
 use parking_lot::Mutex;
 pub(crate) use shared_turn::SharedTurn;
 use tokio::runtime::Handle;
@@ -51,9 +51,9 @@ use crate::pacing::WeakTurns;
 
 /// A connection to the store. Clones share the connection, which closes when the last clone is dropped.
 #[derive(Clone)]
-pub struct Store(Arc<CloseOnDrop>);
+pub struct RedisStore(Arc<CloseOnDrop>);
 
-/// Stops the worker thread when the last [`Store`] is dropped. The worker and the leases hold the state too, so the
+/// Stops the worker thread when the last [`RedisStore`] is dropped. The worker and the leases hold the state too, so the
 /// state's own reference count cannot serve.
 struct CloseOnDrop(Arc<StoreState>);
 
@@ -88,7 +88,7 @@ impl StoreState {
     }
 }
 
-impl Store {
+impl RedisStore {
     /// Starts to set up a connection to `url`, which is `redis://[:PASSWORD@]HOST[:PORT][/DB]`, or `rediss://` for TLS.
     /// For a Cluster, the URL names any one node. Limiters share their counts if they use the same `name`.
     pub fn builder(url: impl Into<String>, name: impl Into<String>) -> StoreBuilder {
@@ -102,7 +102,7 @@ impl Store {
         }
     }
 
-    /// Returns whether `text` has the form that [`Store::builder`] takes.
+    /// Returns whether `text` has the form that [`RedisStore::builder`] takes.
     pub fn is_url(text: &str) -> bool {
         redis::Client::open(text).is_ok()
     }
@@ -118,7 +118,7 @@ impl Store {
     }
 
     /// Registers a pacer, so that its usage and pauses are resynced after each outage.
-    pub(crate) fn follow(&self, turns: WeakTurns) {
+    pub(crate) fn register_pacer(&self, turns: WeakTurns) {
         self.state().resync.lock().note_paced(turns);
     }
 
@@ -127,7 +127,7 @@ impl Store {
     }
 }
 
-/// Sets up a [`Store`].
+/// Sets up a [`RedisStore`].
 #[derive(Clone)]
 #[must_use]
 pub struct StoreBuilder {
@@ -162,7 +162,7 @@ impl StoreBuilder {
     }
 
     /// Connects, and starts the worker thread.
-    pub async fn connect(self) -> Result<Store, ConnectError> {
+    pub async fn connect(self) -> Result<RedisStore, ConnectError> {
         if !is_name(&self.name) {
             let message = "a store's name is a letter, then up to 63 letters, digits, `_` and `-`".into();
             return Err(ConnectError { kind: ConnectErrorKind::InvalidSettings, message, source: None });
@@ -174,7 +174,7 @@ impl StoreBuilder {
             runtime.block_on(async {
                 match batch_worker::BatchWorker::start(self).await {
                     Ok(batch_worker) => {
-                        _ = opened.send(Ok(Store(Arc::new(CloseOnDrop(batch_worker.state.clone())))));
+                        _ = opened.send(Ok(RedisStore(Arc::new(CloseOnDrop(batch_worker.state.clone())))));
                         batch_worker.run().await;
                     }
                     Err(error) => {

@@ -8,11 +8,11 @@ use std::iter::repeat;
 
 use paceline_core::claim::{Claim, Part};
 use paceline_core::limit::{Algorithm, Counter, Limit};
-use paceline_core::schedule::{SharedGates, StoreSays};
+use paceline_core::schedule::{SharedGates, StoreReply};
 use paceline_core::time::{Mono, Now, Span};
 use tokio::sync::oneshot;
 
-use super::Store;
+use super::RedisStore;
 use super::claim_shape::{ClaimShape, PartShape};
 use super::fairness::{Denials, RETRY_EVERY};
 use super::inbox::Job;
@@ -38,7 +38,7 @@ pub(super) struct TurnRequest {
 }
 
 /// The result of asking Redis to confirm a turn.
-pub(crate) enum Confirmed {
+pub(crate) enum Confirmation {
     /// The request may be sent now.
     Yes(SharedTurn),
     /// The turn must be given back. The scheduler now knows how long to wait.
@@ -54,9 +54,9 @@ struct GrantSnapshot {
     asked_at: Mono,
 }
 
-impl Store {
+impl RedisStore {
     /// Asks Redis to confirm a turn that the local scheduler has granted, and waits until the turn is due.
-    pub(crate) async fn confirm(&self, turn: &mut Turn, claim: &Claim<'_>, denials: &mut Denials) -> Confirmed {
+    pub(crate) async fn confirm(&self, turn: &mut Turn, claim: &Claim<'_>, denials: &mut Denials) -> Confirmation {
         let state = self.state().clone();
         let scopes: Vec<_> = claim.parts.iter().map(|part| Scope::of(part, true)).collect();
         let GrantSnapshot { gates, max_pause, asked_at } = turn.with(|scheduler, grant, now| GrantSnapshot {
@@ -69,11 +69,11 @@ impl Store {
         state.inbox.submit(Job::Turn(TurnRequest { shape: shape.clone(), scopes: scopes.clone(), reply }));
         let Ok((mut result, shared_turn)) = receiver.await else {
             // The store is unreachable. Empty verdicts let the scheduler's queues move again.
-            turn.with(|scheduler, grant, now| scheduler.hear(grant, repeat(StoreSays::default()), now));
+            turn.with(|scheduler, grant, now| scheduler.apply_store_reply(grant, repeat(StoreReply::default()), now));
             return if state.settings.deny_on_failure {
-                Confirmed::Unreachable
+                Confirmation::Unreachable
             } else {
-                Confirmed::Yes(SharedTurn::uncharged(&state, &shape, scopes))
+                Confirmation::Yes(SharedTurn::uncharged(&state, &shape, scopes))
             };
         };
 
@@ -84,7 +84,7 @@ impl Store {
                     scheduler.note_usage(grant, index, usage, now);
                 }
                 if let Some(StoredLearnedLimits { stamp, age, limits }) = learned {
-                    scheduler.follow(grant, index, (*stamp, *age, limits), now);
+                    scheduler.adopt_learned(grant, index, (*stamp, *age, limits), now);
                 }
             }
             let at = result.at;
@@ -99,7 +99,7 @@ impl Store {
                 retry_soon_if_estimated(verdict, part, now)
             });
             if is_admitted {
-                scheduler.hear(grant, verdicts, now);
+                scheduler.apply_store_reply(grant, verdicts, now);
                 return (at.mono - now.mono, Vec::new());
             }
             let mut verdicts: Vec<_> = verdicts.collect();
@@ -107,21 +107,21 @@ impl Store {
             let one_turn =
                 |part: usize| Span(shape.parts[part].unit_turn.0.saturating_mul(shape.parts[part].cost.into()));
             let to_hold = denials.note(&mut verdicts, other_holds, one_turn, Now { mono: now.mono, wall: at.wall });
-            scheduler.hear(grant, verdicts, now);
+            scheduler.apply_store_reply(grant, verdicts, now);
             (Span::ZERO, to_hold)
         });
         for (part, until) in to_hold {
             denials.hold(&state, &scopes[part], until, shape.parts[part].unit_turn);
         }
-        let Some(shared_turn) = shared_turn else { return Confirmed::NotYet };
+        let Some(shared_turn) = shared_turn else { return Confirmation::NotYet };
         if wait > Span::ZERO {
             state.sleep(wait).await;
             // The upstream may have paused a scope during the sleep. Dropping the shared turn then refunds it.
             if turn.with(|scheduler, grant, now| scheduler.is_paused(grant, now)) {
-                return Confirmed::NotYet;
+                return Confirmation::NotYet;
             }
         }
-        Confirmed::Yes(shared_turn)
+        Confirmation::Yes(shared_turn)
     }
 }
 
@@ -142,7 +142,7 @@ fn paced_shape(claim: &Claim, gates: Vec<SharedGates>, max_pause: Span) -> Claim
 }
 
 /// Caps the wait of a part whose cost is an estimate at [`ESTIMATE_RETRY_EVERY`].
-fn retry_soon_if_estimated(mut verdict: StoreSays, part: &Part, now: Now) -> StoreSays {
+fn retry_soon_if_estimated(mut verdict: StoreReply, part: &Part, now: Now) -> StoreReply {
     if part.is_estimate {
         verdict.ask_at = verdict.ask_at.min(now.mono + ESTIMATE_RETRY_EVERY);
     }
@@ -150,14 +150,14 @@ fn retry_soon_if_estimated(mut verdict: StoreSays, part: &Part, now: Now) -> Sto
 }
 
 /// Returns the verdict for one part of an admitted claim. `asking_at` is one round trip before the claim's turn.
-fn verdict_after_turn(stored: &PartResult, part: &PartShape, asking_at: Mono) -> StoreSays {
+fn verdict_after_turn(stored: &PartResult, part: &PartShape, asking_at: Mono) -> StoreReply {
     let gap = part.gap();
     let ask_at = if gap > Span::ZERO { asking_at + gap - LEAD } else { Mono(0) };
-    StoreSays { is_taken: false, ask_at, paused_until: stored.paused_until }
+    StoreReply { is_denied: false, ask_at, paused_until: stored.paused_until }
 }
 
 /// Returns the verdict for one part of a denied claim. The retry time has jitter, so that no node always asks second.
-fn verdict_after_denial(stored: &mut PartResult, part: &PartShape, at: Now, round_trip: Span) -> StoreSays {
+fn verdict_after_denial(stored: &mut PartResult, part: &PartShape, at: Now, round_trip: Span) -> StoreReply {
     let limits: Vec<_> = part.limits.iter().map(|&(limit, _)| limit).collect();
     stored.usage.advance(&limits, at);
     let blocks_until = |(limit, counter): (&Limit, &Counter)| match counter.wait(limit, part.cost, at.mono) {
@@ -167,8 +167,8 @@ fn verdict_after_denial(stored: &mut PartResult, part: &PartShape, at: Now, roun
     };
     let blocked_until = limits.iter().zip(stored.usage.counters()).filter_map(blocks_until).max();
     let lead = Span(fastrand::u64(LEAD.0..HORIZON.0 / 2)) + round_trip;
-    StoreSays {
-        is_taken: blocked_until.is_some() || stored.next_turn > at.mono + HORIZON,
+    StoreReply {
+        is_denied: blocked_until.is_some() || stored.next_turn > at.mono + HORIZON,
         ask_at: (stored.next_turn - lead).max(blocked_until.unwrap_or_default()),
         paused_until: stored.paused_until,
     }

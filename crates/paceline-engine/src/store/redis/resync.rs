@@ -7,7 +7,7 @@ use ahash::{HashMap, HashSet};
 use compact_str::CompactString;
 use paceline_core::claim::{Claim, Part, QuotaId};
 use paceline_core::limit::Limit;
-use paceline_core::schedule::Used;
+use paceline_core::schedule::ScopeUsage;
 
 use super::batch::Batch;
 use super::clock_pair::ClockPair;
@@ -91,7 +91,7 @@ impl ResyncState {
 }
 
 /// Builds a batch that raises the paced counters and the pauses in Redis to those in `used`.
-pub(super) fn paced_batch(used: Vec<Used>, names: &KeyNames, clocks: ClockPair) -> Batch {
+pub(super) fn paced_batch(used: Vec<ScopeUsage>, names: &KeyNames, clocks: ClockPair) -> Batch {
     let mut batch = Batch::default();
     for (limit_set, key, usage, paused_until) in used {
         let scope = Scope::of(&Part::new(&limit_set, key, 0), true);

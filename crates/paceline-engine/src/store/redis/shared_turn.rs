@@ -90,7 +90,7 @@ impl SharedTurn {
                 if paused_until > was_paused_until.max(now.mono) {
                     jobs.push(Job::Pause(scope.clone(), paused_until));
                 }
-                if learned.is_news_after(&learned_before) {
+                if learned.should_share_after(&learned_before) {
                     jobs.push(Job::ShareLearned(scope.clone(), learned));
                 }
             }

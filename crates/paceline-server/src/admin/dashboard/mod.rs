@@ -21,7 +21,7 @@ use utoipa::ToSchema;
 use super::error::JsonResult;
 use super::queue;
 use super::usage::{PauseReport, key_values};
-use crate::metrics::{Sample, Tight};
+use crate::metrics::{Sample, TightKey};
 use crate::node::Node;
 
 const SCRIPT: &str = include_str!("page.js");
@@ -100,7 +100,7 @@ pub(super) async fn overview(State(node): State<Arc<Node>>) -> JsonResult<Overvi
     let backlogs = queue::largest_backlogs(&node, ROWS).await?;
     let policy = node.policy.load();
     let now = node.engine.now().mono;
-    let describe = |Tight { limit_set, key, limit, used, refusals, at }: &Tight| TightCounter {
+    let describe = |TightKey { limit_set, key, limit, used, refusals, at }: &TightKey| TightCounter {
         quota: limit_set.name.to_string(),
         keys: key_values(&policy, limit_set.id, key),
         limit: limit.map(|index| limit_set.limits[index].to_string()),

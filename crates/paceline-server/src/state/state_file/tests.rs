@@ -23,18 +23,22 @@ fn open_at(path: &Path, seconds: u64) -> Result<CounterFile> {
 }
 
 #[derive(Debug, PartialEq)]
-struct Taken {
+struct TakeResult {
     is_admitted: bool,
     remaining: u32,
     wait: Span,
 }
 
 /// Asks for one unit of `limit` for `key`.
-fn take(file: &CounterFile, limit: Limit, key: &str) -> Taken {
+fn take(file: &CounterFile, limit: Limit, key: &str) -> TakeResult {
     let limit_set = &Arc::new(LimitSet::new("api", &["key"], vec![limit]).unwrap());
     let claim = Claim::single(Owner::named(key, true), Part::new(limit_set, key.into(), 1));
     let decision = file.state.take(&claim).decision;
-    Taken { is_admitted: !decision.refused, remaining: decision.limit_status.unwrap().remaining, wait: decision.wait }
+    TakeResult {
+        is_admitted: !decision.refused,
+        remaining: decision.limit_status.unwrap().remaining,
+        wait: decision.wait,
+    }
 }
 
 /// Saves one use of `limit` by the key `k`, and returns the bytes of the file.
@@ -120,7 +124,7 @@ fn setting_the_clock_back_while_stopped_grants_nothing() {
     let file = open_at(&path, NOON - 365 * 86_400 + 1_800).unwrap();
     file.state.clock().advance(Duration::from_secs(1_000));
     file.state.sweep();
-    assert_eq!(take(&file, hourly, "k"), Taken { is_admitted: false, remaining: 0, wait: Span::secs(800) });
+    assert_eq!(take(&file, hourly, "k"), TakeResult { is_admitted: false, remaining: 0, wait: Span::secs(800) });
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use paceline_core::policy::{Policy, Side};
 use paceline_engine::Clock;
-use paceline_engine::store::redis::Store;
+use paceline_engine::store::redis::RedisStore;
 use paceline_queue::store::postgres::{Postgres, Url};
 use paceline_queue::{Queue, Secret};
 
@@ -22,11 +22,11 @@ fn command(policy: &Policy) -> &'static str {
 }
 
 /// Connects to the Redis at `url`, with the policy's `[counters]` settings.
-pub(crate) async fn connect_counters(url: &str, policy: &Policy) -> Result<Store> {
+pub(crate) async fn connect_counters(url: &str, policy: &Policy) -> Result<RedisStore> {
     let settings = &policy.counters;
     let name = settings.name.as_deref().unwrap_or(command(policy));
     let mut builder =
-        Store::builder(url, name).timeout(settings.timeout.into()).deny_on_failure(settings.deny_on_failure);
+        RedisStore::builder(url, name).timeout(settings.timeout.into()).deny_on_failure(settings.deny_on_failure);
     if let Some(path) = &settings.ca_file {
         builder = builder.ca_file(path);
     }
@@ -35,18 +35,18 @@ pub(crate) async fn connect_counters(url: &str, policy: &Policy) -> Result<Store
 
 /// Makes the node count in `store`, and follow other nodes' resets and revoked credentials. Returns when the node has
 /// the other nodes' plans.
-pub(crate) async fn share_counters(node: &Arc<Node>, store: Store) -> Result<()> {
+pub(crate) async fn share_counters(node: &Arc<Node>, store: RedisStore) -> Result<()> {
     let weak = Arc::downgrade(node);
     store.on_reset(move |key, value| {
         let Some(node) = weak.upgrade() else { return };
-        if key == Store::PROOF {
-            node.engine.revoke_here(value);
+        if key == RedisStore::PROOF {
+            node.engine.revoke_locally(value);
             return;
         }
         let policy = node.policy.load_full();
         let Some(key) = policy.key(key) else { return };
         let subject = Subject::new(policy, key, value.into());
-        node.forget(&subject);
+        node.reset_subject(&subject);
         // This node may have deferred a message again before it heard of the reset.
         tokio::spawn(async move { node.release_messages(&subject).await });
     });
