@@ -14,7 +14,8 @@ static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline_engine::parse_policy
 libfuzzer_sys::fuzz_target!(|body: &[u8]| {
     let (head, ()) = http::Request::new(()).into_parts();
     let request_parts = RequestParts { head: &head, body: Some(body), account: &Account::anonymous(), peer: None };
-    let (Ok(request), Ok(json)) = (POLICY.classify(&POLICY.routes[0], request_parts), serde_json::from_slice::<Value>(body))
+    let (Ok(request), Ok(json)) =
+        (POLICY.classify(&POLICY.routes[0], request_parts), serde_json::from_slice::<Value>(body))
     else {
         return;
     };

@@ -3,14 +3,13 @@
 
 use std::sync::Arc;
 
-use paceline::Limit;
 use paceline_core::claim::{LimitSet, Part};
 use paceline_core::decision::Decision;
-use paceline_core::limit::{Usage, parse_span};
+use paceline_core::limit::{Limit, Usage, parse_span};
 use paceline_core::time::Now;
 
 libfuzzer_sys::fuzz_target!(|text: &str| {
-    if let Ok(span) = parse_span(text) {
+    if let Some(span) = parse_span(text) {
         assert!(!span.to_string().is_empty());
     }
     let Ok(bucket) = text.parse::<Limit>() else { return };
@@ -18,7 +17,7 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let period = bucket.period();
     for limit in [bucket, Limit::fixed_window(quantity, period), Limit::sliding_window(quantity, period)] {
         let Ok(limit_set) = LimitSet::new("api", &[], vec![limit]).map(Arc::new) else { continue };
-        let part = Part::new(&limit_set, "".into(), quantity);
+        let part = Part::new(&limit_set, "", quantity);
         let mut usage = Usage::default();
         let mut now = Now::at(1_800_000_000_000_000);
         for _ in 0..3 {

@@ -21,7 +21,7 @@ static POLICY: LazyLock<Policy> = LazyLock::new(|| paceline_engine::parse_policy
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(bytes).and_then(|()| file.rewind()).unwrap();
-    if let Ok(mut reader) = journal::Reader::open(file, 1) {
+    if let Ok(mut reader) = journal::JournalReader::open(file, 1) {
         while let Ok(Some(_)) = reader.next() {}
     }
 

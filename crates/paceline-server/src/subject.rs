@@ -84,7 +84,7 @@ impl Node {
     pub fn reset_subject(&self, subject: &Subject) {
         self.engine.counters.reset(|id, joined| subject.has(id, joined));
         // `paused` forgets the scopes that its argument selects. The list that it returns is not needed.
-        self.engine.turns.paused(|id, joined| subject.has(id, joined));
+        self.engine.turns.reset_scopes(|id, joined| subject.has(id, joined));
     }
 
     /// Ends the subject's pauses in the queue's store, and the waits of the messages that those pauses may have held.

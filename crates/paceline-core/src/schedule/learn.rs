@@ -22,8 +22,15 @@ use crate::time::{Mono, Now, Span};
 /// The most advertised limits kept for a scope, which is more than any real API has for one caller.
 const MAX_ADVERTISED: usize = 8;
 
-/// A paused scope: its quota, its key values, and the time left of its pause.
-pub type PausedScope = (Arc<LimitSet>, CompactString, Span);
+/// A scope that the upstream has paused.
+pub struct PausedScope {
+    /// The scope's quota.
+    pub limit_set: Arc<LimitSet>,
+    /// The scope's key values.
+    pub key: CompactString,
+    /// The time that is left of the pause.
+    pub time_left: Span,
+}
 
 /// How well a scope matches a rate-limit header. The fields are compared in order, so the first is the most important.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -131,29 +138,33 @@ impl<T> Scheduler<T> {
     }
 
     /// Lists the paused scopes in one `batch` of a scan, or returns `None` past the last batch.
-    ///
-    /// A scope for which `forget` returns true is reset and not listed: it loses its usage and all that it has learned.
-    pub fn paused(
-        &mut self,
-        batch: usize,
-        forget: impl Fn(QuotaId, &str) -> bool,
-        now: Now,
-    ) -> Option<Vec<PausedScope>> {
-        let mut paused = Vec::new();
-        for id in self.batch_ids(batch)? {
-            let Some(scope) = self.scopes.get_mut(id) else { continue };
-            let Some(limit_set) = &scope.limit_set else { continue };
+    pub fn paused(&self, batch: usize, now: Now) -> Option<Vec<PausedScope>> {
+        let if_paused = |scope: &Scope| {
+            let limit_set = scope.limit_set.as_ref()?;
             let time_left = scope.closed_until() - now.mono;
-            if forget(limit_set.id, &scope.key) {
+            (time_left > Span::ZERO).then(|| PausedScope {
+                limit_set: limit_set.clone(),
+                key: scope.key.clone(),
+                time_left,
+            })
+        };
+        Some(self.batch_ids(batch)?.filter_map(|id| if_paused(self.scopes.get(id)?)).collect())
+    }
+
+    /// Resets the scopes that `is_selected` picks in one `batch` of a scan: each loses its usage, its pause and all that
+    /// it has learned. Returns `false` past the last batch.
+    pub fn reset_scopes(&mut self, batch: usize, is_selected: impl Fn(QuotaId, &str) -> bool, now: Now) -> bool {
+        let Some(ids) = self.batch_ids(batch) else { return false };
+        for id in ids {
+            let Some(scope) = self.scopes.get_mut(id) else { continue };
+            if scope.limit_set.as_ref().is_some_and(|limit_set| is_selected(limit_set.id, &scope.key)) {
                 scope.reset(now);
                 self.dirty.add(id);
                 self.wake(id);
-            } else if time_left > Span::ZERO {
-                paused.push((limit_set.clone(), scope.key.clone(), time_left));
             }
         }
         self.advance(now);
-        Some(paused)
+        true
     }
 
     /// Returns the demand whose scope best matches a header. Among equal matches, the route's first quota wins.

@@ -268,8 +268,18 @@ impl<T> Scheduler<T> {
         self.timers.first().map(|&(at, _)| at)
     }
 
-    /// Returns the number of waiting requests, of requests in flight, and of scopes in memory.
-    pub fn load(&self) -> (usize, u64, usize) {
-        (self.waiters.len(), self.scopes[GLOBAL].in_flight, self.by_key.len())
+    /// Returns how much the scheduler holds.
+    pub fn load(&self) -> Load {
+        Load { waiting: self.waiters.len(), in_flight: self.scopes[GLOBAL].in_flight, scopes: self.by_key.len() }
     }
+}
+
+/// How much a scheduler holds.
+pub struct Load {
+    /// The requests that are waiting for a turn.
+    pub waiting: usize,
+    /// The requests that have a turn, and have not finished.
+    pub in_flight: u64,
+    /// The scopes in memory.
+    pub scopes: usize,
 }

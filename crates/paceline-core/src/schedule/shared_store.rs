@@ -53,9 +53,17 @@ pub(super) enum StoreAccess {
     HeadPending,
 }
 
-/// One scope's state for resyncing the store: its quota, its key values, this node's usage of each limit, and when the
-/// upstream lets its requests resume.
-pub type ScopeUsage = (Arc<LimitSet>, CompactString, Vec<(Limit, Counter)>, Mono);
+/// One scope's state, for resyncing the store after an outage.
+pub struct ScopeUsage {
+    /// The scope's quota.
+    pub limit_set: Arc<LimitSet>,
+    /// The scope's key values.
+    pub key: CompactString,
+    /// This node's usage of each limit.
+    pub usage: Vec<(Limit, Counter)>,
+    /// When the upstream lets the scope's requests resume.
+    pub paused_until: Mono,
+}
 
 /// A limit in the store's format, which is an array of the algorithm's name, the quantity, the burst and the seconds.
 type StoredLimit = (String, u32, u32, u32);
@@ -151,7 +159,12 @@ impl<T> Scheduler<T> {
             if !is_closed && usage.is_empty() {
                 return None;
             }
-            Some((scope.limit_set.clone()?, scope.key.clone(), usage, closed_until))
+            Some(ScopeUsage {
+                limit_set: scope.limit_set.clone()?,
+                key: scope.key.clone(),
+                usage,
+                paused_until: closed_until,
+            })
         };
         Some(self.batch_ids(batch)?.filter_map(|id| state_of(self.scopes.get(id)?)).collect())
     }

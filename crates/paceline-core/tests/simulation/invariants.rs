@@ -54,10 +54,10 @@ fn no_overrun_no_repeat_no_waiter_lost_and_no_permit_leaked() {
         world.random = random.fork();
         let world = world.run((0..CALLS).map(|_| random_call(&mut random)));
 
-        let (waiting, in_flight, scopes) = world.scheduler.load();
-        assert_eq!(waiting, 0, "seed {seed}: a waiter is left");
-        assert_eq!(in_flight, 0, "seed {seed}: a grant is left");
-        assert_eq!(scopes, 0, "seed {seed}: a scope is left");
+        let load = world.scheduler.load();
+        assert_eq!(load.waiting, 0, "seed {seed}: a waiter is left");
+        assert_eq!(load.in_flight, 0, "seed {seed}: a grant is left");
+        assert_eq!(load.scopes, 0, "seed {seed}: a scope is left");
         assert!(world.peak_in_flight <= max_in_flight.min(9), "seed {seed}: too many were in flight");
         assert!(
             peak_count(&world.sends(), SECOND) <= shared_rate as usize,

@@ -82,7 +82,7 @@ impl Node {
 
     /// Resets every scope, as an operator can.
     fn reset(&mut self) {
-        self.scheduler.paused(0, |_, _| true, self.now);
+        self.scheduler.reset_scopes(0, |_, _| true, self.now);
     }
 
     /// Saves what has changed, and returns the size in bytes of the new record.
@@ -130,7 +130,7 @@ fn a_restart_grants_nothing_under_any_limit_or_plan() {
                 assert_eq!(node.try_send(9), 0, "{limit} over {base}");
             }
             node.advance(Span::secs(2 * 86_400));
-            let (_, _, scopes) = node.scheduler.load();
+            let scopes = node.scheduler.load().scopes;
             assert_eq!(scopes, 0, "{limit} over {base}");
             assert_eq!(node.try_send(9), at_first, "{limit} over {base}");
         }

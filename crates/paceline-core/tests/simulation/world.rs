@@ -281,7 +281,7 @@ impl World {
         match turn {
             Ok(mut grant) => {
                 self.scheduler.depart(&mut grant, now);
-                let (_, in_flight, _) = self.scheduler.load();
+                let in_flight = self.scheduler.load().in_flight;
                 self.peak_in_flight = self.peak_in_flight.max(in_flight);
                 self.states[call].attempts.granted(now.mono);
                 self.states[call].grant = Some(grant);

@@ -100,10 +100,17 @@ impl Turns {
         self.0.with(act)
     }
 
-    /// Lists the paused scopes. A scope that `forget` selects is not listed, and loses its usage, its pause and its
-    /// learned limits. The lock is released between batches of scopes.
-    pub fn paused(&self, forget: impl Fn(QuotaId, &str) -> bool) -> Vec<PausedScope> {
-        (0..).map_while(|batch| self.with(|scheduler, now| scheduler.paused(batch, &forget, now))).flatten().collect()
+    /// Lists the paused scopes. The lock is released between batches of scopes.
+    pub fn paused(&self) -> Vec<PausedScope> {
+        (0..).map_while(|batch| self.with(|scheduler, now| scheduler.paused(batch, now))).flatten().collect()
+    }
+
+    /// Resets the scopes that `is_selected` picks: each loses its usage, its pause and its learned limits.
+    pub fn reset_scopes(&self, is_selected: impl Fn(QuotaId, &str) -> bool) {
+        let mut batch = 0;
+        while self.with(|scheduler, now| scheduler.reset_scopes(batch, &is_selected, now)) {
+            batch += 1;
+        }
     }
 
     pub(super) fn next_arrival(&self) -> u64 {

@@ -99,9 +99,9 @@ pub(super) struct PauseReport {
 }
 
 impl PauseReport {
-    pub fn new(policy: &Policy, (limit_set, key, left): &PausedScope) -> Self {
+    pub fn new(policy: &Policy, PausedScope { limit_set, key, time_left }: &PausedScope) -> Self {
         let keys = key_values(policy, limit_set.id, key);
-        Self { quota: limit_set.name.to_string(), keys, seconds: left.ceil_secs() }
+        Self { quota: limit_set.name.to_string(), keys, seconds: time_left.ceil_secs() }
     }
 }
 
@@ -210,8 +210,8 @@ fn report(node: &Node, subject: &Subject) -> UsageReport {
     let policy = &subject.policy;
     let now = node.engine.now();
     let counters = node.engine.counters.find(|id, joined| subject.has(id, joined), MAX_LISTED);
-    let pauses = node.engine.turns.paused(|_, _| false);
-    let pauses = pauses.iter().filter(|(limit_set, joined, _)| subject.has(limit_set.id, joined)).take(MAX_LISTED);
+    let pauses = node.engine.turns.paused();
+    let pauses = pauses.iter().filter(|paused| subject.has(paused.limit_set.id, &paused.key)).take(MAX_LISTED);
     let plans = node.engine.plans.read();
     let report_counter = |(id, joined, mut usage): (QuotaId, CompactString, Usage)| {
         let limit_set = subject.limit_set(id, &joined, &plans)?;

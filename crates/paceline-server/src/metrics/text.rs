@@ -109,12 +109,12 @@ pub(crate) async fn exposition(node: &Node) -> String {
     page.traffic("", "route", &totals.routes);
     page.traffic("sender_", "sender", &totals.senders);
 
-    let (waiting, in_flight, _) = node.engine.turns.with(|scheduler, _| scheduler.load());
+    let load = node.engine.turns.with(|scheduler, _| scheduler.load());
     page.gauge("connections", "Open client connections.", node.connections.load(Relaxed));
     page.gauge("keys", "Keys being counted.", node.engine.counters.keys());
-    page.gauge("waiting_requests", "Requests waiting for a turn.", waiting);
-    page.gauge("in_flight_requests", "Paced requests at the upstream.", in_flight);
-    page.gauge("paused_scopes", "Scopes that the upstream has paused.", node.engine.turns.paused(|_, _| false).len());
+    page.gauge("waiting_requests", "Requests waiting for a turn.", load.waiting);
+    page.gauge("in_flight_requests", "Paced requests at the upstream.", load.in_flight);
+    page.gauge("paused_scopes", "Scopes that the upstream has paused.", node.engine.turns.paused().len());
     page.gauge("policy_reload_failed", "1 if the last reload was refused.", u8::from(node.reload_failed.load(Relaxed)));
 
     let store = &node.queue.store;

@@ -93,7 +93,7 @@ impl ResyncState {
 /// Builds a batch that raises the paced counters and the pauses in Redis to those in `used`.
 pub(super) fn paced_batch(used: Vec<ScopeUsage>, names: &KeyNames, clocks: ClockPair) -> Batch {
     let mut batch = Batch::default();
-    for (limit_set, key, usage, paused_until) in used {
+    for ScopeUsage { limit_set, key, usage, paused_until } in used {
         let scope = Scope::of(&Part::new(&limit_set, key, 0), true);
         let call = batch.call_for(names, &scope);
         call.pause(names, &scope, clocks.to_store(paused_until));

@@ -109,9 +109,9 @@ pub(super) async fn overview(State(node): State<Arc<Node>>) -> JsonResult<Overvi
         shadow: limit_set.shadow,
         seconds_ago: (now - *at).0 / 1_000_000,
     };
-    let mut pauses = node.engine.turns.paused(|_, _| false);
-    pauses.sort_unstable_by_key(|(_, _, left)| Reverse(*left));
-    let (waiting, in_flight, _) = node.engine.turns.with(|scheduler, _| scheduler.load());
+    let mut pauses = node.engine.turns.paused();
+    pauses.sort_unstable_by_key(|paused| Reverse(paused.time_left));
+    let load = node.engine.turns.with(|scheduler, _| scheduler.load());
     let history = node.history.lock();
     Ok(Json(Overview {
         role: if policy.side == Side::Owner { "enforcing" } else { "pacing" },
@@ -120,8 +120,8 @@ pub(super) async fn overview(State(node): State<Arc<Node>>) -> JsonResult<Overvi
         keys: policy.keys.iter().map(|key| key.name.clone()).collect(),
         history: history.samples.iter().copied().collect(),
         total: history.total,
-        waiting,
-        in_flight,
+        waiting: load.waiting,
+        in_flight: load.in_flight,
         tightest: node.metrics.tightest(now).iter().take(ROWS).map(describe).collect(),
         pauses: pauses.iter().take(ROWS).map(|paused| PauseReport::new(&policy, paused)).collect(),
         queue: counts.by_state.into(),
