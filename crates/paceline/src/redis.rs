@@ -3,7 +3,7 @@
 //!
 //! ```no_run
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! use paceline::{Limiter, redis::RedisStore};
+//! use paceline::{Limiter, redis::Store};
 //!
 //! let store = Store::builder("redis://127.0.0.1:6379", "shop").connect().await?;
 //! let limiter = Limiter::builder().name("logins").limit("5/min".parse()?).build()?.shared(store);

@@ -99,11 +99,19 @@ impl Log {
         while self.charges.pop_front_if(|(_, total)| *total <= self.expired).is_some() {}
     }
 
-    /// Returns a log of the charges made at or after `since`.
+    /// Returns the segment of charges made at or after `since`, for [`Log::append`].
     pub(super) fn since(&self, since: Mono) -> Self {
         let first = self.charges.partition_point(|&(at, _)| at < since);
-        let expired = first.checked_sub(1).map_or(self.expired, |before| self.charges[before].1);
-        Self { charges: self.charges.range(first..).copied().collect(), expired }
+        let mut charges: VecDeque<_> = self.charges.range(first..).copied().collect();
+        if let Some(before) = first.checked_sub(1) {
+            return Self { charges, expired: self.charges[before].1 };
+        }
+        // A charge may have been amended and then expired since the last save, so the journal's running totals cannot be
+        // trusted to line up. Listing the expired units as one ancient charge makes this segment replace the whole log.
+        if self.expired > 0 {
+            charges.push_front((Mono(0), self.expired));
+        }
+        Self { charges, expired: 0 }
     }
 
     /// Returns whether any charge preceded the charges in this log.

@@ -84,7 +84,7 @@ fn charges_that_are_amended_between_saves_are_restored_as_amended() {
     let limits = vec![Limit::token_bucket(900, HOUR), Limit::fixed_window(900, HOUR), Limit::sliding_window(900, HOUR)];
     let limit_set = &Arc::new(LimitSet::new("api", &["key"], limits.clone()).unwrap());
     let claim = Claim::single(Owner::named("", true), Part::new(limit_set, "key".into(), 5));
-    for seed in 0..30 {
+    for seed in 0..200 {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("counters");
         let mut random = fastrand::Rng::with_seed(seed);
