@@ -18,7 +18,7 @@ use crate::store::{RESTORED, Result};
 /// The setting that lists the paused [`Selection`]s.
 const PAUSED: &str = "paused";
 /// The setting that lists each [`Succession`].
-const REKEYED: &str = "rekeyed";
+const SUCCESSIONS: &str = "rekeyed";
 /// The setting that maps each key's default account name to the name that the last policy gave that account.
 const ACCOUNT_NAMES: &str = "account_names";
 /// The setting behind [`Settings::unscoped_keys_until`]. Only the migration to format version 3 writes this setting.
@@ -31,7 +31,7 @@ pub struct Settings {
     /// Why the store may be older than what has been sent. While this is set everything is paused, until an operator
     /// resumes the whole queue.
     pub restored: Option<String>,
-    rekeyed: Vec<Succession>,
+    successions: Vec<Succession>,
     /// When the last idempotency key expires that was stored without the headers that identify its caller.
     pub unscoped_keys_until: Wall,
 }
@@ -50,7 +50,7 @@ impl Settings {
         Self {
             paused: from_json(stored.get(PAUSED)),
             restored: stored.get(RESTORED).cloned(),
-            rekeyed: from_json(stored.get(REKEYED)),
+            successions: from_json(stored.get(SUCCESSIONS)),
             unscoped_keys_until: from_json(stored.get(UNSCOPED_KEYS_UNTIL)),
         }
     }
@@ -66,16 +66,20 @@ impl Settings {
     }
 
     /// The accounts to which the messages of `account` have gone.
-    pub fn successors(&self, account: &str) -> Vec<CompactString> {
-        self.rekeyed.iter().filter(|earlier| earlier.from == account).map(|earlier| earlier.to.clone()).collect()
+    pub fn direct_successors(&self, account: &str) -> Vec<CompactString> {
+        self.successions
+            .iter()
+            .filter(|succession| succession.from == account)
+            .map(|succession| succession.to.clone())
+            .collect()
     }
 
     /// The accounts whose messages have gone to `account`, directly or by way of other accounts.
     pub fn predecessors(&self, account: &str, now: Wall) -> Vec<CompactString> {
         let mut found = Vec::new();
-        let mut to_visit = if self.rekeyed.is_empty() { Vec::new() } else { vec![account] };
+        let mut to_visit = if self.successions.is_empty() { Vec::new() } else { vec![account] };
         while let Some(successor) = to_visit.pop() {
-            for Succession { from, to, until } in &self.rekeyed {
+            for Succession { from, to, until } in &self.successions {
                 if to == successor && now < *until && from != account && !found.contains(from) {
                     found.push(from.clone());
                     to_visit.push(from);
@@ -119,8 +123,8 @@ impl Queue {
 
     /// Gives `to` the idempotency keys, the finished messages and the pauses of `from`.
     pub async fn record_succession(&self, from: &str, to: &str, now: Wall, until: Wall) -> Result<()> {
-        self.update(REKEYED, |all: &mut Vec<Succession>| {
-            all.retain(|earlier| now < earlier.until && !(earlier.from == from && earlier.to == to));
+        self.update(SUCCESSIONS, |all: &mut Vec<Succession>| {
+            all.retain(|succession| now < succession.until && !(succession.from == from && succession.to == to));
             all.push(Succession { from: from.into(), to: to.into(), until });
         })
         .await?;
@@ -139,14 +143,14 @@ impl Queue {
     pub async fn follow_renamed_accounts(&self, policy: &Policy, now: Wall) -> Result<()> {
         let stored = self.store.settings(&[ACCOUNT_NAMES]).await?.remove(ACCOUNT_NAMES);
         let old: BTreeMap<CompactString, CompactString> = from_json(stored.as_ref());
-        let new: BTreeMap<CompactString, CompactString> = policy.auth.given_names().collect();
+        let new: BTreeMap<CompactString, CompactString> = policy.auth.names_by_default_name().collect();
         if old == new {
             return Ok(());
         }
         let names_in_use: BTreeSet<&CompactString> = new.values().collect();
         let mut renamed = BTreeSet::new();
         for (default_name, old_name) in old.iter().filter(|(_, name)| !names_in_use.contains(name)) {
-            let new_name = if policy.auth.names_accounts() { new.get(default_name) } else { Some(default_name) };
+            let new_name = if policy.auth.has_named_accounts() { new.get(default_name) } else { Some(default_name) };
             renamed.extend(new_name.map(|new_name| (old_name, new_name)));
         }
         for (from, to) in renamed {
@@ -177,7 +181,7 @@ impl Queue {
     pub(crate) async fn read_settings(&self) -> Result<()> {
         // Without the lock, an earlier reading could replace a later reading.
         let _one_at_a_time = self.lane_status.settings_lock.lock().await;
-        let new = Settings::parse(&self.store.settings(&[PAUSED, RESTORED, REKEYED, UNSCOPED_KEYS_UNTIL]).await?);
+        let new = Settings::parse(&self.store.settings(&[PAUSED, RESTORED, SUCCESSIONS, UNSCOPED_KEYS_UNTIL]).await?);
         let mut known = self.lane_status.settings.write();
         if let Some(reason) = new.restored.as_ref().filter(|_| known.restored.is_none()) {
             tracing::error!("the queue is paused: {reason}. Cancel what must not go, then run `paceline queue resume`");

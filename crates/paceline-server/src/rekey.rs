@@ -36,12 +36,16 @@ impl Node {
         let totals = self.queue.rekey(&policy, replacement, self.engine.now().wall).await;
         let totals = totals.map_err(|error| RekeyError::Replacement(error.into()))?;
         tracing::info!(from = ?account, to = ?new_account, messages = totals.moved, "messages have a new credential");
-        let successors = self.queue.lane_status.settings.read().successors(account);
+        let direct_successors = self.queue.lane_status.settings.read().direct_successors(account);
         Ok(RekeyResult {
             moved: totals.moved,
             left: totals.left,
             checked: verification == Some(Verification::Accepted),
-            moved_before_to: successors.into_iter().filter(|other| *other != new_account).map(String::from).collect(),
+            moved_before_to: direct_successors
+                .into_iter()
+                .filter(|other| *other != new_account)
+                .map(String::from)
+                .collect(),
             account: new_account.into(),
         })
     }

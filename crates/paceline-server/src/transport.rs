@@ -48,8 +48,8 @@ impl drain::Transport for Transport {
         &self.node.engine
     }
 
-    fn ids_in(&self, reply: &[u8]) -> drain::ProviderIds {
-        provider::ids_in(reply)
+    fn ids_from_send_reply(&self, reply: &[u8]) -> drain::ProviderIds {
+        provider::ids_from_send_reply(reply)
     }
 
     fn attempted(&self, policy: &Arc<Policy>, retry_state: &RetryState, took: Duration) {

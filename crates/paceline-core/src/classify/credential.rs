@@ -99,13 +99,13 @@ impl Auth {
 
     /// Yields, for each key in `[accounts]`, the key's [`Auth::default_name`] and the name of its account in the
     /// policy.
-    pub fn given_names(&self) -> impl Iterator<Item = (CompactString, CompactString)> {
+    pub fn names_by_default_name(&self) -> impl Iterator<Item = (CompactString, CompactString)> {
         self.accounts.iter().map(|(digest, name)| (digest_name(digest), name.clone()))
     }
 
     /// Returns whether accounts come from `[accounts]` or `auth.lookup`, in which case having an account proves a
     /// credential.
-    pub fn names_accounts(&self) -> bool {
+    pub fn has_named_accounts(&self) -> bool {
         !self.accounts.is_empty() || self.lookup.is_some()
     }
 

@@ -257,7 +257,7 @@ impl<C: Transport> Drain<C> {
     async fn look_for_spares(&self, account: &AccountState) {
         let queue = self.transport.queue();
         let policy = self.transport.policy();
-        let Some(header) = policy.auth.header.as_ref().filter(|_| policy.auth.names_accounts()) else { return };
+        let Some(header) = policy.auth.header.as_ref().filter(|_| policy.auth.has_named_accounts()) else { return };
         let newest = queue.newest_headers(&account.name, State::Waiting, SAMPLE_SIZE).await.unwrap_or_default();
         for credential in newest.iter().filter_map(|headers| headers.get(header)) {
             queue.spares.offer(&account.name, credential);

@@ -50,7 +50,7 @@ impl<C: Transport> Drain<C> {
         let header = policy.auth.header_in(request.headers());
         let own_credential = header.and_then(|name| request.headers().get(name)).cloned();
         // An account that is identified by its key has no other credential.
-        let has_several_credentials = policy.auth.names_accounts() || lane.names.account == ANONYMOUS;
+        let has_several_credentials = policy.auth.has_named_accounts() || lane.names.account == ANONYMOUS;
         let credential_id = has_several_credentials
             .then(|| credential_id(policy, request.uri().query().map(str::as_bytes), request.headers()));
         let spare = credential_id.and_then(|credential_id| self.substitute(&lane.account, credential_id, message.seq));
@@ -101,7 +101,7 @@ impl<C: Transport> Drain<C> {
         let note = (state != State::Sent).then(cause);
         let reply = answer.ok().map(|response| (response.status().as_u16(), response.into_body()));
         let ProviderIds { message: provider_id, business } = match &reply {
-            Some((_, body)) if state == State::Sent => self.transport.ids_in(body),
+            Some((_, body)) if state == State::Sent => self.transport.ids_from_send_reply(body),
             _ => ProviderIds::default(),
         };
         let settlement = Settlement {

@@ -106,7 +106,7 @@ pub trait Transport: 'static {
     /// Returns the engine, which has the pacer, the plans and the proven credentials.
     fn engine(&self) -> &Engine;
     /// Reads the provider's ids from its reply to an accepted message.
-    fn ids_in(&self, reply: &[u8]) -> ProviderIds;
+    fn ids_from_send_reply(&self, reply: &[u8]) -> ProviderIds;
     /// Reports an attempt and its duration, for the metrics.
     fn attempted(&self, policy: &Arc<Policy>, retry_state: &RetryState, took: Duration);
     /// Makes the call `auth.verify` with the credential in `headers`. Returns `None` if the policy has no such call.

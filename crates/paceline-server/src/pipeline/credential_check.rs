@@ -18,7 +18,7 @@ impl Exchange<'_> {
         let worker = &self.connection_state.worker;
         let auth = &self.policy.auth;
         let engine = &worker.node.engine;
-        if account.is_anonymous() || !route.auth || auth.names_accounts() || engine.is_proven(&account.name) {
+        if account.is_anonymous() || !route.auth || auth.has_named_accounts() || engine.is_proven(&account.name) {
             return Ok(());
         }
         let verify = async {

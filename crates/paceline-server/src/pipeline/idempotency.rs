@@ -68,7 +68,7 @@ impl Exchange<'_> {
         let mut names = node.queue.lane_status.settings.read().predecessors(&account.name, node.engine.now().wall);
         // Messages may have been stored under the credential's default name, before the policy named the account.
         let auth = &self.policy.auth;
-        let header = auth.header.as_ref().filter(|_| auth.names_accounts() && !account.is_anonymous());
+        let header = auth.header.as_ref().filter(|_| auth.has_named_accounts() && !account.is_anonymous());
         if let Some(credential) = header.and_then(|name| self.head.headers.get(name)) {
             names.push(auth.default_name(credential));
         }

@@ -237,7 +237,7 @@ impl<'x> Exchange<'x> {
     /// Returns the request's credential, if the queue could use it as a spare for other messages of the same account.
     fn spare_credential(&self) -> Option<HeaderValue> {
         let auth = &self.policy.auth;
-        let header = auth.header.as_ref().filter(|_| auth.names_accounts() && self.policy.may_queue())?;
+        let header = auth.header.as_ref().filter(|_| auth.has_named_accounts() && self.policy.may_queue())?;
         self.head.headers.get(header).cloned()
     }
 

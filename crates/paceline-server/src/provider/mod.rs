@@ -11,7 +11,7 @@ use serde_json::Value;
 /// Extracts the ids of the message and of the sender's business from a provider's reply to a send.
 ///
 /// The message's id is the field `id`, or else the id of the first entry in Meta's `messages`.
-pub(crate) fn ids_in(reply: &[u8]) -> ProviderIds {
+pub(crate) fn ids_from_send_reply(reply: &[u8]) -> ProviderIds {
     let Some(fields) = Fields::of(reply) else { return ProviderIds::default() };
     let message = fields.text("id").or_else(|| meta_message_id(&fields));
     ProviderIds { message, business: fields.text(ycloud::BUSINESS_FIELD) }

@@ -91,7 +91,7 @@ impl MessageStore for Postgres {
     }
 
     async fn apply_webhook(&self, event: Event) -> Result<()> {
-        self.match_webhook(&event).await
+        self.apply_or_store_webhook(&event).await
     }
 
     async fn rekey(&self, rekey: Rekey, state: State, after: Seq) -> Result<RekeyBatch> {

@@ -9,7 +9,7 @@ use crate::reconcile::{Event, MAX_WITH_EXTERNAL_ID, Proof};
 use crate::store::{Filter, MessageStore, Result};
 
 impl Postgres {
-    pub(super) async fn match_webhook(&self, event: &Event) -> Result<()> {
+    pub(super) async fn apply_or_store_webhook(&self, event: &Event) -> Result<()> {
         let provider_id = Vec::from(event.provider_id.as_bytes());
         let external_id = Some(event.external_id.clone());
         let candidates = self.list(Filter { external_id, limit: MAX_WITH_EXTERNAL_ID, ..Filter::default() }).await?;
@@ -36,7 +36,7 @@ impl Postgres {
     pub(super) async fn retry_webhooks(&self) -> Result<()> {
         for row in self.query("SELECT event FROM paceline.events", values![]).await? {
             if let Ok(event) = serde_json::from_str(&rows::text::<String>(row.get(0))) {
-                self.match_webhook(&event).await?;
+                self.apply_or_store_webhook(&event).await?;
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use rusqlite::{Result, params};
 
 use super::idempotency::IdempotencyKeys;
 use super::index_flush::Alias;
-use super::lane_index::{LaneKey, UNORDERED};
+use super::lane_index::{EntryKey, UNORDERED};
 use super::pending_writes::OpKind;
 use super::read::OwnerBits;
 use super::sql::CachedQueries;
@@ -88,7 +88,7 @@ impl Tx {
         if let Some(alias) = alias {
             self.defer_alias(alias, seq)?;
         }
-        self.defer_lane_op(OpKind::Insert(*urgency), LaneKey { lane: lane_id, ord, seq })?;
+        self.defer_lane_op(OpKind::Insert(*urgency), EntryKey { lane: lane_id, ord, seq })?;
         if self.pending.needs_wakeup(lane_id, *urgency) {
             self.stats.queue_wakeup(lane_id, *urgency);
         }

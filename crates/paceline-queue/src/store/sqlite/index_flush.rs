@@ -9,7 +9,7 @@
 use paceline_core::time::Span;
 use rusqlite::Result;
 
-use super::lane_index::{LaneIndex, LaneKey};
+use super::lane_index::{EntryKey, LaneIndex};
 use super::pending_writes::{IndexOp, OpKind, Partition};
 use super::sql::CachedQueries;
 use super::{Tx, to_micros};
@@ -52,7 +52,7 @@ pub(super) struct BatchStart {
 impl Tx {
     /// Defers a write to the lane index. The latest sequence number must be that of the message or the row of `endings`
     /// from which recovery could rebuild the write.
-    pub fn defer_lane_op(&mut self, kind: OpKind, LaneKey { lane, ord, seq }: LaneKey) -> Result<()> {
+    pub fn defer_lane_op(&mut self, kind: OpKind, EntryKey { lane, ord, seq }: EntryKey) -> Result<()> {
         let op = IndexOp { kind, fingerprint: ord, seq, log_seq: self.stats.counters.last_seq };
         self.defer_op(Partition::Lane(lane), op)
     }
@@ -85,7 +85,7 @@ impl Tx {
                 // Removals go first, so that no new message is held behind a message that has finished.
                 ops.sort_by_key(|op| op.kind != OpKind::Remove);
                 for op in ops {
-                    let key = LaneKey { lane, ord: op.fingerprint, seq: op.seq };
+                    let key = EntryKey { lane, ord: op.fingerprint, seq: op.seq };
                     match op.kind {
                         OpKind::Insert(urgency) => LaneIndex(&self.db).insert(key, urgency)?,
                         _ => LaneIndex(&self.db).remove(key)?,

@@ -16,13 +16,13 @@ pub(super) const UNORDERED: i64 = 0;
 
 /// The primary key of a message's entry in the lane index.
 #[derive(Clone, Copy)]
-pub(super) struct LaneKey {
+pub(super) struct EntryKey {
     pub lane: i64,
     pub ord: i64,
     pub seq: Seq,
 }
 
-impl LaneKey {
+impl EntryKey {
     /// Reads a row that begins with the columns `lane, ord, seq`.
     pub fn read(row: &Row) -> Result<Self> {
         Ok(Self { lane: row.get(0)?, ord: row.get(1)?, seq: row.get(2)? })
@@ -38,7 +38,7 @@ pub(super) struct LaneIndex<'db>(pub &'db Connection);
 
 impl LaneIndex<'_> {
     /// Adds an entry, which is held if another entry has the same ordering key.
-    pub fn insert(&self, LaneKey { lane, ord, seq }: LaneKey, urgency: u8) -> Result<()> {
+    pub fn insert(&self, EntryKey { lane, ord, seq }: EntryKey, urgency: u8) -> Result<()> {
         let sql = "SELECT urgency FROM line WHERE lane = ? AND ord = ? ORDER BY seq DESC LIMIT 1";
         let urgency_ahead: Option<u8> =
             if ord == UNORDERED { None } else { self.0.query_opt(sql, (lane, ord), |row| row.get(0))? };
@@ -53,23 +53,23 @@ impl LaneIndex<'_> {
         Ok(())
     }
 
-    pub fn remove(&self, key: LaneKey) -> Result<()> {
+    pub fn remove(&self, key: EntryKey) -> Result<()> {
         self.0.execute_cached("DELETE FROM line WHERE lane = ? AND ord = ? AND seq = ?", key.params())?;
         Ok(())
     }
 
     /// Returns whether an entry is held, or `None` if the table has no such entry.
-    pub fn is_held(&self, key: LaneKey) -> Result<Option<bool>> {
+    pub fn is_held(&self, key: EntryKey) -> Result<Option<bool>> {
         self.0.query_opt("SELECT held FROM line WHERE lane = ? AND ord = ? AND seq = ?", key.params(), |row| row.get(0))
     }
 
-    pub fn release(&self, key: LaneKey) -> Result<()> {
+    pub fn release(&self, key: EntryKey) -> Result<()> {
         self.0.execute_cached("UPDATE line SET held = 0 WHERE lane = ? AND ord = ? AND seq = ?", key.params())?;
         Ok(())
     }
 
     /// Lets an entry go before the later entries with its ordering key, unless one of those is already `sending`.
-    pub fn move_ahead_of_later(&self, key: LaneKey) -> Result<()> {
+    pub fn move_ahead_of_later(&self, key: EntryKey) -> Result<()> {
         let sql = "UPDATE line SET held = 1, parked = 0
                    WHERE lane = ? AND ord = ? AND seq > ? AND NOT held AND seq NOT IN (SELECT seq FROM sending)";
         if key.ord != UNORDERED && self.0.execute_cached(sql, key.params())? > 0 {
@@ -79,13 +79,13 @@ impl LaneIndex<'_> {
     }
 
     /// Returns the number and the urgency of the first other message with the same ordering key.
-    pub fn next_in_order(&self, key: LaneKey) -> Result<Option<(Seq, u8)>> {
+    pub fn first_other_with_ordering_key(&self, key: EntryKey) -> Result<Option<(Seq, u8)>> {
         let sql = "SELECT seq, urgency FROM line WHERE lane = ? AND ord = ? AND seq <> ? ORDER BY seq LIMIT 1";
         if key.ord == UNORDERED { Ok(None) } else { self.0.query_opt(sql, key.params(), |row| row.try_into()) }
     }
 
     /// Defers and unparks an entry. Returns the entry's urgency, if the entry exists.
-    pub fn defer(&self, LaneKey { lane, ord, seq }: LaneKey, not_before: Wall) -> Result<Option<u8>> {
+    pub fn defer(&self, EntryKey { lane, ord, seq }: EntryKey, not_before: Wall) -> Result<Option<u8>> {
         let sql = "UPDATE line SET not_before = ?, parked = 0 WHERE lane = ? AND ord = ? AND seq = ? RETURNING urgency";
         self.0.query_opt(sql, (to_micros(not_before), lane, ord, seq), |row| row.get(0))
     }
@@ -96,7 +96,7 @@ impl LaneIndex<'_> {
         Ok(())
     }
 
-    pub fn park(&self, key: LaneKey) -> Result<()> {
+    pub fn park(&self, key: EntryKey) -> Result<()> {
         let sql = "UPDATE line SET parked = 1 WHERE lane = ? AND ord = ? AND seq = ? AND NOT held";
         self.0.execute_cached(sql, key.params())?;
         Ok(())
@@ -116,10 +116,10 @@ impl LaneIndex<'_> {
         Ok(self.0.query_opt(sql, [lane], |_| Ok(()))?.is_some())
     }
 
-    /// Reads a lane's front. It skips the messages that are `sending`, and the `finished` messages whose entries have
+    /// Reads a lane's front. It skips the messages that are `sending`, and the `pending_removals` messages whose entries have
     /// not been removed yet.
-    pub fn front(&self, lane: i64, limit: usize, now: Wall, finished: &[Seq]) -> Result<Front> {
-        let mut in_order = self.0.prepare_cached(
+    pub fn front(&self, lane: i64, limit: usize, now: Wall, pending_removals: &[Seq]) -> Result<Front> {
+        let mut by_urgency = self.0.prepare_cached(
             "SELECT seq, urgency FROM line INDEXED BY line_front
              WHERE lane = ? AND held = 0 AND parked = 0 AND not_before <= ? ORDER BY urgency, seq",
         )?;
@@ -129,10 +129,10 @@ impl LaneIndex<'_> {
         let read = |row: &Row| {
             let (seq, urgency) = row.try_into()?;
             let ready = |row: &Row| Ok(Ready { seq, urgency, attempts: row.get(0)?, routing: routing(row, 1)? });
-            if finished.contains(&seq) { Ok(None) } else { waiting.query_row([seq], ready).optional() }
+            if pending_removals.contains(&seq) { Ok(None) } else { waiting.query_row([seq], ready).optional() }
         };
         let mut ready = Vec::with_capacity(limit);
-        for message in in_order.query_map((lane, to_micros(now)), read)?.filter_map(Result::transpose).take(limit) {
+        for message in by_urgency.query_map((lane, to_micros(now)), read)?.filter_map(Result::transpose).take(limit) {
             ready.push(message?);
         }
         if ready.len() == limit {

@@ -9,7 +9,7 @@ use rusqlite::{Result, Row};
 
 use super::idempotency::IdempotencyKeys;
 use super::index_flush::Alias;
-use super::lane_index::{LaneIndex, LaneKey};
+use super::lane_index::{EntryKey, LaneIndex};
 use super::pending_writes::OpKind;
 use super::sql::{CachedQueries, lane};
 use super::stats::BacklogSize;
@@ -18,7 +18,7 @@ use crate::message::{Lane, Receipt, Seq, State};
 
 /// A message whose index writes may have been lost.
 struct UnflushedMessage {
-    key: LaneKey,
+    key: EntryKey,
     alias: Option<i64>,
     /// The message's urgency and lane, if the message is waiting and the lane index lacks it.
     missing_entry: Option<(u8, Lane)>,
@@ -33,7 +33,7 @@ impl UnflushedMessage {
     fn read(row: &Row) -> Result<Self> {
         let alias = row.get_ref(3)?.as_str_or_null()?.map(|id| Alias::External(id).fingerprint());
         let missing_entry = if row.get(8)? { Some((row.get(4)?, lane(row, 5)?)) } else { None };
-        Ok(Self { key: LaneKey::read(row)?, alias, missing_entry })
+        Ok(Self { key: EntryKey::read(row)?, alias, missing_entry })
     }
 }
 
@@ -53,7 +53,7 @@ impl Tx {
     fn remove_finished_entries(&self) -> Result<()> {
         let sql = "SELECT endings.lane, endings.ord, seq FROM endings LEFT JOIN messages USING (seq)
                    WHERE state IS NOT 0 ORDER BY 1";
-        for key in self.db.query_all(sql, [], LaneKey::read)? {
+        for key in self.db.query_all(sql, [], EntryKey::read)? {
             LaneIndex(&self.db).remove(key)?;
         }
         Ok(())

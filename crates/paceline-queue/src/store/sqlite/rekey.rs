@@ -6,7 +6,7 @@
 use rusqlite::{Result, Row};
 
 use super::Tx;
-use super::lane_index::LaneKey;
+use super::lane_index::EntryKey;
 use super::read::OwnerBits;
 use super::sql::{CachedQueries, lane};
 use crate::message::{Lane, Seq, State};
@@ -14,7 +14,7 @@ use crate::store::{Rekey, RekeyBatch, SWEEP_BATCH};
 
 /// A message of the account that is being rekeyed.
 struct Candidate {
-    key: LaneKey,
+    key: EntryKey,
     lane: Lane,
     sealed: Vec<u8>,
     body_bytes: i64,
@@ -28,7 +28,7 @@ impl Candidate {
 
     fn read(row: &Row) -> Result<Self> {
         Ok(Self {
-            key: LaneKey::read(row)?,
+            key: EntryKey::read(row)?,
             lane: lane(row, 3)?,
             sealed: row.get(6)?,
             body_bytes: row.get(7)?,

@@ -7,7 +7,7 @@ use paceline_core::time::Wall;
 use rusqlite::Result;
 
 use super::Tx;
-use super::lane_index::{LaneIndex, LaneKey, UNORDERED};
+use super::lane_index::{EntryKey, LaneIndex, UNORDERED};
 use super::pending_writes::{OpKind, Partition};
 use super::sql::CachedQueries;
 use crate::message::Seq;
@@ -37,7 +37,7 @@ impl Tx {
     }
 
     /// Returns whether a message in the backlog must wait for another message with its ordering key.
-    pub fn is_held(&mut self, key: LaneKey) -> Result<bool> {
+    pub fn is_held(&mut self, key: EntryKey) -> Result<bool> {
         if let Some(is_held) = LaneIndex(&self.db).is_held(key)? {
             return Ok(is_held);
         }
@@ -46,7 +46,7 @@ impl Tx {
     }
 
     /// Puts a retried message back in its lane, in its original place if that is still possible.
-    pub fn requeue(&mut self, key: LaneKey, urgency: u8) -> Result<()> {
+    pub fn requeue(&mut self, key: EntryKey, urgency: u8) -> Result<()> {
         self.flush(Partition::Lane(key.lane))?;
         LaneIndex(&self.db).insert(key, urgency)?;
         self.stats.queue_wakeup(key.lane, urgency);
@@ -55,20 +55,23 @@ impl Tx {
 
     /// Takes a finished message out of its lane, and releases the next message with its ordering key. The caller has
     /// just written the message's row of `endings`.
-    pub fn dequeue(&mut self, key: LaneKey, was_sending: bool) -> Result<()> {
+    pub fn dequeue(&mut self, key: EntryKey, was_sending: bool) -> Result<()> {
         let ops = self.pending.ops(Partition::Lane(key.lane));
         let may_have_pending_successor = key.ord != UNORDERED && ops.iter().any(|op| op.fingerprint == key.ord);
-        if was_sending && !may_have_pending_successor && LaneIndex(&self.db).next_in_order(key)?.is_none() {
+        if was_sending
+            && !may_have_pending_successor
+            && LaneIndex(&self.db).first_other_with_ordering_key(key)?.is_none()
+        {
             return self.defer_lane_op(OpKind::Remove, key);
         }
         self.flush(Partition::Lane(key.lane))?;
         let was_held = self.is_held(key)?;
         let index = LaneIndex(&self.db);
         index.remove(key)?;
-        if let Some((seq, urgency)) = index.next_in_order(key)?
+        if let Some((seq, urgency)) = index.first_other_with_ordering_key(key)?
             && !was_held
         {
-            index.release(LaneKey { seq, ..key })?;
+            index.release(EntryKey { seq, ..key })?;
             self.stats.queue_wakeup(key.lane, urgency);
         }
         Ok(())
@@ -101,9 +104,9 @@ impl Tx {
     }
 
     /// Returns the key of a message in the backlog, after flushing its lane so that its entry is in the table.
-    fn flushed_key(&mut self, seq: Seq) -> Result<Option<LaneKey>> {
+    fn flushed_key(&mut self, seq: Seq) -> Result<Option<EntryKey>> {
         let sql = "SELECT lane, ord, seq FROM messages WHERE seq = ? AND state = 0";
-        let key = self.db.query_opt(sql, [seq], LaneKey::read)?;
+        let key = self.db.query_opt(sql, [seq], EntryKey::read)?;
         if let Some(key) = key {
             self.flush(Partition::Lane(key.lane))?;
         }

@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use rusqlite::{Result, Row};
 
 use super::index_flush::Alias;
-use super::lane_index::LaneKey;
+use super::lane_index::EntryKey;
 use super::settings::SettingsTables;
 use super::sql::{CachedQueries, lane, state, wall};
 use super::stats::BacklogSize;
@@ -22,7 +22,7 @@ impl Tx {
                    WHERE seq = ? AND state = 0 AND seq NOT IN (SELECT seq FROM sending)";
         let read = |row: &Row| {
             let payload = Payload { sealed: row.get(4)?, body: row.get::<_, Vec<u8>>(5)?.into() };
-            Ok((LaneKey::read(row)?, wall(row, 3)?, payload))
+            Ok((EntryKey::read(row)?, wall(row, 3)?, payload))
         };
         let Some((key, expires, payload)) = self.db.query_opt(sql, [seq], read)? else { return Ok(None) };
         if self.is_held(key)? {
@@ -89,7 +89,7 @@ impl Tx {
         }
         // The size is read first, because it includes the headers that the update may erase.
         let (key, bytes) =
-            self.db.prepare_cached(&KEY_AND_SIZE)?.query_row([seq], |row| Ok((LaneKey::read(row)?, row.get(3)?)))?;
+            self.db.prepare_cached(&KEY_AND_SIZE)?.query_row([seq], |row| Ok((EntryKey::read(row)?, row.get(3)?)))?;
         let sql = if to.needs_headers() {
             "UPDATE messages SET state = ?, updated = ?, attempts = attempts + ? WHERE seq = ?"
         } else if self.space.is_short() {
