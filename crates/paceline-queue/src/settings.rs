@@ -1,7 +1,8 @@
 //! The settings that steer the whole queue: operators' pauses, the mark of a restored store, and renamed accounts.
 //!
 //! The store is the source of truth, so the settings outlast a restart and reach every node. Each node keeps a copy in
-//! memory. Changes are made by compare-and-swap, so that no node overwrites another node's change.
+//! memory, which the [drain](crate::drain) refreshes twice a second. Changes are made by compare-and-swap, so that no
+//! node overwrites another node's change.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,7 +20,8 @@ use crate::store::{RESTORED, Result};
 const PAUSED: &str = "paused";
 /// The setting that lists each [`Succession`].
 const SUCCESSIONS: &str = "rekeyed";
-/// The setting that maps each key's default account name to the name that the last policy gave that account.
+/// The setting that records which account each API key belonged to under the last policy. A key is represented by its
+/// default account name, as in `{"key_3f9a…": "acme"}`.
 const ACCOUNT_NAMES: &str = "account_names";
 /// The setting behind [`Settings::unscoped_keys_until`]. Only the migration to format version 3 writes this setting.
 const UNSCOPED_KEYS_UNTIL: &str = "unscoped_keys_until";
@@ -28,11 +30,12 @@ const UNSCOPED_KEYS_UNTIL: &str = "unscoped_keys_until";
 #[derive(Default)]
 pub struct Settings {
     paused: Vec<Selection>,
-    /// Why the store may be older than what has been sent. While this is set everything is paused, until an operator
-    /// resumes the whole queue.
+    /// Why the store seems to have been restored from a backup, in which case its waiting messages may have been sent
+    /// already. While this is set everything is paused, until an operator resumes the whole queue.
     pub restored: Option<String>,
     successions: Vec<Succession>,
-    /// When the last idempotency key expires that was stored without the headers that identify its caller.
+    /// Format version 2 stored idempotency keys without the headers that identify a caller. Until this time, when the
+    /// last of those keys expires, a key is also looked up in that form.
     pub unscoped_keys_until: Wall,
 }
 
@@ -55,17 +58,18 @@ impl Settings {
         }
     }
 
-    /// Every pause that is in force.
+    /// Every pause that is in force. The default selection covers all lanes.
     pub fn pauses(&self) -> Vec<Selection> {
         if self.restored.is_some() { vec![Selection::default()] } else { self.paused.clone() }
     }
 
-    /// Whether a single pause covers every lane that `account` and `sender` select.
+    /// Whether a single pause covers every lane that `account` and `sender` select, where `None` selects any value.
     pub fn is_paused(&self, account: Option<&str>, sender: Option<&str>) -> bool {
         self.restored.is_some() || self.paused.iter().any(|selection| selection.covers(account, sender))
     }
 
-    /// The accounts to which the messages of `account` have gone.
+    /// The accounts to which the messages of `account` have gone in one step. This is only a hint for an operator, so
+    /// a record that has expired is still listed.
     pub fn direct_successors(&self, account: &str) -> Vec<CompactString> {
         self.successions
             .iter()
@@ -77,6 +81,7 @@ impl Settings {
     /// The accounts whose messages have gone to `account`, directly or by way of other accounts.
     pub fn predecessors(&self, account: &str, now: Wall) -> Vec<CompactString> {
         let mut found = Vec::new();
+        // Every request with an idempotency key comes here, so the usual case allocates nothing.
         let mut to_visit = if self.successions.is_empty() { Vec::new() } else { vec![account] };
         while let Some(successor) = to_visit.pop() {
             for Succession { from, to, until } in &self.successions {
@@ -90,14 +95,17 @@ impl Settings {
     }
 }
 
-/// Parses a setting. A setting that is absent or malformed has its default value.
+/// Parses a setting, or returns its default value if it is absent. Only this module and the migrations write the JSON,
+/// and a store of a newer format is never opened, so the text is always valid.
 fn from_json<T: DeserializeOwned + Default>(text: Option<&String>) -> T {
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
 impl Queue {
-    /// Pauses the lanes in `selection`, or lifts every pause that `selection` covers. Both also cut short the wait for
-    /// a probe.
+    /// Pauses the lanes in `selection`, or lifts every pause that `selection` covers. A wider pause stays in force, and
+    /// only resuming all lanes clears [`Settings::restored`].
+    ///
+    /// The drain is woken, and so an open circuit breaker makes its next trial send at once.
     pub async fn set_paused(&self, selection: Selection, paused: bool) -> Result<()> {
         self.update(PAUSED, |all: &mut Vec<Selection>| {
             all.retain(|other| !selection.covers(other.account.as_deref(), other.sender.as_deref()));
@@ -108,6 +116,7 @@ impl Queue {
         .await?;
         if !paused && selection == Selection::default() {
             let restored = self.store.settings(&[RESTORED]).await?.remove(RESTORED);
+            // If the swap fails, the mark has just been cleared or set anew, and either is right.
             self.store.swap_setting(RESTORED, restored, None).await?;
         }
         self.read_settings().await?;
@@ -115,13 +124,14 @@ impl Queue {
         Ok(())
     }
 
-    /// Pauses everything, because an operator says that the store has been restored.
+    /// Pauses everything, because an operator has declared a restore with `--paused`. An earlier reason is kept.
     pub async fn mark_restored(&self) -> Result<()> {
         self.store.swap_setting(RESTORED, None, Some("paceline was started with --paused".into())).await?;
         self.read_settings().await
     }
 
-    /// Gives `to` the idempotency keys, the finished messages and the pauses of `from`.
+    /// Records that `to` succeeds `from`, and copies the pauses of `from`. No message is moved: look-ups of messages and
+    /// idempotency keys follow the record until `until`.
     pub async fn record_succession(&self, from: &str, to: &str, now: Wall, until: Wall) -> Result<()> {
         self.update(SUCCESSIONS, |all: &mut Vec<Succession>| {
             all.retain(|succession| now < succession.until && !(succession.from == from && succession.to == to));
@@ -149,14 +159,18 @@ impl Queue {
         }
         let names_in_use: BTreeSet<&CompactString> = new.values().collect();
         let mut renamed = BTreeSet::new();
+        // A name that is still in use has not been renamed, even if one of its keys has gone to another account.
         for (default_name, old_name) in old.iter().filter(|(_, name)| !names_in_use.contains(name)) {
+            // A key that was removed has no successor. If the policy names no accounts, each key has its default name.
             let new_name = if policy.auth.has_named_accounts() { new.get(default_name) } else { Some(default_name) };
-            renamed.extend(new_name.map(|new_name| (old_name, new_name)));
+            if let Some(new_name) = new_name {
+                renamed.insert((old_name, new_name));
+            }
         }
         for (from, to) in renamed {
             self.record_succession(from, to, now, now + policy.queue.ttl + policy.queue.retention).await?;
         }
-        // If the swap fails, another node has changed the names, and its policy is at least as recent as this policy.
+        // If the swap fails, another node has just recorded the names. The nodes share one policy, so its record stands.
         self.store.swap_setting(ACCOUNT_NAMES, stored, Some(serde_json::json!(new).to_string())).await?;
         Ok(())
     }
