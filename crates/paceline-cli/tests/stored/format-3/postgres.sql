@@ -134,7 +134,7 @@ BEGIN
     SELECT key, request, key_expires, base + ordinality FROM unnest(arrivals) WITH ORDINALITY
     WHERE key IS NOT NULL AND results[ordinality] = base + ordinality ON CONFLICT DO NOTHING;
     IF lanes IS NOT NULL THEN
-        -- Too urgent a word only makes a lane look at its front again.
+        -- Every lane gets the batch's highest urgency. Too high an urgency only makes a lane read its front again.
         PERFORM paceline.tell(owners, lanes, array_fill(urgency_of_all, ARRAY[cardinality(lanes)]));
     END IF;
     IF followers IS NOT NULL THEN
@@ -158,12 +158,12 @@ DECLARE
 BEGIN
     SELECT
         array_agg(CASE WHEN key IS NULL THEN base + ordinality ELSE coalesce((
-            SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN seq ELSE -1 END
+            SELECT CASE WHEN request = own.request AND seq IS NOT NULL THEN -seq ELSE -1 END
             FROM paceline.idempotency WHERE key = own.key
         ), base + ordinality) END)
     INTO results FROM unnest(arrivals) WITH ORDINALITY AS own;
 
-    -- Only for an account that may be full are the arrivals gone through one by one.
+    -- Messages are checked one by one only for an account that the whole batch would overfill.
     FOR tight IN
         SELECT account, coalesce(in_line, 0) AS messages, coalesce(bytes_in_line, 0) AS bytes
         FROM (
@@ -242,7 +242,7 @@ BEGIN
         RETURN own.state;
     END IF;
     IF targets[own.state + 1] = 0 THEN
-        -- A retried message goes before the later ones with its `ord`, unless one is on its way already.
+        -- A retried message goes before the later messages with its `ord`, unless one of those is already sending.
         SELECT seq, state = 0 AND seq > wanted AS yields INTO free FROM paceline.messages
         WHERE ord = own.ord AND state < 2 AND NOT held ORDER BY ord, seq LIMIT 1;
         UPDATE paceline.messages SET held = true WHERE seq = free.seq AND free.yields;
@@ -487,7 +487,7 @@ BEGIN
         RETURN false;
     END IF;
     INSERT INTO paceline.accounts VALUES (new_account, 0, false) ON CONFLICT DO NOTHING;
-    -- It leaves one line and joins the other as an expired message that is retried would.
+    -- The message leaves its old lane by expiring, and joins its new lane as a retried message would.
     IF own.state = 0 THEN
         PERFORM paceline.move_all(me, now, ARRAY[wanted], 4);
     END IF;
@@ -555,7 +555,7 @@ CREATE FUNCTION paceline.shorten_waits(ids bigint[], until bigint) RETURNS void
     LANGUAGE plpgsql
     AS $$
 DECLARE
-    -- Found before the lock is taken, because that reads the lanes' whole index.
+    -- The messages are found before the lock is taken, because the search reads each lane's whole index.
     deferred constant bigint[] := ARRAY(
         SELECT seq FROM unnest(ids) AS id, LATERAL (
             SELECT seq FROM paceline.messages WHERE lane = id AND state = 0 AND NOT held AND NOT parked AND not_before > until
@@ -618,7 +618,7 @@ BEGIN
     PERFORM paceline.move_all(me, now, due, 4);
     most := cardinality(due);
     FOR finished IN 2..5 LOOP
-        -- Only the oldest are looked at, so one that finished late keeps those behind it a little longer.
+        -- Only the oldest messages are examined, so messages that finished late may delay the deletion of newer ones.
         due := ARRAY(
             SELECT seq FROM (
                 SELECT seq, updated FROM paceline.messages WHERE (state, seq) >= (finished::smallint, 0) AND (state, seq) <= (finished::smallint, cutoff)
@@ -649,7 +649,7 @@ CREATE FUNCTION paceline.unpark(id bigint, batch integer) RETURNS boolean
 DECLARE
     seqs bigint[];
 BEGIN
-    -- Each lane calls this when it starts, and few have anything parked, so the lock is taken only then.
+    -- Each lane calls this when it starts, and few lanes have parked messages, so only those lanes take the lock.
     seqs := ARRAY(SELECT seq FROM paceline.messages WHERE lane = id AND parked ORDER BY lane, urgency, seq LIMIT batch);
     IF cardinality(seqs) = 0 THEN
         RETURN false;
@@ -704,7 +704,8 @@ BEGIN
     ELSIF node.round >= this_round THEN
         RETURN node.result;
     ELSIF node.expires < clock_timestamp() + lease / 2 THEN
-        -- It has been cut off. If that was the database's doing, the others need a moment to come back too.
+        -- This node has been cut off. If the database was the cause, the other nodes need a moment to come back too, so
+        -- this node waits before it reaps any of them.
         node.reaps_from := clock_timestamp() + lease / 2;
     END IF;
 
@@ -907,7 +908,7 @@ CREATE TABLE paceline.throttles (
 --
 
 COPY paceline.accounts (account, in_line, is_proven, bytes_in_line) FROM stdin;
-\\x6b65795f3837623034653538393631663961393964383533643430343661306235623739	1	t	489
+\\x6b65795f3837623034653538393631663961393964383533643430343661306235623739	1	t	490
 \.
 
 
@@ -916,7 +917,7 @@ COPY paceline.accounts (account, in_line, is_proven, bytes_in_line) FROM stdin;
 --
 
 COPY paceline.businesses (sender, business, updated) FROM stdin;
--2239253339564612982	\\x73616e64626f78	1799077595575422
+-2239253339564612982	\\x73616e64626f78	1799089964257462
 \.
 
 
@@ -948,8 +949,8 @@ COPY paceline.events (provider_id, event) FROM stdin;
 --
 
 COPY paceline.idempotency (key, request, expires, seq, node, token, answer) FROM stdin;
-\\xdc7587662cba6cf1cc4648d9c0b997639f66f4629290cdbade37fbf8cb3d6d6f	\\x238973244b14d5599c222f3dfee11eea5f248360a1720acd602d2a71e75aac19	8106277595563712	1799077595563791	\N	\N	\N
-\\x4007d0633f27ac467a082e8c50ef3b7e966ea11b2ca82efba465d6a1a0e53270	\\x7b03fb0a282d5f2ceff6550f346f34d6e08597de903b3453d3155aaa3cf9ef36	8106277596585598	1799077596585657	\N	\N	\N
+\\xdc7587662cba6cf1cc4648d9c0b997639f66f4629290cdbade37fbf8cb3d6d6f	\\x238973244b14d5599c222f3dfee11eea5f248360a1720acd602d2a71e75aac19	8106289964242994	1799089964243308	\N	\N	\N
+\\x4007d0633f27ac467a082e8c50ef3b7e966ea11b2ca82efba465d6a1a0e53270	\\x7b03fb0a282d5f2ceff6550f346f34d6e08597de903b3453d3155aaa3cf9ef36	8106289965269327	1799089965269619	\N	\N	\N
 \.
 
 
@@ -958,7 +959,7 @@ COPY paceline.idempotency (key, request, expires, seq, node, token, answer) FROM
 --
 
 COPY paceline.lanes (id, owner, in_line, account, route, sender) FROM stdin;
--774892010063529783	5385056894199289468	1	\\x6b65795f3837623034653538393631663961393964383533643430343661306235623739	\\x504f5354202f76322f77686174736170702f6d65737361676573	\\x2b3135353530313030303031
+-774892010063529783	107912681024244595	1	\\x6b65795f3837623034653538393631663961393964383533643430343661306235623739	\\x504f5354202f76322f77686174736170702f6d65737361676573	\\x2b3135353530313030303031
 \.
 
 
@@ -967,8 +968,8 @@ COPY paceline.lanes (id, owner, in_line, account, route, sender) FROM stdin;
 --
 
 COPY paceline.messages (seq, lane, updated, expires, not_before, ord, namesake, node, attempts, state, urgency, held, account, route, sender, external_id, routing, sealed, body, parked) FROM stdin;
-1799077595563791	-774892010063529783	1799077595576216	4952677595563713	1799077595575396	-8162097308822892712	6472892264159608546	5385056894199289468	1	2	5	f	\\x6b65795f3837623034653538393631663961393964383533643430343661306235623739	\\x504f5354202f76322f77686174736170702f6d65737361676573	\\x2b3135353530313030303031	\\x73656e74	\\x04504f5354152f76322f77686174736170702f6d65737361676573020673656e6465720c2b313535353031303030303109726563697069656e740c2b31353535303230303030310101	\N	\\x7b2266726f6d223a222b3135353530313030303031222c22746f223a222b3135353530323030303031222c2274797065223a2274657874222c2265787465726e616c4964223a2273656e74227d	f
-1799077596585657	-774892010063529783	1799077596585657	4952677596585598	0	-8162097308822892712	-5114020993650820926	\N	0	0	5	f	\\x6b65795f3837623034653538393631663961393964383533643430343661306235623739	\\x504f5354202f76322f77686174736170702f6d65737361676573	\\x2b3135353530313030303031	\\x77616974696e67	\\x04504f5354152f76322f77686174736170702f6d65737361676573020673656e6465720c2b313535353031303030303109726563697069656e740c2b31353535303230303030310101	\\x7a2d7fbfffec106b00b862112469b03f00000000000000000000000173ae52e6eaece6495f1a8727f956a555e7111f7373700f72a1cb3860fdef434fa27485b1642d42d4c10e25fef30352160429665d61aa484857e76a9f227376a183a58dc81c85638840d48eb2d568b8d4ae97537628eeba835558b71c0d86f3a68a05d19c836fc00cab046329cffcd5e373e130c1f2e3cba36ef54bbe46e254ac0a3b784061d94aa3b0aca6ec5ca2a614108ff46654eeff8eeffa3f8ef12d07103bc65eb105e9e5fe273f461aeb0264f6915d6e0c3d3cc729a66a40940de24593238abe83606d81f5359fe91395ff3cc229f5ad620256ffec9926fa5bd4216acd7e00fd66a97a5b4689468fcc054dc54e8d4839c0b6ce130c83b625dd138e01d27c24448be02a90cd5698a1c2ab9f7d192f43c2073e5f65264339c05f12fc19d860febecdb928e3e220c5a5b7e3d7486890819f26	\\x7b2266726f6d223a222b3135353530313030303031222c22746f223a222b3135353530323030303031222c2274797065223a2274657874222c2265787465726e616c4964223a2277616974696e67227d	f
+1799089964243308	-774892010063529783	1799089964258653	4952689964243004	1799089964257262	-8162097308822892712	6472892264159608546	107912681024244595	1	2	5	f	\\x6b65795f3837623034653538393631663961393964383533643430343661306235623739	\\x504f5354202f76322f77686174736170702f6d65737361676573	\\x2b3135353530313030303031	\\x73656e74	\\x04504f5354152f76322f77686174736170702f6d65737361676573020673656e6465720c2b313535353031303030303109726563697069656e740c2b3135353530323030303031010100	\N	\\x7b2266726f6d223a222b3135353530313030303031222c22746f223a222b3135353530323030303031222c2274797065223a2274657874222c2265787465726e616c4964223a2273656e74227d	f
+1799089965269619	-774892010063529783	1799089965269619	4952689965269338	0	-8162097308822892712	-5114020993650820926	\N	0	0	5	f	\\x6b65795f3837623034653538393631663961393964383533643430343661306235623739	\\x504f5354202f76322f77686174736170702f6d65737361676573	\\x2b3135353530313030303031	\\x77616974696e67	\\x04504f5354152f76322f77686174736170702f6d65737361676573020673656e6465720c2b313535353031303030303109726563697069656e740c2b3135353530323030303031010100	\\x67feefdfc33abf1ba2c4cee59733d3d20000000000000000000000014249e637378a12449ae61bb8a711c35f9124cf887f57164581eea94f2260f61a02e3f3a3ef29c5204bc092a13ea7702ab999ad6911af694d6c87f6d97ac02df4d7d5e8ca2b789e09d7444fb523d9bd10a5d3aa81d6480092e58848c2507a3645d1946dcb51fb39a26f8d311be1ca931dcf977acffd3bca8dc3710fdea09d6c5838baeb3ad932d151729f7c0c62ec9948a874a129ccfb04be91fcbad851ed9e4ca73a85c20332fcfa2f3a72868d6fb6ed95f1f4517247165b0811e35e3fe8e5a3669255c8b36b85ab2b1a107d06eaace6440a17cb2bbb52305a22cd3bfd5b92d1509e1b2f0653b6c57dbf6acc97d117d5d6ae9f3da6428f09c39fb984c60d9f97d76db10319d88717f9fea86000476fb5b176d34ff42b7ff37324b14ca585d6158de63082af55c96f4b3abbd2bef902b23c9f254b	\\x7b2266726f6d223a222b3135353530313030303031222c22746f223a222b3135353530323030303031222c2274797065223a2274657874222c2265787465726e616c4964223a2277616974696e67227d	f
 \.
 
 
@@ -977,7 +978,7 @@ COPY paceline.messages (seq, lane, updated, expires, not_before, ord, namesake, 
 --
 
 COPY paceline.meta (version, secret_check, fleet, last_seq) FROM stdin;
-3	\\x874c60dea1401b01ca13044b3f4e77bab1e3dcda01045d5830a762cf8cd4d2d5	paceline serve	1799077596585657
+3	\\x874c60dea1401b01ca13044b3f4e77bab1e3dcda01045d5830a762cf8cd4d2d5	paceline serve	1799089965269619
 \.
 
 
@@ -986,7 +987,7 @@ COPY paceline.meta (version, secret_check, fleet, last_seq) FROM stdin;
 --
 
 COPY paceline.nodes (id, is_alive, is_draining, expires, reaps_from, round, result, holds) FROM stdin;
-5385056894199289468	t	f	2027-01-04 15:46:36.597014+00	2027-01-04 15:46:37.076889+00	9	{1799077596585657}	{"halted":{},"outage":null,"parked":{},"stopped":{}}
+107912681024244595	t	f	2027-01-04 19:12:45.281938+00	2027-01-04 19:12:45.759552+00	9	{1799089965269619}	{"halted":{},"outage":null,"parked":{},"stopped":{},"throttled":{}}
 \.
 
 
@@ -995,7 +996,7 @@ COPY paceline.nodes (id, is_alive, is_draining, expires, reaps_from, round, resu
 --
 
 COPY paceline.receipts (seq, provider_id, note, status, reply) FROM stdin;
-1799077595563791	\\x3030303636343430363530316337306639343662616630656232646565353231	\N	200	\\x7b2263726561746554696d65223a22323032372d30312d30345431353a34363a33352e3537355a222c2265787465726e616c4964223a2273656e74222c2266726f6d223a222b3135353530313030303031222c226964223a223030303636343430363530316337306639343662616630656232646565353231222c22737461747573223a226163636570746564222c22746f223a222b3135353530323030303031222c2274797065223a2274657874222c22776162614964223a2273616e64626f78227d
+1799089964243308	\\x3030303636343433343633636439366366323766346136393563303339303830	\N	200	\\x7b2263726561746554696d65223a22323032372d30312d30345431393a31323a34342e3235365a222c2265787465726e616c4964223a2273656e74222c2266726f6d223a222b3135353530313030303031222c226964223a223030303636343433343633636439366366323766346136393563303339303830222c22737461747573223a226163636570746564222c22746f223a222b3135353530323030303031222c2274797065223a2274657874222c22776162614964223a2273616e64626f78227d
 \.
 
 
