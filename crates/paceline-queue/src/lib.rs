@@ -25,6 +25,7 @@ pub mod message;
 mod queue;
 pub mod reconcile;
 pub mod rekey;
+pub mod renames;
 mod seal;
 pub mod settings;
 pub mod store;

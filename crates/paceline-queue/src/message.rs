@@ -275,7 +275,7 @@ pub enum Change {
     Cancel,
     /// Cancels a message only if it is waiting, so that a failure which came meanwhile stays visible.
     Withdraw,
-    /// Cancels a failed message whose `Idempotency-Key` has come again, so that only the repeat can be sent.
+    /// Cancels a failed message that its caller is sending again, so that an operator's retry cannot send it too.
     Supersede,
     /// Declares that an unknown message was sent or has failed, with the provider's id if that is known.
     Resolve(State, Option<String>),
@@ -293,7 +293,7 @@ impl Change {
     pub const CANCELLED_NOTE: &str = "cancelled on request";
 
     /// The note of a message that [`Change::Supersede`] has cancelled.
-    pub const SUPERSEDED_NOTE: &str = "refused, and replaced by a later request with its Idempotency-Key";
+    pub const SUPERSEDED_NOTE: &str = "refused, and replaced by a later request";
 
     /// Returns what the change writes into the message's receipt, if anything.
     pub(crate) fn annotation(&self) -> Option<Annotation<'_>> {

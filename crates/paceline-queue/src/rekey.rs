@@ -112,20 +112,36 @@ impl Queue {
 
     /// Gives the new credential to every message of the account that may yet be sent.
     pub async fn rekey(&self, policy: &Policy, replacement: Replacement, now: Wall) -> Result<RekeyTotals> {
-        let from = replacement.from.clone();
-        let to = replacement.account.clone();
+        let Replacement { from, account: to, header, value } = replacement;
         if from != to {
             // The succession is recorded first, so that a repeated request under the new key finds its message whether
             // or not that message has moved yet.
-            self.record_succession(&from, &to, now, now + policy.queue.ttl + policy.queue.retention).await?;
+            let until = now + policy.queue.ttl + policy.queue.retention;
+            self.record_successions(&[(from.clone(), to.clone())].into(), now, until).await?;
         }
-        let secret = self.secret.clone();
-        let reseal = move |sealed: &[u8]| {
-            let Replacement { from, account, header, value } = &replacement;
-            let (query, mut headers) = secret.open_headers(from, sealed)?;
-            let previous = headers.insert(header, value.clone());
-            let is_done = previous.as_ref() == Some(value) && from == account;
-            (!is_done).then(|| secret.seal_headers(account, query.as_deref(), &headers))
+        self.move_messages(from, to, Some((header, value))).await
+    }
+
+    /// Moves the messages that may yet be sent from one account to another, and sets their `credential` if one is given.
+    /// The headers are sealed anew in either case, because the seal is bound to the account's name.
+    pub(crate) async fn move_messages(
+        &self,
+        from: CompactString,
+        to: CompactString,
+        credential: Option<(HeaderName, HeaderValue)>,
+    ) -> Result<RekeyTotals> {
+        let reseal = {
+            let secret = self.secret.clone();
+            let from = from.clone();
+            let to = to.clone();
+            move |sealed: &[u8]| {
+                let (query, mut headers) = secret.open_headers(&from, sealed)?;
+                let mut has_changed = from != to;
+                if let Some((header, value)) = &credential {
+                    has_changed |= headers.insert(header, value.clone()).as_ref() != Some(value);
+                }
+                has_changed.then(|| secret.seal_headers(&to, query.as_deref(), &headers))
+            }
         };
         let rekey = Rekey { from, to, reseal: Arc::new(reseal) };
 

@@ -7,7 +7,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use compact_str::CompactString;
-use paceline_core::policy::Policy;
 use paceline_core::time::Wall;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -20,9 +19,6 @@ use crate::store::{RESTORED, Result};
 const PAUSED: &str = "paused";
 /// The setting that lists each [`Succession`].
 const SUCCESSIONS: &str = "rekeyed";
-/// The setting that records which account each API key belonged to under the last policy. A key is represented by its
-/// default account name, as in `{"key_3f9a…": "acme"}`.
-const ACCOUNT_NAMES: &str = "account_names";
 /// The setting behind [`Settings::unscoped_keys_until`]. Only the migration to format version 3 writes this setting.
 const UNSCOPED_KEYS_UNTIL: &str = "unscoped_keys_until";
 
@@ -78,6 +74,11 @@ impl Settings {
             .collect()
     }
 
+    /// The accounts whose data has gone to another account, and may still be stored.
+    pub(crate) fn former_names(&self, now: Wall) -> impl Iterator<Item = &CompactString> {
+        self.successions.iter().filter(move |succession| now < succession.until).map(|succession| &succession.from)
+    }
+
     /// The accounts whose messages have gone to `account`, directly or by way of other accounts.
     pub fn predecessors(&self, account: &str, now: Wall) -> Vec<CompactString> {
         let mut found = Vec::new();
@@ -95,9 +96,9 @@ impl Settings {
     }
 }
 
-/// Parses a setting, or returns its default value if it is absent. Only this module and the migrations write the JSON,
+/// Parses a setting, or returns its default value if it is absent. Only this crate and its migrations write the JSON,
 /// and a store of a newer format is never opened, so the text is always valid.
-fn from_json<T: DeserializeOwned + Default>(text: Option<&String>) -> T {
+pub(crate) fn from_json<T: DeserializeOwned + Default>(text: Option<&String>) -> T {
     text.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default()
 }
 
@@ -130,49 +131,37 @@ impl Queue {
         self.read_settings().await
     }
 
-    /// Records that `to` succeeds `from`, and copies the pauses of `from`. No message is moved: look-ups of messages and
-    /// idempotency keys follow the record until `until`.
-    pub async fn record_succession(&self, from: &str, to: &str, now: Wall, until: Wall) -> Result<()> {
+    /// Records, for each pair, that the second account succeeds the first, and copies the first account's pauses. No
+    /// message is moved: look-ups of messages and idempotency keys follow the records until `until`.
+    pub(crate) async fn record_successions(
+        &self,
+        pairs: &BTreeSet<(CompactString, CompactString)>,
+        now: Wall,
+        until: Wall,
+    ) -> Result<()> {
         self.update(SUCCESSIONS, |all: &mut Vec<Succession>| {
-            all.retain(|succession| now < succession.until && !(succession.from == from && succession.to == to));
-            all.push(Succession { from: from.into(), to: to.into(), until });
+            all.retain(|old| now < old.until && !pairs.contains(&(old.from.clone(), old.to.clone())));
+            all.extend(pairs.iter().cloned().map(|(from, to)| Succession { from, to, until }));
         })
         .await?;
         self.update(PAUSED, |all: &mut Vec<Selection>| {
-            let own = all.iter().filter(|pause| pause.account.as_deref() == Some(from));
-            let inherited = own.map(|pause| Selection { account: Some(to.into()), sender: pause.sender.clone() });
-            let new: Vec<Selection> = inherited.filter(|pause| !all.contains(pause)).collect();
-            all.extend(new);
+            for (from, to) in pairs {
+                let own = all.iter().filter(|pause| pause.account.as_deref() == Some(from));
+                let inherited =
+                    own.map(|pause| Selection { account: Some(to.to_string()), sender: pause.sender.clone() });
+                let new: Vec<Selection> = inherited.filter(|pause| !all.contains(pause)).collect();
+                all.extend(new);
+            }
         })
         .await?;
         self.read_settings().await
     }
 
-    /// Lets each account that `policy` has renamed keep its idempotency keys, and see its messages. The names are
-    /// stored, so that it makes no difference whether the policy came with a reload or a restart.
-    pub async fn follow_renamed_accounts(&self, policy: &Policy, now: Wall) -> Result<()> {
-        let stored = self.store.settings(&[ACCOUNT_NAMES]).await?.remove(ACCOUNT_NAMES);
-        let old: BTreeMap<CompactString, CompactString> = from_json(stored.as_ref());
-        let new: BTreeMap<CompactString, CompactString> = policy.auth.names_by_default_name().collect();
-        if old == new {
-            return Ok(());
-        }
-        let names_in_use: BTreeSet<&CompactString> = new.values().collect();
-        let mut renamed = BTreeSet::new();
-        // A name that is still in use has not been renamed, even if one of its keys has gone to another account.
-        for (default_name, old_name) in old.iter().filter(|(_, name)| !names_in_use.contains(name)) {
-            // A key that was removed has no successor. If the policy names no accounts, each key has its default name.
-            let new_name = if policy.auth.has_named_accounts() { new.get(default_name) } else { Some(default_name) };
-            if let Some(new_name) = new_name {
-                renamed.insert((old_name, new_name));
-            }
-        }
-        for (from, to) in renamed {
-            self.record_succession(from, to, now, now + policy.queue.ttl + policy.queue.retention).await?;
-        }
-        // If the swap fails, another node has just recorded the names. The nodes share one policy, so its record stands.
-        self.store.swap_setting(ACCOUNT_NAMES, stored, Some(serde_json::json!(new).to_string())).await?;
-        Ok(())
+    /// Removes the pauses that name an account which no longer has any messages to send.
+    pub(crate) async fn drop_pauses_of(&self, account: &str) -> Result<()> {
+        self.update(PAUSED, |all: &mut Vec<Selection>| all.retain(|pause| pause.account.as_deref() != Some(account)))
+            .await?;
+        self.read_settings().await
     }
 
     /// Changes one setting by compare-and-swap, and tries again if another node has changed the setting meanwhile.

@@ -10,6 +10,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use paceline_core::policy::Policy;
+use paceline_queue::renames::RenameError;
 use paceline_queue::store::StoreError;
 
 use crate::node::Node;
@@ -20,24 +22,7 @@ impl Node {
     /// Reloads the policy, and logs the result. Returns the warnings, or the errors for which the old policy stays.
     pub async fn reload(self: &Arc<Self>) -> Result<Vec<String>, String> {
         let _one_at_a_time = self.reloading.lock().await;
-        let node = self.clone();
-        let old = self.policy.load_full();
-        // A large policy takes a while to parse, and this thread must keep serving the admin listener.
-        let mut reloaded = tokio::task::spawn_blocking(move || node.swap_policy())
-            .await
-            .unwrap_or_else(|error| Err(error.to_string()));
-        if let Ok(warnings) = &mut reloaded {
-            self.queue.lane_status.policy_changed();
-            let has_shorter_pauses = self.policy.load().upstream.max_pause < old.upstream.max_pause;
-            let shortened = if has_shorter_pauses { self.clamp_stored_pauses().await } else { Ok(()) };
-            // Each step runs even if an earlier step has failed.
-            let renamed = self.follow_renamed_accounts().await;
-            let lost_routes = self.check_lost_routes().await;
-            match shortened.and(renamed).and(lost_routes) {
-                Ok(lost) => warnings.extend(lost),
-                Err(error) => warnings.push(format!("the stored messages could not be checked against it: {error}")),
-            }
-        }
+        let reloaded = self.replace_policy().await;
         self.reload_failed.store(reloaded.is_err(), Relaxed);
         match &reloaded {
             Ok(warnings) => {
@@ -51,15 +36,42 @@ impl Node {
         reloaded
     }
 
+    /// Loads and checks the new policy, puts it in force, and brings the stored data in line with it.
+    async fn replace_policy(self: &Arc<Self>) -> Result<Vec<String>, String> {
+        let node = self.clone();
+        // A large policy takes a while to parse, and this thread must keep serving the admin listener.
+        let loaded = tokio::task::spawn_blocking(move || node.load_policy()).await;
+        let (new, mut warnings) = loaded.unwrap_or_else(|error| Err(error.to_string()))?;
+        let old = self.policy.load_full();
+        let renames = match self.queue.plan_renames(&new, self.engine.now().wall).await {
+            Ok(plan) => Ok(plan),
+            // An outage of the queue's store must not keep an operator from changing the limits.
+            Err(RenameError::Store(error)) if new.auth.accounts == old.auth.accounts => Err(error),
+            Err(error) => return Err(format!("error: {error}")),
+        };
+        let has_shorter_pauses = new.upstream.max_pause < old.upstream.max_pause;
+        self.engine.set_policy(&new);
+        self.policy.store(Arc::new(new));
+        self.queue.lane_status.policy_changed();
+
+        // Each step runs even if an earlier step has failed.
+        let renamed = match renames {
+            Ok(plan) => plan.apply(self.engine.now().wall).await,
+            Err(error) => Err(error),
+        };
+        let shortened = if has_shorter_pauses { self.clamp_stored_pauses().await } else { Ok(()) };
+        let lost_routes = self.check_lost_routes().await;
+        match shortened.and(renamed).and(lost_routes) {
+            Ok(lost) => warnings.extend(lost),
+            Err(error) => warnings.push(format!("the stored messages could not be checked against it: {error}")),
+        }
+        Ok(warnings)
+    }
+
     /// Shortens the stored pauses that began under a longer `max_pause`.
     pub async fn clamp_stored_pauses(&self) -> Result<(), StoreError> {
         let latest = self.engine.now().wall + self.policy.load().upstream.max_pause;
         self.queue.shorten_pauses(latest, |_, _| true, |_| true).await
-    }
-
-    /// Lets each account that the policy in force has renamed keep its idempotency keys and see its messages.
-    pub async fn follow_renamed_accounts(&self) -> Result<(), StoreError> {
-        self.queue.follow_renamed_accounts(&self.policy.load_full(), self.engine.now().wall).await
     }
 
     /// Returns a warning for each route that has stored messages which the policy no longer queues or paces, and
@@ -76,8 +88,8 @@ impl Node {
         Ok(lost.into_iter().map(warning).collect())
     }
 
-    /// Loads and checks the new policy, and puts it in force. This blocks on the file system.
-    fn swap_policy(&self) -> Result<Vec<String>, String> {
+    /// Loads and checks the new policy, and returns it with its warnings. This blocks on the file system.
+    fn load_policy(&self) -> Result<(Policy, Vec<String>), String> {
         let old = self.policy.load_full();
         let new = self.source.load().map_err(|errors| errors.to_string())?.for_side(old.side);
         // A file that is being written is empty for a moment, and an empty policy is valid.
@@ -93,9 +105,7 @@ impl Node {
             let moved = |quota| format!("{quota} is now linked to other quotas, and starts afresh in other shards");
             warnings.extend(new.resharded_since(&old).map(moved));
         }
-        self.engine.set_policy(&new);
-        self.policy.store(Arc::new(new));
-        Ok(warnings)
+        Ok((new, warnings))
     }
 }
 

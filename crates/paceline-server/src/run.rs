@@ -111,8 +111,10 @@ impl Gateway {
             shared_stores::share_counters(&node, store).await?;
         }
         node.clamp_stored_pauses().await?;
+        let now = node.engine.now().wall;
+        let renames = node.queue.plan_renames(&node.policy.load_full(), now).await?;
         // A full disk must not keep the queue from starting, and the next start or reload tries again.
-        if let Err(error) = node.follow_renamed_accounts().await {
+        if let Err(error) = renames.apply(now).await {
             tracing::warn!(%error, "the names of the policy's accounts could not be stored");
         }
         for warning in node.check_lost_routes().await? {

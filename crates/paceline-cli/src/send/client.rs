@@ -92,9 +92,19 @@ impl QueueClient {
     /// Returns the status, by id, of each message that the queue knows. With `withdraw`, the queue first cancels the
     /// messages that are still waiting.
     pub async fn look_up(&self, ids: &[&str], withdraw: bool) -> Result<HashMap<String, MessageSummary>> {
+        self.find_by_ids(ids, json!({ "withdraw": withdraw })).await
+    }
+
+    /// Cancels those of the messages that have failed, and returns the status of each message that the queue knows.
+    pub async fn supersede(&self, ids: &[&str]) -> Result<HashMap<String, MessageSummary>> {
+        self.find_by_ids(ids, json!({ "supersede": true })).await
+    }
+
+    async fn find_by_ids(&self, ids: &[&str], mut query: Value) -> Result<HashMap<String, MessageSummary>> {
         let mut all = HashMap::new();
         for ids in ids.chunks(MAX_LOOKUP) {
-            let response = self.find(json!({ "ids": ids, "withdraw": withdraw })).await?;
+            query["ids"] = ids.into();
+            let response = self.find(query.clone()).await?;
             for message in response.messages {
                 all.insert(message.id.clone(), message);
             }

@@ -132,11 +132,14 @@ impl<'f> Feeder<'f> {
     ) -> Result<()> {
         let mut window = MIN_WINDOW;
         let mut polled_at = Instant::now();
+        let failed = self.ledger.open_entries()?.into_iter().filter(|entry| entry.has_failed);
+        let mut failed: HashMap<EntryId, OpenEntry> = failed.map(|entry| (entry.id, entry)).collect();
         while !stop.is_cancelled() {
             let rows = spool.take(window.saturating_sub(self.open.len()))?;
             if rows.is_empty() && self.open.is_empty() {
                 break;
             }
+            let rows = self.supersede_failed(rows, &mut failed).await?;
             let entries = self.ledger.insert(&rows, &self.client.name)?;
             for (row, entry) in rows.iter().zip(&entries) {
                 let planned = &mut plan.rows[row.index as usize];
@@ -162,6 +165,32 @@ impl<'f> Feeder<'f> {
             }
         }
         Ok(())
+    }
+
+    /// Cancels the failed message of each row that is being retried, so that an operator's retry cannot send it too.
+    /// Returns the rows to submit. If an operator has got to a message first, its row follows that message instead.
+    async fn supersede_failed(
+        &mut self,
+        rows: Vec<PreparedRow>,
+        failed: &mut HashMap<EntryId, OpenEntry>,
+    ) -> Result<Vec<PreparedRow>> {
+        let ids: Vec<&str> = rows.iter().filter_map(|row| failed.get(&row.replaces?)?.message_id.as_deref()).collect();
+        let found = self.client.supersede(&ids).await?;
+        let is_taken_over = |entry: &OpenEntry| {
+            let message = entry.message_id.as_ref().and_then(|id| found.get(id));
+            message.is_some_and(|message| message.note.as_deref() != Some(Change::SUPERSEDED_NOTE))
+        };
+        let mut to_submit = Vec::new();
+        for row in rows {
+            match row.replaces.and_then(|id| failed.remove(&id)).filter(is_taken_over) {
+                Some(entry) => {
+                    self.plan_indexes.insert(entry.id, row.index);
+                    self.open.push(entry);
+                }
+                None => to_submit.push(row),
+            }
+        }
+        Ok(to_submit)
     }
 
     /// Submits rows concurrently, except that the rows for one recipient are submitted in order. No further submission

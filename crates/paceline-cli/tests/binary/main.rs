@@ -25,6 +25,7 @@ mod outages;
 mod pace;
 mod proxy;
 mod queue;
+mod renames;
 mod rows;
 mod sandbox;
 mod schema;

@@ -79,6 +79,26 @@ async fn probes_lose_at_most_25_messages_when_the_policy_has_no_auth_verify() {
     assert_probes_lose_at_most_25(&policy, 40).await;
 }
 
+#[tokio::test]
+async fn a_restart_during_an_outage_costs_one_probe_and_then_recovers() {
+    on_both_stores("serve", PRESET, async |setup, upstream| {
+        let sends_fail = |seen: &Seen| if seen.head.method == "GET" { Answer::ok() } else { Answer::status(503) };
+        let mut gateway = backlog_meets(&setup, &upstream, 20, sends_fail).await;
+        until("the drain has stopped", async || gateway.count("unknown").await >= 18).await;
+        for _ in 0..2 {
+            let before = upstream.posts().len();
+            gateway.restart("TERM").await;
+            until("it has probed", async || upstream.posts().len() > before).await;
+        }
+        let risked = upstream.posts().len();
+        assert!(risked <= 25, "{risked} messages were sent into the outage");
+        upstream.answers([]);
+        gateway.restart("TERM").await;
+        gateway.drained().await;
+    })
+    .await;
+}
+
 /// An ingress in front of the API refuses every request with `fault`, which says nothing about any one message.
 async fn assert_ingress_fails_no_message(fault: Answer, senders: usize) {
     let upstream = Upstream::start().await;

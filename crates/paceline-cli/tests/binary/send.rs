@@ -230,6 +230,20 @@ async fn send_says_what_failed_was_skipped_and_is_unknown_and_retries_only_the_f
 }
 
 #[tokio::test]
+async fn a_row_that_is_retried_by_send_cannot_be_retried_in_the_queue_too() {
+    let campaign = Campaign::new(sheet([0])).await;
+    let proxy = campaign.setup.start().await;
+    let refusal = Answer::error(400, "PARAM_INVALID");
+    campaign.upstream.script(move |seen| if seen.head.method == "POST" { refusal.clone() } else { Answer::ok() });
+    campaign.send(&["--via", &proxy.url], 1, "1 failed").await;
+    let failed = proxy.admin_get("/api/queue/messages").await.json()["messages"][0]["id"].take();
+    campaign.upstream.answers([]);
+    campaign.send(&["--via", &proxy.url, "--retry-failed"], 0, "1 of 1").await;
+    let path = format!("/api/queue/messages/{}/retry", failed.as_str().unwrap());
+    assert_eq!(proxy.admin(reqwest::Method::POST, &path, "").await.status, 409);
+}
+
+#[tokio::test]
 async fn a_halted_account_or_a_wrong_key_leaves_the_rows_waiting() {
     let campaign = Campaign::new(sheet(0..30)).await;
     campaign.upstream.script(|_| Answer::status(401));

@@ -40,6 +40,8 @@ pub struct LaneStatus {
     pub settings: RwLock<Settings>,
     /// Whether the policy, when it was loaded, left stored messages without their route.
     pub has_lost_routes: AtomicBool,
+    /// Whether backlogs are being moved to their accounts' new names, during which every lane counts as paused.
+    pub(crate) is_moving_backlogs: AtomicBool,
     /// The lock that lets one task at a time refresh `settings`.
     pub(crate) settings_lock: Mutex<()>,
     /// Fires when an operator pauses or resumes.
@@ -129,7 +131,7 @@ impl LaneStatus {
     }
 
     pub(super) fn is_paused(&self, lane: &Lane) -> bool {
-        self.settings.read().is_paused(Some(&lane.account), Some(&lane.sender))
+        self.is_moving_backlogs.load(Relaxed) || self.settings.read().is_paused(Some(&lane.account), Some(&lane.sender))
     }
 
     pub(super) fn set_outage(&self, reason: Option<String>) {

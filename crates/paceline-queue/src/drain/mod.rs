@@ -22,6 +22,7 @@ mod exchange;
 mod lane;
 mod lane_status;
 mod outage;
+mod outage_record;
 mod parking;
 mod probe;
 mod probe_budget;
@@ -132,6 +133,8 @@ struct Drain<C> {
     /// The permits that enforce [`MAX_PENDING_DELIVERIES`].
     pending_permits: Arc<Semaphore>,
     health: UpstreamHealth,
+    /// The record of an outage that this node last stored or read.
+    recorded_outage: RefCell<Option<String>>,
     stopping: CancellationToken,
 }
 
@@ -146,8 +149,10 @@ pub async fn run(transport: impl Transport, stopping: CancellationToken) {
         lost_routes: RefCell::default(),
         pending_permits: Arc::new(Semaphore::new(MAX_PENDING_DELIVERIES)),
         health: UpstreamHealth::default(),
+        recorded_outage: RefCell::default(),
         stopping,
     });
+    drain.stopping.run_until_cancelled(drain.resume_outage()).await;
     let background_loops = async { tokio::join!(drain.dispatch(), drain.sweep_store(), drain.catch_up()) };
     drain.stopping.run_until_cancelled(background_loops).await;
     for lane in drain.lanes.borrow().values() {
@@ -157,6 +162,7 @@ pub async fn run(transport: impl Transport, stopping: CancellationToken) {
     while Rc::strong_count(&drain) > 1 {
         tokio::time::sleep(Duration::from_millis(5)).await;
     }
+    drain.record_outage().await;
     drain.transport.queue().store.hand_over_lanes().await;
 }
 
@@ -240,13 +246,14 @@ impl<C: Transport> Drain<C> {
         }
     }
 
-    /// Periodically forgets old refusals, and reads what other nodes have changed.
+    /// Periodically forgets old refusals, records an outage, and reads what other nodes have changed.
     async fn catch_up(&self) {
         loop {
             tokio::time::sleep(CATCH_UP_EVERY).await;
             let queue = self.transport.queue();
             let now = self.transport.engine().now();
             self.health.forget_old_refusals(&queue.lane_status, now.mono);
+            self.record_outage().await;
             // After a failure, the next iteration tries again.
             _ = queue.catch_up(now.wall).await;
         }

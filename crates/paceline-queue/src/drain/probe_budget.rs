@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::window::STEP;
@@ -51,15 +52,17 @@ pub(super) enum ProbeSource {
     Operator,
 }
 
-/// What has been spent of the budget since the upstream last answered a message.
-#[derive(Default)]
+/// What has been spent of the budget since the upstream last answered a message. The counts are stored as JSON.
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct ProbeBudget {
     /// How many sends, other than probes, have become `unknown`.
     lost_sends: usize,
     shared_probes: usize,
     is_reserve_spent: [bool; RESERVES],
+    #[serde(skip)]
     last_loss: Option<Instant>,
     /// Whether an operator has asked for a probe that has not been made yet.
+    #[serde(skip)]
     is_overridden: bool,
 }
 
@@ -71,6 +74,17 @@ impl ProbeBudget {
             self.lost_sends += 1;
         }
         self.last_loss = Some(now);
+    }
+
+    /// How many messages have become `unknown`, or are at risk as probes.
+    pub fn spent(&self) -> usize {
+        self.lost_sends + self.shared_probes
+    }
+
+    /// Carries on with a budget that was stored before a restart. The restart counts as an operator's request for a
+    /// probe, since restarting is what an operator may do after mending the fault.
+    pub fn resumed(self, now: Instant) -> Self {
+        Self { last_loss: Some(now), is_overridden: true, ..self }
     }
 
     pub fn has_lost_nothing(&self) -> bool {
@@ -126,7 +140,7 @@ impl ProbeBudget {
         match source {
             ProbeSource::Shared => self.shared_probes = self.shared_probes.saturating_sub(1),
             ProbeSource::Reserve(reserve) => self.is_reserve_spent[reserve] = false,
-            ProbeSource::Operator => {}
+            ProbeSource::Operator => self.override_once(),
         }
     }
 }

@@ -105,22 +105,25 @@ impl Exchange<'_> {
             keys: Vec<String>,
             #[serde(default)]
             withdraw: bool,
+            #[serde(default)]
+            supersede: bool,
         }
         let lookup = serde_json::from_slice::<LookupRequest>(&self.whole_body().await?)
             .ok()
             .filter(|lookup| lookup.ids.len() + lookup.keys.len() <= MAX_LOOKUP);
         let malformed =
             || Problem::new(ProblemKind::BadRequest, format!("The body lists up to {MAX_LOOKUP} `ids` and `keys`."));
-        let LookupRequest { ids, keys, withdraw } = lookup.ok_or_else(malformed)?;
+        let LookupRequest { ids, keys, withdraw, supersede } = lookup.ok_or_else(malformed)?;
         let node = &self.connection_state.worker.node;
         let caller = self.caller().await?;
         let queue = &node.queue;
         let mut messages =
             queue.store.get(ids.iter().filter_map(|id| queue.secret.seq(id)).collect()).await.map_err(unavailable)?;
         messages.retain(|message| self.owns(&caller, message));
-        if withdraw {
+        let changes = [withdraw.then_some(Change::Withdraw), supersede.then_some(Change::Supersede)];
+        for change in changes.into_iter().flatten() {
             let own = Vec::from_iter(messages.iter().map(|message| message.seq));
-            queue.store.change_all(own.clone(), Change::Withdraw).await.map_err(unavailable)?;
+            queue.store.change_all(own.clone(), change).await.map_err(unavailable)?;
             messages = queue.store.get(own).await.map_err(unavailable)?;
         }
         let shown = Vec::from_iter(messages.iter().map(|message| queue.summary(message)));
