@@ -15,8 +15,8 @@ use paceline_core::claim::{Claim, LimitSet};
 
 use crate::BodyObserver;
 
-/// The content codings that a meter can read.
-const READABLE_CODINGS: [&str; 3] = ["gzip", "deflate", "identity"];
+/// The compressions that a meter can read.
+const READABLE_CODINGS: [&str; 2] = ["gzip", "deflate"];
 
 /// A charge whose parts can be changed to their true cost.
 pub trait Amend: Send + Sync {
@@ -118,6 +118,9 @@ impl<T: Amend> BodyObserver for Meter<T> {
     fn on_data(&mut self, data: &[u8]) {
         if let Some(pending) = self.pending.as_mut().filter(|pending| !pending.is_unreadable) {
             pending.is_unreadable = pending.decoder.feed(data).is_err();
+            if pending.decoder.scanner().has_announced_end() {
+                self.finish(true);
+            }
         }
     }
 

@@ -16,6 +16,7 @@ use paceline_queue::store::StoreError;
 use crate::node::Node;
 
 /// One value of one of the policy's keys.
+#[derive(Clone)]
 pub(crate) struct Subject {
     pub policy: Arc<Policy>,
     pub key: KeyIndex,
@@ -25,7 +26,7 @@ pub(crate) struct Subject {
 }
 
 /// A quota that is counted by the subject's key.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(PartialEq, Eq, PartialOrd, Ord, Clone)]
 struct KeyedQuota {
     id: QuotaId,
     /// The quota's index in the policy.
@@ -82,8 +83,8 @@ impl Subject {
 impl Node {
     /// Forgets the subject's usage and pauses on this node. This scans every counter, and so may be slow.
     pub fn reset_subject(&self, subject: &Subject) {
-        self.engine.counters.reset(|id, joined| subject.has(id, joined));
-        // `paused` forgets the scopes that its argument selects. The list that it returns is not needed.
+        let remembered = subject.clone();
+        self.engine.counters.reset(move |id, joined| remembered.has(id, joined));
         self.engine.turns.reset_scopes(|id, joined| subject.has(id, joined));
     }
 

@@ -12,8 +12,9 @@ use paceline_queue::message::{Selection, State};
 
 use self::client::AdminClient;
 use self::output::{Backup, Changed, Output, QueueStatus};
-use crate::exit::{Failure, Outcome, say};
+use crate::exit::{Failure, Outcome, note, say};
 use crate::secrets;
+use crate::table::printable;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -108,13 +109,19 @@ fn print(output: &impl Output, as_json: bool) -> Outcome {
     say(if as_json { serde_json::json!(output).to_string() } else { output.text() })
 }
 
-/// Calls `verb` on each message in turn, and stops at the first that fails.
+/// Calls `verb` on each message in turn. A failure is reported, and does not keep the others from being tried.
 async fn change_each(admin: &AdminClient, verb: &str, ids: &[String], as_json: bool) -> Outcome {
+    let mut outcome = Ok(());
     for id in ids {
-        let message = admin.trigger(&["messages", id, verb]).await.with_context(|| format!("cannot {verb} {id}"))?;
-        print(&Changed(message), as_json)?;
+        match admin.trigger(&["messages", id, verb]).await {
+            Ok(message) => print(&Changed(message), as_json)?,
+            Err(error) => {
+                note(format_args!("error: cannot {verb} {}: {error:#}", printable(id)));
+                outcome = Err(Failure::Reported(1));
+            }
+        }
     }
-    Ok(())
+    outcome
 }
 
 pub async fn run(Args { action, admin, json }: Args) -> Outcome {

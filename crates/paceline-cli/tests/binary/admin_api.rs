@@ -62,3 +62,19 @@ async fn a_bad_query_is_answered_with_a_problem() {
     assert_eq!(reply.header("content-type"), "application/problem+json");
     assert_contains!(reply.text, "lost");
 }
+
+#[tokio::test]
+async fn cancel_goes_on_after_an_id_that_it_cannot_cancel() {
+    let (gateway, id) = gateway_with_a_message().await;
+    let mut cancel = command(&gateway.setup.path(""));
+    let (code, said) = run(cancel.args(["queue", "--admin", &gateway.admin, "cancel", "nope", &id])).await;
+    assert_eq!(code, 1);
+    assert_contains!(said, "cannot cancel nope");
+    assert_eq!(gateway.count("cancelled").await, 1);
+}
+
+#[tokio::test]
+async fn a_pause_of_an_account_that_cannot_exist_is_refused() {
+    let gateway = Paceline::serve(PRESET, "sandbox").await;
+    assert_eq!(gateway.admin(Method::POST, "/api/queue/pause", r#"{"account":"nobody"}"#).await.status, 404);
+}

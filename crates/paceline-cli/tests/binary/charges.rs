@@ -126,3 +126,39 @@ async fn halt_on_can_name_a_success() {
     until("it is halted", async || gateway.get(&message).await.json()["heldBy"]["state"] == "halted").await;
     assert_eq!(gateway.count("sent").await, 0);
 }
+
+#[tokio::test]
+async fn a_charge_from_before_a_reset_refunds_nothing_of_later_charges() {
+    let upstream = Upstream::start().await;
+    upstream.answers([Answer::json(200, &json!({ "used": 1 })).after_millis(1_500)]);
+    let gateway = Paceline::serve(
+        &policy("routes.'POST /m'.enforce = ['units']", ESTIMATED)
+            .replace("sliding", "fixed")
+            .replace("100/h", "100/week"),
+        &upstream.url,
+    )
+    .await;
+    let costing = |units: &str| Reply::to(gateway.request(Method::POST, "/m").header("x-units", units));
+    let slow = tokio::spawn(costing("30"));
+    until("the slow request has arrived", async || upstream.posts().len() == 1).await;
+    gateway.admin(Method::DELETE, "/api/usage/client_ip/127.0.0.1", "").await;
+    costing("50").await;
+    slow.await.unwrap();
+    assert_eq!(remaining(&gateway).await, 49);
+}
+
+#[tokio::test]
+async fn a_stream_is_settled_at_done_although_its_caller_then_hangs_up() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let gateway = Paceline::serve(&policy("routes.'POST /m'.enforce = ['units']", ESTIMATED), &url).await;
+    let mut caller = connect(gateway.address(), "POST /m HTTP/1.1\r\nHost: x\r\nX-Units: 90\r\n\r\n").await;
+    let (mut upstream, _) = listener.accept().await.unwrap();
+    read_until(&mut upstream, "\r\n\r\n").await;
+    let stream = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: {\"used\":42}\n\ndata: [DONE]\n\n";
+    upstream.write_all(stream.as_bytes()).await.unwrap();
+    read_until(&mut caller, "[DONE]\n\n\r\n").await;
+    drop(caller);
+    let usage = gateway.admin_get("/api/usage/client_ip/127.0.0.1").await.json();
+    assert_eq!(usage["counters"][0]["limits"][0]["remaining"], 58);
+}

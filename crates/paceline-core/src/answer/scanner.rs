@@ -7,6 +7,10 @@
 /// Names and values are cut off at this many bytes.
 const MAX_TOKEN: usize = 4 << 10;
 
+/// The data of the event that ends a stream, by the convention of OpenAI's API and the many that copy it.
+const END_OF_STREAM: &[u8] = b"[DONE]";
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
 /// Remembers the last value that a body has at each of some JSON pointers. `null` is no value.
 #[derive(Debug)]
 pub struct BodyScanner {
@@ -14,6 +18,9 @@ pub struct BodyScanner {
     /// For an event stream, how far the current line has come.
     line: Option<Line>,
     follows_carriage_return: bool,
+    /// The first bytes of the current line's data, which are enough to recognise [`END_OF_STREAM`].
+    data_start: Vec<u8>,
+    has_announced_end: bool,
 }
 
 /// The state of one line of an event stream.
@@ -30,13 +37,29 @@ impl BodyScanner {
     pub fn new<'p>(pointers: impl IntoIterator<Item = &'p str>, is_event_stream: bool) -> Self {
         let wanted = pointers.into_iter().map(|pointer| (pointer.to_owned(), None)).collect();
         let json = JsonScanner { wanted, position: Position::default() };
-        Self { json, line: is_event_stream.then_some(Line::Prefix(0)), follows_carriage_return: false }
+        Self {
+            json,
+            line: is_event_stream.then_some(Line::Prefix(0)),
+            follows_carriage_return: false,
+            data_start: Vec::new(),
+            has_announced_end: false,
+        }
     }
 
     /// Returns the last value at `pointer`: a string's text, the JSON of a number or a Boolean, or the empty string for
     /// an array or an object.
     pub fn value(&self, pointer: &str) -> Option<&str> {
         self.json.wanted.iter().find(|(wanted, _)| wanted == pointer)?.1.as_deref()
+    }
+
+    /// Returns whether an event stream has said that it is over. SDKs hang up at that event, before the body ends.
+    pub fn has_announced_end(&self) -> bool {
+        self.has_announced_end
+    }
+
+    /// Returns whether the bytes so far stop in the middle of a JSON document.
+    pub fn is_inside_document(&self) -> bool {
+        !self.json.position.containers.is_empty()
     }
 
     /// Reads the next piece of the body.
@@ -63,6 +86,7 @@ impl BodyScanner {
         while let (Line::Prefix(matched), Some((&byte, rest))) = (line, piece.split_first()) {
             piece = rest;
             line = match matched + 1 {
+                1 if BYTE_ORDER_MARK.contains(&byte) => line,
                 _ if byte != DATA[matched] => Line::Other,
                 length if length == DATA.len() => Line::Data,
                 length => Line::Prefix(length),
@@ -70,8 +94,15 @@ impl BodyScanner {
         }
         if matches!(line, Line::Data) {
             self.json.feed(piece);
+            let room = 2 * END_OF_STREAM.len() - self.data_start.len();
+            self.data_start.extend_from_slice(&piece[..piece.len().min(room)]);
         }
-        if ends_line { Line::Prefix(0) } else { line }
+        if !ends_line {
+            return line;
+        }
+        self.has_announced_end |= self.data_start.trim_ascii() == END_OF_STREAM;
+        self.data_start.clear();
+        Line::Prefix(0)
     }
 }
 

@@ -44,7 +44,9 @@ impl SettleRule {
     ///
     /// A body that was not read to its end never lowers a charge. Otherwise a caller could hang up just before a stream's
     /// last usage, and pay only for what its first event reported.
-    pub fn units(&self, reserved: u32, head: AnswerHead, body: &BodyScanner, is_complete: bool) -> u32 {
+    pub fn units(&self, reserved: u32, head: AnswerHead, body: &BodyScanner, has_ended: bool) -> u32 {
+        // A body that ends with its connection looks whole wherever it is cut, so its JSON must be whole too.
+        let is_complete = has_ended && !body.is_inside_document();
         let counts = |count: &AnswerMatch| count.holds(head, body) || !is_complete && count.pointers(head).count() > 0;
         if !self.count.as_ref().is_none_or(counts) {
             return 0;

@@ -31,12 +31,13 @@ pub(crate) enum CostSource {
 
 impl Cost {
     /// Returns the sum of the terms that are the same for every request.
-    pub(crate) fn fixed(&self) -> u32 {
+    fn fixed(&self) -> u32 {
         let units = |term: &CostTerm| if let CostSource::Fixed(units) = term.source { units } else { 0 };
         self.0.iter().map(units).fold(0, u32::saturating_add)
     }
 
-    /// Returns the cost of a stored request that was accepted before its quota had this `cost`.
+    /// Returns the cost of a request that has none of the terms, such as a stored request that was accepted before its
+    /// quota had this `cost`.
     pub(crate) fn assumed(&self) -> u32 {
         self.0.iter().filter_map(|term| term.default).fold(self.fixed(), u32::saturating_add).max(1)
     }

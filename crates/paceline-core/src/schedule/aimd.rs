@@ -9,7 +9,7 @@
 //! of the scope's gates.
 
 use super::CATCH_UP;
-use super::gates::Spacing;
+use super::gates::{Gates, Spacing};
 use crate::time::{Mono, Span};
 
 /// A request sent within this time of a decrease causes no further decrease, because a full window stays full a while.
@@ -170,10 +170,13 @@ impl Aimd {
         }
     }
 
-    /// Records a throttle, and returns how long the scope should pause. `paced_rate` is the rate of the scope's gates.
-    pub fn throttled(&mut self, cost: u32, sent_at: Mono, paced_rate: Option<f64>, now: Mono) -> Span {
+    /// Records a throttle, and returns how long the scope should pause. `gates` has the scope's limits.
+    pub fn throttled(&mut self, cost: u32, sent_at: Mono, gates: &Gates, now: Mono) -> Span {
         self.goodput.subtract(cost, sent_at);
-        let goodput = self.goodput.per_second();
+        let paced_rate = gates.rate();
+        // Light traffic says little about the upstream's rate, and a unit may be as small as a token. So the estimate is
+        // at least one such request a second, and at least the average rate of the configured windows.
+        let goodput = self.goodput.per_second().max(cost.into()).max(gates.average_rate().unwrap_or_default());
 
         let Some(reduced) = &mut self.reduced else {
             let mut reduced = ReducedRate::new(paced_rate.unwrap_or(goodput) * STEEP_DECREASE, now);
@@ -194,8 +197,9 @@ impl Aimd {
             let is_far_too_high =
                 reduced.ceiling.is_none() || sent_at < reduced.decreased_at + EARLY_THROTTLE || reduced.successes < 8.0;
             let factor = if is_far_too_high { STEEP_DECREASE } else { GENTLE_DECREASE };
-            // This decrease stops at one unit a minute.
-            let rate = (reduced.rate * factor).max(1.0 / 60.0);
+            // This decrease stops at one such request a minute.
+            let floor = (f64::from(cost.max(1)) / 60.0).min(reduced.rate);
+            let rate = (reduced.rate * factor).max(floor);
             reduced.decrease_to(rate, now);
             reduced.is_guess = false;
         }

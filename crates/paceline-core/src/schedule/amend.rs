@@ -16,6 +16,12 @@ impl<T> Scheduler<T> {
         self.advance(now);
     }
 
+    /// Returns whether the charge for one `part` of a grant's claim has been wiped out by a reset of its scope.
+    pub fn was_reset(&self, grant: &Grant, part: usize) -> bool {
+        let demand = grant.quota_demands()[part];
+        demand.resets != self.scopes[demand.scope].resets
+    }
+
     /// Refunds all the charges of a grant whose request was not sent. The grant must still be released.
     pub fn refund(&mut self, grant: &mut Grant, now: Now) {
         for index in 0..grant.demands.len() {
@@ -34,7 +40,7 @@ impl<T> Scheduler<T> {
     fn amend_demand(&mut self, grant: &mut Grant, index: usize, units: u32, now: Now) {
         let demand = &mut grant.demands[index];
         let change = i64::from(units) - i64::from(demand.charged);
-        if change == 0 {
+        if change == 0 || demand.resets != self.scopes[demand.scope].resets {
             return;
         }
         demand.charged = units;

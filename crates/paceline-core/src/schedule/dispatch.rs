@@ -228,6 +228,7 @@ impl<T> Scheduler<T> {
         for (index, demand) in demands.iter_mut().enumerate() {
             let scope = &mut self.scopes[demand.scope];
             scope.charge(demand.units, waited, now);
+            demand.resets = scope.resets;
             scope.gates.record_charges(index, now.mono, &mut charges);
             demand.spaced_until = scope.gates.spaced_until();
         }

@@ -63,10 +63,12 @@ pub(super) struct Demand {
     pub charged: u32,
     /// When the scope's spacing lets the next request follow this request.
     pub spaced_until: Mono,
+    /// The scope's count of resets when the request was charged.
+    pub resets: u16,
 }
 
 impl Demand {
     pub fn new(scope: ScopeId, units: u32) -> Self {
-        Self { scope, units, charged: units, spaced_until: Mono(0) }
+        Self { scope, units, charged: units, spaced_until: Mono(0), resets: 0 }
     }
 }

@@ -78,7 +78,7 @@ impl<T> Scheduler<T> {
                 let scope = &mut self.scopes[id];
                 let mut pause = report.retry_after.unwrap_or_default();
                 if let Some(throttle) = judgement.throttle {
-                    let backoff = scope.aimd.throttled(units, grant.at, scope.gates.rate(), now.mono);
+                    let backoff = scope.aimd.throttled(units, grant.at, &scope.gates, now.mono);
                     pause = pause.max(backoff).max(throttle.pause);
                 }
                 scope.pause(now.mono + pause, max_pause, now.mono);
@@ -227,6 +227,7 @@ impl Scope {
         self.advertised = Vec::new();
         self.rebuild_gates(now);
         self.gates.clear();
+        self.resets = self.resets.wrapping_add(1);
     }
 
     fn is_named(&self, name: Option<&str>) -> bool {

@@ -75,6 +75,8 @@ pub(super) struct Scope {
     pub last_granted: Mono,
     /// Whether any request has reserved an estimated cost, part of which may be refunded when the response arrives.
     pub has_estimates: bool,
+    /// How often an operator has reset the scope. A charge from before a reset is no longer in the gates.
+    pub resets: u16,
 
     /// The number of waiters and grants that use the scope.
     pub pins: u32,
@@ -156,7 +158,8 @@ impl Scope {
     /// Returns the part of the wait that only time can shorten. Only this part justifies refusing a request early.
     pub fn certain_wait(&mut self, cost: u32, now: Now) -> Span {
         let may_get_refunds = self.has_estimates && self.in_flight > 0;
-        if may_get_refunds { self.upstream_wait(cost, now) } else { self.limit_wait(cost, now) }
+        let wait = if may_get_refunds { self.upstream_wait(cost, now) } else { self.limit_wait(cost, now) };
+        wait.max(self.aimd.next_at() - now.mono)
     }
 
     /// Returns what a request must wait for in this scope, apart from the waiters in line. `cannot_wait` marks a

@@ -85,7 +85,7 @@ fn a_field_is_found_behind_a_huge_string_and_deep_nesting() {
 }
 
 /// Returns the units that are kept of [`RESERVED`] under a quota's `fields`.
-fn kept(fields: &str, status: u16, headers: &[(&'static str, &str)], body: &Value, is_complete: bool) -> u32 {
+fn kept(fields: &str, status: u16, headers: &[(&'static str, &str)], body: &dyn ToString, is_complete: bool) -> u32 {
     let policy = Policy::parse("policy", &format!("[quotas.q]\nper = []\nlimits = []\n{fields}"), &|_| None).unwrap();
     let rule = policy.quotas[0].base.settle_rule.as_ref().unwrap();
     let headers: HeaderMap =
@@ -160,4 +160,29 @@ fn an_answer_that_does_not_count_is_not_settled() {
     let fields = format!("{SETTLE}\ncount = {{ status = '2xx' }}");
     assert_eq!(kept(&fields, 200, &[], &json!({ "in": 5 }), true), 5);
     assert_eq!(kept(&fields, 500, &[], &json!({ "in": 5 }), true), 0);
+}
+
+#[test]
+fn a_body_that_ends_in_the_middle_of_its_json_does_not_lower_a_charge() {
+    assert_eq!(kept("settle.json = ['/u/a', '/u/b']", 200, &[], &r#"{"u":{"a":30,"b":1"#, true), RESERVED);
+    assert_eq!(kept("count = { json = '/ok', values = [false] }", 200, &[], &r#"{"ok":fa"#, true), RESERVED);
+}
+
+#[test]
+fn an_event_stream_may_begin_with_a_byte_order_mark() {
+    assert_eq!(scan("\u{feff}data: {\"a\":42}\n\n", 1, true).value("/a"), Some("42"));
+}
+
+#[test]
+fn only_an_event_of_done_announces_the_end_of_a_stream() {
+    for (body, has_ended) in [
+        ("data: {}\n\ndata: [DONE]\n", true),
+        ("data:[DONE]\r\n\r\n", true),
+        ("data: [DONE]", false),
+        ("data: \"[DONE]\"\n\n", false),
+        ("data: [DONE] or not\n\n", false),
+        (": [DONE]\n\n", false),
+    ] {
+        assert_eq!(scan(body, 3, true).has_announced_end(), has_ended, "{body:?}");
+    }
 }

@@ -77,6 +77,12 @@ cost = 6
 fn a_mistake_is_reported_and_never_silently_drops_a_limit() {
     for (addition, expected) in [
         ("[quota.x]", "did you mean `quotas`?"),
+        ("[quotas.x]\nper = []\nlimits = [{ rate = '5/s' }]\ncost = { json = '/n', default = 9 }", "can never fit"),
+        ("[quotas.x]\nper = []\nlimits = []\nsettle.json = ['/a', '/a']", "listed twice"),
+        ("[quotas.x]\nper = []\nlimits = []\nsettle = '/a'", "a table such as"),
+        ("[quotas.x]\nper = []\nlimits = []\ncount = [401]", "status = [401, 403]"),
+        ("[quotas.x]\nper = []\nlimits = []\nthrottled_by.status = 200", "every answer with status 200"),
+        ("[routes.'/x']\ncost.json = '/n'", "belongs on the quota"),
         ("[quotas.x]\nlimits = []", "needs `per"),
         ("[quotas.x]\nper = []", "needs `limits"),
         ("[quotas.x]\nper = []\nlimits = ['5/s']", "must be a table"),

@@ -218,3 +218,21 @@ fn a_throttle_is_not_retried_if_the_retry_policy_forbids_it() {
     let world = World::with_limits("").answering([UpstreamResponse::new(429, &[])]).run([call]);
     assert_eq!(world.calls[0].sent.len(), 1);
 }
+
+#[test]
+fn a_throttle_delays_costly_requests_by_seconds_and_not_by_a_second_for_each_unit() {
+    for limits in ["[{ rate = '30000/min', algorithm = 'fixed_window' }]", "[]"] {
+        let policy = format!("quotas.q = {{ per = [], limits = {limits}, cost = 1000 }}\nroutes.'/*'.pace = ['q']");
+        let calls = (0..3).map(|number| Call::at(number * SECOND, URI).waiting(5));
+        let world = World::new(&policy).answering([UpstreamResponse::new(429, &[])]).run(calls);
+        assert_eq!(world.failures(), 0, "{limits}");
+    }
+}
+
+#[test]
+fn a_request_that_the_reduced_rate_would_keep_too_long_is_refused_at_once_with_the_true_wait() {
+    let calls = [Call::at(0, URI).waiting(30), Call::at(10 * SECOND, URI).waiting(30)];
+    let world = World::with_limits("{ rate = '1000/day' }").answering([UpstreamResponse::new(429, &[])]).run(calls);
+    assert_eq!(world.calls[1].ended_at, Some(10 * SECOND));
+    assert!(world.calls[1].refusal.as_ref().unwrap().retry_after > Span::secs(100));
+}

@@ -103,7 +103,10 @@ impl Amend for Turn {
     fn amend(&mut self, part: usize, units: u32) {
         // The shared store is amended first, because the local refund may wake a request that asks the store at once.
         #[cfg(feature = "redis")]
-        if let Some(shared_turn) = &mut self.state().shared_turn {
+        if self.state().shared_turn.is_some()
+            && !self.with(|scheduler, grant, _| scheduler.was_reset(grant, part))
+            && let Some(shared_turn) = &mut self.state().shared_turn
+        {
             shared_turn.amend(part, units);
         }
         self.with(|scheduler, grant, now| scheduler.amend(grant, part, units, now));

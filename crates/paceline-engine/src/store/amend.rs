@@ -19,6 +19,8 @@ use crate::meter::Amend;
 #[derive(Default)]
 pub struct Receipt {
     pub(super) charges: Charges,
+    /// The counters' count of resets when the charges were made.
+    pub(super) resets: u32,
     #[cfg(feature = "redis")]
     pub(super) in_redis: Option<RedisReceipt>,
 }
@@ -82,6 +84,9 @@ impl Amend for OpenCharge {
             return;
         }
         let part = self.parts[index].borrowed();
+        if self.counters.resets.covers_since(self.receipt.resets, part.limit_set.id, &part.key) {
+            return;
+        }
         self.counters.amend(&part, self.owner, &charges, change);
         #[cfg(feature = "redis")]
         if let Some(in_redis) = &self.receipt.in_redis {

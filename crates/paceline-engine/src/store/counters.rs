@@ -45,7 +45,7 @@ impl Counters {
 
     /// Takes a claim, all or nothing.
     pub fn take<'p>(&self, claim: &Claim<'p>) -> TakeResult<'p> {
-        let mut receipt = Receipt::default();
+        let mut receipt = Receipt { resets: self.resets.count(), ..Receipt::default() };
         let decision = self.0.take(claim.owner, &claim.parts, Some(&mut receipt.charges));
         TakeResult { decision, permit: self.permit(&claim.parts, &decision), receipt }
     }

@@ -94,12 +94,22 @@ pub(super) fn canonical(node: &Node, selection: Selection) -> Selection {
     Selection { sender, ..selection }
 }
 
+/// Refuses a name that no account can have, unless an account that has left the policy still has messages under it.
+async fn check_queue_account(node: &Node, account: &str) -> Result<(), AdminError> {
+    let has_backlog = node.queue.store.backlogs().await?.iter().any(|backlog| backlog.lane.account == account);
+    if has_backlog { Ok(()) } else { usage::check_account(&node.policy.load(), account) }
+}
+
 /// Stops delivering, for all senders or some. Messages are still accepted.
 #[utoipa::path(post, path = "/api/queue/pause", request_body = Option<Selection>, responses(
     (status = OK, description = "The pauses that are now in force.", body = Pauses),
 ))]
 async fn pause_queue(State(node): State<Arc<Node>>, body: Bytes) -> JsonResult<Pauses> {
-    node.queue.set_paused(canonical(&node, parse_body(&body)?), true).await?;
+    let selection = canonical(&node, parse_body(&body)?);
+    if let Some(account) = &selection.account {
+        check_queue_account(&node, account).await?;
+    }
+    node.queue.set_paused(selection, true).await?;
     Ok(Json(Pauses { paused: node.queue.lane_status.settings.read().pauses() }))
 }
 
@@ -126,10 +136,7 @@ async fn rekey(State(node): State<Arc<Node>>, body: Bytes) -> JsonResult<RekeyRe
     let malformed =
         |_| AdminError::new(StatusCode::BAD_REQUEST, "The body must have the strings `account` and `credential`.");
     let RekeyRequest { account, credential } = parse_body(&body).map_err(malformed)?;
-    // An account that has left the policy may still have messages.
-    if !node.queue.store.backlogs().await?.iter().any(|backlog| backlog.lane.account == account) {
-        usage::check_account(&node.policy.load(), &account)?;
-    }
+    check_queue_account(&node, &account).await?;
     // The work has a task of its own, so that a client that gives up does not leave the messages half moved.
     let task = tokio::spawn(async move { node.rekey(&account, &credential).await });
     let detail = match task.await.expect("a rekey does not panic") {

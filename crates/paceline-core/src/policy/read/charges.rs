@@ -48,11 +48,19 @@ pub(super) fn settle_rule(quota: Field) -> Option<SettleRule> {
 }
 
 fn true_cost(table: Field) -> Option<TrueCost> {
+    if !table.is_table() {
+        return table.expected("a table such as `{ json = \"/usage/total_tokens\" }` or `{ header = \"X-Cost\" }`");
+    }
     table.deny_unknown_fields(&["json", "header"]);
     match (table.get("json"), table.get("header")) {
-        (Some(json), None) => Some(TrueCost::Json(pointers(json))),
+        (Some(json), None) => {
+            let pointers = pointers(json);
+            if pointers.iter().enumerate().any(|(index, pointer)| pointers[..index].contains(pointer)) {
+                return json.fail("a pointer is listed twice, and would be counted twice");
+            }
+            Some(TrueCost::Json(pointers))
+        }
         (None, Some(header)) => header_name(header).map(TrueCost::Header),
-        _ if !table.is_table() => None,
         _ => table.fail("`settle` has either `json = [\"/usage/total_tokens\"]` or `header = \"X-Cost\"`"),
     }
 }
@@ -60,13 +68,30 @@ fn true_cost(table: Field) -> Option<TrueCost> {
 /// Reads a match that applies only to error statuses, unless its `status` says otherwise. `further` lists the extra
 /// fields that are allowed.
 pub(super) fn error_match(field: Field, further: &[&str]) -> AnswerMatch {
-    answer_match(field, Condition::ERRORS, further)
+    let answer_match = answer_match(field, Condition::ERRORS, further);
+    let takes_every_success = |condition: &Condition| {
+        let has_test = condition.header.is_some() || !condition.pointers.is_empty();
+        !has_test && condition.statuses.iter().any(|statuses| statuses.contains(&200))
+    };
+    if answer_match.0.iter().any(takes_every_success) {
+        field.fail::<()>(
+            "this would match every answer with status 200; add the `json` or `header` that marks the error",
+        );
+    }
+    answer_match
 }
 
 fn answer_match(field: Field, usual_statuses: RangeInclusive<u16>, further: &[&str]) -> AnswerMatch {
     let known = [&MATCH_FIELDS[..], further].concat();
-    let tables = field.non_empty_items("match, such as `{ status = [401, 403] }`");
-    AnswerMatch(tables.map(|table| condition(table.deny_unknown_fields(&known), &usual_statuses)).collect())
+    let mut conditions = Vec::new();
+    for table in field.non_empty_items("match, such as `{ status = [401, 403] }`") {
+        if table.is_table() {
+            conditions.push(condition(table.deny_unknown_fields(&known), &usual_statuses));
+        } else {
+            table.expected::<()>("a match, such as `{ status = [401, 403] }`");
+        }
+    }
+    AnswerMatch(conditions)
 }
 
 fn condition(table: Field, usual_statuses: &RangeInclusive<u16>) -> Condition {
@@ -75,7 +100,7 @@ fn condition(table: Field, usual_statuses: &RangeInclusive<u16>) -> Condition {
         Some(test) if !has_text => {
             test.fail_name::<()>(format!("`{}` needs `json = \"/error/code\"` or a `header` to look at", test.name()));
         }
-        None if !has_text && table.is_table() && table.get("status").is_none() => {
+        None if !has_text && table.get("status").is_none() => {
             table.fail::<()>("a match needs `status`, `header` or `json`");
         }
         _ => {}

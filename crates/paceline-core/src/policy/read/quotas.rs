@@ -68,7 +68,7 @@ pub(super) fn check_that_cost_fits(field: Field, cost: u32, quota: &Quota) {
 pub(super) fn check_costs(root: Field, quotas: &[Quota]) {
     for (table, quota) in entries(root, "quotas").zip(quotas) {
         if let (Some(field), Some(cost)) = (table.get("cost"), &quota.cost) {
-            check_that_cost_fits(field, cost.fixed(), quota);
+            check_that_cost_fits(field, cost.assumed(), quota);
         }
     }
 }

@@ -52,7 +52,7 @@ fn route(table: Field, index: usize, keys: &[Key], quotas: &[Quota]) -> Route {
         enforce: quota_list(table.get("enforce"), quotas),
         pace: quota_list(table.get("pace"), quotas),
         queue: table.get("queue").map(|queue| queueing(queue, keys)),
-        cost: table.get("cost").and_then(Field::positive_integer).unwrap_or(1),
+        cost: table.get("cost").and_then(route_cost).unwrap_or(1),
         idempotent: flag("idempotent"),
         retry_throttled: flag("retry_throttled").unwrap_or(true),
         ..Route::uncounted(index, table.name(), flag("auth").unwrap_or(true))
@@ -143,4 +143,11 @@ fn with_inputs(route: &Route, keys: &[Key], quotas: &[Quota], includes_shadow_qu
         }
     }
     route
+}
+
+fn route_cost(field: Field) -> Option<u32> {
+    if field.is_table() {
+        return field.fail("a route's `cost` is a number; a cost that is read from the request belongs on the quota");
+    }
+    field.positive_integer()
 }

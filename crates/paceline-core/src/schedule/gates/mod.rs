@@ -243,6 +243,11 @@ impl Gates {
         bucket_rates.chain(spacing_rate).reduce(f64::min)
     }
 
+    /// Returns the average rate of the slowest gate, in units a second.
+    pub fn average_rate(&self) -> Option<f64> {
+        self.gates.iter().map(|gate| f64::from(gate.limit.quantity) / gate.limit.period.as_secs_f64()).reduce(f64::min)
+    }
+
     /// Returns the units left by the local count in the buckets and sliding windows whose period is `window`.
     pub fn own_remaining(&self, window: Span) -> Option<u32> {
         let is_steady = |gate: &&Gate| gate.limit.period == window && gate.limit.algorithm != Algorithm::FixedWindow;

@@ -8,6 +8,7 @@ mod key_budget;
 mod persistence;
 #[cfg(feature = "redis")]
 mod replica;
+mod resets;
 mod shard;
 mod sweeper;
 
@@ -48,6 +49,7 @@ pub struct CounterTable {
     clock: Clock,
     /// The shard at which the next sweep resumes, modulo [`SHARDS`].
     next_to_sweep: AtomicUsize,
+    pub(super) resets: resets::ResetLog,
 }
 
 /// A shard that is aligned so that no two locks share a cache line, which prevents false sharing.
@@ -83,6 +85,7 @@ impl CounterTable {
             hasher: KeyHasher::default(),
             key_budget: KeyBudget::new(max_keys),
             refills: RwLock::default(),
+            resets: resets::ResetLog::default(),
             clock,
             next_to_sweep: 0.into(),
         });
@@ -266,7 +269,9 @@ impl CounterTable {
     }
 
     /// Clears the usage of the keys that `wanted` selects, apart from their units in flight.
-    pub fn reset(&self, wanted: impl Fn(QuotaId, &str) -> bool) {
+    pub fn reset(&self, wanted: impl Fn(QuotaId, &str) -> bool + Send + Sync + 'static) {
+        let wanted = Arc::new(wanted);
+        self.resets.record(wanted.clone());
         for shard in self.shards.iter() {
             let shard = &mut *shard.0.lock();
             for position in 0..shard.entries.len() {

@@ -195,7 +195,11 @@ pub(super) fn decide(
             claim: owned.clone(),
             decision: decision.detach(part_index),
             permit: permit.map(|permit| add_lease(permit, state, &claim, &decision)),
-            receipt: (!charges.is_empty()).then(|| Receipt { charges, in_redis: in_redis() }),
+            receipt: (!charges.is_empty()).then(|| Receipt {
+                charges,
+                resets: owned.counters.resets.count(),
+                in_redis: in_redis(),
+            }),
         }
     };
     decisions.into_iter().map(outcome).collect()
