@@ -90,19 +90,24 @@ impl Queue {
     /// Finds a name in `new` under which another caller's data may be stored.
     fn reused_name(&self, old: &AccountNames, new: &AccountNames, now: Wall) -> Option<CompactString> {
         let settings = self.lane_status.settings.read();
-        // These names have lost a caller: a key of theirs belongs to another account now, or did so lately.
-        let moved_keys = old.iter().filter(|(key, name)| new.get(*key).is_some_and(|new_name| new_name != *name));
         let old_names: BTreeSet<&CompactString> = old.values().collect();
-        let former_names = settings.former_names(now).filter(|name| !old_names.contains(name));
-        let mut given_up: BTreeSet<&CompactString> = moved_keys.map(|(_, name)| name).chain(former_names).collect();
+        // A name is suspect if it has lately been given up, or if a key has moved to or from it.
+        let mut suspects: BTreeSet<&CompactString> =
+            settings.former_names(now).filter(|name| !old_names.contains(name)).collect();
+        for (key, old_name) in old {
+            if let Some(new_name) = new.get(key).filter(|new_name| *new_name != old_name) {
+                suspects.insert(old_name);
+                suspects.extend(old_names.get(new_name));
+            }
+        }
         // A name is not reused if one of its keys had it before, or is taking it back.
         for (key, name) in new {
             let previous = old.get(key).unwrap_or(key);
-            if given_up.contains(name) && (previous == name || settings.predecessors(previous, now).contains(name)) {
-                given_up.remove(name);
+            if suspects.contains(name) && (previous == name || settings.predecessors(previous, now).contains(name)) {
+                suspects.remove(name);
             }
         }
-        new.values().find(|name| given_up.contains(name)).cloned()
+        new.values().find(|name| suspects.contains(name)).cloned()
     }
 }
 

@@ -34,7 +34,8 @@ async fn a_name_cannot_pass_from_one_caller_to_another() {
     let gateway = with_keys(Setup::new("serve", &before, &upstream.url)).start().await;
     let swapped = policy(&[("b", &["FIRST"]), ("a", &["SECOND"])]);
     let shifted = policy(&[("b", &["FIRST"]), ("c", &["SECOND"])]);
-    for edited in [&swapped, &shifted] {
+    let taken_over = policy(&[("a", &["SECOND"])]);
+    for edited in [&swapped, &taken_over, &shifted] {
         assert_contains!(gateway.reload(edited).await.to_string(), "has passed from one caller's keys to another's");
     }
     let setup = gateway.setup.clone();

@@ -113,7 +113,9 @@ async fn deliver(gateway: &Paceline, units: u32) {
     let path = reply.header("location");
     until("the message has ended", async || {
         let message = gateway.get(path).await.json();
-        if message["status"] == "waiting" && !message["heldBy"].is_null() {
+        // A sender may still be stopped by an earlier message, and then this message goes as its probe.
+        let awaits_its_probe = message["heldBy"]["state"] == "stopped" && message["attempts"] == 0;
+        if message["status"] == "waiting" && !message["heldBy"].is_null() && !awaits_its_probe {
             Reply::to(gateway.request(Method::DELETE, path)).await;
         }
         !["waiting", "sending"].contains(&message["status"].as_str().unwrap())
